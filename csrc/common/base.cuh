@@ -1,0 +1,49 @@
+// Scalar types and helpers. No toolkit header is available under NVRTC, and none is needed.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INFINITY __int_as_float(0x7f800000)
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+__host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }
+
+// Tells ptxas that a value is the same in every lane, so that it may live in a uniform register.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// Hides a value's origin, so that what derives from it is computed here and not kept in registers
+// across the enclosing loop.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// A quad is the four lanes that hold one row of an accumulator.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}

@@ -1,0 +1,56 @@
+// Writes a warp's 16 rows of a rounded accumulator to global memory.
+#pragma once
+#include "common/element.cuh"
+#include "common/tile.cuh"
+
+// Rows 16 * warp onwards of a shared-memory tile receive the packed accumulator.
+template <class TileType, int N> DEVICE void stage_rows(u32 tile, int warp, int lane, const u32 (&packed)[N]) {
+  const u32 row = warp * 16 + lane % 16;
+  UNROLL for (int i = 0; i < N / 4; ++i)
+    store_matrices(tile + TileType::offset(row, 2 * i + lane / 16), packed[4 * i], packed[4 * i + 1], packed[4 * i + 2], packed[4 * i + 3]);
+  if constexpr (N % 4) store_matrices(tile + TileType::offset(row, N / 2 - 1), packed[N - 2], packed[N - 1]);
+}
+
+// Goes through the warp's own rows of `tile`, so that each store covers whole lines. `to` is the
+// warp's first row, and only `rows` of its rows exist.
+template <class TileType, int N>
+DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const u32 (&packed)[N]) {
+  constexpr int ACROSS = TileType::ROW_CHUNKS, DOWN = 32 / ACROSS, CHUNKS = N / 2;
+  const u32 thread = opaque(threadIdx.x), lane = thread % 32, warp = thread / 32 % 4;
+  stage_rows<TileType>(tile, warp, lane, packed);
+  __syncwarp();
+  UNROLL for (int r = 0; r < 16; r += DOWN) {
+    const int row = r + lane / ACROSS;
+    int4* line = (int4*)(to + row * row_stride) + lane % ACROSS;
+    UNROLL for (int c = 0; c < CHUNKS; c += ACROSS) {
+      const int4 chunk = load_shared(tile + TileType::offset(warp * 16 + row, lane % ACROSS) + c / ACROSS * TileType::SLAB_BYTES);
+      if (row < rows && (c + ACROSS <= CHUNKS || c + lane % ACROSS < CHUNKS)) line[c] = chunk;
+    }
+  }
+}
+
+template <bool Add> DEVICE void put(u32* to, u32 pair) {
+  if constexpr (Add) asm volatile("red.global.add.noftz." ELEMENT "x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
+  else *to = pair;
+}
+template <bool Add> DEVICE void put(uint2* to, uint2 pairs) {
+  if constexpr (Add) asm volatile("red.global.add.noftz.v2." ELEMENT "x2 [%0], {%1,%2};" ::"l"(to), "r"(pairs.x), "r"(pairs.y) : "memory");
+  else *to = pairs;
+}
+
+// Needs no shared memory: neighbouring lanes trade registers, so that each store covers whole sectors.
+template <bool Add = false, int N> DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N]) {
+  const int lane = (u32)opaque(threadIdx.x) % 32;
+  const bool odd = lane % 2;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = lane / 4 + 8 * half;
+    u16* line = to + row * row_stride;
+    UNROLL for (int i = 0; i < N / 4; ++i) {
+      const u32 left = packed[4 * i + half], right = packed[4 * i + 2 + half];
+      const u32 got = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+      if (row < rows) put<Add>((uint2*)line + 4 * i + 2 * odd + lane / 2 % 2, odd ? uint2{got, right} : uint2{left, got});
+    }
+    if constexpr (N % 4)
+      if (row < rows) put<Add>((u32*)line + 2 * N - 4 + lane % 4, packed[N - 2 + half]);
+  }
+}

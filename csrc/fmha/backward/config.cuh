@@ -1,0 +1,139 @@
+// Arguments and shared-memory layout of the backward kernel. The host defines the names in capitals
+// that this file does not: see BackwardTiles in hopper/tiles.py.
+//
+// A task holds some rows of two tensors fixed, 64 for each math warpgroup, and streams two others past
+// them. OVER_KEYS fixes K and V and streams Q and dO; otherwise it is the reverse. Either way:
+//
+//   X = fixed1 * stream1^T    P  = exp2(X * scale - lse)    gradient2 += P * stream2     (dV)
+//   Y = fixed2 * stream2^T    dS = P * (Y - delta)          gradient1 += dS * stream1    (dK, or dQ)
+//
+// Up to head size 128, one launch over keys keeps both gradients and also makes dQ = dS^T * K for
+// each streamed tile. Above that the registers hold one gradient, and there is a launch for each.
+#pragma once
+#include "common/tile.cuh"
+#include "fmha/backward/operand.cuh"
+#include "fmha/schedule.cuh"
+
+// Values of FUSED_DQ.
+constexpr int NO_DQ = 0;
+constexpr int DQ_SUMMED = 1;    // one task a job; dQ goes through shared memory into float32 sums
+constexpr int DQ_IN_PLACE = 2;  // a job is all the keys of a head, so it alone writes those rows of dQ
+
+struct Params {
+  TensorMap fixed1, fixed2, stream1, stream2, out;
+  Strided gradient1, gradient2, dq;
+  float *sums1, *sums2, *q_sums;
+  const float *offsets, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
+  int *q_tickets, *kv_tickets;    // zeroed, if ORDERED
+  Schedule schedule;
+  int q_heads, heads_per_kv;
+  // Over keys, a gradient's head is shared by head_splits * row_splits jobs of heads_per_job query heads each.
+  int gradient_heads, heads_per_job, head_splits, row_splits;
+  int tickets_per_head;
+  float scale, scale_log2;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr int FIXED_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
+constexpr int PIECES = STREAM_ROWS / 64;  // dQ is made 64 rows at a time, each piece by one warpgroup
+constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
+
+using Fixed1 = Tile<FIXED_ROWS, HEAD_DIM, SLAB>;
+using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
+using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
+using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
+using Piece = Tile<FIXED_ROWS, 64, 64>;  // dS, keys by queries
+
+struct Task {
+  int rows;                 // fixed rows that exist; -1 ends the queue
+  int begin, end;           // streamed tiles. They are visited from the last, each for all the job's heads
+  int diagonal;             // the streamed row on the diagonal of fixed row 0
+  int batch, sequence;
+  int row, head;            // of the gradients that are kept in registers
+  int fixed_head, stream_head;
+  int stream_start, stream_len;
+  Origin fixed, stream;
+  int tile, earlier_end;    // which tile of its sequence this is, and where the one before it stops streaming
+  int split, last_of_job;
+};
+
+using TaskQueue = Ring<8, sizeof(Task)>;
+DEVICE const volatile Task& task_at(u32 address) { return *(const volatile Task*)__cvta_shared_to_generic(address); }
+
+using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES : 0)>;
+using StreamRing = Ring<STREAM_STAGES, Stream1::BYTES + Stream2::BYTES>;
+using OutRing = Ring<2, OWN_STATISTICS ? Stream2::BYTES : 0>;
+using PieceRing = Ring<2 * larger(PIECES, 1), FUSED_DQ ? Piece::BYTES : 0>;
+using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
+
+// Each streamed tile has its offsets and then its deltas, ordered so that one load gives a thread
+// its four of every 16.
+constexpr int STATISTICS_BYTES = 8 * STREAM_ROWS, DELTAS = 4 * STREAM_ROWS;
+DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
+
+struct Shared {
+  PieceRing pieces;
+  FixedRing fixed;
+  StreamRing stream;
+  OutRing out;
+  SumRing sums;
+  TaskQueue tasks;
+  u32 all_statistics, all_ready, hungry;
+
+  static constexpr int TILE_BYTES = PieceRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
+  static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES + PieceRing::BARRIER_BYTES +
+                               FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES + OutRing::BARRIER_BYTES +
+                               SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES + STREAM_STAGES * 8 + 8;
+
+  DEVICE explicit Shared(u32 base) {
+    all_statistics = base + TILE_BYTES;
+    const u32 queue = all_statistics + STREAM_STAGES * STATISTICS_BYTES;
+    tasks = {queue, queue + TaskQueue::BYTES};
+    pieces = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
+    fixed = {pieces.buffers + PieceRing::BYTES, pieces.barriers + PieceRing::BARRIER_BYTES};
+    stream = {fixed.buffers + FixedRing::BYTES, fixed.barriers + FixedRing::BARRIER_BYTES};
+    out = {stream.buffers + StreamRing::BYTES, stream.barriers + StreamRing::BARRIER_BYTES};
+    sums = {out.buffers + OutRing::BYTES, out.barriers + OutRing::BARRIER_BYTES};
+    all_ready = sums.barriers + SumRing::BARRIER_BYTES, hungry = all_ready + STREAM_STAGES * 8;
+  }
+
+  DEVICE u32 statistics() const { return all_statistics + stream.stage() * STATISTICS_BYTES; }
+  DEVICE u32 statistics_ready() const { return all_ready + stream.stage() * 8; }
+
+  DEVICE void init() const {
+    pieces.init(4, MATH_WARPS), fixed.init(MATH_WARPS), out.init(2), sums.init(1, 4);
+    stream.init(MATH_WARPS, OVER_KEYS && !OWN_STATISTICS ? 33 : 1);
+    tasks.init(MATH_WARPS + (FUSED_DQ ? 3 : 1));
+    if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * 8, 2);
+    if (lane_index() == 0) barrier_init(hungry, 1);
+  }
+};
+static_assert(Shared::BYTES <= SHARED_BYTES);
+
+// Fixed row r sees streamed rows diagonal + r - before to diagonal + r + after.
+DEVICE int reach_before(const Band& band) { return OVER_KEYS ? band.right : band.left; }
+DEVICE int reach_after(const Band& band) { return OVER_KEYS ? band.left : band.right; }
+
+// Where a query's row lies in the [batch, heads, rows] arrays.
+DEVICE i64 query_index(const Params& p, int batch, int head, int row) {
+  return (i64)(batch * p.q_heads + head) * p.schedule.q_rows + row;
+}
+
+// Runs `visit(task)` for each task of the block. Called by a whole warp.
+template <class Visit> DEVICE void each_task(TaskQueue& tasks, Visit visit) {
+  NO_UNROLL for (;; __syncwarp(), tasks.release()) {
+    tasks.await_full();
+    const volatile Task& task = task_at(tasks.buffer());
+    if (uniform(task.rows) < 0) return;
+    visit(task);
+  }
+}
+
+// Runs `visit(tile, head)` in the order that every role follows. `head` counts from the job's first.
+template <class Visit> DEVICE void each_step(const Params& p, const volatile Task& task, Visit visit) {
+  const int begin = uniform(task.begin);
+  NO_UNROLL for (int tile = uniform(task.end) - 1, head = 0; tile >= begin;) {
+    visit(tile, head);
+    if (!OVER_KEYS || ++head == p.heads_per_job) head = 0, --tile;
+  }
+}

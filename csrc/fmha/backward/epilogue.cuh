@@ -1,0 +1,38 @@
+// Writes the gradients that a warpgroup kept in registers.
+#pragma once
+#include "common/store.cuh"
+#include "fmha/backward/config.cuh"
+#include "fmha/backward/sums.cuh"
+
+// With a second buffer for the next task's fixed rows, each warp stages in its own rows of fixed2,
+// which no other warp reads.
+constexpr bool STAGE_GRADIENTS = FIXED_STAGES > 1 && GRADIENT1 && Fixed1::BYTES <= Fixed2::BYTES && !SUM_GRADIENTS;
+
+template <int N> DEVICE void write_gradient(const Strided& to, const volatile Task& task, int first, u32 staging, const float (&d)[N], float scale) {
+  u32 packed[N / 2];
+  UNROLL for (int i = 0; i < N / 2; ++i) packed[i] = pack(d[2 * i] * scale, d[2 * i + 1] * scale);
+  u16* rows = to.at(task.batch, task.row + first, task.head);
+  if constexpr (STAGE_GRADIENTS) store_rows_staged<Fixed2>(rows, to.row_stride, task.rows - first, staging, packed), __syncwarp();
+  else store_rows_direct(rows, to.row_stride, task.rows - first, packed);
+}
+
+template <int N1, int N2>
+DEVICE void write_gradients(const Params& p, const volatile Task& task, int group, u32 staging, const float (&first)[N1], const float (&second)[N2]) {
+  const int own = group * 64 + (u32)opaque(threadIdx.x) / 32 % 4 * 16;
+  if constexpr (SUM_GRADIENTS) {
+    const int rows = task.rows - own, row = task.row + own;
+    if (rows <= 0) return;
+    const i64 head = task.batch * p.gradient_heads + task.head, index = head * p.schedule.kv_rows + row;
+    int* ticket = p.kv_tickets + head * p.tickets_per_head + row / 16 + task.sequence;
+    if constexpr (ORDERED) await_ticket(ticket, task.split);
+    if constexpr (GRADIENT1) Sums<HEAD_DIM>::add(p.sums1 + index * HEAD_DIM, row, rows, first);
+    if constexpr (GRADIENT2) Sums<VALUE_DIM>::add(p.sums2 + index * VALUE_DIM, row, rows, second);
+    if constexpr (ORDERED) {
+      __threadfence(), __syncwarp();
+      if (lane_index() == 0) call_ticket(ticket, task.split + 1);
+    }
+  } else {
+    if constexpr (GRADIENT2) write_gradient(p.gradient2, task, own, staging, second, 1.f);
+    if constexpr (GRADIENT1) write_gradient(p.gradient1, task, own, staging, first, p.scale);
+  }
+}

@@ -1,0 +1,54 @@
+// What the last two warps of the producer group do, depending on how dQ is made.
+#pragma once
+#include "fmha/backward/config.cuh"
+
+// DQ_IN_PLACE has no kernel before it, so each streamed tile's statistics are made here, a row to a thread.
+DEVICE void make_statistics(const Params& p, Shared shared) {
+  each_task(shared.tasks, [&](const volatile Task& task) {
+    each_step(p, task, [&](int tile, int head) {
+      NO_UNROLL for (int own = threadIdx.x % 64; own < STREAM_ROWS; own += 64) {
+        const int row = tile * STREAM_ROWS + own;
+        float lse = 0, d_lse = 0, delta = 0;
+        if (row < task.stream_len) {
+          const i64 index = query_index(p, task.batch, task.stream_head + head, task.stream_start + row);
+          lse = p.offsets[index];
+          if (p.deltas) d_lse = p.deltas[index];
+        }
+        shared.stream.await_full(), shared.out.await_full();
+        _Pragma("unroll 2") for (int chunk = 0; chunk < VALUE_DIM / 8; ++chunk) {
+          const u32 offset = Stream2::offset(own, chunk);
+          delta += dot(load_shared(shared.out.buffer() + offset), load_shared(shared.stream.buffer() + Stream1::BYTES + offset));
+        }
+        const u32 to = shared.statistics() + statistic_offset(own);
+        store_shared(to, weight_offset(lse)), store_shared(to + DELTAS, isinf(lse) ? 0.f : delta - d_lse);
+      }
+      __syncwarp();
+      barrier_arrive_warp(shared.statistics_ready()), shared.out.release(), shared.stream.advance();
+    });
+  });
+}
+
+// DQ_SUMMED: each warp adds every other piece of dQ to the sums. If ORDERED, the key tiles of a head
+// add to a piece one after the other, which makes the rounding the same in every run.
+DEVICE void drain_pieces(const Params& p, Shared shared, int helper) {
+  SumRing& ring = shared.sums;
+  each_task(shared.tasks, [&](const volatile Task& task) {
+    each_step(p, task, [&](int tile, int head) {
+      NO_UNROLL for (int piece = 0; piece < PIECES; ++piece, ring.advance()) {
+        if (ring.stage() != helper) continue;
+        if (lane_index() == 0) {
+          const int row = tile * STREAM_ROWS + piece * 64, rows = min(task.stream_len - row, 64), q_head = task.stream_head + head;
+          int* ticket = p.q_tickets + (i64)(task.batch * p.q_heads + q_head) * p.tickets_per_head + (task.stream_start + row) / 64 + task.sequence;
+          if (ORDERED && rows > 0 && tile < task.earlier_end) await_ticket(ticket, task.tile), fence_async_global();
+          ring.await_full();
+          if (rows > 0) bulk_add(p.q_sums + query_index(p, task.batch, q_head, task.stream_start + row) * HEAD_DIM, ring.buffer(), rows * HEAD_DIM * 4);
+          await_bulk_read();
+          barrier_arrive(ring.empty());
+          if (ORDERED && rows > 0) await_bulk_done(), fence_async_global(), call_ticket(ticket, task.tile + 1);
+        }
+        __syncwarp();
+      }
+    });
+  });
+  await_bulk_done();
+}

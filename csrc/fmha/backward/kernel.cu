@@ -1,0 +1,30 @@
+// Attention backward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
+#include "fmha/backward/helpers.cuh"
+#include "fmha/backward/load.cuh"
+#include "fmha/backward/mainloop.cuh"
+
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) fusedops_fmha_backward(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared shared(shared_address(memory));
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp == 0) shared.init(), fence_async();
+  if (threadIdx.x == 32) prefetch_map(p.fixed1), prefetch_map(p.fixed2), prefetch_map(p.stream1), prefetch_map(p.stream2);
+  __syncthreads();
+
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0) {
+      load_tasks(p, shared);
+    } else if (warp == 1) {
+      await_previous_kernel();  // everything else follows from a task, and so from this wait
+      deal_jobs<ORDERED>(p.schedule, shared.tasks, shared.hungry, [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
+    } else if constexpr (FUSED_DQ == DQ_IN_PLACE) {
+      make_statistics(p, shared);
+    } else if constexpr (FUSED_DQ == DQ_SUMMED) {
+      drain_pieces(p, shared, warp - 2);
+    }
+  } else {
+    grow_registers<MATH_REGISTERS>();
+    each_task(shared.tasks, [&](const volatile Task& task) { compute_task(p, shared, task, warp / 4 - 1); });
+  }
+}

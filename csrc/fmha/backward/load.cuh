@@ -1,0 +1,116 @@
+// The producer side: one warp turns jobs into tasks, and another issues their copies.
+#pragma once
+#include "fmha/backward/config.cuh"
+
+DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
+  const Schedule& s = p.schedule;
+  const int fixed_len = OVER_KEYS ? job.kv_len : job.q_len, stream_len = OVER_KEYS ? job.q_len : job.kv_len;
+  // Under a causal mask the first keys have the most queries, so over keys they go first.
+  int tile = FUSED_DQ == DQ_IN_PLACE ? 0 : OVER_KEYS ? job.tiles - 1 - job.tile : job.tile;
+  bool last;
+  NO_UNROLL do {
+    queue.await_empty();
+    volatile Task& task = const_cast<volatile Task&>(task_at(queue.buffer()));
+    const u32 splits = p.head_splits * p.row_splits, head = (u32)job.head / splits, split = job.head - head * splits;
+    const u32 q_head = (u32)job.head / p.row_splits * p.heads_per_job;
+    task.batch = job.batch, task.sequence = job.sequence, task.head = head, task.split = split, task.tile = tile;
+    (OVER_KEYS ? task.stream_head : task.fixed_head) = q_head;
+    (OVER_KEYS ? task.fixed_head : task.stream_head) = q_head / p.heads_per_kv;
+
+    const int row = tile * FIXED_ROWS, rows = min(FIXED_ROWS, fixed_len - row), shift = s.band.shift(job.q_len, job.kv_len);
+    const int diagonal = OVER_KEYS ? row - shift : row + shift;
+    auto tiles_before = [&](int bound) { return (int)((u32)(clamp(bound, 0, stream_len) + STREAM_ROWS - 1) / STREAM_ROWS); };
+    const int first = max(diagonal - reach_before(s.band), 0);
+    int begin = first < stream_len ? (u32)first / STREAM_ROWS : tiles_before(first), end = tiles_before(diagonal + rows + reach_after(s.band));
+    // The first task writes every row of dQ, and the others add to theirs.
+    if (FUSED_DQ == DQ_IN_PLACE && tile == 0) begin = 0, end = tiles_before(stream_len);
+    if constexpr (SUM_GRADIENTS) {
+      const int share = (u32)(tiles_before(stream_len) + p.row_splits - 1) / p.row_splits, part = (u32)job.head % p.row_splits;
+      begin = max(begin, part * share), end = min(end, (part + 1) * share);
+    }
+    task.rows = rows, task.begin = begin, task.end = end, task.diagonal = diagonal;
+    task.earlier_end = tile ? tiles_before(diagonal + reach_after(s.band)) : 0;
+
+    const int fixed_start = OVER_KEYS ? job.kv_start : job.q_start, stream_start = OVER_KEYS ? job.q_start : job.kv_start;
+    const Origin fixed = origin(s, job.batch, OVER_KEYS ? s.kv_rows : s.q_rows, fixed_start, fixed_len);
+    const Origin stream = origin(s, job.batch, OVER_KEYS ? s.q_rows : s.kv_rows, stream_start, stream_len);
+    task.row = fixed_start + row, task.stream_start = stream_start, task.stream_len = stream_len;
+    task.fixed.row = fixed.row + row, task.fixed.outer = fixed.outer, task.stream.row = stream.row, task.stream.outer = stream.outer;
+    task.last_of_job = last = FUSED_DQ != DQ_IN_PLACE || ++tile * FIXED_ROWS >= fixed_len;
+    barrier_arrive(queue.full()), queue.advance();
+  } while (!last);
+}
+
+DEVICE void load_fixed(const Params& p, Shared& shared, const volatile Task& task) {
+  FixedRing& ring = shared.fixed;
+  ring.await_empty();
+  if (elect_lane()) {
+    const int row = task.fixed.row, head = task.fixed_head, outer = task.fixed.outer;
+    barrier_expect(ring.full(), FixedRing::BYTES / FIXED_STAGES);
+    Fixed1::load(ring.buffer(), p.fixed1, ring.full(), row, head, outer);
+    if constexpr (GRADIENT1) Fixed2::load(ring.buffer() + Fixed1::BYTES, p.fixed2, ring.full(), row, head, outer);
+  }
+  ring.advance();
+}
+
+DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& task, int tile, int head) {
+  StreamRing& ring = shared.stream;
+  const int row = task.stream.row + tile * STREAM_ROWS, outer = task.stream.outer;
+  head += task.stream_head;
+  ring.await_empty();
+  if (elect_lane()) {
+    barrier_expect(ring.full(), Stream1::BYTES + Stream2::BYTES);
+    Stream1::load(ring.buffer(), p.stream1, ring.full(), row, head, outer);
+    Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, ring.full(), row, head, outer);
+  }
+  if constexpr (OWN_STATISTICS) {
+    shared.out.await_empty();
+    if (elect_lane()) barrier_expect(shared.out.full(), Stream2::BYTES), Stream2::load(shared.out.buffer(), p.out, shared.out.full(), row, head, outer);
+    shared.out.advance();
+  } else if constexpr (OVER_KEYS) {
+    // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
+    // their Q and dO are zeros too, so they add nothing.
+    const int rows = task.stream_len - tile * STREAM_ROWS;
+    const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
+    UNROLL for (int r = 0; r < STREAM_ROWS; r += 32) {
+      const int own = r + lane_index();
+      if (r + 32 > STREAM_ROWS && own >= STREAM_ROWS) break;
+      const u32 to = shared.statistics() + statistic_offset(own);
+      const i64 from = first + min(own, rows - 1);
+      copy_float(to, p.offsets + from, own < rows);
+      if constexpr (GRADIENT1) copy_float(to + DELTAS, p.deltas + from, own < rows);
+    }
+    barrier_arrive_after_copies(ring.full());
+  }
+  ring.advance();
+}
+
+// The next job is claimed this many streamed tiles before the end of the current one's loads.
+constexpr int CLAIM_AHEAD = 2;
+
+DEVICE void load_tasks(const Params& p, Shared shared) {
+  each_task(shared.tasks, [&](const volatile Task& task) {
+    bool claimed = !p.schedule.counter || !task.last_of_job;
+    auto claim_next = [&] {
+      if (!claimed) barrier_arrive_warp(shared.hungry);
+      claimed = true;
+    };
+    // With one buffer for the fixed rows, they can only be brought as far as L2 for now, and the
+    // first streamed tile overtakes them.
+    bool fixed_loaded = FIXED_STAGES > 1;
+    if (fixed_loaded) {
+      load_fixed(p, shared, task);
+    } else if (elect_lane()) {
+      Fixed1::prefetch(p.fixed1, task.fixed.row, task.fixed_head, task.fixed.outer);
+      if constexpr (GRADIENT1) Fixed2::prefetch(p.fixed2, task.fixed.row, task.fixed_head, task.fixed.outer);
+    }
+    each_step(p, task, [&](int tile, int head) {
+      if (tile < task.begin + CLAIM_AHEAD) claim_next();
+      load_streamed(p, shared, task, tile, head);
+      if (!fixed_loaded) load_fixed(p, shared, task), fixed_loaded = true;
+    });
+    if (!fixed_loaded) load_fixed(p, shared, task);
+    claim_next();
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}

@@ -1,0 +1,38 @@
+// Before the backward pass over long sequences: each row's statistics, and zeros in the sums of dQ.
+#include "common/sm90.cuh"
+#include "fmha/backward/operand.cuh"
+
+struct Params {
+  Strided out, d_out;
+  const float *lse, *d_lse;  // [batch, heads, rows]; d_lse may be null
+  float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
+  float4* q_sums;            // may be null
+  int heads, rows, head_dim;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr int BLOCK_ROWS = 64, THREADS = 4 * BLOCK_ROWS, CHUNKS = VALUE_DIM / 8;
+
+extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(const __grid_constant__ Params p) {
+  admit_next_kernel();
+  const u32 tiles = ceil_div(p.rows, BLOCK_ROWS), head = blockIdx.x % p.heads, rest = blockIdx.x / p.heads;
+  const int batch = rest / tiles, first = rest % tiles * BLOCK_ROWS, row = first + threadIdx.x / 4, part = threadIdx.x % 4;
+  const i64 head_start = ((i64)batch * p.heads + head) * p.rows;
+
+  int4 a[ceil_div(CHUNKS, 4)] = {}, b[ceil_div(CHUNKS, 4)] = {};
+  float lse = 0, delta = 0;
+  if (row < p.rows) {
+    const int4 *out = (const int4*)p.out.at(batch, row, head), *d_out = (const int4*)p.d_out.at(batch, row, head);
+    UNROLL for (int c = 0; c < CHUNKS; c += 4)
+      if (c + part < CHUNKS) a[c / 4] = __ldcs(out + c + part), b[c / 4] = __ldg(d_out + c + part);
+    lse = p.lse[head_start + row];
+    if (p.d_lse && part == 0) delta = -p.d_lse[head_start + row];
+  }
+  if (p.q_sums) {
+    float4* sums = p.q_sums + (head_start + first) * (p.head_dim / 4);
+    for (int i = threadIdx.x; i < min(BLOCK_ROWS, p.rows - first) * (p.head_dim / 4); i += THREADS) sums[i] = {0, 0, 0, 0};
+  }
+  UNROLL for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) delta += dot(a[c], b[c]);
+  delta = quad_sum(delta);
+  if (row < p.rows && part == 0) p.offsets[head_start + row] = weight_offset(lse), p.deltas[head_start + row] = isinf(lse) ? 0.f : delta;
+}

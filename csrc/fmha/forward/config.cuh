@@ -1,0 +1,74 @@
+// Arguments and shared-memory layout of the forward kernel. The host defines the names in capitals
+// that this file does not: see ForwardTiles in hopper/tiles.py.
+#pragma once
+#include "common/element.cuh"
+#include "common/tile.cuh"
+#include "fmha/schedule.cuh"
+
+struct Params {
+  TensorMap q, k, v;
+  u16* out;    // contiguous [batch, q_rows, heads, VALUE_DIM]
+  float* lse;  // contiguous [batch, heads, q_rows], or null
+  Schedule schedule;
+  int heads_per_kv;
+  float scale_log2;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// A job is up to GROUPS blocks of 64 queries, one for each math warpgroup, over shared keys.
+constexpr int JOB_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
+
+using QTile = Tile<64, HEAD_DIM, SLAB>;
+using KTile = Tile<KEYS, HEAD_DIM, SLAB>;
+using VTile = Tile<KEYS, VALUE_DIM, SLAB>;
+using OutTile = Tile<64, VALUE_DIM, SLAB>;
+
+// With a second Q buffer for the next job, the output is staged in the first.
+constexpr bool STAGE_OUTPUT = Q_STAGES > 1;
+constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
+
+// A job as three 16-byte words in the queue. Keys are counted from the first that the job loads.
+struct Extent { int rows, key_tiles, diagonal, keys; };  // `diagonal` is the key on row 0's diagonal
+struct Target { int batch, head, row, kv_head; };
+struct Source { Origin q, kv; };
+
+template <class Word> DEVICE Word read_word(u32 address) { return __builtin_bit_cast(Word, load_shared(address)); }
+template <class Word> DEVICE void write_word(u32 address, Word word) { store_shared(address, __builtin_bit_cast(int4, word)); }
+constexpr int TARGET_OFFSET = 16, SOURCE_OFFSET = 32;
+
+using JobQueue = Ring<8, 48>;
+using KRing = Ring<K_STAGES, KTile::BYTES>;
+using VRing = Ring<V_STAGES, VTile::BYTES>;
+// Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.
+// A short sequence occupies only the groups it needs, and the next job starts on the others.
+using QRing = Ring<GROUPS * Q_STAGES, Q_BYTES>;
+
+struct Shared {
+  QRing q;
+  KRing k;
+  VRing v;
+  JobQueue jobs;
+  u32 hungry;
+
+  static constexpr int TILE_BYTES = QRing::BYTES + KRing::BYTES + VRing::BYTES;
+  static constexpr int BYTES = TILE_BYTES + JobQueue::BYTES + JobQueue::BARRIER_BYTES + QRing::BARRIER_BYTES +
+                               KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + 8;
+
+  DEVICE explicit Shared(u32 base) {
+    jobs = {base + TILE_BYTES, base + TILE_BYTES + JobQueue::BYTES};
+    q = {base, jobs.barriers + JobQueue::BARRIER_BYTES};
+    k = {q.buffers + QRing::BYTES, q.barriers + QRing::BARRIER_BYTES};
+    v = {k.buffers + KRing::BYTES, k.barriers + KRing::BARRIER_BYTES};
+    hungry = v.barriers + VRing::BARRIER_BYTES;
+  }
+
+  DEVICE void init() const {
+    q.init(4), k.init(MATH_WARPS), v.init(MATH_WARPS), jobs.init(MATH_WARPS + 1);
+    if (lane_index() == 0) barrier_init(hungry, 1);
+  }
+};
+static_assert(Shared::BYTES <= SHARED_BYTES);
+
+// Which block of a job's queries goes to its `slot`-th warpgroup. Every other job is reversed, so
+// that under a causal mask no group always has the longest rows.
+DEVICE int block_of_slot(int slot, int blocks, const JobQueue& jobs) { return jobs.count % 2 ? blocks - 1 - slot : slot; }

@@ -1,0 +1,34 @@
+// Normalises a warpgroup's 64 rows and writes them with their log-sum-exp.
+#pragma once
+#include "common/store.cuh"
+#include "fmha/forward/products.cuh"
+#include "fmha/forward/softmax.cuh"
+
+DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const Output& o, const Softmax& softmax) {
+  const Schedule& s = p.schedule;
+  const Target target = read_word<Target>(job + TARGET_OFFSET);
+  const u32 thread = opaque(threadIdx.x), lane = thread % 32;
+  const int first = block * 64 + thread / 32 % 4 * 16, rows = read_word<Extent>(job).rows - first, row = target.row + first;
+
+  float sum[2], inverse[2];
+  UNROLL for (int r = 0; r < 2; ++r) {
+    sum[r] = quad_sum(softmax.sum[r]);
+    inverse[r] = sum[r] == 0 ? 0.f : __fdividef(1.f, sum[r]);
+  }
+  const int half = lane % 2, own = lane / 4 + 8 * half;
+  if (p.lse && lane % 4 < 2 && own < rows) {
+    const float lse = (half ? softmax.reference[1] : softmax.reference[0]) + __log2f(half ? sum[1] : sum[0]);
+    p.lse[(i64)(target.batch * s.heads + target.head) * s.q_rows + row + own] = lse * LN_2;
+  }
+
+  u32 packed[VALUE_DIM / 4];
+  UNROLL for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
+  const i64 stride = (i64)s.heads * VALUE_DIM;
+  u16* to = p.out + ((i64)target.batch * s.q_rows + row) * stride + (i64)target.head * VALUE_DIM;
+  if constexpr (STAGE_OUTPUT) {
+    store_rows_staged<OutTile>(to, stride, rows, staging, packed);
+    fence_async();
+  } else {
+    store_rows_direct(to, stride, rows, packed);
+  }
+}

@@ -1,0 +1,28 @@
+// Attention forward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
+#include "fmha/forward/load.cuh"
+#include "fmha/forward/mainloop.cuh"
+
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS_PER_SM)
+fusedops_fmha_forward(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared shared(shared_address(memory));
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp == 0) shared.init(), fence_async();
+  if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v);
+  __syncthreads();
+
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0) {
+      if (elect_lane()) load_jobs(p, shared);
+    } else if (warp == 1) {
+      await_previous_kernel();  // everything else follows from a job, and so from this wait
+      deal_jobs<false>(p.schedule, shared.jobs, shared.hungry, [&](const Job& job, JobQueue& queue) {
+        queue.push([&](u32 to) { publish_job(p, job, to); });
+      });
+    }
+  } else {
+    grow_registers<MATH_REGISTERS>();
+    compute_jobs(p, shared, warp / 4 - 1);
+  }
+}

@@ -1,0 +1,46 @@
+// The producer side: one warp turns jobs into coordinates, one thread issues the copies.
+#pragma once
+#include "fmha/forward/config.cuh"
+
+DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
+  const Schedule& s = p.schedule;
+  const int row = job.tile * JOB_ROWS, rows = min(JOB_ROWS, job.q_len - row);
+  const int diagonal = row + s.band.shift(job.q_len, job.kv_len);
+  const int seen = s.band.seen_keys(job.q_len, job.kv_len);
+  const int first = clamp(diagonal - s.band.left, 0, seen), end = clamp(diagonal + rows + s.band.right, first, seen);
+  write_word(address, Extent{rows, ceil_div(end - first, KEYS), diagonal - first, seen - first});
+  write_word(address + TARGET_OFFSET, Target{job.batch, job.head, job.q_start + row, (int)((u32)job.head / p.heads_per_kv)});
+  Source source{origin(s, job.batch, s.q_rows, job.q_start, job.q_len), origin(s, job.batch, s.kv_rows, job.kv_start, seen)};
+  source.q.row += row, source.kv.row += first;
+  write_word(address + SOURCE_OFFSET, source);
+}
+
+// The next job is claimed this many key tiles before the end of the current one's loads.
+constexpr int CLAIM_AHEAD = 2;
+
+DEVICE void load_jobs(const Params& p, Shared shared) {
+  NO_UNROLL for (;; barrier_arrive(shared.jobs.empty()), shared.jobs.advance()) {
+    shared.jobs.await_full();
+    const Extent extent = read_word<Extent>(shared.jobs.buffer());
+    if (extent.rows < 0) return;
+    const Target target = read_word<Target>(shared.jobs.buffer() + TARGET_OFFSET);
+    const Source source = read_word<Source>(shared.jobs.buffer() + SOURCE_OFFSET);
+    const int tiles = extent.key_tiles, blocks = ceil_div(extent.rows, 64);
+    auto load_k = [&](int t) { shared.k.load<KTile>(p.k, source.kv.row + t * KEYS, target.kv_head, source.kv.outer); };
+    auto load_v = [&](int t) { shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer); };
+    auto claim_next = [&] { if (p.schedule.counter) barrier_arrive(shared.hungry); };
+
+    if (tiles < CLAIM_AHEAD) claim_next();
+    // Whichever buffer frees first is filled first: a spare Q buffer is free long before the next K buffer.
+    if (!STAGE_OUTPUT && tiles) load_k(0);
+    NO_UNROLL for (int slot = 0; slot < blocks; ++slot)
+      shared.q.load<QTile>(p.q, source.q.row + 64 * block_of_slot(slot, blocks, shared.jobs), target.head, source.q.outer);
+    if (STAGE_OUTPUT && tiles) load_k(0);
+    NO_UNROLL for (int t = 0; t < tiles; ++t) {
+      if (t == tiles - CLAIM_AHEAD) claim_next();
+      if (!OVERLAP) load_v(t);
+      if (t + 1 < tiles) load_k(t + 1);
+      if (OVERLAP) load_v(t);
+    }
+  }
+}

@@ -1,0 +1,151 @@
+// The math side: each warpgroup walks the key tiles that its own 64 rows can see.
+#pragma once
+#include "fmha/forward/epilogue.cuh"
+#include "fmha/mask.cuh"
+
+struct TileRange {
+  int begin, end;
+  DEVICE bool has(int t) const { return t >= begin && t < end; }
+};
+
+DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
+  const int first = max(e.diagonal + block * 64 - band.left, 0);
+  const int end = min(e.diagonal + min(block * 64 + 64, e.rows) + band.right, e.keys);
+  return first < end ? TileRange{(int)((u32)first / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
+}
+
+// The band as one block of 64 rows meets it. Only the tiles on its edges pay for masking.
+struct Edges {
+  int diagonal, keys;
+
+  DEVICE void apply(Scores& s, const Band& band, int tile) const {
+    const int own = diagonal - tile * KEYS, last = keys - tile * KEYS;
+    if (min(own + band.right + 1, last) < KEYS) {
+      const int end = own + upper_row() + band.right + 1;
+      hide_from(s, min(end, last), min(end + 8, last), -INFINITY);
+    }
+    if (own + 63 > band.left) {
+      const int begin = own + upper_row() - band.left;
+      hide_before(s, begin, begin + 8, -INFINITY);
+    }
+  }
+};
+
+// Warpgroups take turns at the tensor cores, so that one's softmax runs under the others' products.
+// They do so only over the tiles that all of them visit, and the turn rests with group 0 in between.
+struct Turns {
+  int group;
+  DEVICE void await() const { named_sync(1 + group, 256); }
+  DEVICE void pass() const { named_arrive(1 + (group + 1) % GROUPS, 256); }
+
+  static DEVICE TileRange shared_tiles(const Band& band, const Extent& e) {
+    const TileRange last = visible_tiles(band, e, GROUPS - 1);
+    if (!TAKE_TURNS || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
+    return {last.begin + 1, visible_tiles(band, e, 0).end};
+  }
+};
+
+// Accumulates `tiles`, which is not empty. K is held until its softmax stands, since that may need
+// the scores again.
+DEVICE void attend(const Params& p, Shared& shared, Turns turns, TileRange tiles, TileRange in_turn, Edges edges,
+                   Output& o, Softmax& softmax) {
+  const Band& band = p.schedule.band;
+  const Queries queries(shared.q.buffer());
+  Weights weights;
+  float factor[2];
+  {
+    Scores s;
+    shared.k.await_full();
+    queries.issue_scores(s, shared.k.buffer());
+    wgmma_wait<0>(), pin(s), shared.k.release();
+    edges.apply(s, band, tiles.begin);
+    softmax.exact(s, p.scale_log2, factor);
+    pack(weights, s);
+  }
+  UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
+
+  NO_UNROLL for (int t = tiles.begin + 1; t < tiles.end; ++t) {
+    Scores s;
+    if constexpr (OVERLAP) {
+      const bool turn = TAKE_TURNS && in_turn.has(t);
+      shared.k.await_full();
+      if (turn) turns.await();
+      queries.issue_scores(s, shared.k.buffer());
+      shared.v.await_full();
+      issue_values(o, weights, shared.v.buffer());
+      if (turn) turns.pass();
+      wgmma_wait<1>(), pin(s);
+    } else {
+      shared.v.await_full();
+      issue_values(o, weights, shared.v.buffer());
+      shared.k.await_full();
+      wgmma_wait<0>(), pin(o);
+      queries.issue_scores(s, shared.k.buffer());
+      shared.v.release();
+      wgmma_wait<0>(), pin(s);
+    }
+    edges.apply(s, band, t);
+
+    // The branch also keeps ptxas from hoisting the wait below above the exponentials.
+    float part[2] = {INFINITY, INFINITY};
+    if (softmax.steady) softmax.lazy(s, p.scale_log2, part);
+    const bool fits = Softmax::within(part, Softmax::LIMIT);
+    if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
+
+    if (__builtin_expect(fits, true)) {
+      softmax.accept(part);
+    } else {
+      if (Softmax::within(part, Softmax::REACH)) {
+        softmax.catch_up(s, part, factor);
+      } else {
+        if (softmax.steady) queries.recompute_scores(s, shared.k.buffer()), edges.apply(s, band, t);
+        softmax.exact(s, p.scale_log2, factor);
+      }
+      UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] *= factor[half_of(i)];
+    }
+    shared.k.release();
+    pack(weights, s);
+  }
+
+  if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+  shared.v.await_full();
+  issue_values(o, weights, shared.v.buffer());
+  wgmma_wait<0>(), pin(o), shared.v.release();
+}
+
+DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
+  const Band& band = p.schedule.band;
+  const Turns turns{group};
+  if (TAKE_TURNS && group == GROUPS - 1) turns.pass();
+  shared.q.count = group;
+  auto skip_tiles = [&](int count) { NO_UNROLL for (int t = 0; t < count; ++t) shared.k.skip(), shared.v.skip(); };
+
+  NO_UNROLL for (int slot = group;; shared.jobs.release()) {
+    shared.jobs.await_full();
+    const Extent read = read_word<Extent>(shared.jobs.buffer());
+    const Extent e{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
+    if (e.rows < 0) return;
+    const int blocks = (u32)(e.rows + 63) / 64;
+    int passed = 0;
+    if (slot < blocks) {
+      const int block = block_of_slot(slot, blocks, shared.jobs);
+      const TileRange tiles = visible_tiles(band, e, block);
+      Output o;
+      Softmax softmax;
+      skip_tiles(tiles.begin);
+      shared.q.await_full();
+      if (tiles.end) {
+        attend(p, shared, turns, tiles, Turns::shared_tiles(band, e), Edges{e.diagonal + block * 64, e.keys}, o, softmax);
+      } else {
+        UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
+        if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+      }
+      write_block(p, shared.jobs.buffer(), block, shared.q.buffer(), o, softmax);
+      if constexpr (STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+      shared.q.count = (shared.q.count + GROUPS) % (2 * GROUPS * Q_STAGES);
+      passed = tiles.end, slot += GROUPS;
+    }
+    slot -= blocks;
+    skip_tiles(e.key_tiles - passed);
+  }
+}

@@ -1,0 +1,103 @@
+"""Compiles a variant of a kernel in `csrc/` with the NVRTC that PyTorch brings. Needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import cubin_cache, wgmma
+from .selection import KernelUnavailable
+
+_OPTIONS = ("--gpu-architecture=sm_90a", "-std=c++20", "--use_fast_math", "--device-as-default-execution-space", "--ptxas-options=-v")
+
+
+class Variant(NamedTuple):
+    source: str
+    """The path below `csrc/`."""
+    entry: str
+    constants: tuple[tuple[str, int | str], ...]
+    """Defined ahead of the source: an int or bool as a `constexpr`, a string as a macro."""
+
+    def __str__(self) -> str:
+        return f"{self.entry}({', '.join(f'{name}={value}' for name, value in self.constants)})"
+
+    def text(self) -> str:
+        lines = [
+            f'#define {name} "{value}"'
+            if isinstance(value, str)
+            else f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+            for name, value in self.constants
+        ]
+        return "\n".join([*lines, f'#include "{self.source}"\n'])
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    package = Path(__file__).parent.parent
+    root = package / "_csrc" if (package / "_csrc").is_dir() else package.parent / "csrc"
+    files = {path.relative_to(root).as_posix(): path.read_bytes() for path in sorted(root.rglob("*.cu*"))}
+    return files | {"generated/wgmma.cuh": wgmma.header().encode()}
+
+
+@functools.cache
+def _load_nvrtc() -> tuple[Any, str]:
+    """The bindings and their version, or None and the cause."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except Exception as error:  # the bindings raise their own types when the library is missing
+        return None, f"NVRTC could not be loaded ({type(error).__name__}: {error})"
+    return nvrtc, f"{major}.{minor}"
+
+
+def nvrtc_version() -> str:
+    nvrtc, detail = _load_nvrtc()
+    if nvrtc is None:
+        raise KernelUnavailable(detail)
+    return detail
+
+
+@functools.cache
+def _toolchain_digest() -> bytes:
+    return hashlib.sha256(repr((nvrtc_version(), _OPTIONS, _sources())).encode()).digest()
+
+
+def compile_variant(variant: Variant) -> tuple[bytes, str]:
+    """The cubin and ptxas' report, bypassing the cache."""
+    nvrtc_version()
+    nvrtc, sources = _load_nvrtc()[0], _sources()
+    names = [name.encode() for name in sources]
+    _, program = nvrtc.nvrtcCreateProgram(variant.text().encode(), b"variant.cu", len(names), list(sources.values()), names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = log.decode(errors="replace").rstrip("\0")
+        if status:
+            raise KernelUnavailable(f"NVRTC could not compile {variant}: {report}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin, report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+_failures: dict[Variant, str] = {}
+
+
+def cached_cubin(variant: Variant) -> bytes:
+    if variant in _failures:
+        raise KernelUnavailable(_failures[variant])
+    key = hashlib.sha256(_toolchain_digest() + variant.text().encode()).hexdigest()[:40]
+    cubin = cubin_cache.read(key)
+    if cubin is None:
+        try:
+            cubin, _ = compile_variant(variant)
+        except KernelUnavailable as error:
+            _failures[variant] = str(error)
+            raise
+        cubin_cache.write(key, cubin)
+    return cubin

@@ -1,0 +1,40 @@
+"""Facts about a device, as a plain record that tests can make up."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Device(NamedTuple):
+    kind: str
+    """PyTorch's device type, except that an AMD GPU is "rocm"."""
+    index: int = 0
+    name: str = ""
+    arch: int = 0
+    """NVIDIA's compute capability, such as 90."""
+    multiprocessors: int = 0
+    cudnn: int = 0
+    """The cuDNN version that is loaded, such as 91900."""
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm{self.arch})" if self.arch else self.name or self.kind
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(device.type, device.index or 0)
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Device("rocm", device.index, card.name)
+    return Device("cuda", device.index, card.name, card.major * 10 + card.minor, card.multi_processor_count, _cudnn())
+
+
+def _cudnn() -> int:
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError:  # the library on the path does not match PyTorch's build
+        return 0

@@ -1,0 +1,90 @@
+"""The few calls of the CUDA driver API that loading and launching need, through ctypes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes as C
+import functools
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .selection import KernelUnavailable
+
+
+@functools.cache
+def library() -> C.CDLL:
+    try:
+        return C.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise KernelUnavailable(f"the CUDA driver could not be loaded ({error})") from error
+
+
+def check(status: int, doing: str) -> None:
+    if status:
+        message = C.c_char_p()
+        library().cuGetErrorString(status, C.byref(message))
+        raise RuntimeError(f"CUDA error {status} while {doing}: {(message.value or b'unknown').decode()}")
+
+
+@functools.cache
+def primary_context(index: int) -> C.c_void_p:
+    """The context that PyTorch uses for a device."""
+    device, context = C.c_int(), C.c_void_p()
+    check(library().cuDeviceGet(C.byref(device), index), "finding the device")
+    check(library().cuDevicePrimaryCtxRetain(C.byref(context), device), "retaining the device's context")
+    return context
+
+
+@contextlib.contextmanager
+def on_device(index: int) -> Iterator[None]:
+    check(library().cuCtxPushCurrent_v2(primary_context(index)), "entering the device's context")
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(C.byref(C.c_void_p()))
+
+
+class LaunchAttribute(C.Structure):
+    _fields_ = (("id", C.c_int), ("pad", C.c_int), ("value", C.c_int * 16))
+
+    PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+class LaunchConfig(C.Structure):
+    _fields_ = (
+        ("grid", C.c_uint * 3),
+        ("block", C.c_uint * 3),
+        ("shared_bytes", C.c_uint),
+        ("stream", C.c_void_p),
+        ("attributes", C.POINTER(LaunchAttribute)),
+        ("attribute_count", C.c_uint),
+    )
+
+
+TensorMap = C.c_char * 128
+
+
+class MapLayout(NamedTuple):
+    """A swizzled TMA view of 16-bit elements. Dimensions run from the contiguous one outwards."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, without the first dimension's."""
+    box: tuple[int, ...]
+    shift: int = 0
+    """Bytes from the tensor's first element to the map's."""
+
+
+def encode_map(into: C.c_void_p, layout: MapLayout, address: int) -> None:
+    rank = len(layout.sizes)
+    uint16, no_interleave, promote_128_bytes, fill_with_zeros = 1, 0, 2, 0
+    swizzle = {16: 1, 32: 2, 64: 3}[layout.box[0]]
+    sizes, strides = (C.c_uint64 * rank)(*layout.sizes), (C.c_uint64 * rank)(*layout.strides)
+    box, steps = (C.c_uint32 * rank)(*layout.box), (C.c_uint32 * rank)(*[1] * rank)
+    status = library().cuTensorMapEncodeTiled(
+        into, uint16, rank, C.c_void_p(address + layout.shift), sizes, strides, box, steps,
+        no_interleave, swizzle, promote_128_bytes, fill_with_zeros,
+    )  # fmt: skip
+    if status:
+        check(status, f"encoding {layout}")

@@ -1,0 +1,33 @@
+"""A bounded map from a call's signature to its plan."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class PlanCache(Generic[T]):
+    """Drops the oldest plan when full. A hit is a bare dictionary lookup, with no recency to update."""
+
+    def __init__(self, capacity: int = 1024) -> None:
+        self.capacity = capacity
+        self._plans: dict[Hashable, T] = {}
+        self._lock = threading.Lock()
+        self.get = self._plans.get
+
+    def add(self, key: Hashable, plan: T) -> T:
+        with self._lock:
+            if len(self._plans) >= self.capacity:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+    def clear(self) -> None:
+        with self._lock:
+            self._plans.clear()
+
+    def __len__(self) -> int:
+        return len(self._plans)

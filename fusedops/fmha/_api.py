@@ -1,0 +1,175 @@
+"""The public attention functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.settings import scoped_names
+from . import _call, _operators, _validate
+from ._mask import Mask, row_keys
+from ._plan import BACKWARD, Options, plan_for
+from ._problem import Grads, Saved
+from .attn_bias import AttentionBias
+from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp
+
+AnyBias = Tensor | AttentionBias | None
+
+_AUTOMATIC = ("", "")
+
+
+def _backend_of(op: Any, base: type) -> str:
+    if op is None:
+        return ""
+    if not (isinstance(op, type) and issubclass(op, base)):
+        raise TypeError(f"op: expected None or a subclass of {base.__name__}, got {op!r}")
+    return op._BACKEND  # type: ignore[attr-defined]
+
+
+def backends_of(op: Any) -> tuple[str, str]:
+    if op is None:
+        return _AUTOMATIC
+    if not isinstance(op, (tuple, list)) or len(op) != 2:
+        raise TypeError(f"op must be a pair (forward operator or None, backward operator or None), got {op!r}")
+    return _backend_of(op[0], AttentionFwOpBase), _backend_of(op[1], AttentionBwOpBase)
+
+
+def _refuse_dropout(p: float, function: str) -> None:
+    if p != 0:
+        raise NotImplementedError(f"p must be 0 in {function}, which keeps no dropout pattern; use memory_efficient_attention")
+
+
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Computes `dropout(softmax(scale * query @ key.T + attn_bias)) @ value` in memory linear in the length.
+
+    Args:
+        query: `[B, Mq, K]`, `[B, Mq, H, K]` or `[B, Mq, G, H, K]`, with any strides.
+        key: Laid out as `query`, with length `Mk`. In four dimensions it may have a divisor of `H` heads.
+        value: Laid out as `key`, with any last size `Kv`.
+        attn_bias: A mask from `fusedops.fmha.attn_bias`, or a tensor that broadcasts to
+            `[B, (G,) (H,) Mq, Mk]`: added to the scores or, if boolean, true where a key is visible.
+        p: The probability of dropping a weight. It applies in evaluation too.
+        scale: Defaults to `K ** -0.5`.
+        op: A pair of operator classes that fixes the forward and backward backends.
+        output_dtype: Defaults to the dtype of `query`.
+
+    Returns:
+        A contiguous tensor shaped like `query`, with last size `Kv`. A query that sees no key gives zeros.
+    """
+    return _call.attend(query, key, value, attn_bias, p, scale, backends_of(op), output_dtype, False)[0]
+
+
+def memory_efficient_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`memory_efficient_attention` without autograd."""
+    with torch.no_grad():
+        return _call.attend(query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, False)[0]
+
+
+def memory_efficient_attention_forward_requires_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp that `memory_efficient_attention_backward` takes, without autograd."""
+    _refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
+    with torch.no_grad():
+        return _call.attend(query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, True)
+
+
+def memory_efficient_attention_partial(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, as `(out, lse)` for `merge_attentions`. Both are differentiable.
+
+    `lse` is float32 (float64 for float64 inputs) of shape `[B, (G,) H, Mq]`, and -inf where a query sees no key.
+    """
+    _refuse_dropout(p, "memory_efficient_attention_partial")
+    pair = op if isinstance(op, (tuple, list)) else (op, None)
+    ops = backends_of(pair)
+    if output_dtype is None and pair[0] is not None:
+        output_dtype = pair[0]._PARTIAL_DTYPE
+    return _call.attend(query, key, value, attn_bias, p, scale, ops, output_dtype, True)
+
+
+def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
+    """Also takes the padded forms that other libraries' forward passes return."""
+    heads, q_len, seqs = tuple(q.shape[2:-1]) or (1,), q.shape[1], mask.seqs
+    lse = lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
+    if lse.shape[:-1] == (q.shape[0], *heads) and lse.shape[-1] >= q_len:
+        return lse if lse.shape[-1] == q_len else lse[..., :q_len]
+    if seqs is not None and lse.shape[:-1] == (seqs.q_start.numel() - 1, *heads) and lse.shape[-1] >= seqs.packing.max_q_len:
+        rows = row_keys(seqs, mask.band, torch.arange(q_len, device=q.device))
+        return lse[rows.sequence, ..., rows.position].movedim(0, -1)[None]
+    raise ValueError(f"lse must have shape {[q.shape[0], *heads, q_len]}, got {list(lse.shape)}")
+
+
+def gradients(
+    grad: Tensor, output: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, scale: Any, op: Any, of_bias: bool
+) -> Grads:
+    backend = _backend_of(op, AttentionBwOpBase)
+    with torch.no_grad():
+        q, k, v, mask, _, scale = _call.prepare(q, k, v, attn_bias, 0.0, scale)
+        of_bias = of_bias and mask.bias is not None and mask.bias.requires_grad
+        options = Options(0.0, scale, None, "", backend, scoped_names(), BACKWARD, True, of_bias)
+        plan = None if _call.needs_operator(q, k, v) else plan_for(q, k, v, mask, options)
+        _validate.check_backward(grad, output, lse, q, v)
+        saved = Saved(q, k, v, mask, output, _canonical_lse(lse, q, mask), grad)
+        return _operators.backward(saved, options) if plan is None else plan.backward(saved)
+
+
+def memory_efficient_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionBwOpBase] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `query`, `key` and `value`, given that of the output.
+
+    `output` and `lse` are used as given. Passing those of a merged result gives one part's share of the gradients.
+    """
+    _refuse_dropout(p, "memory_efficient_attention_backward")
+    grads = gradients(grad, output, lse, query, key, value, attn_bias, scale, op, of_bias=False)
+    return grads.q, grads.k, grads.v

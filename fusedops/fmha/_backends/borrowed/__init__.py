@@ -1,0 +1,1 @@
+"""Kernels that PyTorch ships, behind the guards that its private operators lack."""

@@ -1,0 +1,178 @@
+"""Plans the backward pass: its buffers, and the kernels before and after the main ones."""
+
+from __future__ import annotations
+
+import ctypes as C
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...._runtime import launch
+from ...._runtime.compiler import Variant
+from ..._adapters import compact
+from ..._mask import GAPPY
+from ..._problem import Backward, Grads, Operand, Problem, Saved, Strides
+from .backward_pass import Layouts, Pass, Sharing, choose_sharing, gradient_heads, tickets_per_head
+from .operands import ELEMENTS, Strided, params_bytes
+from .schedule import ceil_div
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
+
+_BLOCK_ROWS, _BLOCK_THREADS = 64, 256
+_MAX_LAYOUTS = 8
+
+
+class _PrepareParams(C.Structure):
+    _fields_ = (
+        ("out", Strided),
+        ("d_out", Strided),
+        *((name, C.c_void_p) for name in ("lse", "d_lse", "offsets", "deltas", "q_sums")),
+        *((name, C.c_int) for name in ("heads", "rows", "head_dim")),
+    )
+
+
+class _FinishParams(C.Structure):
+    _fields_ = (("gradient", Strided), ("sums", C.c_void_p), ("heads", C.c_int), ("rows", C.c_int), ("scale", C.c_float))
+
+
+def prepare_variant(dtype: torch.dtype, value_dim: int) -> Variant:
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("VALUE_DIM", value_dim), params_bytes(_PrepareParams))
+    return Variant("fmha/backward/prepare.cu", "fusedops_fmha_prepare", constants)
+
+
+def finish_variant(dtype: torch.dtype, dim: int) -> Variant:
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("DIM", dim), params_bytes(_FinishParams))
+    return Variant("fmha/backward/finish.cu", "fusedops_fmha_finish", constants)
+
+
+def _row_blocks(shape: tuple[int, ...]) -> int:
+    return shape[0] * ceil_div(shape[1], _BLOCK_ROWS) * shape[2]
+
+
+class _Gradients:
+    """Allocates dq, dk and dv: side by side along the heads if the inputs are views of one tensor."""
+
+    def __init__(self, problem: Problem, summed: bool) -> None:
+        q_shape, *others = problem.shapes
+        self.shapes = [q_shape, *((batch, rows, gradient_heads(problem), dim) for batch, rows, _, dim in others)]
+        self._heads = [shape[2] for shape in self.shapes]
+        # Keys that belong to no sequence, or that no query sees, are in no job.
+        self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and not summed
+        self._whole = None
+        if problem.shared_gradients and problem.q_len == problem.kv_len and problem.head_dim == problem.value_dim and not self._zeroed:
+            self._whole = (*q_shape[:2], sum(self._heads), problem.head_dim)
+        self.strides = [Operand.contiguous(self._whole or shape).strides for shape in self.shapes]
+
+    def allocate(self, q: Tensor) -> Sequence[Tensor]:
+        if self._whole is not None:
+            return q.new_empty(self._whole).split_with_sizes(self._heads, 2)
+        for_keys = q.new_zeros if self._zeroed else q.new_empty
+        return q.new_empty(self.shapes[0]), for_keys(self.shapes[1]), for_keys(self.shapes[2])
+
+
+class _Scratch:
+    """One float32 buffer, cut into named parts. Those from `zeroed_from` on start as zeros."""
+
+    def __init__(self, sizes: dict[str, int], zeroed_from: str) -> None:
+        starts = [0, *itertools.accumulate(size + -size % 64 for size in sizes.values())]
+        self._size, self._zeroed = starts[-1], starts[list(sizes).index(zeroed_from)]
+        self._offsets = {name: 4 * start for (name, size), start in zip(sizes.items(), starts, strict=False) if size}
+        self._absent = dict.fromkeys(sizes, 0)
+
+    def allocate(self, like: Tensor) -> tuple[Tensor | None, dict[str, int]]:
+        """The buffer, and the address of each part, which is 0 for an empty one."""
+        if not self._size:
+            return None, self._absent
+        # Unlike torch.empty, a bare storage is not filled with NaN in deterministic mode.
+        storage = torch.UntypedStorage(4 * self._size, device=like.device) if torch.are_deterministic_algorithms_enabled() else None
+        buffer = like.new_empty(self._size, dtype=torch.float32) if storage is None else like.new_empty(0, dtype=torch.float32).set_(storage)
+        if self._zeroed < self._size:
+            buffer[self._zeroed :].zero_()
+        base = buffer.data_ptr()
+        return buffer, self._absent | {name: base + offset for name, offset in self._offsets.items()}
+
+
+class _Launches:
+    """The kernels for one layout of `out` and `d_out`."""
+
+    def __init__(
+        self, problem: Problem, tiles: Sequence[BackwardTiles], sharing: Sharing, gradients: _Gradients, out: Strides, d_out: Strides
+    ) -> None:
+        index, fused_dq = problem.device.index, tiles[0].fused_dq
+        self.prepare = None
+        if fused_dq != DQ_IN_PLACE:
+            self.prepare = launch.Launch(
+                launch.load(prepare_variant(problem.dtype, problem.value_dim), index),
+                _PrepareParams(Strided.of(out), Strided.of(d_out), heads=problem.heads, rows=problem.q_len, head_dim=problem.head_dim),
+                blocks=_row_blocks(gradients.shapes[0]),
+                threads=_BLOCK_THREADS,
+                pointers=("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums"),
+            )
+        self.passes = [Pass(problem, each, sharing, Layouts(out, d_out, *gradients.strides)) for each in tiles]
+        self.finishes = []
+        summed = (("q_sums", fused_dq == DQ_SUMMED, problem.scale), ("k_sums", sharing.summed, problem.scale), ("v_sums", sharing.summed, 1))
+        for which, (sums, needed, scale) in enumerate(summed):
+            if needed:
+                shape = gradients.shapes[which]
+                finish = launch.Launch(
+                    launch.load(finish_variant(problem.dtype, shape[3]), index),
+                    _FinishParams(Strided.of(gradients.strides[which]), None, shape[2], shape[1], scale),
+                    blocks=_row_blocks(shape),
+                    threads=_BLOCK_THREADS,
+                    pointers=("gradient.data", "sums"),
+                    dependent=True,
+                )
+                self.finishes.append((which, sums, finish))
+
+
+def _readable(x: Tensor) -> Tensor:
+    batch, row, head, column = x.stride()
+    return x if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
+
+
+def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
+    tiles = tiles or backward_tiles(problem)
+    fused_dq, index = tiles[0].fused_dq, problem.device.index
+    sharing = choose_sharing(problem, tiles[0], overlapping=problem.packing is not None and problem.packing.layout == GAPPY)
+    gradients = _Gradients(problem, sharing.summed)
+
+    q_size, k_size, v_size = (math.prod(shape) for shape in gradients.shapes)
+    statistics = 0 if fused_dq == DQ_IN_PLACE else q_size // problem.head_dim
+    tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
+    sizes = {"offsets": statistics, "deltas": statistics, "q_sums": q_size * (fused_dq == DQ_SUMMED)}
+    sizes |= {"k_sums": k_size * sharing.summed, "v_sums": v_size * sharing.summed, "q_tickets": tickets * (fused_dq == DQ_SUMMED)}
+    sizes |= {f"kv_tickets{i}": tickets * (sharing.summed and each.over_keys) for i, each in enumerate(tiles)}
+    scratch = _Scratch(sizes, zeroed_from="k_sums")
+
+    # The usual layout is planned now, so that a failed compile reaches dispatch.
+    usual = Operand.contiguous((problem.batch, problem.q_len, problem.heads, problem.value_dim)).strides
+    by_layout = {(usual, usual): _Launches(problem, tiles, sharing, gradients, usual, usual)}
+
+    def run(saved: Saved) -> Grads:
+        out, d_out = _readable(saved.out), _readable(saved.d_out)
+        lse, d_lse = compact(saved.lse), None if saved.d_lse is None else compact(saved.d_lse)
+        layout = (out.stride(), d_out.stride())
+        if (launches := by_layout.get(layout)) is None:
+            if len(by_layout) >= _MAX_LAYOUTS:
+                by_layout.clear()
+            launches = by_layout[layout] = _Launches(problem, tiles, sharing, gradients, *layout)
+
+        grads = gradients.allocate(saved.q)
+        _held, at = scratch.allocate(lse)
+        stream = launch.current_stream(index)
+        inputs = [x.data_ptr() for x in (saved.q, saved.k, saved.v, d_out, out)]
+        results = [grad.data_ptr() for grad in grads]
+        statistics = lse.data_ptr(), 0 if d_lse is None else d_lse.data_ptr()
+        if launches.prepare is not None:
+            launches.prepare(stream, (inputs[4], inputs[3], *statistics, at["offsets"], at["deltas"], at["q_sums"]))
+            statistics = at["offsets"], at["deltas"]
+        for i, one_pass in enumerate(launches.passes):
+            buffers = (at["k_sums"], at["v_sums"], at["q_sums"], *statistics, at["q_tickets"], at[f"kv_tickets{i}"])
+            one_pass(stream, saved.mask, inputs, results, buffers)
+        for which, sums, finish in launches.finishes:
+            finish(stream, (results[which], at[sums]))
+        return Grads(*grads)
+
+    return run

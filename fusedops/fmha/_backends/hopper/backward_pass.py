@@ -1,0 +1,141 @@
+"""One launch of `csrc/fmha/backward/kernel.cu`, whose `config.cuh` explains the terms."""
+
+from __future__ import annotations
+
+import ctypes as C
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...._runtime import launch
+from ...._runtime.compiler import Variant
+from ...._runtime.driver import TensorMap
+from ..._mask import FULL, Mask
+from ..._problem import Problem, Strides
+from .operands import ELEMENTS, Strided, map_layout, params_bytes
+from .schedule import L2_BUDGET, Jobs, Schedule, ceil_div
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
+
+
+class _Params(C.Structure):
+    _fields_ = (
+        *((name, TensorMap) for name in ("fixed1", "fixed2", "stream1", "stream2", "out")),
+        *((name, Strided) for name in ("gradient1", "gradient2", "dq")),
+        *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets", "kv_tickets")),
+        ("schedule", Schedule),
+        *((name, C.c_int) for name in ("q_heads", "heads_per_kv", "gradient_heads", "heads_per_job", "head_splits", "row_splits")),
+        ("tickets_per_head", C.c_int),
+        ("scale", C.c_float),
+        ("scale_log2", C.c_float),
+    )
+
+
+class Sharing(NamedTuple):
+    """How the work on one head's dK and dV is divided."""
+
+    head_splits: int = 1
+    row_splits: int = 1
+    summed: bool = False
+    """Several jobs add to the same keys, through float32 sums."""
+
+
+class Layouts(NamedTuple):
+    """The strides that the problem does not hold."""
+
+    out: Strides
+    d_out: Strides
+    dq: Strides
+    dk: Strides
+    dv: Strides
+
+
+def gradient_heads(problem: Problem) -> int:
+    return problem.heads if problem.gradient_per_head else problem.kv_heads
+
+
+def tickets_per_head(problem: Problem) -> int:
+    """Enough for a piece of 64 queries or a warp's 16 keys, wherever sequences start."""
+    return max(problem.q_len // 64, problem.kv_len // 16) + problem.sequences + 3
+
+
+def variant(dtype: torch.dtype, tiles: BackwardTiles, summed: bool, deterministic: bool) -> Variant:
+    summed = summed and tiles.over_keys
+    flags = (("SUM_GRADIENTS", summed), ("ORDERED", deterministic and (summed or tiles.fused_dq == DQ_SUMMED)))
+    constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *flags, *tiles.constants())
+    return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants)
+
+
+class Pass:
+    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, layouts: Layouts) -> None:
+        self._over_keys, self._reads_out = tiles.over_keys, tiles.fused_dq == DQ_IN_PLACE
+        chosen = variant(problem.dtype, tiles, sharing.summed, problem.deterministic)
+        kernel, ordered = launch.load(chosen, problem.device.index), dict(chosen.constants)["ORDERED"]
+        packed, fixed_rows = problem.packing is not None, 64 * tiles.groups
+        heads, (head_splits, row_splits, _) = (gradient_heads(problem), sharing) if tiles.over_keys else (problem.heads, Sharing())
+        heads_per_job = problem.heads // (heads * head_splits)
+
+        # Sections put jobs that wait for each other far apart, besides putting long ones first.
+        uneven = bool(ordered) or ((packed or problem.band != FULL) and not self._reads_out)
+        row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
+        section_tiles = SECTION_SCALE * L2_BUDGET // (fixed_rows * row_bytes) if uneven else 0
+        self._jobs = Jobs(
+            problem, kernel, heads=heads * head_splits * row_splits, tile_rows=0 if self._reads_out else fixed_rows,
+            over_keys=tiles.over_keys, section_tiles=section_tiles, dynamic=uneven or (packed and problem.max_q_len > 256),
+        )  # fmt: skip
+
+        q_shape, k_shape, v_shape = problem.shapes
+        q, k, v = (operand.strides for operand in problem.operands)
+        out_shape = (*q_shape[:3], problem.value_dim)
+        queries, keys = [(q_shape, q), (out_shape, layouts.d_out)], [(k_shape, k), (v_shape, v)]
+        tensors = (keys + queries if tiles.over_keys else queries + keys) + [(out_shape, layouts.out)] * self._reads_out
+        boxes = {"fixed1": fixed_rows, "fixed2": fixed_rows} | dict.fromkeys(("stream1", "stream2", "out"), tiles.stream_rows)
+        maps = {name: map_layout(*tensor, packed, rows, tiles.slab) for (name, rows), tensor in zip(boxes.items(), tensors, strict=False)}
+
+        params = _Params(
+            gradient1=Strided.of(layouts.dk if tiles.over_keys else layouts.dq), gradient2=Strided.of(layouts.dv), dq=Strided.of(layouts.dq),
+            schedule=self._jobs.schedule, q_heads=problem.heads, heads_per_kv=problem.heads // problem.kv_heads, gradient_heads=heads,
+            heads_per_job=heads_per_job, head_splits=head_splits, row_splits=row_splits, tickets_per_head=tickets_per_head(problem),
+            scale=problem.scale, scale_log2=problem.scale * math.log2(math.e),
+        )  # fmt: skip
+        pointers = ("gradient1.data", "gradient2.data", "dq.data", "sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets", "kv_tickets")
+        self._launch = launch.Launch(
+            kernel, params, blocks=min(self._jobs.most, problem.device.multiprocessors), threads=128 * (tiles.groups + 1),
+            pointers=pointers + Jobs.POINTERS, maps=maps, dependent=packed or not self._reads_out,
+        )  # fmt: skip
+
+    def __call__(self, stream: int, mask: Mask, inputs: Sequence[int], gradients: Sequence[int], scratch: Sequence[int]) -> None:
+        """`inputs` are the addresses of q, k, v, d_out and out; `scratch` those of `Params` from `sums1` on."""
+        (q, k, v, d_out, out), (dq, dk, dv) = inputs, gradients
+        table, counter, _held = self._jobs.prepare(mask, stream)
+        mapped = (k, v, q, d_out, out) if self._reads_out else (k, v, q, d_out) if self._over_keys else (q, d_out, k, v)
+        self._launch(stream, (dk if self._over_keys else dq, dv, dq, *scratch, table, counter), mapped)
+
+
+SECTION_SCALE = 1
+
+
+def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:
+    """Splits the query heads of a group, and then the queries, until the longest job no longer sets the time."""
+    group, fixed_rows = problem.heads // gradient_heads(problem), 64 * tiles.groups
+    sequences = problem.sequences or problem.batch
+    mean_q, mean_kv = (problem.batch * rows / sequences for rows in (problem.q_len, problem.kv_len))
+    longest_q, longest_kv = problem.max_q_len, max(problem.max_kv_len, 1)
+    left, right, _ = problem.band
+    if left is not None and right is not None:
+        mean_q, longest_q = (min(rows, left + right + fixed_rows) for rows in (mean_q, longest_q))
+    elif right is not None:
+        mean_q -= min(mean_q, mean_kv) / 2
+
+    # Work is counted in rows of queries that pass one tile of keys.
+    longest = longest_q * group * (ceil_div(longest_kv, fixed_rows) if tiles.fused_dq == DQ_IN_PLACE else 1)
+    total = sequences * problem.heads * math.ceil(mean_kv / fixed_rows) * mean_q
+    fair = max(total / problem.device.multiprocessors, longest_q * longest_kv / fixed_rows * problem.heads / 2 / problem.device.multiprocessors)
+    # Summing costs two more launches, about the time of this many rows.
+    if longest <= 1.25 * fair + 512:
+        return Sharing(summed=overlapping)
+    wanted = longest / max(fair / 2, 256)
+    head_splits = next((n for n in range(1, group + 1) if group % n == 0 and n >= wanted), group)
+    row_splits = min(max(round(wanted / head_splits / 2), 1), 64)
+    return Sharing(head_splits, row_splits, overlapping or head_splits * row_splits > 1)

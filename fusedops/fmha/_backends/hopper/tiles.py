@@ -1,0 +1,130 @@
+"""Tile shapes, and the table that picks them. `python -m benchmarks.tune` measures the candidates."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._mask import FULL
+from ..._problem import Problem
+from .schedule import ceil_div
+
+Constants = tuple[tuple[str, int], ...]
+
+NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
+
+_SM_SHARED_BYTES, _RESERVED_PER_BLOCK = 228 << 10, 1 << 10
+_BOOKKEEPING_BYTES = 1280
+"""Barriers and the job queue."""
+
+
+def _shared_limit(blocks_per_sm: int = 1) -> int:
+    return _SM_SHARED_BYTES // blocks_per_sm - _RESERVED_PER_BLOCK
+
+
+def _row_bytes(dim: int, slab: int) -> int:
+    return 2 * ceil_div(dim, slab) * slab
+
+
+def _registers(groups: int, blocks_per_sm: int = 1, producer: int = 24) -> Constants:
+    """The math groups take what the producer group gives up, which must add up to what the launch got."""
+    total = min(512 // ((groups + 1) * blocks_per_sm) // 8 * 8, 248) * (groups + 1)
+    math = min((total - producer) // groups // 8 * 8, 240)
+    return ("PRODUCER_REGISTERS", min(total - groups * math, 56)), ("MATH_REGISTERS", math)
+
+
+def _named(tiles: NamedTuple) -> Constants:
+    return tuple((name.upper(), value) for name, value in tiles._asdict().items())
+
+
+def slab_for(head_dim: int, value_dim: int) -> int:
+    """Narrow slabs waste less shared memory on sizes such as 80; wide ones make longer requests to L2."""
+    return 32 if ceil_div(head_dim, 32) % 2 or ceil_div(value_dim, 32) % 2 else 64
+
+
+class ForwardTiles(NamedTuple):
+    head_dim: int
+    value_dim: int
+    slab: int
+    groups: int
+    """Math warpgroups, of 64 queries each."""
+    keys: int
+    q_stages: int = 2
+    overlap: bool = True
+    """A group's softmax runs under its own previous product, which needs registers for both."""
+    take_turns: bool = True
+    q_in_registers: bool = False
+    blocks_per_sm: int = 1
+
+    def constants(self) -> Constants:
+        """K and V get as many stages as fit."""
+        k_row, v_row = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
+        used = self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
+        room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
+        v_stages = min(room // (k_row + v_row), 8)
+        k_stages = min((room - v_stages * v_row) // k_row, 8)
+        k_stages, v_stages = (4 if 4 < stages < 8 else stages for stages in (k_stages, v_stages))
+        if v_stages < 2:
+            raise ValueError(f"{self} does not fit in shared memory")
+        shared = used + self.keys * (k_stages * k_row + v_stages * v_row)
+        sizes = (("K_STAGES", k_stages), ("V_STAGES", v_stages), ("SHARED_BYTES", shared))
+        return _named(self) + sizes + _registers(self.groups, self.blocks_per_sm)
+
+
+class BackwardTiles(NamedTuple):
+    head_dim: int
+    value_dim: int
+    slab: int
+    groups: int = 2
+    """Math warpgroups, of 64 fixed rows each."""
+    stream_rows: int = 64
+    fixed_stages: int = 1
+    fused_dq: int = NO_DQ
+    fixed_in_registers: int = 0
+    """How many of the two fixed operands."""
+    early_dv: bool = True
+    """dV starts before dS is made, which needs registers for the weights twice."""
+    over_keys: bool = True
+    gradient1: bool = True
+    gradient2: bool = True
+
+    def constants(self) -> Constants:
+        """The stream gets as many stages as fit."""
+        first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
+        used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
+        if self.fused_dq:
+            used += 2 * self.stream_rows * self.groups * 128
+            used += 2 * 64 * 4 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
+        stage = self.stream_rows * (first + second + 8)
+        stages = min((_shared_limit() - used) // stage, 4)
+        if stages < 2:
+            raise ValueError(f"{self} does not fit in shared memory")
+        sizes = (("STREAM_STAGES", stages), ("SHARED_BYTES", used + stages * stage))
+        return _named(self) + sizes + _registers(self.groups, producer=24 if self.head_dim + self.value_dim > 192 or self.stream_rows > 64 else 32)
+
+
+def forward_tiles(problem: Problem) -> ForwardTiles:
+    head_dim, value_dim = problem.head_dim, problem.value_dim
+    sizes, widest = (head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
+    if widest <= 64:
+        return ForwardTiles(*sizes, 3, 128)
+    if widest <= 96:
+        return ForwardTiles(*sizes, 3, 96)
+    if widest <= 128:
+        return ForwardTiles(*sizes, 2, 128)
+    if widest <= 192:
+        return ForwardTiles(*sizes, 2, 96, q_stages=1)
+    return ForwardTiles(*sizes, 2, 80, q_stages=1)
+
+
+def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
+    head_dim, value_dim = problem.head_dim, problem.value_dim
+    base, widest = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
+    if widest > 128:
+        rows = 64 if widest <= 192 else 48
+        return (
+            base._replace(gradient1=False, stream_rows=80),
+            base._replace(gradient2=False, stream_rows=rows),
+            base._replace(gradient2=False, over_keys=False, stream_rows=rows),
+        )
+    fused_dq = DQ_IN_PLACE if problem.max_kv_len <= 256 else DQ_SUMMED
+    return (base._replace(fused_dq=fused_dq, fixed_stages=2 if widest <= 64 else 1, fixed_in_registers=2 if widest <= 64 else 0),)

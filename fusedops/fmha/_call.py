@@ -1,0 +1,94 @@
+"""From the arguments of a public function to a plan or a registered operator. This is the warm path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.settings import scoped_names
+from . import _operators, _validate
+from ._autograd import Attention
+from ._mask import FULL, NO_MASK, Mask
+from ._plan import BOTH_PASSES, FORWARD, Options, plan_for
+from .attn_bias._base import AttentionBias, lower_by_materializing
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def lower(attn_bias: Any, q: Tensor, k: Tensor) -> Mask:
+    if attn_bias is None:
+        return NO_MASK
+    if isinstance(attn_bias, AttentionBias):
+        return attn_bias._lower(q, k)
+    if isinstance(attn_bias, Tensor):
+        return Mask(FULL, None, attn_bias)
+    if hasattr(attn_bias, "materialize") and not isinstance(attn_bias, type):
+        return lower_by_materializing(attn_bias, q, k)
+    raise TypeError(f"attn_bias must be None, a tensor or an instance of AttentionBias, got {attn_bias!r:.80}")
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} must be a number: a tensor would get no gradient here")
+    if isinstance(value, torch.SymFloat):
+        return value  # type: ignore[return-value]
+    if not hasattr(type(value), "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}")
+    return float(value)
+
+
+def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x
+
+
+def prepare(q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any) -> tuple[Tensor, Tensor, Tensor, Mask, float, float | None]:
+    """Lowers the mask, applies autocast and makes the numbers floats."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        _validate.check_types(query=q, key=k, value=v)
+    mask = lower(attn_bias, q, k)
+    if torch._C._is_any_autocast_enabled() and q.device.type != "meta" and torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+        if mask.bias is not None:
+            mask = Mask(mask.band, mask.seqs, _autocast(mask.bias, dtype))
+    if type(p) is not float:
+        p = _number("p", p)
+    if scale is not None and type(scale) is not float:
+        scale = _number("scale", scale)
+    return q, k, v, mask, p, scale
+
+
+def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether anything is watching the dispatcher, which a plan would bypass."""
+    return (
+        torch.compiler.is_compiling()
+        or not (type(q) in _PLAIN and type(k) in _PLAIN and type(v) in _PLAIN)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def gradients_wanted(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[int, bool]:
+    """The passes that the call needs, and whether the bias needs a gradient."""
+    if not torch.is_grad_enabled():
+        return FORWARD, False
+    bias_gradient = mask.bias is not None and mask.bias.requires_grad
+    return BOTH_PASSES if bias_gradient or q.requires_grad or k.requires_grad or v.requires_grad else FORWARD, bias_gradient
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any, ops: tuple[str, str], output_dtype: Any, needs_lse: bool
+) -> tuple[Tensor, Any]:
+    """The output, and the LSE if it is needed."""
+    q, k, v, mask, p, scale = prepare(q, k, v, attn_bias, p, scale)
+    passes, bias_gradient = gradients_wanted(q, k, v, mask)
+    options = Options(p, scale, output_dtype, ops[0], ops[1], scoped_names(), passes, needs_lse, bias_gradient)
+    if needs_operator(q, k, v):
+        return _operators.forward(q, k, v, mask, options)
+    plan = plan_for(q, k, v, mask, options)
+    if passes == FORWARD:
+        return plan.forward(q, k, v, mask)[:2]
+    return Attention.apply(plan, mask, q, k, v, mask.bias)

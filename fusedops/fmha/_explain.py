@@ -1,0 +1,57 @@
+"""Says what a call would run, without running it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._runtime.selection import Selection
+from .._runtime.settings import scoped_names
+from . import _call
+from ._api import AnyBias, backends_of
+from ._plan import Options, describe_call, select
+from ._problem import Problem
+from .common import AttentionOp
+
+
+class Explanation:
+    """Print it for each backend's verdict."""
+
+    def __init__(self, problem: Problem, forward: Selection, backward: Selection) -> None:
+        self._problem, self._selections = problem, {"forward": forward, "backward": backward}
+
+    @property
+    def forward(self) -> str | None:
+        """The name of the backend that would run, or None if the call would raise."""
+        return self._selections["forward"].chosen
+
+    @property
+    def backward(self) -> str | None:
+        """Likewise, if gradients were asked for."""
+        return self._selections["backward"].chosen
+
+    def __repr__(self) -> str:
+        lines = [f"attention with {self._problem}"]
+        for direction, selection in self._selections.items():
+            forced = f" (limited by {selection.forced_by})" if selection.forced_by else ""
+            lines += [f"{direction}: {selection.chosen or 'no backend'}{forced}", selection.report()]
+        return "\n".join(lines)
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Explanation:
+    """Which backends `memory_efficient_attention` would use for these arguments, and why not the others."""
+    q, k, v, mask, p, scale = _call.prepare(query, key, value, attn_bias, p, scale)
+    passes, bias_gradient = _call.gradients_wanted(q, k, v, mask)
+    options = Options(p, scale, output_dtype, *backends_of(op), scoped_names(), passes, False, bias_gradient)
+    problem, _ = describe_call(q, k, v, mask, options)
+    return Explanation(problem, select(problem, options, backward=False), select(problem, options, backward=True))

@@ -1,0 +1,109 @@
+"""The one description of a mask that backends read. Every public mask class lowers itself to it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PACKED, PADDED, GAPPY, PAGED, PAGED_GAPPY = KEY_LAYOUTS = ("packed", "padded", "gappy", "paged", "paged gappy")
+
+
+class Band(NamedTuple):
+    """Query i of a sequence sees keys `i + shift - left` to `i + shift + right`. None is no bound."""
+
+    left: int | None = None
+    right: int | None = None
+    bottom_right: bool = False
+
+    def shift(self, q_len: int, kv_len: int) -> int:
+        return kv_len - q_len if self.bottom_right else 0
+
+    def keys(self, rows: range, q_len: int, kv_len: int) -> range:
+        """The keys that at least one of `rows` sees."""
+        shift = self.shift(q_len, kv_len)
+        start = 0 if self.left is None else min(max(rows.start + shift - self.left, 0), kv_len)
+        stop = kv_len if self.right is None else min(rows.stop + shift + self.right, kv_len)
+        return range(start, max(start, stop) if rows else start)
+
+    def has_empty_rows(self, q_len: int, kv_len: int) -> bool:
+        return not (self.keys(range(1), q_len, kv_len) and self.keys(range(q_len - 1, q_len), q_len, kv_len))
+
+    def simplified(self, q_len: int, kv_len: int) -> Band:
+        """The same visibility at these lengths, without bounds that hide nothing."""
+        shift = self.shift(q_len, kv_len)
+        left = None if self.left is None or q_len - 1 + shift - self.left <= 0 else self.left
+        right = None if self.right is None or shift + self.right >= kv_len - 1 else self.right
+        return Band(left, right, shift != 0 and (left, right) != (None, None))
+
+
+FULL = Band()
+CAUSAL = Band(right=0)
+
+
+class Packing(NamedTuple):
+    """What the host knows of a batch of sequences. Lengths on the device may change within these bounds."""
+
+    layout: str
+    q_rows: int
+    kv_rows: int
+    """The rows of K that the mask describes; unknown, and 0, for pages."""
+    max_q_len: int
+    max_kv_len: int
+    same_lengths: bool = False
+    """Every sequence has as many keys as queries."""
+    page_size: int = 0
+
+
+class Sequences(NamedTuple):
+    """Sequences laid end to end in a batch of one. The tensors are the mask's own, int32, on the inputs' device."""
+
+    packing: Packing
+    q_start: Tensor
+    kv_start: Tensor
+    """Ignored for PAGED. For PAGED_GAPPY, a logical position."""
+    kv_len: Tensor | None = None
+    """None for PACKED. For PAGED_GAPPY, the logical end."""
+    page_table: Tensor | None = None
+
+    def key_spans(self) -> tuple[Tensor, Tensor]:
+        """The first logical position and the number of keys of each sequence."""
+        if self.kv_len is None:
+            return self.kv_start[:-1], self.kv_start.diff()
+        if self.packing.layout == PAGED:
+            return torch.zeros_like(self.kv_len), self.kv_len
+        start = self.kv_start[: len(self.kv_len)]
+        return start, self.kv_len - start if self.packing.layout == PAGED_GAPPY else self.kv_len
+
+
+class Mask(NamedTuple):
+    band: Band = FULL
+    seqs: Sequences | None = None
+    bias: Tensor | None = None
+    """Added to the scaled scores, or boolean with true for visible."""
+
+
+NO_MASK = Mask()
+
+
+class RowKeys(NamedTuple):
+    """For each query row of a packed batch: its sequence, its place in it, and the keys `first` to `end` that it sees."""
+
+    sequence: Tensor
+    position: Tensor
+    first: Tensor
+    end: Tensor
+
+
+def row_keys(seqs: Sequences, band: Band, rows: Tensor) -> RowKeys:
+    """Computed on the device, with no sync. A row past the last sequence sees nothing."""
+    q_start, kv_len = seqs.q_start.long(), seqs.key_spans()[1].long()
+    sequence = torch.searchsorted(q_start[1:], rows, right=True).clamp_max(len(kv_len) - 1)
+    position = rows - q_start[sequence]
+    end = torch.where(rows < q_start[-1], kv_len[sequence], 0)
+    diagonal = position + (kv_len - q_start.diff())[sequence] if band.bottom_right else position
+    first = torch.zeros_like(rows) if band.left is None else (diagonal - band.left).clamp_min(0)
+    if band.right is not None:
+        end = torch.minimum(end, diagonal + band.right + 1)
+    return RowKeys(sequence, position, first, end)

@@ -1,0 +1,13 @@
+"""xFormers' names for AMD's Composable Kernel. They import, and are never available."""
+
+from .common import AttentionBwOpBase, AttentionFwOpBase
+
+__all__ = ['BwOp', 'FwOp']
+
+
+class FwOp(AttentionFwOpBase, backend="ck"):
+    NAME = "ckF"
+
+
+class BwOp(AttentionBwOpBase, backend="ck"):
+    NAME = "ckB"

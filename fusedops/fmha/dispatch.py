@@ -1,0 +1,50 @@
+"""xFormers' dispatch functions, which answer with operator classes."""
+
+from __future__ import annotations
+
+import torch
+
+from .._runtime.device import describe
+from . import cutlass, flash, flash3
+from ._backends import BACKENDS
+from ._plan import BACKWARD, BOTH_PASSES, FORWARD, describe_call, select
+from .common import AttentionBwOpBase, AttentionFwOpBase, Inputs
+
+__all__ = ["_dispatch_bw", "_dispatch_fw", "_get_use_fa3", "_set_use_fa3", "fa3_available"]
+
+_FORWARD_OPS: dict[str, type[AttentionFwOpBase]] = {
+    name: type("FwOp", (AttentionFwOpBase,), {"NAME": f"{name}F"}, backend=name) for name in BACKENDS
+} | {op._BACKEND: op for op in (cutlass.FwOp, flash.FwOp, flash3.FwOp)}
+_BACKWARD_OPS: dict[str, type[AttentionBwOpBase]] = {
+    name: type("BwOp", (AttentionBwOpBase,), {"NAME": f"{name}B"}, backend=name) for name in BACKENDS
+} | {op._BACKEND: op for op in (cutlass.BwOp, flash.BwOp, flash3.BwOp)}
+
+_use_fa3 = True
+
+
+def _set_use_fa3(use_flash_attention3: bool) -> None:
+    """Only recorded: dispatch never picks FlashAttention-3. To avoid our Hopper kernels, set FUSEDOPS_DISABLE=hopper."""
+    global _use_fa3
+    _use_fa3 = use_flash_attention3
+
+
+def _get_use_fa3() -> bool:
+    return _use_fa3
+
+
+def fa3_available() -> bool:
+    """Whether `flash3.FwOp` can run on the current GPU."""
+    if not torch.cuda.is_available():
+        return False
+    return BACKENDS[flash3.FwOp._BACKEND].unavailable(describe(torch.device("cuda", torch.cuda.current_device()))) is None
+
+
+def _dispatch_fw(inp: Inputs, needs_gradient: bool) -> type[AttentionFwOpBase]:
+    call = inp._call(BOTH_PASSES if needs_gradient else FORWARD)
+    return _FORWARD_OPS[select(describe_call(*call)[0], call[-1], backward=False).require()]
+
+
+def _dispatch_bw(inp: Inputs, varlen_lse_packed: bool | None = None, _forward_backend: str = "") -> type[AttentionBwOpBase]:
+    """Every backend has one LSE layout, so `varlen_lse_packed` changes nothing."""
+    call = inp._call(BACKWARD, _forward_backend)
+    return _BACKWARD_OPS[select(describe_call(*call)[0], call[-1], backward=True).require()]
