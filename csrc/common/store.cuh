@@ -12,7 +12,8 @@ template <class TileType, int N> DEVICE void stage_rows(u32 tile, int warp, int 
 }
 
 // Goes through the warp's own rows of `tile`, so that each store covers whole lines. `to` is the
-// warp's first row, and only `rows` of its rows exist.
+// warp's first row, and only `rows` of its rows exist. All that is staged is also read back, so the
+// tile may go back to TMA without a proxy fence.
 template <class TileType, int N>
 DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const u32 (&packed)[N]) {
   constexpr int ACROSS = TileType::ROW_CHUNKS, DOWN = 32 / ACROSS, CHUNKS = N / 2;
@@ -27,6 +28,7 @@ DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const
       if (row < rows && (c + ACROSS <= CHUNKS || c + lane % ACROSS < CHUNKS)) line[c] = chunk;
     }
   }
+  __syncwarp();
 }
 
 template <bool Add> DEVICE void put(u32* to, u32 pair) {

@@ -12,7 +12,7 @@ template <int N> DEVICE void write_gradient(const Strided& to, const volatile Ta
   u32 packed[N / 2];
   UNROLL for (int i = 0; i < N / 2; ++i) packed[i] = pack(d[2 * i] * scale, d[2 * i + 1] * scale);
   u16* rows = to.at(task.batch, task.row + first, task.head);
-  if constexpr (STAGE_GRADIENTS) store_rows_staged<Fixed2>(rows, to.row_stride, task.rows - first, staging, packed), __syncwarp();
+  if constexpr (STAGE_GRADIENTS) store_rows_staged<Fixed2>(rows, to.row_stride, task.rows - first, staging, packed);
   else store_rows_direct(rows, to.row_stride, task.rows - first, packed);
 }
 

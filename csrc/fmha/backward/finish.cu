@@ -18,20 +18,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_finish(const
   const int first = block % tiles * BLOCK_ROWS, batch = all_heads / p.heads, head = all_heads % p.heads;
   await_previous_kernel();
 
-  float2 pairs[ceil_div(BLOCK_ROWS * CHUNKS, THREADS)][4];
+  float4 loaded[ceil_div(BLOCK_ROWS * CHUNKS, THREADS)][2];
   auto each_chunk = [&](auto visit) {
     UNROLL for (int n = 0; n < ceil_div(BLOCK_ROWS * CHUNKS, THREADS); ++n) {
       const u32 i = n * THREADS + threadIdx.x;
-      if (i < BLOCK_ROWS * CHUNKS && first + (int)(i / CHUNKS) < p.rows) visit(pairs[n], first + i / CHUNKS, i % CHUNKS);
+      if (i < BLOCK_ROWS * CHUNKS && first + (int)(i / CHUNKS) < p.rows) visit(loaded[n][0], loaded[n][1], first + i / CHUNKS, i % CHUNKS);
     }
   };
-  each_chunk([&](float2 (&pair)[4], int row, int chunk) {
-    const bool tail = Sums<DIM>::HAS_TAIL && chunk == CHUNKS - 1;
-    const float* from = p.sums + ((i64)all_heads * p.rows + row) * DIM + (tail ? DIM - 8 : Sums<DIM>::group_start(chunk / 2, row) + chunk % 2 * 2);
-    UNROLL for (int j = 0; j < 4; ++j) pair[j] = *(const float2*)(from + j * (tail ? 2 : 4));
+  each_chunk([&](float4& a, float4& b, int row, int chunk) {
+    const float4* from = (const float4*)(p.sums + ((i64)all_heads * p.rows + row) * DIM + Sums<DIM>::chunk_start(chunk, row));
+    a = from[0], b = from[1];
   });
-  each_chunk([&](float2 (&pair)[4], int row, int chunk) {
-    auto round = [&](int j) { return pack(pair[j].x * p.scale, pair[j].y * p.scale); };
-    ((uint4*)p.gradient.at(batch, row, head))[chunk] = {round(0), round(1), round(2), round(3)};
+  each_chunk([&](float4& a, float4& b, int row, int chunk) {
+    auto round = [&](float x, float y) { return pack(x * p.scale, y * p.scale); };
+    ((uint4*)p.gradient.at(batch, row, head))[chunk] = {round(a.x, a.y), round(a.z, a.w), round(b.x, b.y), round(b.z, b.w)};
   });
 }

@@ -92,5 +92,5 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
 
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
   write_gradients(p, task, group, own_rows + Fixed1::BYTES, gradient1, gradient2);
-  if constexpr (STAGE_GRADIENTS) fence_async(), shared.fixed.release();
+  if constexpr (STAGE_GRADIENTS) shared.fixed.release();
 }

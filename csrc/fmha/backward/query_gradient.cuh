@@ -34,8 +34,8 @@ DEVICE void make_piece(const Params& p, const Shared& shared, const volatile Tas
   if constexpr (FUSED_DQ == DQ_SUMMED) {
     const u32 own = thread / 32 % 4 * 16 + thread % 32 / 4, line = shared.sums.buffer() + own * HEAD_DIM * 4;
     shared.sums.await_empty();
-    Sums<HEAD_DIM>::scatter(dq, task.stream_start + own, thread, [&](int half, u32 column, auto values) {
-      store_shared(line + (half * 8 * HEAD_DIM + column) * 4, values);
+    Sums<HEAD_DIM>::scatter(dq, task.stream_start + own, thread, [&](int half, u32 column, int further, float2 pair) {
+      store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, pair);
     });
     fence_async(), __syncwarp();
     barrier_arrive_warp(shared.sums.full());

@@ -1,23 +1,19 @@
 // Float32 gradients that several blocks add to, as [batch, heads, rows, D] with no padding.
 //
-// Within a row, each 16 columns are ordered so that the four which one thread holds are adjacent.
-// Where rows would fall on the same banks, odd rows also swap neighbouring groups of 16.
+// Rows pass through shared memory in this same layout, so where four of them would fall on the same
+// banks, their chunks of 8 columns are shuffled.
 #pragma once
 #include "common/sm90.cuh"
 
 template <int D> struct Sums {
-  static constexpr int GROUPS_OF_16 = D / 16;
-  static constexpr bool HAS_TAIL = D % 16;  // 8 more columns, in their own order
+  static DEVICE u32 chunk_start(u32 chunk, u32 row) { return (chunk ^ (D % 32 == 0 ? row % 4 : D % 16 == 0 ? row / 2 % 2 : 0)) * 8; }
 
-  static DEVICE u32 group_start(u32 group, u32 row) { return (D % 32 ? group : group ^ row % 2) * 16; }
-
-  // Calls `put(half, column, values)` with a float4 or float2 for each part of a thread's two rows.
+  // Calls `put(half, column, further, pair)` for all that a thread holds of its two rows, `row` and the
+  // eighth after it. The pair belongs at column + further, of which the second is a constant.
   template <class Put> static DEVICE void scatter(const float (&d)[D / 2], u32 row, u32 lane, Put put) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float* own = d + 2 * half;
-      UNROLL for (int g = 0; g < GROUPS_OF_16; ++g)
-        put(half, group_start(g % 2, row) + g / 2 * 32 + lane % 4 * 4, float4{own[8 * g], own[8 * g + 1], own[8 * g + 4], own[8 * g + 5]});
-      if constexpr (HAS_TAIL) put(half, D - 8 + lane % 4 * 2, float2{own[D / 2 - 4], own[D / 2 - 3]});
+    UNROLL for (int c = 0; c < D / 8; ++c) {
+      const u32 column = chunk_start(c % 4, row) + lane % 4 * 2;
+      UNROLL for (int half = 0; half < 2; ++half) put(half, column, c / 4 * 32, float2{d[4 * c + 2 * half], d[4 * c + 2 * half + 1]});
     }
   }
 
@@ -25,16 +21,9 @@ template <int D> struct Sums {
   static DEVICE void add(float* to, int first, int rows, const float (&d)[D / 2]) {
     const u32 lane = (u32)opaque(threadIdx.x) % 32;
     const int own = lane / 4;
-    scatter(d, first + own, lane, [&](int half, u32 column, auto values) {
-      if (own + 8 * half < rows) reduce(to + (own + 8 * half) * D + column, values);
+    scatter(d, first + own, lane, [&](int half, u32 column, int further, float2 pair) {
+      if (own + 8 * half < rows)
+        asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(to + (own * D + column) + (8 * half * D + further)), "f"(pair.x), "f"(pair.y) : "memory");
     });
-  }
-
- private:
-  static DEVICE void reduce(float* to, float4 v) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
-  }
-  static DEVICE void reduce(float* to, float2 v) {
-    asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
   }
 };

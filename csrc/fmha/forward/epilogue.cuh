@@ -25,10 +25,6 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
   UNROLL for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
   const i64 stride = (i64)s.heads * VALUE_DIM;
   u16* to = p.out + ((i64)target.batch * s.q_rows + row) * stride + (i64)target.head * VALUE_DIM;
-  if constexpr (STAGE_OUTPUT) {
-    store_rows_staged<OutTile>(to, stride, rows, staging, packed);
-    fence_async();
-  } else {
-    store_rows_direct(to, stride, rows, packed);
-  }
+  if constexpr (STAGE_OUTPUT) store_rows_staged<OutTile>(to, stride, rows, staging, packed);
+  else store_rows_direct(to, stride, rows, packed);
 }

@@ -25,10 +25,10 @@ def _row_bytes(dim: int, slab: int) -> int:
     return 2 * ceil_div(dim, slab) * slab
 
 
-def _registers(groups: int, blocks_per_sm: int = 1, producer: int = 24) -> Constants:
+def _registers(groups: int, blocks_per_sm: int = 1) -> Constants:
     """The math groups take what the producer group gives up, which must add up to what the launch got."""
     total = min(512 // ((groups + 1) * blocks_per_sm) // 8 * 8, 248) * (groups + 1)
-    math = min((total - producer) // groups // 8 * 8, 240)
+    math = min((total - 32) // groups // 8 * 8, 240)
     return ("PRODUCER_REGISTERS", min(total - groups * math, 56)), ("MATH_REGISTERS", math)
 
 
@@ -99,7 +99,7 @@ class BackwardTiles(NamedTuple):
         if stages < 2:
             raise ValueError(f"{self} does not fit in shared memory")
         sizes = (("STREAM_STAGES", stages), ("SHARED_BYTES", used + stages * stage))
-        return _named(self) + sizes + _registers(self.groups, producer=24 if self.head_dim + self.value_dim > 192 or self.stream_rows > 64 else 32)
+        return _named(self) + sizes + _registers(self.groups)
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:

@@ -40,7 +40,7 @@ def _additive(bias: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
         return None
     if bias.dtype == torch.bool:
         bias = torch.where(bias, q.new_zeros(()), -torch.inf)
-    return bias.expand(-1, -1, -1, kv_len)
+    return bias.to(q.dtype).expand(-1, -1, -1, kv_len)
 
 
 def _finite(*tensors: Tensor) -> bool:
@@ -73,10 +73,12 @@ def backward(saved: Saved, settings: Settings) -> Grads:
         if lse.abs().max() < tiled.ROUNDED_LSE:
             # The kernel reads the LSE in the layout that its forward pass writes.
             lse = lse.transpose(1, 2).contiguous().transpose(1, 2)
+            # It also sums dk and dv in the inputs' dtype, which 16 bits cannot bear over a group of heads.
+            dtype = q.dtype if q.shape[2] == k.shape[2] else tiled.work_dtype(q)
+            tensors = [_heads_first(x.to(dtype)) for x in (saved.d_out, q, k, v, saved.out)]
             grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-                *map(_heads_first, (saved.d_out, q, k, v, saved.out)), lse, 0.0, causal,
-                attn_mask=_additive(mask.bias, q, k.shape[1]), scale=settings.scale,
-            )  # fmt: skip
+                *tensors, lse, 0.0, causal, attn_mask=_additive(mask.bias, tensors[1], k.shape[1]), scale=settings.scale
+            )
             if (mask.bias is None and not (causal and k.shape[1] > q.shape[1])) or _finite(*grads):
                 return Grads(*(grad.transpose(1, 2) for grad in grads))
     return tiled.backward(saved, settings)

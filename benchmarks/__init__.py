@@ -1,0 +1,1 @@
+"""Benchmarks against the fastest other kernels. Run `python -m benchmarks --help`."""

@@ -1,0 +1,123 @@
+"""The shapes that are measured."""
+
+from __future__ import annotations
+
+import random
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FP16, BF16 = torch.float16, torch.bfloat16
+
+
+class Case(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    dim: int
+    dtype: torch.dtype = BF16
+    causal: bool = False
+    window: int = 0
+    kv_heads: int = 0
+    kv_length: int = 0
+    value_dim: int = 0
+    lengths: tuple[int, ...] = ()
+    """Of packed sequences."""
+    title: str = ""
+
+    def __str__(self) -> str:
+        length = f"{self.length}:{self.kv_length}" if self.kv_length else self.length
+        heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
+        dim = f"{self.dim}/{self.value_dim}" if self.value_dim else self.dim
+        shape = f"{self.title} H{heads} K{dim}" if self.title else f"{self.batch}x{length}x{heads}x{dim}"
+        mask = f" window {self.window}" if self.window else " causal" * self.causal
+        return f"{shape} {'fp16' if self.dtype == FP16 else 'bf16'}{mask}"
+
+    def tensors(self) -> list[Tensor]:
+        """q, k, v and the output's gradient."""
+        keys, value_dim = (self.batch, self.kv_length or self.length, self.kv_heads or self.heads), self.value_dim or self.dim
+        queries = (self.batch, self.length, self.heads)
+        shapes = ((*queries, self.dim), (*keys, self.dim), (*keys, value_dim), (*queries, value_dim))
+        return [torch.randn(shape, dtype=self.dtype, device="cuda") for shape in shapes]
+
+    def mask(self, masks: ModuleType) -> Any:
+        """Built from either library's `attn_bias` module."""
+        if self.lengths:
+            packed = masks.BlockDiagonalMask.from_seqlens(list(self.lengths))
+            return packed.make_local_attention(self.window) if self.window else packed.make_causal() if self.causal else packed
+        if self.window:
+            return masks.LowerTriangularFromBottomRightLocalAttentionMask(self.window)
+        return masks.LowerTriangularMask() if self.causal else None
+
+    @property
+    def flops(self) -> float:
+        """Of the forward pass; the backward counts as 2.5 times that."""
+
+        def pairs(n: int) -> float:
+            reach = min(self.window or n, n)
+            return reach * (n - reach / 2) if self.causal else n * (self.kv_length or n)
+
+        return 2 * sum(map(pairs, self.lengths or [self.length] * self.batch)) * self.heads * (self.dim + (self.value_dim or self.dim))
+
+
+def document_lengths(count: int, seed: int = 0) -> tuple[int, ...]:
+    """Log-normal with a median near 545, and at most 8192."""
+    draw = random.Random(seed)
+    return tuple(min(max(round(draw.lognormvariate(6.3, 1.0)), 1), 8192) for _ in range(count))
+
+
+def packed(title: str, lengths: tuple[int, ...], heads: int, dim: int, causal: bool = False, window: int = 0) -> Case:
+    return Case(1, sum(lengths), heads, dim, causal=causal, window=window, lengths=lengths, title=title)
+
+
+LONG = [
+    Case(16384 // length, length, 2048 // dim, dim, causal=causal)
+    for dim in (64, 128, 256)
+    for length in (1024, 4096, 16384)
+    for causal in (False, True)
+] + [Case(*shape, causal=True) for shape in ((1, 2048, 4, 128), (2, 4096, 8, 128), (8, 2048, 20, 128))]
+
+VISION = [
+    Case(*shape, FP16)
+    for shape in (
+        (384, 197, 1, 88), (1024, 197, 1, 64), (32, 197, 16, 80), (32, 197, 16, 64), (32, 197, 16, 128), (16, 197, 16, 88),
+        (1024, 82, 8, 64), (150, 256, 16, 64), (1, 4096, 16, 40), (4, 4096, 16, 40), (4, 4096, 16, 80), (1, 16384, 16, 80),
+        (16, 128, 16, 32), (16, 512, 16, 16), (16, 1024, 16, 32), (16, 1024, 16, 160),
+    )
+]  # fmt: skip
+
+_DOCUMENTS = document_lengths(32)
+PACKED = [
+    packed("crops 128x197+512x37", (197,) * 128 + (37,) * 512, 16, 64),
+    packed(f"32 documents ({sum(_DOCUMENTS)} tokens)", _DOCUMENTS, 32, 128, causal=True),
+    Case(2, 16384, 16, 128, causal=True, window=1024),
+]
+
+_SWEPT = (50, 100, 160, 257, 300, 384, 577, 730, 1100, 1370, 2500, 5000)
+SWEEP = [
+    Case(max(16384 // length, 1), length, 16, dim, dtype, causal)
+    for dim, dtype, causal in ((48, FP16, False), (64, BF16, False), (112, FP16, True), (128, BF16, False))
+    for length in _SWEPT
+]
+
+_TINY = tuple(random.Random(0).choices(range(33), k=20000))
+VARIED = [
+    Case(4, 4096, 16, 128, FP16, causal=True),
+    Case(4, 4096, 32, 128, causal=True, kv_heads=8),
+    Case(1, 4096, 32, 128, causal=True, kv_heads=8),
+    Case(2, 2048, 16, 128, causal=True, kv_heads=1),
+    Case(4, 4096, 16, 192, causal=True, value_dim=128),
+    Case(4, 4096, 16, 192, causal=True),
+    Case(4, 4096, 16, 96, causal=True),
+    Case(8, 1024, 12, 64, causal=True),
+    Case(4, 4096, 16, 72),
+    Case(4, 4096, 32, 64, causal=True, window=256),
+    Case(2, 4096, 8, 40, FP16, kv_length=77),
+    Case(32, 1024, 10, 64, FP16, kv_length=77),
+    packed("20000 sequences of 0 to 32", _TINY, 4, 64, causal=True),
+    packed("documents of 1 to 8192", (8192, 1, 3000, *document_lengths(24, seed=1)), 16, 64, causal=True),
+]
+
+SUITES = {"long": LONG, "vision": VISION, "packed": PACKED, "sweep": SWEEP, "varied": VARIED}

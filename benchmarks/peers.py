@@ -1,0 +1,89 @@
+"""The contenders, each as a function of q, k and v in `[batch, length, heads, dim]`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fusedops
+
+from .cases import Case
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@functools.cache
+def xformers() -> ModuleType | None:
+    """`xformers.ops`, whose default on Hopper is FlashAttention-3."""
+    try:
+        return importlib.import_module("xformers.ops")
+    except ImportError:
+        return None
+
+
+def _fusedops(case: Case, backend: str | None) -> Attention:
+    mask = case.mask(fusedops.fmha.attn_bias)
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if backend is None:
+            return fusedops.memory_efficient_attention(q, k, v, mask)
+        with fusedops.backend(backend):
+            return fusedops.memory_efficient_attention(q, k, v, mask)
+
+    return run
+
+
+def _pytorch(case: Case, backend: SDPBackend) -> Attention:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=case.causal, enable_gqa=bool(case.kv_heads)).transpose(1, 2)
+
+    return run
+
+
+def _flash2_ragged(case: Case) -> Attention:
+    """PyTorch's public function has neither packing nor windows, but its operator does."""
+    flash = functools.partial(torch.ops.aten._flash_attention_forward, window_size_left=case.window - 1, window_size_right=case.causal - 1)
+    if not case.lengths:
+        return lambda q, k, v: flash(q, k, v, None, None, case.length, case.length, 0.0, False, False)[0]
+    starts, longest = case.mask(fusedops.fmha.attn_bias).q_seqinfo.seqstart, max(case.lengths)
+    return lambda q, k, v: flash(q.squeeze(0), k.squeeze(0), v.squeeze(0), starts, starts, longest, longest, 0.0, False, False)[0][None]
+
+
+def _flash3(case: Case, xops: ModuleType) -> Attention:
+    if case.kv_heads:  # xFormers has no backward for grouped heads, but the operator under it does
+        operator = xops.fmha.flash3
+        return lambda q, k, v: _GroupedFlash3.apply(operator, case.causal, q, k, v)
+    mask = case.mask(xops.fmha.attn_bias)
+    return lambda q, k, v: xops.memory_efficient_attention(q, k, v, mask)
+
+
+class _GroupedFlash3(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, operator, causal, q, k, v):  # type: ignore[no-untyped-def]
+        ctx.operator, ctx.rest = operator, (q.shape[1], k.shape[1], q.shape[-1] ** -0.5, causal, -1, -1)
+        out, lse = operator.mha_fwd(q, k, v, None, None, None, None, *ctx.rest[:2], 0.0, *ctx.rest[2:4])
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):  # type: ignore[no-untyped-def]
+        return None, None, *ctx.operator.mha_bwd(False, grad, *ctx.saved_tensors, None, None, *ctx.rest)
+
+
+def contenders(case: Case) -> dict[str, Attention]:
+    """Ours come first: `hopper` forced, then dispatch left to itself."""
+    found = {"hopper": _fusedops(case, "hopper"), "auto": _fusedops(case, None)}
+    if xops := xformers():
+        found["FA3"] = _flash3(case, xops)
+    if case.lengths or case.window:
+        return found | {"FA2": _flash2_ragged(case)}
+    return found | {"cuDNN": _pytorch(case, SDPBackend.CUDNN_ATTENTION), "FA2": _pytorch(case, SDPBackend.FLASH_ATTENTION)}

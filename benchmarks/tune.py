@@ -1,0 +1,128 @@
+"""Checks and times candidate tiles of the Hopper kernels beside the peers: `python -m benchmarks.tune FILE`.
+
+FILE is a Python script that defines `CANDIDATES`, a list of `(Case, [tiles, ...])`. A `ForwardTiles`
+is a forward candidate, a tuple of `BackwardTiles` a backward one, and "forward" or "backward" stands
+for the table's own choice. They run in a child process, which is replaced if a kernel hangs or faults.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusedops
+from fusedops._runtime.compiler import cached_cubin
+from fusedops.fmha import _call, _plan
+from fusedops.fmha._backends.hopper import backward, backward_pass, forward, tiles
+from fusedops.fmha._problem import Saved
+
+from . import peers
+from .cases import Case
+from .timing import device_us
+
+_PATIENCE_SECONDS = 20
+_MAX_RESTARTS = 3
+
+
+def _is_forward(candidate: Any) -> bool:
+    return candidate == "forward" or isinstance(candidate, tiles.ForwardTiles)
+
+
+def _precompile(job: tuple[Case, Any]) -> None:
+    case, candidate = job
+    with contextlib.suppress(Exception):  # the child reports it
+        if isinstance(candidate, tiles.ForwardTiles):
+            cached_cubin(forward.variant(case.dtype, candidate))
+        elif not isinstance(candidate, str):
+            for each in candidate:
+                cached_cubin(backward_pass.variant(case.dtype, each, False, False))
+
+
+def _describe(candidate: Any) -> str:
+    if isinstance(candidate, str):
+        return "table"
+    return " + ".join(",".join(str(int(x)) for x in each[2:]) for each in ([candidate] if _is_forward(candidate) else candidate))
+
+
+class _Bench:
+    def __init__(self, case: Case, is_forward: bool) -> None:
+        self.is_forward = is_forward
+        *self.inputs, d_out = case.tensors()
+        q, k, v = self.inputs
+        self.mask = _call.lower(case.mask(fusedops.fmha.attn_bias), q, k)
+        self.problem = _plan.describe_call(q, k, v, self.mask, _plan.Options(needs_lse=not is_forward))[0]
+        self.peers: dict[str, Callable[[], Sequence[Tensor]]] = {}
+        for name, attention in list(peers.contenders(case).items())[2:]:
+            with contextlib.suppress(RuntimeError):
+                leaves = [x.detach().requires_grad_(not is_forward) for x in self.inputs]
+                out = attention(*leaves)
+                call = functools.partial(torch.autograd.grad, out, leaves, d_out, retain_graph=True)
+                self.peers[name] = functools.partial(lambda f: [f(q, k, v)], attention) if is_forward else call
+        self.expected = next(iter(self.peers.values()))()
+        if not is_forward:
+            out, lse, _ = forward.plan(self.problem)(q, k, v, self.mask)
+            assert lse is not None
+            self.saved = Saved(q, k, v, self.mask, out, lse, d_out)
+
+    def measure(self, candidate: Any) -> tuple[float, float]:
+        chosen = None if isinstance(candidate, str) else candidate
+        call: Callable[[], Sequence[Any]]
+        if self.is_forward:
+            call = functools.partial(forward.plan(self.problem, chosen), self.inputs[0], self.inputs[1], self.inputs[2], self.mask)
+        else:
+            call = functools.partial(backward.plan(self.problem, chosen), self.saved)
+        errors = [(got - want).float().norm() / want.float().norm() for got, want in zip(call(), self.expected, strict=False)]
+        return device_us({"": call}, rounds=2, count=3)[""], torch.stack(errors).max().item()
+
+
+def _work(jobs: list[tuple[Case, Any]], report: Connection) -> None:
+    current = None
+    for case, candidate in jobs:
+        if current != (case, _is_forward(candidate)):
+            current = (case, _is_forward(candidate))
+            bench = _Bench(*current)
+            for call in bench.peers.values():
+                call()
+            times = device_us(bench.peers, rounds=2, count=3)
+            print(f"{case} {'forward' if current[1] else 'backward'}:", *(f"{name} {us:.0f}" for name, us in times.items()), flush=True)
+        try:
+            us, error = bench.measure(candidate)
+            print(f"  {_describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{'' if error < 0.01 else f' WRONG {error:.1e}'}", flush=True)
+        except ValueError as refusal:
+            print(f"  {refusal}", flush=True)
+        report.send(None)
+
+
+def main(path: str) -> None:
+    jobs = [(case, candidate) for case, candidates in runpy.run_path(path)["CANDIDATES"] for candidate in candidates]
+    with ThreadPoolExecutor(multiprocessing.cpu_count()) as pool:
+        list(pool.map(_precompile, {(case.dtype, candidate): (case, candidate) for case, candidate in jobs}.values()))
+    context = multiprocessing.get_context("spawn")
+    for _ in range(_MAX_RESTARTS + 1):
+        progress, report = context.Pipe(duplex=False)
+        child = context.Process(target=_work, args=(jobs, report))
+        child.start()
+        report.close()
+        with contextlib.suppress(EOFError):
+            while jobs and progress.poll(_PATIENCE_SECONDS):
+                progress.recv()
+                jobs = jobs[1:]
+        child.kill()
+        if not jobs:
+            return
+        print(f"  {_describe(jobs[0][1])}: HUNG OR FAULTED on {jobs[0][0]}", flush=True)
+        jobs = [job for job in jobs if job[1] != jobs[0][1]]
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
