@@ -85,13 +85,17 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def cache_key(variant: Variant) -> str:
+    return hashlib.sha256(_toolchain_digest() + variant.text().encode()).hexdigest()[:40]
+
+
 _failures: dict[Variant, str] = {}
 
 
 def cached_cubin(variant: Variant) -> bytes:
     if variant in _failures:
         raise KernelUnavailable(_failures[variant])
-    key = hashlib.sha256(_toolchain_digest() + variant.text().encode()).hexdigest()[:40]
+    key = cache_key(variant)
     cubin = cubin_cache.read(key)
     if cubin is None:
         try:

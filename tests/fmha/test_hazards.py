@@ -1,5 +1,7 @@
 """Inputs on which attention kernels are known to go wrong, on every backend that accepts them."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -189,3 +191,14 @@ def test_dropout_has_one_pattern_in_both_passes(target, kind):
 
 def test_dropout_of_one(target):
     assert not attend(target, *target.inputs(1, 9, 9, 1, 8), p=1.0).any()
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("order", ["causal", "window", "keys reversed"])
+def test_activations_of_gpt2(target, dtype, order):
+    q, k, v = torch.load(Path(__file__).with_name("gpt2_heads.pt"))[None].to(target.device, dtype).unbind(2)
+    mask = {"causal": masks.LowerTriangularMask(), "window": masks.LocalAttentionFromBottomRightMask(300, 0)}.get(order)
+    k, v = (k, v) if mask else (k.flip(1), v.flip(1))
+    out = check(target, q, k, v, mask)[0]
+    exact, _ = plain_attention(q.double(), k.double(), v.double(), mask and mask.materialize((640, 640), device=q.device))
+    assert_close_to_plain("out", out, exact, exact, 0)

@@ -102,22 +102,24 @@ class BackwardTiles(NamedTuple):
         return _named(self) + sizes + _registers(self.groups)
 
 
-def forward_tiles(problem: Problem) -> ForwardTiles:
-    head_dim, value_dim = problem.head_dim, problem.value_dim
+def forward_candidates(head_dim: int, value_dim: int) -> list[ForwardTiles]:
     sizes, widest = (head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
     if widest <= 64:
-        return ForwardTiles(*sizes, 3, 128)
+        return [ForwardTiles(*sizes, 3, 128)]
     if widest <= 96:
-        return ForwardTiles(*sizes, 3, 96)
+        return [ForwardTiles(*sizes, 3, 96)]
     if widest <= 128:
-        return ForwardTiles(*sizes, 2, 128)
+        return [ForwardTiles(*sizes, 2, 128)]
     if widest <= 192:
-        return ForwardTiles(*sizes, 2, 96, q_stages=1)
-    return ForwardTiles(*sizes, 2, 80, q_stages=1)
+        return [ForwardTiles(*sizes, 2, 96, q_stages=1)]
+    return [ForwardTiles(*sizes, 2, 80, q_stages=1)]
 
 
-def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
-    head_dim, value_dim = problem.head_dim, problem.value_dim
+def forward_tiles(problem: Problem) -> ForwardTiles:
+    return forward_candidates(problem.head_dim, problem.value_dim)[0]
+
+
+def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[BackwardTiles, ...]:
     base, widest = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
     if widest > 128:
         rows = 64 if widest <= 192 else 48
@@ -126,5 +128,9 @@ def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
             base._replace(gradient2=False, stream_rows=rows),
             base._replace(gradient2=False, over_keys=False, stream_rows=rows),
         )
-    fused_dq = DQ_IN_PLACE if problem.max_kv_len <= 256 else DQ_SUMMED
+    fused_dq = DQ_IN_PLACE if short else DQ_SUMMED
     return (base._replace(fused_dq=fused_dq, fixed_stages=2 if widest <= 64 else 1, fixed_in_registers=2 if widest <= 64 else 0),)
+
+
+def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
+    return backward_passes(problem.head_dim, problem.value_dim, problem.max_kv_len <= 256)

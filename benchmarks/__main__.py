@@ -1,0 +1,52 @@
+"""Runs benchmark suites and saves their rows. A ratio is the fastest peer's time over ours."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+
+from . import attention, cases, floors, host, peers, results, training
+
+SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
+    **{name: functools.partial(attention.bursts, shapes) for name, shapes in cases.SUITES.items()},
+    "sustained": attention.sustained,
+    "deterministic": attention.deterministic,
+    "host": lambda: itertools.chain(host.warm_calls(), host.first_calls()),
+    "training": training.steps,
+    "cpu": host.on_cpu,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--output", type=Path, default=results.FOLDER, help="default: benchmarks/results")
+    parser.add_argument("--commit", help="the commit to record, for a copy of the code without its repository")
+    arguments = parser.parse_args()
+    if set(arguments.suites) != {"cpu"}:
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+            parser.error("every suite but `cpu` needs a Hopper GPU")
+        if not peers.xformers():
+            print("xFormers is not installed, so FlashAttention-3 is not among the peers", file=sys.stderr)
+
+    summaries: list[floors.Summary] = []
+    for suite in arguments.suites:
+        print(f"{suite} (microseconds)")
+        rows = []
+        for row in SUITES[suite]():
+            print(row, flush=True)
+            rows.append(row)
+        results.save(arguments.output, suite, results.environment(suite != "cpu", arguments.commit), rows)
+        summaries += floors.summaries(suite, rows)
+    print(*summaries, sep="\n")
+    sys.exit(0 if all(summary.met for summary in summaries) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""GPU time of attention, forward and backward, beside the peers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from . import peers
+from .cases import BF16, Case
+from .results import Row
+from .timing import Call, device_us, sustained_us
+
+_MOST_ERROR = 0.015
+"""Relative to the norm of a float32 result. Correct bf16 kernels reach about 0.004."""
+
+
+def _reference(case: Case, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The output and gradients in float32, for the last sequence and the last group of heads."""
+    q, k, v, d_out = (_checked_part(case, x).float().transpose(0, 1) for x in tensors)
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    scores = q @ k.mT * case.dim**-0.5
+    if case.causal:
+        visible = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device).tril_()
+        scores = scores.masked_fill(~(visible.triu_(1 - case.window) if case.window else visible), -torch.inf)
+    out = scores.softmax(-1) @ v
+    return [x.transpose(0, 1) for x in (out.detach(), *torch.autograd.grad(out, leaves, d_out))]
+
+
+def _checked_part(case: Case, x: Tensor) -> Tensor:
+    rows = next((length for length in reversed(case.lengths) if length), x.shape[1])
+    return x.detach()[-1, -rows:, -(x.shape[2] // (case.kv_heads or case.heads)) :]
+
+
+def _calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Call], dict[str, Call]]:
+    """The forward and backward calls of each contender that takes the case. Their results are checked here."""
+    *inputs, d_out = case.tensors()
+    exact = _reference(case, [*inputs, d_out])
+    forward: dict[str, Call] = {}
+    backward: dict[str, Call] = {}
+    for name, attention in peers.contenders(case).items():
+        if names is not None and name not in names:
+            continue
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        results: list[Tensor] = []
+        try:
+            results.append(attention(*inputs))
+            forward[name] = functools.partial(attention, *inputs)
+            call = functools.partial(torch.autograd.grad, attention(*leaves), leaves, d_out, retain_graph=True)
+            results += call()
+            backward[name] = call
+        except (RuntimeError, ValueError) as refusal:
+            if name in ("hopper", "auto"):
+                raise
+            print(f"  {name} declines {case}: {str(refusal).splitlines()[0][:80]}")
+        for got, want in zip(results, exact, strict=False):
+            if not (error := (_checked_part(case, got) - want).norm() / want.norm()) < _MOST_ERROR:
+                raise AssertionError(f"{name} is wrong on {case}: relative error {error:.2g}")
+    return forward, backward
+
+
+def bursts(cases: Sequence[Case]) -> Iterator[Row]:
+    for case in cases:
+        for direction, calls, share in zip(("forward", "backward"), _calls(case), (1, 2.5), strict=True):
+            yield Row(direction, str(case), device_us(calls), case.flops * share)
+
+
+def sustained() -> Iterator[Row]:
+    case = Case(4, 4096, 16, 128, BF16, causal=True)
+    for direction, calls, share in zip(("forward", "backward"), _calls(case, ("hopper", "FA3", "cuDNN")), (1, 2.5), strict=True):
+        yield Row(direction, str(case), {name: sustained_us(call, 2.0) for name, call in calls.items()}, case.flops * share)
+
+
+def deterministic() -> Iterator[Row]:
+    """Our backward in deterministic mode, against our usual one."""
+    cases = [Case(16384 // length, length, 2048 // dim, dim, causal=causal) for dim in (64, 128) for length in (1024, 4096, 16384) for causal in (False, True)]
+    for case in (*cases, Case(4, 4096, 8, 256, causal=True), Case(2, 2048, 16, 128, causal=True, kv_heads=1), Case(32, 197, 16, 64)):
+        calls = {"usual": _calls(case, ["hopper"])[1]["hopper"]}
+        torch.use_deterministic_algorithms(True)
+        try:
+            calls["hopper"] = _calls(case, ["hopper"])[1]["hopper"]
+            times = device_us({"hopper": calls["hopper"]})
+        finally:
+            torch.use_deterministic_algorithms(False)
+        yield Row("backward", str(case), times | device_us({"usual": calls["usual"]}), case.flops * 2.5)

@@ -1,0 +1,51 @@
+"""What each suite must reach: the fastest peer's time over ours, as a geometric mean and in its worst row."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .results import Row
+
+FLOORS = {
+    ("long", "forward"): (1.00, 0.90),
+    ("long", "backward"): (0.95, 0.85),
+    ("vision", "forward"): (1.15, 0.95),
+    ("vision", "backward"): (1.25, 0.90),
+    ("packed", "forward"): (1.20, 0.95),
+    ("packed", "backward"): (1.20, 0.95),
+    ("host", "forward"): (0.65, 0.65),
+    ("deterministic", "backward"): (0.77, 0.77),
+    ("cpu", "forward"): (0.91, 0.91),
+    ("cpu", "backward"): (0.91, 0.91),
+}
+
+
+class Summary(NamedTuple):
+    suite: str
+    direction: str
+    mean: float
+    worst: float
+    worst_automatic: float | None
+    """With dispatch left to itself."""
+
+    @property
+    def floor(self) -> tuple[float, float] | None:
+        return FLOORS.get((self.suite, self.direction))
+
+    @property
+    def met(self) -> bool:
+        return self.floor is None or (self.mean >= self.floor[0] and self.worst >= self.floor[1])
+
+    def __str__(self) -> str:
+        floor = "" if self.floor is None else f"; floor {self.floor[0]:.2f} ({self.floor[1]:.2f}) {'met' if self.met else 'MISSED'}"
+        return f"{self.suite} {self.direction}: mean {self.mean:.2f}, worst {self.worst:.2f}{floor}"
+
+
+def summaries(suite: str, rows: list[Row]) -> Iterator[Summary]:
+    for direction in dict.fromkeys(row.direction for row in rows):
+        compared = [(row, best) for row in rows if row.direction == direction and (best := row.best_peer)]
+        if ratios := [best / row.ours for row, best in compared]:
+            automatic = min((best / row.us["auto"] for row, best in compared if "auto" in row.us), default=None)
+            yield Summary(suite, direction, statistics.geometric_mean(ratios), min(ratios), automatic)

@@ -1,0 +1,20 @@
+"""Every kernel that a head size can need, for compiling ahead of time."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from ...._runtime.compiler import Variant
+from . import backward, backward_pass, forward, schedule, tiles
+
+
+def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
+    found = [schedule.TABLE, backward.prepare_variant(dtype, value_dim)]
+    found += [backward.finish_variant(dtype, dim) for dim in (head_dim, value_dim)]
+    found += [forward.variant(dtype, each) for each in tiles.forward_candidates(head_dim, value_dim)]
+    passes = [each for short in (False, True) for each in tiles.backward_passes(head_dim, value_dim, short)]
+    for each, summed, deterministic in itertools.product(passes, (False, True), (False, True)):
+        found.append(backward_pass.variant(dtype, each, summed, deterministic))
+    return list(dict.fromkeys(found))
