@@ -150,7 +150,8 @@ def backward(saved: Saved, settings: Settings) -> Grads:
         queries, d_out = (tiles.take(x, rows).masked_fill(empty, 0) for x in (q, saved.d_out))
         delta = (d_out * tiles.take(saved.out, rows)).sum(-1, keepdim=True)
         if saved.d_lse is not None:
-            delta -= _rows(saved.d_lse, 2, rows).unsqueeze(-1).masked_fill(empty, 0)
+            delta -= _rows(saved.d_lse, 2, rows).unsqueeze(-1)
+        delta.masked_fill_(empty, 0)
         if renormalize:
             # A row of finfo.min has an LSE that lost log(sum), so its weights would add up to the
             # number of keys. They may rightly add up to less than 1, under a merged LSE.

@@ -1,0 +1,168 @@
+"""Which backend runs, on made-up cards and under every override."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import fusedops
+from fusedops import fmha
+from fusedops import memory_efficient_attention as attention
+from fusedops._runtime import selection
+from fusedops._runtime.device import Device
+from fusedops.fmha import _plan
+from fusedops.fmha import attn_bias as masks
+
+from .harness import BF16, FP16, FP32, FP64
+
+X = torch.zeros(1, 4, 2, 8)
+CARDS = {
+    "H100": Device("cuda", 0, "H100", 90, 132, 91900),
+    "A100": Device("cuda", 0, "A100", 80, 108, 91900),
+    "RTX 4090": Device("cuda", 0, "RTX 4090", 89, 128, 91900),
+    "T4": Device("cuda", 0, "T4", 75, 40, 91900),
+    "future": Device("cuda", 0, "future", 140, 200, 91900),
+    "MI300": Device("rocm", 0, "MI300"),
+}
+
+
+@pytest.fixture
+def explain(monkeypatch):
+    def on(card, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
+        monkeypatch.setattr(_plan, "describe", lambda device: CARDS[card])
+        q, k = (torch.empty(1, length, heads, dim, dtype=dtype, device="meta", requires_grad=True) for length in (q_len, kv_len))
+        return fusedops.explain(q, k, k, mask, **arguments)
+
+    return on
+
+
+def bias(kv_len=512, dtype=BF16, learned=False):
+    return torch.empty(512, kv_len, dtype=dtype, device="meta", requires_grad=learned)
+
+
+@pytest.mark.parametrize(
+    ("card", "call", "forward", "backward"),
+    [
+        ("H100", {}, "hopper", "hopper"),
+        ("H100", {"dim": 20, "dtype": FP16}, "hopper", "hopper"),
+        ("H100", {"q_len": 1, "kv_len": 4096}, "flash2", "hopper"),
+        ("H100", {"p": 0.1}, "flash2", "flash2"),
+        ("H100", {"dtype": FP32}, "cutlass", "cutlass"),
+        ("H100", {"dim": 512}, "cutlass", "cutlass"),
+        ("H100", {"dtype": FP64}, "torch", "torch"),
+        ("H100", {"scale": 0.0}, "torch", "torch"),
+        ("H100", {"mask": bias()}, "cudnn", "cudnn"),
+        ("H100", {"mask": bias(learned=True)}, "cudnn", "cutlass"),
+        ("H100", {"mask": bias(learned=True), "p": 0.5}, "cutlass", "cutlass"),
+        ("H100", {"mask": bias(192), "kv_len": 192}, "cudnn", "cutlass"),
+        ("H100", {"mask": bias(dtype=FP32)}, "torch", "torch"),
+        ("A100", {}, "flash2", "flash2"),
+        ("A100", {"heads": 65536}, "torch", "torch"),
+        ("A100", {"mask": masks.LowerTriangularMask(), "q_len": 2048}, "cutlass", "cutlass"),
+        ("RTX 4090", {"dim": 224}, "flash2", "cutlass"),
+        ("T4", {"dtype": FP16}, "cutlass", "cutlass"),
+        ("T4", {}, "torch", "torch"),
+        ("future", {}, "torch", "torch"),
+        ("MI300", {}, "torch", "torch"),
+    ],
+)
+def test_choice(explain, card, call, forward, backward):
+    verdict = explain(card, **call)
+    assert (verdict.forward, verdict.backward) == (forward, backward), verdict
+
+
+def test_deterministic_mode_rules_out_atomic_sums(explain, deterministic):
+    verdict = explain("A100")
+    assert (verdict.forward, verdict.backward) == ("flash2", "cutlass")
+    assert "flash2: does not take deterministic mode" in str(verdict)
+
+
+def test_overrides_from_weakest_to_strongest(explain, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_DISABLE", "Hopper, flash2")
+    assert explain("H100").forward == "cudnn"
+    monkeypatch.setenv("FUSEDOPS_BACKEND", " HOPPER , torch")
+    assert explain("H100").forward == "torch"
+    monkeypatch.setenv("FUSEDOPS_FMHA_BACKEND", "cutlass")
+    assert explain("H100").forward == "cutlass"
+    with fusedops.backend("hopper", "cudnn"):
+        assert (explain("H100").forward, explain("A100").forward, explain("T4").forward) == ("hopper", "cudnn", None)
+        with fusedops.backend("torch"):
+            verdict = explain("H100", op=(fmha.flash.FwOp, None))
+        assert (verdict.forward, verdict.backward, explain("H100").backward) == ("flash2", "torch", "hopper")
+    assert explain("H100").forward == "cutlass"
+
+
+def test_dropout_needs_one_backend(explain):
+    assert explain("H100", p=0.5, op=(None, fmha.cutlass.BwOp)).forward == "cutlass"
+    with pytest.raises(ValueError, match="one backend for both passes"):
+        explain("H100", p=0.5, op=fusedops.MemoryEfficientAttentionCutlassFwdFlashBwOp)
+
+
+def test_a_forced_backend_never_falls_back(monkeypatch):
+    attention(X, X, X)
+    with pytest.raises(ValueError, match=r"op=.*\n.*ck: is not part of fusedops"):
+        attention(X, X, X, op=fusedops.MemoryEfficientAttentionCkOp)
+    with pytest.raises(ValueError, match="backward pass"):
+        attention(X.clone().requires_grad_(), X, X, op=(None, fmha.flash.BwOp))
+    with torch.no_grad():
+        attention(X.clone().requires_grad_(), X, X, op=(None, fmha.flash.BwOp))
+    monkeypatch.setenv("FUSEDOPS_BACKEND", "cudnn")
+    with pytest.raises(ValueError, match=r"FUSEDOPS_BACKEND.*\n.*needs an NVIDIA GPU"):
+        attention(X, X, X)
+
+
+def test_everything_disabled(monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_DISABLE", "torch")
+    with pytest.raises(NotImplementedError, match=r"^No operator found for"):
+        attention(X, X, X)
+
+
+@pytest.mark.parametrize("variable", ["FUSEDOPS_BACKEND", "FUSEDOPS_FMHA_BACKEND", "FUSEDOPS_DISABLE"])
+def test_unknown_names_list_the_known_ones(monkeypatch, variable):
+    monkeypatch.setenv(variable, "torch,flsh")
+    with pytest.raises(ValueError, match=rf"{variable}: unknown backend 'flsh'.*hopper.*torch"):
+        attention(X, X, X)
+    with pytest.raises(ValueError, match="unknown backend 'flsh'"):
+        fusedops.backend("flsh")
+
+
+def test_a_backend_block_belongs_to_its_thread():
+    seen = []
+    with fusedops.backend("hopper"):
+        thread = threading.Thread(target=lambda: seen.append(fusedops.explain(X, X, X).forward))
+        thread.start(), thread.join()
+    assert seen == ["torch"]
+
+
+def test_plans_are_logged_once_and_bounded(monkeypatch, capsys):
+    monkeypatch.setenv("FUSEDOPS_LOG", "1")
+    monkeypatch.setattr(_plan.PLANS, "capacity", 5)
+    _plan.PLANS.clear()
+    attention(X, X, X), attention(X.clone(), X, X)
+    assert capsys.readouterr().err.count("fusedops: torch runs the forward pass") == 1
+    for scale in range(1, 20):
+        attention(X, X, X, scale=scale)
+    assert len(_plan.PLANS) == 5
+
+
+def test_a_failed_compile_warns_once_and_the_next_backend_serves(monkeypatch, recwarn):
+    def plan(name):
+        if name == "hopper":
+            raise selection.KernelUnavailable("no NVRTC")
+        return name
+
+    monkeypatch.setattr(selection, "_warned", set())
+    assert [selection.Selection("a call", {"hopper": [], "torch": []}).build(plan) for _ in range(2)] == ["torch"] * 2
+    assert [str(warning.message) for warning in recwarn] == ["fusedops: torch serves instead of hopper: no NVRTC"]
+    with pytest.raises(ValueError, match="hopper: no NVRTC"):
+        selection.Selection("a call", {"hopper": []}, "op=").build(plan)
+
+
+def test_import_is_light_and_info_runs():
+    code = "import sys, torch; old = set(sys.modules); import fusedops; print(torch.cuda.is_initialized(), *set(sys.modules) - old)"
+    initialized, *loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert initialized == "False" and not [name for name in loaded if name.startswith(("triton", "cuda", "torch._dynamo"))]
+    report = subprocess.check_output([sys.executable, "-m", "fusedops.info"], text=True)
+    assert "memory_efficient_attention.cutlassF-pt:" in report and "attention.torch:" in report

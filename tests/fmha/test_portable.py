@@ -1,0 +1,88 @@
+"""The `torch` backend's tiles, and its path for accelerators, on the CPU."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedops.fmha import _call, _plan
+from fusedops.fmha import attn_bias as masks
+from fusedops.fmha._backends import portable
+from fusedops.fmha._backends.portable import dense, gathered, tiled
+from fusedops.fmha._problem import Saved
+
+from . import test_conformance as conformance
+from . import test_hazards as hazards
+from .harness import FP32, Target, check
+
+CPU = Target("torch", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_tiles_as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(tiled, "scores_per_tile", lambda device: 1 << 12)
+    monkeypatch.setattr(dense, "_fused_causal", lambda *_: None)
+    monkeypatch.setattr(portable, "looped", gathered)
+    _plan.PLANS.clear()
+    yield
+    _plan.PLANS.clear()
+
+
+@pytest.mark.parametrize("case", conformance.MASK_CASES, ids=lambda case: case["name"])
+def test_mask_cases(case):
+    conformance.test_mask_cases(CPU, case)
+
+
+@pytest.mark.parametrize("kind", conformance.cache_masks([1] * 4, 128, "cpu"))
+@pytest.mark.parametrize("q_lengths", [[1, 0, 1, 1], [130, 100, 3, 20]], ids=str)
+def test_caches(kind, q_lengths):
+    conformance.test_caches_with_nan_in_unused_slots(CPU, kind, q_lengths, 128)
+
+
+@pytest.mark.parametrize("band", conformance.BANDS)
+def test_bands_and_lse_gradient(band):
+    check(CPU, *CPU.inputs(1, 210, 170, 2, 8, FP32), conformance.BANDS[band], lse_gradient=True)
+
+
+@pytest.mark.parametrize("kind", ["causal", "packed"])
+def test_dropout(kind):
+    hazards.test_dropout_has_one_pattern_in_both_passes(CPU, kind)
+
+
+def test_nan_stays_in_its_sequence():
+    q, mask = CPU.randn(1, 30, 1, 8, dtype=FP32), masks.BlockDiagonalMask.from_seqlens([7, 20, 3])
+    q[0, 0] = torch.nan
+    out = _call.attend(q.requires_grad_(), q, q, mask, 0.0, None, ("", ""), None, False)[0]
+    assert out[0, 7:].isfinite().all() and torch.autograd.grad(out.sum(), q)[0][0, 7:].isfinite().all()
+
+
+class Watch(TorchDispatchMode):
+    largest = products = syncs = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        self.products += function is torch.ops.aten.bmm.default
+        self.syncs += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def watch(mask, length=1024):
+    q = CPU.randn(1, length, 1, 8, dtype=FP32)
+    lowered = _call.lower(mask, q, q)
+    plan = _plan.plan_for(q, q, q, lowered, _plan.Options(p=0.1, passes=_plan.BOTH_PASSES))
+    with Watch() as seen:
+        out, lse, state = plan.forward(q, q, q, lowered)
+        seen.forward_syncs = seen.syncs
+        plan.backward(Saved(q, q, q, lowered, out, lse, q, None, state))
+    return seen
+
+
+def test_memory_is_linear_and_hidden_tiles_are_skipped():
+    full, causal, window = map(watch, (None, masks.LowerTriangularMask(), masks.LocalAttentionFromBottomRightMask(64, 0)))
+    assert full.largest == 1024 * 8
+    assert causal.products < 0.55 * full.products and window.products < 0.13 * full.products
+
+
+def test_packed_lengths_are_never_read_back():
+    seen = watch(masks.BlockDiagonalMask.from_seqlens([24, 1000] + [0] * 30))
+    assert seen.forward_syncs == 0 and seen.largest <= 1024 * 64

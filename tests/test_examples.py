@@ -1,0 +1,27 @@
+"""The demo learns, and the code in the docs runs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_demo_learns_as_pytorch_does():
+    command = [sys.executable, "examples/train_gpt.py", "--device", "cpu", "--steps", "15"]
+    report = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    ours, theirs = ([float(x) for x in line.split()[1:3]] for line in report.splitlines()[-2:])
+    assert "torch forward, torch backward" in report
+    assert ours == pytest.approx(theirs, abs=0.01) and ours[1] < ours[0] - 1
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/backends.md"])
+def test_code_in_the_docs(page):
+    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
+    assert blocks
+    for block in blocks:
+        exec(block, names)
