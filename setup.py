@@ -21,7 +21,12 @@ class BuildWithKernels(build_py):
         shutil.copytree("csrc", package / "_csrc")
         if sizes := os.environ.get("FUSEDOPS_PRECOMPILE", "").replace(",", " ").split():
             command = [sys.executable, "-B", "-m", "fusedops.precompile", "--head-sizes", *sizes]
-            subprocess.run(command, cwd=package.parent, env=os.environ | {"FUSEDOPS_CACHE_DIR": str(package / "_cubins")}, check=True)
+            subprocess.run(
+                command,
+                cwd=package.parent,
+                env=os.environ | {"FUSEDOPS_CACHE_DIR": str(package / "_cubins")},
+                check=True,
+            )
 
 
 setup(cmdclass={"build_py": BuildWithKernels})

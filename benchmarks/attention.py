@@ -69,14 +69,28 @@ def bursts(cases: Sequence[Case]) -> Iterator[Row]:
 
 def sustained() -> Iterator[Row]:
     case = Case(4, 4096, 16, 128, BF16, causal=True)
-    for direction, calls, share in zip(("forward", "backward"), _calls(case, ("hopper", "FA3", "cuDNN")), (1, 2.5), strict=True):
-        yield Row(direction, str(case), {name: sustained_us(call, 2.0) for name, call in calls.items()}, case.flops * share)
+    for direction, calls, share in zip(
+        ("forward", "backward"), _calls(case, ("hopper", "FA3", "cuDNN")), (1, 2.5), strict=True
+    ):
+        yield Row(
+            direction, str(case), {name: sustained_us(call, 2.0) for name, call in calls.items()}, case.flops * share
+        )
 
 
 def deterministic() -> Iterator[Row]:
     """Our backward in deterministic mode, against our usual one."""
-    cases = [Case(16384 // length, length, 2048 // dim, dim, causal=causal) for dim in (64, 128) for length in (1024, 4096, 16384) for causal in (False, True)]
-    for case in (*cases, Case(4, 4096, 8, 256, causal=True), Case(2, 2048, 16, 128, causal=True, kv_heads=1), Case(32, 197, 16, 64)):
+    cases = [
+        Case(16384 // length, length, 2048 // dim, dim, causal=causal)
+        for dim in (64, 128)
+        for length in (1024, 4096, 16384)
+        for causal in (False, True)
+    ]
+    for case in (
+        *cases,
+        Case(4, 4096, 8, 256, causal=True),
+        Case(2, 2048, 16, 128, causal=True, kv_heads=1),
+        Case(32, 197, 16, 64),
+    ):
         calls = {"usual": _calls(case, ["hopper"])[1]["hopper"]}
         torch.use_deterministic_algorithms(True)
         try:

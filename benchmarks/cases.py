@@ -37,7 +37,10 @@ class Case(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """q, k, v and the output's gradient."""
-        keys, value_dim = (self.batch, self.kv_length or self.length, self.kv_heads or self.heads), self.value_dim or self.dim
+        keys, value_dim = (
+            (self.batch, self.kv_length or self.length, self.kv_heads or self.heads),
+            self.value_dim or self.dim,
+        )
         queries = (self.batch, self.length, self.heads)
         shapes = ((*queries, self.dim), (*keys, self.dim), (*keys, value_dim), (*queries, value_dim))
         return [torch.randn(shape, dtype=self.dtype, device="cuda") for shape in shapes]
@@ -46,7 +49,13 @@ class Case(NamedTuple):
         """Built from either library's `attn_bias` module."""
         if self.lengths:
             packed = masks.BlockDiagonalMask.from_seqlens(list(self.lengths))
-            return packed.make_local_attention(self.window) if self.window else packed.make_causal() if self.causal else packed
+            return (
+                packed.make_local_attention(self.window)
+                if self.window
+                else packed.make_causal()
+                if self.causal
+                else packed
+            )
         if self.window:
             return masks.LowerTriangularFromBottomRightLocalAttentionMask(self.window)
         return masks.LowerTriangularMask() if self.causal else None
@@ -59,7 +68,12 @@ class Case(NamedTuple):
             reach = min(self.window or n, n)
             return reach * (n - reach / 2) if self.causal else n * (self.kv_length or n)
 
-        return 2 * sum(map(pairs, self.lengths or [self.length] * self.batch)) * self.heads * (self.dim + (self.value_dim or self.dim))
+        return (
+            2
+            * sum(map(pairs, self.lengths or [self.length] * self.batch))
+            * self.heads
+            * (self.dim + (self.value_dim or self.dim))
+        )
 
 
 def document_lengths(count: int, seed: int = 0) -> tuple[int, ...]:
@@ -79,14 +93,11 @@ LONG = [
     for causal in (False, True)
 ] + [Case(*shape, causal=True) for shape in ((1, 2048, 4, 128), (2, 4096, 8, 128), (8, 2048, 20, 128))]
 
-VISION = [
-    Case(*shape, FP16)
-    for shape in (
-        (384, 197, 1, 88), (1024, 197, 1, 64), (32, 197, 16, 80), (32, 197, 16, 64), (32, 197, 16, 128), (16, 197, 16, 88),
-        (1024, 82, 8, 64), (150, 256, 16, 64), (1, 4096, 16, 40), (4, 4096, 16, 40), (4, 4096, 16, 80), (1, 16384, 16, 80),
-        (16, 128, 16, 32), (16, 512, 16, 16), (16, 1024, 16, 32), (16, 1024, 16, 160),
-    )
-]  # fmt: skip
+_VISION_SHAPES = """
+    384x197x1x88 1024x197x1x64 32x197x16x80 32x197x16x64 32x197x16x128 16x197x16x88 1024x82x8x64 150x256x16x64
+    1x4096x16x40 4x4096x16x40 4x4096x16x80 1x16384x16x80 16x128x16x32 16x512x16x16 16x1024x16x32 16x1024x16x160
+"""
+VISION = [Case(b, m, h, k, FP16) for b, m, h, k in (map(int, shape.split("x")) for shape in _VISION_SHAPES.split())]
 
 _DOCUMENTS = document_lengths(32)
 PACKED = [

@@ -39,7 +39,11 @@ class Summary(NamedTuple):
         return self.floor is None or (self.mean >= self.floor[0] and self.worst >= self.floor[1])
 
     def __str__(self) -> str:
-        floor = "" if self.floor is None else f"; floor {self.floor[0]:.2f} ({self.floor[1]:.2f}) {'met' if self.met else 'MISSED'}"
+        floor = (
+            ""
+            if self.floor is None
+            else f"; floor {self.floor[0]:.2f} ({self.floor[1]:.2f}) {'met' if self.met else 'MISSED'}"
+        )
         return f"{self.suite} {self.direction}: mean {self.mean:.2f}, worst {self.worst:.2f}{floor}"
 
 

@@ -35,7 +35,12 @@ print(time.perf_counter() - started)
 
 def _over_new_tensors(attention: Callable[..., Tensor], shape: tuple[int, ...], training: bool) -> Call:
     """Each call gets other addresses than the one before."""
-    sets = itertools.cycle([[torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=training) for _ in "qkv"] for _ in range(8)])
+    sets = itertools.cycle(
+        [
+            [torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=training) for _ in "qkv"]
+            for _ in range(8)
+        ]
+    )
     return lambda: attention(*next(sets))
 
 
@@ -46,11 +51,17 @@ def warm_calls() -> Iterator[Row]:
         mask = causal if is_causal else None
         calls = {
             "hopper": _over_new_tensors(lambda q, k, v, mask=mask: ours(q, k, v, mask), (2, 512, 4, 64), training),
-            "PyTorch": _over_new_tensors(lambda q, k, v, on=is_causal: F.scaled_dot_product_attention(q, k, v, is_causal=on), (2, 4, 512, 64), training),
+            "PyTorch": _over_new_tensors(
+                lambda q, k, v, on=is_causal: F.scaled_dot_product_attention(q, k, v, is_causal=on),
+                (2, 4, 512, 64),
+                training,
+            ),
         }
         if xops:
             theirs = xops.LowerTriangularMask() if is_causal else None
-            calls["xFormers"] = _over_new_tensors(lambda q, k, v, mask=theirs: xops.memory_efficient_attention(q, k, v, mask), (2, 512, 4, 64), training)
+            calls["xFormers"] = _over_new_tensors(
+                lambda q, k, v, mask=theirs: xops.memory_efficient_attention(q, k, v, mask), (2, 512, 4, 64), training
+            )
         with fusedops.backend("hopper"):
             times = host_us(calls)
         yield Row("forward", f"2x512x4x64 bf16{' causal' * is_causal}{', with autograd' * training}", times)
@@ -59,13 +70,15 @@ def warm_calls() -> Iterator[Row]:
 def first_calls() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "warm"):
-            seconds = subprocess.check_output([sys.executable, "-c", _FIRST_CALL], env=os.environ | {"FUSEDOPS_CACHE_DIR": cache})
+            seconds = subprocess.check_output(
+                [sys.executable, "-c", _FIRST_CALL], env=os.environ | {"FUSEDOPS_CACHE_DIR": cache}
+            )
             yield Row("forward", f"first call, {state} kernel cache", {"hopper": float(seconds) * 1e6})
 
 
 def on_cpu() -> Iterator[Row]:
     def pytorch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal).transpose(1, 2)
+        return peers.pytorch_attention(q, k, v, is_causal=causal)
 
     def ours(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
         return fusedops.memory_efficient_attention(q, k, v, fusedops.LowerTriangularMask() if causal else None)
@@ -82,4 +95,8 @@ def on_cpu() -> Iterator[Row]:
                 times["backward"].setdefault(name, []).append(time.perf_counter() - between)
                 times["forward"].setdefault(name, []).append(between - started)
         for direction, taken in times.items():
-            yield Row(direction, f"{'x'.join(map(str, shape))} fp32{' causal' * causal}", {name: statistics.median(x) * 1e6 for name, x in taken.items()})
+            yield Row(
+                direction,
+                f"{'x'.join(map(str, shape))} fp32{' causal' * causal}",
+                {name: statistics.median(x) * 1e6 for name, x in taken.items()},
+            )

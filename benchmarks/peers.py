@@ -6,6 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,22 +41,30 @@ def _fusedops(case: Case, backend: str | None) -> Attention:
     return run
 
 
+def pytorch_attention(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, **arguments).transpose(1, 2)
+
+
 def _pytorch(case: Case, backend: SDPBackend) -> Attention:
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=case.causal, enable_gqa=bool(case.kv_heads)).transpose(1, 2)
+            return pytorch_attention(q, k, v, is_causal=case.causal, enable_gqa=bool(case.kv_heads))
 
     return run
 
 
 def _flash2_ragged(case: Case) -> Attention:
     """PyTorch's public function has neither packing nor windows, but its operator does."""
-    flash = functools.partial(torch.ops.aten._flash_attention_forward, window_size_left=case.window - 1, window_size_right=case.causal - 1)
+    flash = functools.partial(
+        torch.ops.aten._flash_attention_forward, window_size_left=case.window - 1, window_size_right=case.causal - 1
+    )
     if not case.lengths:
         return lambda q, k, v: flash(q, k, v, None, None, case.length, case.length, 0.0, False, False)[0]
     starts, longest = case.mask(fusedops.fmha.attn_bias).q_seqinfo.seqstart, max(case.lengths)
-    return lambda q, k, v: flash(q.squeeze(0), k.squeeze(0), v.squeeze(0), starts, starts, longest, longest, 0.0, False, False)[0][None]
+    return lambda q, k, v: flash(
+        q.squeeze(0), k.squeeze(0), v.squeeze(0), starts, starts, longest, longest, 0.0, False, False
+    )[0][None]
 
 
 def _flash3(case: Case, xops: ModuleType) -> Attention:
@@ -68,14 +77,14 @@ def _flash3(case: Case, xops: ModuleType) -> Attention:
 
 class _GroupedFlash3(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, operator, causal, q, k, v):  # type: ignore[no-untyped-def]
+    def forward(ctx: Any, operator: ModuleType, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ctx.operator, ctx.rest = operator, (q.shape[1], k.shape[1], q.shape[-1] ** -0.5, causal, -1, -1)
         out, lse = operator.mha_fwd(q, k, v, None, None, None, None, *ctx.rest[:2], 0.0, *ctx.rest[2:4])
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
-    def backward(ctx, grad):  # type: ignore[no-untyped-def]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.operator.mha_bwd(False, grad, *ctx.saved_tensors, None, None, *ctx.rest)
 
 
@@ -86,4 +95,7 @@ def contenders(case: Case) -> dict[str, Attention]:
         found["FA3"] = _flash3(case, xops)
     if case.lengths or case.window:
         return found | {"FA2": _flash2_ragged(case)}
-    return found | {"cuDNN": _pytorch(case, SDPBackend.CUDNN_ATTENTION), "FA2": _pytorch(case, SDPBackend.FLASH_ATTENTION)}
+    return found | {
+        "cuDNN": _pytorch(case, SDPBackend.CUDNN_ATTENTION),
+        "FA2": _pytorch(case, SDPBackend.FLASH_ATTENTION),
+    }

@@ -33,20 +33,33 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         times = "  ".join(f"{name} {us:.1f}" for name, us in self.us.items())
-        return f"{self.direction:<8} {self.case:<44} {times}" + (f"  x{self.best_peer / self.ours:.2f}" if self.best_peer else "")
+        return f"{self.direction:<8} {self.case:<44} {times}" + (
+            f"  x{self.best_peer / self.ours:.2f}" if self.best_peer else ""
+        )
 
 
 def _commit() -> str:
-    described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=FOLDER.parent, capture_output=True, text=True)
+    described = subprocess.run(
+        ["git", "describe", "--always", "--dirty"], cwd=FOLDER.parent, capture_output=True, text=True
+    )
     return described.stdout.strip() or "unknown"
 
 
 def environment(on_gpu: bool, commit: str | None) -> dict[str, Any]:
-    facts = {"date": str(datetime.date.today()), "commit": commit or _commit(), "python": platform.python_version(), "torch": torch.__version__}
+    facts = {
+        "date": str(datetime.date.today()),
+        "commit": commit or _commit(),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+    }
     if not on_gpu:
         return facts | {"device": f"{platform.machine()} CPU, {torch.get_num_threads()} threads"}
     xformers = __import__("xformers").__version__ if peers.xformers() else None
-    return facts | {"device": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version(), "xformers": xformers}
+    return facts | {
+        "device": torch.cuda.get_device_name(),
+        "cudnn": torch.backends.cudnn.version(),
+        "xformers": xformers,
+    }
 
 
 def save(folder: Path, suite: str, facts: dict[str, Any], rows: list[Row]) -> None:

@@ -21,8 +21,13 @@ class _Block(nn.Module):
     def __init__(self, heads: int, dim: int) -> None:
         super().__init__()
         width, self.heads = heads * dim, heads
-        self.qkv, self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.qkv, self.project = (
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
+            nn.Linear(width, width),
+        )
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: Tensor, attention: peers.Attention) -> Tensor:
         x = x + self.project(attention(*self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)).flatten(2))
@@ -33,7 +38,11 @@ class _Transformer(nn.Module):
     def __init__(self, embed: nn.Module, case: Case, layers: int, classes: int) -> None:
         super().__init__()
         width = case.heads * case.dim
-        self.embed, self.position, self.pooled = embed, nn.Parameter(torch.randn(case.length, width) * 0.02), not case.causal
+        self.embed, self.position, self.pooled = (
+            embed,
+            nn.Parameter(torch.randn(case.length, width) * 0.02),
+            not case.causal,
+        )
         self.blocks = nn.ModuleList(_Block(case.heads, case.dim) for _ in range(layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 
@@ -52,7 +61,7 @@ def _attentions(case: Case) -> dict[str, peers.Attention]:
         mask = (document[:, None] == document).tril_()
 
     def pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask).transpose(1, 2)
+        return peers.pytorch_attention(q, k, v, attn_mask=mask)
 
     chosen = {"auto": found["auto"], "PyTorch": pytorch} | ({"xFormers": found["FA3"]} if "FA3" in found else {})
     return chosen | ({"PyTorch varlen": found["FA2"]} if case.lengths else {})
@@ -68,7 +77,9 @@ def _measure(title: str, case: Case, model: nn.Module, inputs: Tensor, targets: 
         optimizer.zero_grad()
         return loss.item()
 
-    steps: dict[str, Callable[[], float]] = {name: functools.partial(step, attention) for name, attention in _attentions(case).items()}
+    steps: dict[str, Callable[[], float]] = {
+        name: functools.partial(step, attention) for name, attention in _attentions(case).items()
+    }
     losses = {name: run() for name, run in steps.items()}
     if not all(abs(loss - losses["PyTorch"]) < 0.02 for loss in losses.values()):
         raise AssertionError(f"the losses of {title} disagree: {losses}")
@@ -78,7 +89,11 @@ def _measure(title: str, case: Case, model: nn.Module, inputs: Tensor, targets: 
         run()
         seconds[name].append(time.perf_counter() - started)
     size = sum(parameter.numel() for parameter in model.parameters())
-    return Row("step", f"{title}, {size / 1e6:.0f}M parameters", {name: statistics.median(x) * 1e6 for name, x in seconds.items()})
+    return Row(
+        "step",
+        f"{title}, {size / 1e6:.0f}M parameters",
+        {name: statistics.median(x) * 1e6 for name, x in seconds.items()},
+    )
 
 
 def steps() -> Iterator[Row]:

@@ -51,7 +51,9 @@ def _precompile(job: tuple[Case, Any]) -> None:
 def _describe(candidate: Any) -> str:
     if isinstance(candidate, str):
         return "table"
-    return " + ".join(",".join(str(int(x)) for x in each[2:]) for each in ([candidate] if _is_forward(candidate) else candidate))
+    return " + ".join(
+        ",".join(str(int(x)) for x in each[2:]) for each in ([candidate] if _is_forward(candidate) else candidate)
+    )
 
 
 class _Bench:
@@ -76,12 +78,17 @@ class _Bench:
 
     def measure(self, candidate: Any) -> tuple[float, float]:
         chosen = None if isinstance(candidate, str) else candidate
-        call: Callable[[], Sequence[Any]]
+        call: Any
         if self.is_forward:
-            call = functools.partial(forward.plan(self.problem, chosen), self.inputs[0], self.inputs[1], self.inputs[2], self.mask)
+            call = functools.partial(
+                forward.plan(self.problem, chosen), self.inputs[0], self.inputs[1], self.inputs[2], self.mask
+            )
         else:
             call = functools.partial(backward.plan(self.problem, chosen), self.saved)
-        errors = [(got - want).float().norm() / want.float().norm() for got, want in zip(call(), self.expected, strict=False)]
+        results: Sequence[Tensor] = call()
+        errors = [
+            (got - want).float().norm() / want.float().norm() for got, want in zip(results, self.expected, strict=False)
+        ]
         return device_us({"": call}, rounds=2, count=3)[""], torch.stack(errors).max().item()
 
 
@@ -94,10 +101,15 @@ def _work(jobs: list[tuple[Case, Any]], report: Connection) -> None:
             for call in bench.peers.values():
                 call()
             times = device_us(bench.peers, rounds=2, count=3)
-            print(f"{case} {'forward' if current[1] else 'backward'}:", *(f"{name} {us:.0f}" for name, us in times.items()), flush=True)
+            print(
+                f"{case} {'forward' if current[1] else 'backward'}:",
+                *(f"{name} {us:.0f}" for name, us in times.items()),
+                flush=True,
+            )
         try:
             us, error = bench.measure(candidate)
-            print(f"  {_describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{'' if error < 0.01 else f' WRONG {error:.1e}'}", flush=True)
+            verdict = "" if error < 0.01 else f" WRONG {error:.1e}"
+            print(f"  {_describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{verdict}", flush=True)
         except ValueError as refusal:
             print(f"  {refusal}", flush=True)
         report.send(None)

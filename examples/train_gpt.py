@@ -45,7 +45,10 @@ def documents() -> list[bytes]:
     found = []
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)) and len(text := ast.get_docstring(node) or "") > 40:
+            if (
+                isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
+                and len(text := ast.get_docstring(node) or "") > 40
+            ):
                 found.append(text.encode())
     if not found:
         sys.exit("this Python has no standard library sources to read")
@@ -71,7 +74,12 @@ def with_fusedops(lengths: list[int], device: torch.device) -> Attention:
 def with_pytorch(lengths: list[int], device: torch.device) -> Attention:
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(device)
     mask = (document[:, None] == document).tril_()
-    return lambda q, k, v: F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask).transpose(1, 2)
+
+    def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+
+    return attention
 
 
 class Block(nn.Module):
@@ -80,7 +88,9 @@ class Block(nn.Module):
         width, self.heads = size.heads * size.head_dim, size.heads
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.project = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: Tensor, attention: Attention) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
@@ -112,7 +122,10 @@ class Trainer:
 
     def step(self, batch: list[bytes], device: torch.device) -> None:
         lengths = [len(text) - 1 for text in batch]
-        tokens, targets = (torch.tensor([byte for text in batch for byte in text[part]], device=device) for part in (slice(-1), slice(1, None)))
+        tokens, targets = (
+            torch.tensor([byte for text in batch for byte in text[part]], device=device)
+            for part in (slice(-1), slice(1, None))
+        )
         positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
         started = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
@@ -138,9 +151,17 @@ def main() -> None:
 
     torch.manual_seed(0)
     model, texts = GPT(size).to(device), documents()
+    millions = sum(p.numel() for p in model.parameters()) / 1e6
     trainers = {"fusedops": Trainer(model, with_fusedops), "PyTorch": Trainer(copy.deepcopy(model), with_pytorch)}
-    print(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters, {len(texts)} documents, {size.tokens} tokens a step")
-    sample = torch.empty(1, size.tokens, size.heads, size.head_dim, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
+    print(f"{millions:.1f}M parameters, {len(texts)} documents, {size.tokens} tokens a step")
+    sample = torch.empty(
+        1,
+        size.tokens,
+        size.heads,
+        size.head_dim,
+        device=device,
+        dtype=torch.bfloat16 if device.type == "cuda" else None,
+    )
     lengths = [len(text) - 1 for text in next(batches(texts, size))]
     chosen = fusedops.explain(sample, sample, sample, BlockDiagonalCausalMask.from_seqlens(lengths, device=device))
     print(f"backends on {device}: {chosen.forward} forward, {chosen.backward} backward")
@@ -149,12 +170,18 @@ def main() -> None:
         for trainer in trainers.values():
             trainer.step(batch, device)
         losses = "  ".join(f"{name} {trainer.losses[-1]:.3f}" for name, trainer in trainers.items())
-        print(f"\r[{'#' * (30 * step // size.steps):<30}] {step}/{size.steps}  loss: {losses}", end="", file=sys.stderr, flush=True)
+        print(
+            f"\r[{'#' * (30 * step // size.steps):<30}] {step}/{size.steps}  loss: {losses}",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
 
     print(file=sys.stderr)
     print(f"{'attention':<10}{'first loss':>12}{'last 10':>10}{'step':>12}")
     for name, trainer in trainers.items():
-        print(f"{name:<10}{trainer.losses[0]:>12.3f}{statistics.mean(trainer.losses[-10:]):>10.3f}{statistics.median(trainer.seconds) * 1e3:>9.1f} ms")
+        late, step_ms = statistics.mean(trainer.losses[-10:]), statistics.median(trainer.seconds) * 1e3
+        print(f"{name:<10}{trainer.losses[0]:>12.3f}{late:>10.3f}{step_ms:>9.1f} ms")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,23 @@ __version__ = "0.1.0"
 AttentionMask = AttentionBias
 
 __all__ = [
-    "AttentionBias", "AttentionMask", "AttentionOp", "AttentionOpBase", "LowerTriangularMask", "MemoryEfficientAttentionCkOp",
-    "MemoryEfficientAttentionCutlassFwdFlashBwOp", "MemoryEfficientAttentionCutlassOp", "MemoryEfficientAttentionFlashAttentionOp",
-    "MemoryEfficientAttentionSplitKCkOp", "backend", "explain", "fmha", "memory_efficient_attention",
-    "memory_efficient_attention_backward", "memory_efficient_attention_forward",
-    "memory_efficient_attention_forward_requires_grad", "memory_efficient_attention_partial", "merge_attentions",
+    "AttentionBias",
+    "AttentionMask",
+    "AttentionOp",
+    "AttentionOpBase",
+    "LowerTriangularMask",
+    "MemoryEfficientAttentionCkOp",
+    "MemoryEfficientAttentionCutlassFwdFlashBwOp",
+    "MemoryEfficientAttentionCutlassOp",
+    "MemoryEfficientAttentionFlashAttentionOp",
+    "MemoryEfficientAttentionSplitKCkOp",
+    "backend",
+    "explain",
+    "fmha",
+    "memory_efficient_attention",
+    "memory_efficient_attention_backward",
+    "memory_efficient_attention_forward",
+    "memory_efficient_attention_forward_requires_grad",
+    "memory_efficient_attention_partial",
+    "merge_attentions",
 ]

@@ -31,9 +31,13 @@ def _head_sizes(text: str) -> tuple[int, int]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m fusedops.precompile", description=__doc__)
     usual = [(64, 64), (128, 128), (256, 256)]
-    parser.add_argument("--head-sizes", nargs="+", type=_head_sizes, default=usual, metavar="K[/Kv]", help="default: 64 128 256")
+    parser.add_argument(
+        "--head-sizes", nargs="+", type=_head_sizes, default=usual, metavar="K[/Kv]", help="default: 64 128 256"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=list(_DTYPES), help="default: both")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="compilations at once; default: one for each core")
+    parser.add_argument(
+        "--jobs", type=int, default=os.cpu_count() or 1, help="compilations at once; default: one for each core"
+    )
     return parser
 
 
@@ -42,16 +46,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.jobs < 1:
         parser.error(f"--jobs must be at least 1, got {arguments.jobs}")
-    wanted = list(dict.fromkeys(v for name in arguments.dtypes for sizes in arguments.head_sizes for v in variants(_DTYPES[name], *sizes)))
+    wanted = list(
+        dict.fromkeys(
+            v for name in arguments.dtypes for sizes in arguments.head_sizes for v in variants(_DTYPES[name], *sizes)
+        )
+    )
     try:
         with ThreadPoolExecutor(arguments.jobs) as pool:
             for done, _ in enumerate(pool.map(compiler.cached_cubin, wanted), 1):
                 bar = "#" * (_BAR_WIDTH * done // len(wanted))
-                print(f"\r[{bar:<{_BAR_WIDTH}}] {done}/{len(wanted)}", end="\n" * (done == len(wanted)), file=sys.stderr, flush=True)
+                print(
+                    f"\r[{bar:<{_BAR_WIDTH}}] {done}/{len(wanted)}",
+                    end="\n" * (done == len(wanted)),
+                    file=sys.stderr,
+                    flush=True,
+                )
     except KernelUnavailable as error:
         sys.exit(f"fusedops.precompile: {error}")
     if not all(cubin_cache.read(compiler.cache_key(variant)) for variant in wanted):
-        sys.exit(f"fusedops.precompile: could not keep the kernels in {cubin_cache.folder()}; set FUSEDOPS_CACHE_DIR to a writable folder")
+        sys.exit(f"fusedops.precompile: cannot write to {cubin_cache.folder()}; set FUSEDOPS_CACHE_DIR")
     print(f"{len(wanted)} kernels are ready in {cubin_cache.folder()}")
 
 

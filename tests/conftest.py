@@ -17,7 +17,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("hopper") and not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+    if item.get_closest_marker("hopper") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    ):
         pytest.skip("needs a Hopper GPU")
 
 

@@ -34,12 +34,27 @@ def test_install(form, tmp_path):
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if form == "git":
-        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"]):
+        for command in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"],
+        ):
             run("git", *command, cwd=source)
         wanted = f"git+{source.as_uri()}"
     else:
         run(sys.executable, "-m", "build", "--no-isolation", f"--{form}", "--outdir", tmp_path / "dist", source)
         (wanted,) = (tmp_path / "dist").iterdir()
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path / "site", wanted)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        tmp_path / "site",
+        wanted,
+    )
     shipped = run(sys.executable, "-c", SCRIPT, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert {path.relative_to(ROOT / "csrc").as_posix() for path in (ROOT / "csrc").rglob("*.*")} < set(shipped.split())

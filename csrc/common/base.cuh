@@ -20,16 +20,16 @@ __host__ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }
 
 // Tells ptxas that a value is the same in every lane, so that it may live in a uniform register.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
-// Hides a value's origin, so that what derives from it is computed here and not kept in registers
+// threadIdx.x, read anew, so that what derives from it is computed here and not kept in registers
 // across the enclosing loop.
-DEVICE int opaque(int x) {
-  asm volatile("" : "+r"(x));
-  return x;
+DEVICE u32 thread_here() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
 }
 
 DEVICE float fast_exp2(float x) {

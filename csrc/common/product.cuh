@@ -11,7 +11,7 @@ template <class TileType, int Columns, bool InRegisters> struct Rows {
 
   DEVICE explicit Rows(u32 address) : tile(address) {
     if constexpr (InRegisters) {
-      const u32 thread = opaque(threadIdx.x);
+      const u32 thread = thread_here();
       UNROLL for (int i = 0; i < STEPS; ++i) read(held + 4 * i, thread, i);
     }
   }

@@ -88,9 +88,10 @@ DEVICE void barrier_arrive_after_copies(u32 bar) {
 }
 
 // A counter in global memory that admits blocks one after the other.
-DEVICE void await_ticket(const int* counter, int ticket) {
-  asm volatile("{.reg .pred p; .reg .b32 now; AGAIN: ld.acquire.gpu.global.b32 now, [%0]; setp.ne.b32 p, now, %1; @p bra AGAIN;}"
-               ::"l"(counter), "r"(ticket) : "memory");
+DEVICE int read_ticket(const int* counter) {
+  int now;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  return now;
 }
 DEVICE void call_ticket(int* counter, int ticket) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(ticket) : "memory");

@@ -17,7 +17,7 @@ template <class TileType, int N> DEVICE void stage_rows(u32 tile, int warp, int 
 template <class TileType, int N>
 DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const u32 (&packed)[N]) {
   constexpr int ACROSS = TileType::ROW_CHUNKS, DOWN = 32 / ACROSS, CHUNKS = N / 2;
-  const u32 thread = opaque(threadIdx.x), lane = thread % 32, warp = thread / 32 % 4;
+  const u32 thread = thread_here(), lane = thread % 32, warp = thread / 32 % 4;
   stage_rows<TileType>(tile, warp, lane, packed);
   __syncwarp();
   UNROLL for (int r = 0; r < 16; r += DOWN) {
@@ -42,7 +42,7 @@ template <bool Add> DEVICE void put(uint2* to, uint2 pairs) {
 
 // Needs no shared memory: neighbouring lanes trade registers, so that each store covers whole sectors.
 template <bool Add = false, int N> DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N]) {
-  const int lane = (u32)opaque(threadIdx.x) % 32;
+  const int lane = thread_here() % 32;
   const bool odd = lane % 2;
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;

@@ -5,17 +5,17 @@
 // Both select and never add, since a hidden score may be NaN. Bounds count columns of the tile, for
 // the thread's two rows.
 template <int N> DEVICE void hide_from(float (&s)[N], int upper, int lower, float hidden) {
-  const int own = 2 * (threadIdx.x % 4), bound[2] = {upper - own, lower - own};
+  const int own = 2 * (thread_here() % 4), bound[2] = {upper - own, lower - own};
   UNROLL for (int i = 0; i < N; ++i) s[i] = column_of(i) < bound[half_of(i)] ? s[i] : hidden;
 }
 
 template <int N> DEVICE void hide_before(float (&s)[N], int upper, int lower, float hidden) {
-  const int own = 2 * (threadIdx.x % 4), bound[2] = {upper - own, lower - own};
+  const int own = 2 * (thread_here() % 4), bound[2] = {upper - own, lower - own};
   UNROLL for (int i = 0; i < N; ++i) s[i] = column_of(i) >= bound[half_of(i)] ? s[i] : hidden;
 }
 
 // The thread's upper row among its warpgroup's 64; the other is 8 further.
 DEVICE int upper_row() {
-  const u32 thread = opaque(threadIdx.x);
+  const u32 thread = thread_here();
   return thread / 32 % 4 * 16 + thread % 32 / 4;
 }

@@ -10,14 +10,22 @@ from typing import Any, NamedTuple
 from . import cubin_cache, wgmma
 from .selection import KernelUnavailable
 
-_OPTIONS = ("--gpu-architecture=sm_90a", "-std=c++20", "--use_fast_math", "--device-as-default-execution-space", "--ptxas-options=-v")
+_OPTIONS = (
+    "--gpu-architecture=sm_90a",
+    "-std=c++20",
+    "--use_fast_math",
+    "--device-as-default-execution-space",
+    "--ptxas-options=-v",
+)
+
+Constants = tuple[tuple[str, int | str], ...]
 
 
 class Variant(NamedTuple):
     source: str
     """The path below `csrc/`."""
     entry: str
-    constants: tuple[tuple[str, int | str], ...]
+    constants: Constants
     """Defined ahead of the source: an int or bool as a `constexpr`, a string as a macro."""
 
     def __str__(self) -> str:
@@ -70,7 +78,9 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
     nvrtc_version()
     nvrtc, sources = _load_nvrtc()[0], _sources()
     names = [name.encode() for name in sources]
-    _, program = nvrtc.nvrtcCreateProgram(variant.text().encode(), b"variant.cu", len(names), list(sources.values()), names)
+    _, program = nvrtc.nvrtcCreateProgram(
+        variant.text().encode(), b"variant.cu", len(names), list(sources.values()), names
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])

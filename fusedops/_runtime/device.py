@@ -11,7 +11,7 @@ import torch
 class Device(NamedTuple):
     kind: str
     """PyTorch's device type, except that an AMD GPU is "rocm"."""
-    index: int = 0
+    ordinal: int = 0
     name: str = ""
     arch: int = 0
     """NVIDIA's compute capability, such as 90."""

@@ -85,7 +85,9 @@ class Launch:
         C.memmove(address, C.byref(params), C.sizeof(params))
         self._words = memoryview(self._storage).cast("B")[start : start + C.sizeof(params)].cast("Q")
         self._slots = [_offset(type(params), name) // 8 for name in pointers]
-        self._maps = [(C.c_void_p(address + _offset(type(params), name)), layout) for name, layout in (maps or {}).items()]
+        self._maps = [
+            (C.c_void_p(address + _offset(type(params), name)), layout) for name, layout in (maps or {}).items()
+        ]
         self._mapped = [0] * len(self._maps)
         self._arguments = (C.c_void_p * 1)(address)
         self._attribute = driver.LaunchAttribute(driver.LaunchAttribute.PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))

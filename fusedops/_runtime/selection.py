@@ -30,7 +30,11 @@ class Selection:
 
     @classmethod
     def among(
-        cls, subject: str, preference: Iterable[str], override: settings.Override, objections: Callable[[str], list[str]]
+        cls,
+        subject: str,
+        preference: Iterable[str],
+        override: settings.Override,
+        objections: Callable[[str], list[str]],
     ) -> Selection:
         found = {
             name: ["disabled by FUSEDOPS_DISABLE"] if name in override.disabled else objections(name)
@@ -69,7 +73,9 @@ class Selection:
                 self.objections[name] = [str(error)]
                 if self.chosen is not None and name not in _warned:
                     _warned.add(name)
-                    warnings.warn(f"fusedops: {self.chosen} serves instead of {name}: {error}", RuntimeWarning, stacklevel=2)
+                    warnings.warn(
+                        f"fusedops: {self.chosen} serves instead of {name}: {error}", RuntimeWarning, stacklevel=2
+                    )
                 continue
             if settings.logging_enabled():
                 print(f"fusedops: {name} runs {self.subject}", file=sys.stderr)

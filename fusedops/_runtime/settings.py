@@ -95,7 +95,9 @@ def resolve(family: str, scoped: str) -> Override:
     own, general, disable = _variables(family)
     disabled = parse_names(os.environ.get(disable, ""), disable)
     for variable, allowed in ((own, known), (general, KNOWN)):
-        if forced := tuple(name for name in parse_names(os.environ.get(variable, ""), variable, allowed) if name in known):
+        if forced := tuple(
+            name for name in parse_names(os.environ.get(variable, ""), variable, allowed) if name in known
+        ):
             return Override(forced, variable, disabled)
     return Override(disabled=disabled)
 

@@ -25,7 +25,13 @@ MemoryEfficientAttentionCkOp = (ck.FwOp, ck.BwOp)
 MemoryEfficientAttentionSplitKCkOp = (ck_splitk.FwOp, ck.BwOp)
 MemoryEfficientAttentionCutlassBlackwellOp = (cutlass_blackwell.FwOp, cutlass_blackwell.BwOp)
 
-ALL_FW_OPS = [cutlass.FwOp if torch.version.cuda else ck.FwOp, cutlass_blackwell.FwOp, flash.FwOp, flash3.FwOp, triton_splitk.FwOp]
+ALL_FW_OPS = [
+    cutlass.FwOp if torch.version.cuda else ck.FwOp,
+    cutlass_blackwell.FwOp,
+    flash.FwOp,
+    flash3.FwOp,
+    triton_splitk.FwOp,
+]
 ALL_BW_OPS = [cutlass.BwOp if torch.version.cuda else ck.BwOp, cutlass_blackwell.BwOp, flash.BwOp, flash3.BwOp]
 
 
@@ -33,18 +39,50 @@ def _memory_efficient_attention_forward(inp: Inputs, op: type[AttentionFwOpBase]
     return (op or dispatch._dispatch_fw(inp, False)).apply(inp, False)[0]
 
 
-def _memory_efficient_attention_forward_requires_grad(inp: Inputs, op: type[AttentionFwOpBase] | None) -> tuple[Tensor, Context]:
+def _memory_efficient_attention_forward_requires_grad(
+    inp: Inputs, op: type[AttentionFwOpBase] | None
+) -> tuple[Tensor, Context]:
     out, context = (op or dispatch._dispatch_fw(inp, True)).apply(inp, True)
     assert context is not None
     return out, context
 
 
 __all__ = [
-    "ALL_BW_OPS", "ALL_FW_OPS", "VARLEN_BIASES", "AttentionBias", "AttentionBwOpBase", "AttentionFwOpBase", "AttentionOp",
-    "AttentionOpBase", "BlockDiagonalMask", "Context", "Gradients", "Inputs", "LowerTriangularMask",
-    "MemoryEfficientAttentionCkOp", "MemoryEfficientAttentionCutlassBlackwellOp", "MemoryEfficientAttentionCutlassFwdFlashBwOp",
-    "MemoryEfficientAttentionCutlassOp", "MemoryEfficientAttentionFlashAttentionOp", "MemoryEfficientAttentionSplitKCkOp",
-    "_get_use_fa3", "_set_use_fa3", "attn_bias", "ck", "ck_splitk", "common", "cutlass", "cutlass_blackwell", "dispatch", "flash",
-    "flash3", "memory_efficient_attention", "memory_efficient_attention_backward", "memory_efficient_attention_forward",
-    "memory_efficient_attention_forward_requires_grad", "memory_efficient_attention_partial", "merge_attentions", "triton_splitk",
+    "ALL_BW_OPS",
+    "ALL_FW_OPS",
+    "VARLEN_BIASES",
+    "AttentionBias",
+    "AttentionBwOpBase",
+    "AttentionFwOpBase",
+    "AttentionOp",
+    "AttentionOpBase",
+    "BlockDiagonalMask",
+    "Context",
+    "Gradients",
+    "Inputs",
+    "LowerTriangularMask",
+    "MemoryEfficientAttentionCkOp",
+    "MemoryEfficientAttentionCutlassBlackwellOp",
+    "MemoryEfficientAttentionCutlassFwdFlashBwOp",
+    "MemoryEfficientAttentionCutlassOp",
+    "MemoryEfficientAttentionFlashAttentionOp",
+    "MemoryEfficientAttentionSplitKCkOp",
+    "_get_use_fa3",
+    "_set_use_fa3",
+    "attn_bias",
+    "ck",
+    "ck_splitk",
+    "common",
+    "cutlass",
+    "cutlass_blackwell",
+    "dispatch",
+    "flash",
+    "flash3",
+    "memory_efficient_attention",
+    "memory_efficient_attention_backward",
+    "memory_efficient_attention_forward",
+    "memory_efficient_attention_forward_requires_grad",
+    "memory_efficient_attention_partial",
+    "merge_attentions",
+    "triton_splitk",
 ]

@@ -18,7 +18,7 @@ Inputs = tuple[Tensor, Tensor, Tensor, Mask]
 
 
 class Adapter:
-    """Does nothing. A subclass sets `inner` to the problem that the kernel sees, or leaves it None if it is not needed."""
+    """Does nothing. A subclass that is needed sets `inner` to the problem that the kernel sees."""
 
     inner: Problem | None = None
 
@@ -32,7 +32,8 @@ class Adapter:
         return out, lse
 
     def saved(self, saved: Saved) -> Saved:
-        return Saved(*self.inputs(*saved[:4]), *saved[4:])
+        q, k, v, mask = self.inputs(*saved[:4])
+        return saved._replace(q=q, k=k, v=v, mask=mask)
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
         return grads
@@ -92,7 +93,10 @@ class Align(Adapter):
         pairs = list(zip(problem.operands, problem.shapes, strict=True))
         self.copied = [not self.fits(operand, shape) for operand, shape in pairs]
         if any(self.copied):
-            operands = (Operand.contiguous(shape) if copy else old for (old, shape), copy in zip(pairs, self.copied, strict=True))
+            operands = (
+                Operand.contiguous(shape) if copy else old
+                for (old, shape), copy in zip(pairs, self.copied, strict=True)
+            )
             self.inner = problem._replace(operands=tuple(operands))
 
     def fits(self, operand: Operand, shape: tuple[int, ...]) -> bool:
@@ -127,7 +131,11 @@ class PadHeads(Adapter):
         return out[..., : self.problem.value_dim].contiguous(), lse
 
     def saved(self, saved: Saved) -> Saved:
-        return super().saved(saved)._replace(out=_pad_head(saved.out, self.value_dim), d_out=_pad_head(saved.d_out, self.value_dim))
+        return (
+            super()
+            .saved(saved)
+            ._replace(out=_pad_head(saved.out, self.value_dim), d_out=_pad_head(saved.d_out, self.value_dim))
+        )
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
         head_dim, value_dim = self.problem.head_dim, self.problem.value_dim
@@ -141,7 +149,9 @@ class RepeatKVHeads(Adapter):
         super().__init__(problem)
         if problem.kv_heads != problem.heads and self.applies():
             repeated = problem._replace(kv_heads=problem.heads, gradient_per_head=False)
-            self.inner = repeated._replace(operands=(problem.operands[0], *repeated.with_contiguous_operands().operands[1:]))
+            self.inner = repeated._replace(
+                operands=(problem.operands[0], *repeated.with_contiguous_operands().operands[1:])
+            )
 
     def applies(self) -> bool:
         return True

@@ -38,7 +38,9 @@ def backends_of(op: Any) -> tuple[str, str]:
 
 def _refuse_dropout(p: float, function: str) -> None:
     if p != 0:
-        raise NotImplementedError(f"p must be 0 in {function}, which keeps no dropout pattern; use memory_efficient_attention")
+        raise NotImplementedError(
+            f"p must be 0 in {function}, which keeps no dropout pattern; use memory_efficient_attention"
+        )
 
 
 def memory_efficient_attention(
@@ -133,14 +135,27 @@ def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
     lse = lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
     if lse.shape[:-1] == (q.shape[0], *heads) and lse.shape[-1] >= q_len:
         return lse if lse.shape[-1] == q_len else lse[..., :q_len]
-    if seqs is not None and lse.shape[:-1] == (seqs.q_start.numel() - 1, *heads) and lse.shape[-1] >= seqs.packing.max_q_len:
+    if (
+        seqs is not None
+        and lse.shape[:-1] == (seqs.q_start.numel() - 1, *heads)
+        and lse.shape[-1] >= seqs.packing.max_q_len
+    ):
         rows = row_keys(seqs, mask.band, torch.arange(q_len, device=q.device))
         return lse[rows.sequence, ..., rows.position].movedim(0, -1)[None]
     raise ValueError(f"lse must have shape {[q.shape[0], *heads, q_len]}, got {list(lse.shape)}")
 
 
 def gradients(
-    grad: Tensor, output: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, scale: Any, op: Any, of_bias: bool
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_bias: Any,
+    scale: Any,
+    op: Any,
+    of_bias: bool,
 ) -> Grads:
     backend = _backend_of(op, AttentionBwOpBase)
     with torch.no_grad():

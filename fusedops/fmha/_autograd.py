@@ -15,7 +15,9 @@ from ._problem import Saved
 class Attention(torch.autograd.Function):
     # `forward` takes `ctx` itself: the `setup_context` form inspects its signature on every call.
     @staticmethod
-    def forward(ctx: Any, plan: Plan, mask: Mask, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        ctx: Any, plan: Plan, mask: Mask, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         out, lse, ctx.dropout_state = plan.forward(q, k, v, mask)
         ctx.plan, ctx.band, ctx.seqs = plan, mask.band, mask.seqs
         # The lengths are saved only so that autograd notices if they change before the backward pass.

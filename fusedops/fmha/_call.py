@@ -43,7 +43,9 @@ def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x
 
 
-def prepare(q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any) -> tuple[Tensor, Tensor, Tensor, Mask, float, float | None]:
+def prepare(
+    q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any
+) -> tuple[Tensor, Tensor, Tensor, Mask, float, float | None]:
     """Lowers the mask, applies autocast and makes the numbers floats."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         _validate.check_types(query=q, key=k, value=v)
@@ -76,11 +78,22 @@ def gradients_wanted(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[int, 
     if not torch.is_grad_enabled():
         return FORWARD, False
     bias_gradient = mask.bias is not None and mask.bias.requires_grad
-    return BOTH_PASSES if bias_gradient or q.requires_grad or k.requires_grad or v.requires_grad else FORWARD, bias_gradient
+    return (
+        BOTH_PASSES if bias_gradient or q.requires_grad or k.requires_grad or v.requires_grad else FORWARD,
+        bias_gradient,
+    )
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any, ops: tuple[str, str], output_dtype: Any, needs_lse: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_bias: Any,
+    p: Any,
+    scale: Any,
+    ops: tuple[str, str],
+    output_dtype: Any,
+    needs_lse: bool,
 ) -> tuple[Tensor, Any]:
     """The output, and the LSE if it is needed."""
     q, k, v, mask, p, scale = prepare(q, k, v, attn_bias, p, scale)

@@ -31,7 +31,13 @@ class Feature(enum.Enum):
     EXTREMES = "a scale of zero or less, or dropout of 1"
 
 
-_KEY_LAYOUTS = {PACKED: Feature.PACKED, PADDED: Feature.PADDED, GAPPY: Feature.GAPPY, PAGED: Feature.PAGED, PAGED_GAPPY: Feature.PAGED}
+_KEY_LAYOUTS = {
+    PACKED: Feature.PACKED,
+    PADDED: Feature.PADDED,
+    GAPPY: Feature.GAPPY,
+    PAGED: Feature.PAGED,
+    PAGED_GAPPY: Feature.PAGED,
+}
 
 
 def needed_features(problem: Problem, backward: bool) -> list[Feature]:

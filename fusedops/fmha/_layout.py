@@ -48,7 +48,11 @@ class Layout(Adapter):
 
     def saved(self, saved: Saved) -> Saved:
         lse, d_lse = saved.lse.flatten(1, -2), None if saved.d_lse is None else saved.d_lse.flatten(1, -2)
-        return super().saved(saved)._replace(out=self._fold(saved.out), lse=lse, d_out=self._fold(saved.d_out), d_lse=d_lse)
+        return (
+            super()
+            .saved(saved)
+            ._replace(out=self._fold(saved.out), lse=lse, d_out=self._fold(saved.d_out), d_lse=d_lse)
+        )
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
         d_bias, bias = grads.bias, saved.mask.bias

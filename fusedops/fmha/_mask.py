@@ -88,7 +88,7 @@ NO_MASK = Mask()
 
 
 class RowKeys(NamedTuple):
-    """For each query row of a packed batch: its sequence, its place in it, and the keys `first` to `end` that it sees."""
+    """For each packed query: its sequence, its place in it, and the keys `first` to `end` that it sees."""
 
     sequence: Tensor
     position: Tensor

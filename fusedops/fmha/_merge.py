@@ -12,14 +12,18 @@ from . import _validate
 
 def _chunks(name: str, given: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     chunks = given.unbind(0) if isinstance(given, Tensor) and given.ndim else given
-    if not isinstance(chunks, (list, tuple)) or not all(isinstance(x, Tensor) and x.is_floating_point() for x in chunks):
+    if not isinstance(chunks, (list, tuple)) or not all(
+        isinstance(x, Tensor) and x.is_floating_point() for x in chunks
+    ):
         raise TypeError(f"{name} must be a sequence of floating-point tensors, or such tensors stacked on dimension 0")
     return chunks
 
 
 def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], write_lse: bool) -> None:
     if len(outs) != len(lses) or not outs:
-        raise ValueError(f"attn_split and lse_split need the same number of chunks, at least one, got {len(outs)} and {len(lses)}")
+        raise ValueError(
+            f"attn_split and lse_split need the same number of chunks, at least one, got {len(outs)} and {len(lses)}"
+        )
     shape = outs[0].shape
     if len(shape) not in (4, 5):
         raise ValueError(f"a chunk of attn_split must be [B, M, H, Kv] or [B, M, G, H, Kv], got {list(shape)}")
@@ -28,7 +32,9 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], write_lse: bool) -> N
             if chunk.shape != wanted:
                 raise ValueError(f"every chunk of {name} must have shape {list(wanted)}, got {list(chunk.shape)}")
             if chunk.device != outs[0].device:
-                raise ValueError(f"a chunk of {name} is on {chunk.device}, but the first of attn_split is on {outs[0].device}")
+                raise ValueError(
+                    f"a chunk of {name} is on {chunk.device}, but the first of attn_split is on {outs[0].device}"
+                )
             if not write_lse and chunk.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"write_lse must be true when {name} requires a gradient")
 

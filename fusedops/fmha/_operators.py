@@ -17,8 +17,8 @@ from ._problem import Grads, Saved, default_output_dtype
 _UNBOUNDED = -1
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? q_start, Tensor? kv_start, Tensor? kv_len, Tensor? page_table, "
-    "SymInt[] geometry, float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, "
-    "int passes, bool bias_gradient"
+    "SymInt[] geometry, float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, "
+    "str scoped, int passes, bool bias_gradient"
 )
 _CALL_TENSORS = 8
 
@@ -41,7 +41,10 @@ def _unflatten(call: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Mask, Optio
     q, k, v, bias, q_start, kv_start, kv_len, page_table, geometry, *rest = call
     p, scale, output_dtype, forward_op, backward_op, scoped, passes, bias_gradient = rest
     left, right, bottom_right, *packed = geometry
-    band, seqs = Band(None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right, bool(bottom_right)), None
+    band, seqs = (
+        Band(None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right, bool(bottom_right)),
+        None,
+    )
     if packed:
         layout, q_rows, kv_rows, max_q_len, max_kv_len, same_lengths, page_size = packed
         packing = Packing(KEY_LAYOUTS[layout], q_rows, kv_rows, max_q_len, max_kv_len, bool(same_lengths), page_size)
@@ -59,7 +62,11 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, mask, options = _unflatten(arguments[1:])
     out, lse, state = plan_for(q, k, v, mask, options).forward(q, k, v, mask)
     assert lse is not None
-    return _packed_strides(out), _packed_strides(lse), state[0] if state else q.new_zeros(2 if options.p else 0, dtype=torch.int64)
+    return (
+        _packed_strides(out),
+        _packed_strides(lse),
+        state[0] if state else q.new_zeros(2 if options.p else 0, dtype=torch.int64),
+    )
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +77,9 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, lse, q.new_empty(2 if p else 0, dtype=torch.int64)
 
 
-def _backward(d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, state: Tensor | None, *call: Any) -> tuple[Tensor, ...]:
+def _backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, state: Tensor | None, *call: Any
+) -> tuple[Tensor, ...]:
     q, k, v, mask, options = _unflatten(call)
     saved = Saved(q, k, v, mask, out, lse, d_out, d_lse, () if state is None else (state,))
     grads = plan_for(q, k, v, mask, options._replace(passes=BACKWARD)).backward(saved)
@@ -130,5 +139,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tu
 
 def backward(saved: Saved, options: Options) -> Grads:
     call = _flatten(saved.q, saved.k, saved.v, saved.mask, options)
-    dq, dk, dv, d_bias = torch.ops.fusedops._attention_backward(saved.d_out, saved.d_lse, saved.out, saved.lse, None, *call)
+    dq, dk, dv, d_bias = torch.ops.fusedops._attention_backward(
+        saved.d_out, saved.d_lse, saved.out, saved.lse, None, *call
+    )
     return Grads(dq, dk, dv, d_bias if options.bias_gradient else None)

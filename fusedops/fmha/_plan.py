@@ -72,14 +72,18 @@ def select(problem: Problem, options: Options, backward: bool) -> Selection:
     both = problem.dropout > 0 and options.passes != FORWARD
     if both:
         if options.forward_op and options.backward_op and options.forward_op != options.backward_op:
-            raise ValueError(f"op: dropout needs one backend for both passes, got {options.forward_op} and {options.backward_op}")
+            raise ValueError(
+                f"op: dropout needs one backend for both passes, got {options.forward_op} and {options.backward_op}"
+            )
         op = options.forward_op or options.backward_op
 
     def objections(name: str) -> list[str]:
         if name not in BACKENDS:
             return ["is not part of fusedops"]
         passes = (False, True) if both else (backward,)
-        return list(dict.fromkeys(reason for direction in passes for reason in BACKENDS[name].objections(problem, direction)))
+        return list(
+            dict.fromkeys(reason for direction in passes for reason in BACKENDS[name].objections(problem, direction))
+        )
 
     override = settings.Override((op,), "op=") if op else settings.resolve("fmha", options.scoped)
     subject = f"the {'backward' if backward else 'forward'} pass of attention with {problem}"
@@ -123,7 +127,9 @@ class Plan:
         if kernel is None:
             assert self._backward_selection is not None
             exact = problem._replace(lse_gradient=kind[0], shared_gradients=kind[1])
-            kernel = self._backwards[kind] = self._backward_selection.build(functools.partial(self._plan_backward, exact))
+            kernel = self._backwards[kind] = self._backward_selection.build(
+                functools.partial(self._plan_backward, exact)
+            )
         dtype = problem.out_dtype
         if saved.out.dtype != dtype or saved.d_out.dtype != dtype:
             saved = saved._replace(out=saved.out.to(dtype), d_out=saved.d_out.to(dtype))

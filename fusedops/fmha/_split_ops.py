@@ -26,7 +26,7 @@ class SplitOp(AttentionFwOpBase):
         split_k_early_exit: bool | None = None,
     ) -> type[SplitOp]:
         """The arguments only tune xFormers' speed, and change nothing here."""
-        return _with_splits(cls, splitk)
+        return _with_splits(cls, splitk)  # type: ignore[arg-type]
 
 
 @functools.cache

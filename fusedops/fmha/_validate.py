@@ -18,7 +18,9 @@ def check_types(**tensors: object) -> None:
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
 
 
-def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, p: float, scale: float | None, output_dtype: object) -> None:
+def check_call(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, p: float, scale: float | None, output_dtype: object
+) -> None:
     check_types(query=q, key=k, value=v)
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -69,7 +71,9 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _check_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:
     full = (q.shape[0], *q.shape[2:-1], q.shape[1], k.shape[1])
-    if bias.ndim > len(full) or any(size not in (1, wanted) for size, wanted in zip(bias.shape[::-1], full[::-1], strict=False)):
+    if bias.ndim > len(full) or any(
+        size not in (1, wanted) for size, wanted in zip(bias.shape[::-1], full[::-1], strict=False)
+    ):
         raise ValueError(f"attn_bias has shape {list(bias.shape)}, which does not broadcast to {list(full)}")
     if bias.device != q.device:
         raise ValueError(f"attn_bias is on {bias.device}, but query is on {q.device}")
@@ -89,9 +93,13 @@ def _check_sequences(seqs: Sequences, q: Tensor, k: Tensor) -> None:
     if packing.layout in (PAGED, PAGED_GAPPY):
         assert seqs.page_table is not None
         if seqs.page_table.ndim != 2 or seqs.page_table.shape[0] < count:
-            raise ValueError(f"attn_bias.block_tables needs a row for each of {count} sequences, got {list(seqs.page_table.shape)}")
+            raise ValueError(
+                f"attn_bias.block_tables needs a row for each of {count} sequences, got {list(seqs.page_table.shape)}"
+            )
         if packing.page_size < 1 or k.shape[1] % packing.page_size:
-            raise ValueError(f"key has length {k.shape[1]}, which is not a whole number of pages of {packing.page_size}")
+            raise ValueError(
+                f"key has length {k.shape[1]}, which is not a whole number of pages of {packing.page_size}"
+            )
     elif packing.kv_rows != k.shape[1]:
         raise ValueError(f"attn_bias describes {packing.kv_rows} keys, but key has length {k.shape[1]}")
 

@@ -2,7 +2,7 @@
 
 from .common import AttentionBwOpBase, AttentionFwOpBase
 
-__all__ = ['BwOp', 'FwOp']
+__all__ = ["BwOp", "FwOp"]
 
 
 class FwOp(AttentionFwOpBase, backend="ck"):

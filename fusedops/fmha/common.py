@@ -63,15 +63,29 @@ class Inputs:
     def get_output_dtype(self) -> torch.dtype:
         if self.output_dtype is not None:
             return self.output_dtype
-        return torch.float32 if self.is_partial and self.query.dtype != torch.float64 else default_output_dtype(self.query.dtype)
+        return (
+            torch.float32
+            if self.is_partial and self.query.dtype != torch.float64
+            else default_output_dtype(self.query.dtype)
+        )
 
     def _prepared(self) -> tuple[Tensor, Tensor, Tensor, Any, float, float | None]:
         return _call.prepare(self.query, self.key, self.value, self.attn_bias, self.p, self.scale)
 
-    def _call(self, passes: int, forward_op: str = "", backward_op: str = "") -> tuple[Tensor, Tensor, Tensor, Any, Options]:
+    def _call(
+        self, passes: int, forward_op: str = "", backward_op: str = ""
+    ) -> tuple[Tensor, Tensor, Tensor, Any, Options]:
         q, k, v, mask, p, scale = self._prepared()
         of_bias = passes != FORWARD and mask.bias is not None and mask.bias.requires_grad
-        return q, k, v, mask, Options(p, scale, self.output_dtype, forward_op, backward_op, scoped_names(), passes, self.is_partial, of_bias)
+        return (
+            q,
+            k,
+            v,
+            mask,
+            Options(
+                p, scale, self.output_dtype, forward_op, backward_op, scoped_names(), passes, self.is_partial, of_bias
+            ),
+        )
 
 
 @dataclass
@@ -97,11 +111,20 @@ class Gradients:
 
 def _mask_types(features: frozenset[Feature]) -> tuple[type, ...]:
     needs = {
-        "WithTensorBias": Feature.BIAS, "Local": Feature.WINDOW, "BottomRight": Feature.BOTTOM_RIGHT, "Paged": Feature.PAGED,
-        "Padded": Feature.PADDED, "Gappy": Feature.GAPPY, "BlockDiagonal": Feature.PACKED,
-    }  # fmt: skip
+        "WithTensorBias": Feature.BIAS,
+        "Local": Feature.WINDOW,
+        "BottomRight": Feature.BOTTOM_RIGHT,
+        "Paged": Feature.PAGED,
+        "Padded": Feature.PADDED,
+        "Gappy": Feature.GAPPY,
+        "BlockDiagonal": Feature.PACKED,
+    }
     names = [name for name in attn_bias.__all__ if name.endswith(("Mask", "TensorBias"))]
-    taken = [getattr(attn_bias, name) for name in names if all(need in features for part, need in needs.items() if part in name)]
+    taken = [
+        getattr(attn_bias, name)
+        for name in names
+        if all(need in features for part, need in needs.items() if part in name)
+    ]
     return (type(None), *([Tensor] if Feature.BIAS in features else []), *taken)
 
 
@@ -143,7 +166,9 @@ class AttentionOpBase:
             if record.archs is None:
                 cls.SUPPORTED_DEVICES = {"cpu", "cuda"}
             else:
-                cls.CUDA_MINIMUM_COMPUTE_CAPABILITY, cls.CUDA_MAXIMUM_COMPUTE_CAPABILITY = (divmod(arch, 10) for arch in record.archs)
+                cls.CUDA_MINIMUM_COMPUTE_CAPABILITY, cls.CUDA_MAXIMUM_COMPUTE_CAPABILITY = (
+                    divmod(arch, 10) for arch in record.archs
+                )
 
     @classmethod
     def _declare(cls, capabilities: Capabilities) -> None:
@@ -221,7 +246,9 @@ class AttentionBwOpBase(AttentionOpBase):
     @classmethod
     def apply(cls, ctx: Context, inp: Inputs, grad: Tensor) -> Gradients:
         if inp.p and (ctx.op_bw is None or ctx.op_bw._BACKEND != cls._BACKEND):
-            raise ValueError(f"ctx: with dropout, the backward must be ctx.op_bw, whose backend drew the pattern, not {cls.NAME}")
+            raise ValueError(
+                f"ctx: with dropout, the backward must be ctx.op_bw, whose backend drew the pattern, not {cls.NAME}"
+            )
         with torch.no_grad():
             q, k, v, mask, options = inp._call(BACKWARD, backward_op=cls._BACKEND)
             saved = Saved(q, k, v, mask, ctx.out, ctx.lse[..., : q.shape[1]], grad, None, ctx.rng_state or ())

@@ -23,7 +23,7 @@ _use_fa3 = True
 
 
 def _set_use_fa3(use_flash_attention3: bool) -> None:
-    """Only recorded: dispatch never picks FlashAttention-3. To avoid our Hopper kernels, set FUSEDOPS_DISABLE=hopper."""
+    """Only recorded: dispatch never picks FlashAttention-3. FUSEDOPS_DISABLE=hopper avoids our own kernels."""
     global _use_fa3
     _use_fa3 = use_flash_attention3
 
@@ -36,7 +36,9 @@ def fa3_available() -> bool:
     """Whether `flash3.FwOp` can run on the current GPU."""
     if not torch.cuda.is_available():
         return False
-    return BACKENDS[flash3.FwOp._BACKEND].unavailable(describe(torch.device("cuda", torch.cuda.current_device()))) is None
+    return (
+        BACKENDS[flash3.FwOp._BACKEND].unavailable(describe(torch.device("cuda", torch.cuda.current_device()))) is None
+    )
 
 
 def _dispatch_fw(inp: Inputs, needs_gradient: bool) -> type[AttentionFwOpBase]:
@@ -44,7 +46,9 @@ def _dispatch_fw(inp: Inputs, needs_gradient: bool) -> type[AttentionFwOpBase]:
     return _FORWARD_OPS[select(describe_call(*call)[0], call[-1], backward=False).require()]
 
 
-def _dispatch_bw(inp: Inputs, varlen_lse_packed: bool | None = None, _forward_backend: str = "") -> type[AttentionBwOpBase]:
+def _dispatch_bw(
+    inp: Inputs, varlen_lse_packed: bool | None = None, _forward_backend: str = ""
+) -> type[AttentionBwOpBase]:
     """Every backend has one LSE layout, so `varlen_lse_packed` changes nothing."""
     call = inp._call(BACKWARD, _forward_backend)
     return _BACKWARD_OPS[select(describe_call(*call)[0], call[-1], backward=True).require()]

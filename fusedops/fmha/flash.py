@@ -4,7 +4,7 @@ import torch
 
 from .common import AttentionBwOpBase, AttentionFwOpBase
 
-__all__ = ['BwOp', 'FLASH_VERSION', 'FwOp']
+__all__ = ["FLASH_VERSION", "BwOp", "FwOp"]
 
 FLASH_VERSION = getattr(torch.nn.attention, "_get_flash_version", lambda: "2")()
 

@@ -2,7 +2,7 @@
 
 from .common import AttentionBwOpBase, AttentionFwOpBase
 
-__all__ = ['BwOp', 'FLASH_VERSION', 'FwOp', 'FwOp_KVSplit']
+__all__ = ["FLASH_VERSION", "BwOp", "FwOp", "FwOp_KVSplit"]
 
 FLASH_VERSION = "fusedops"
 

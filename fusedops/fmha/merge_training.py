@@ -39,7 +39,9 @@ def memory_efficient_attention_partial_autograd(
     op: AttentionOp | type[AttentionFwOpBase] | None = None,
     output_dtype: torch.dtype | None = None,
 ) -> Partial:
-    return Partial(*memory_efficient_attention_partial(query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype))
+    return Partial(
+        *memory_efficient_attention_partial(query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype)
+    )
 
 
 def merge_attentions_autograd(*partials: Partial) -> Tensor:

@@ -24,6 +24,11 @@ if __name__ == "__main__":
     weights = scores.masked_fill(scores == 0, -torch.inf).softmax(-1)
     spread = scores.masked_fill(scores == 0, -torch.inf).amax(-1) - scores[..., 0]
     picked = []
-    for measure in (scores.abs().amax((1, 2)), weights[..., 0].mean(1), weights.diagonal(-1, 1, 2).mean(1), spread.amax(1)):
+    for measure in (
+        scores.abs().amax((1, 2)),
+        weights[..., 0].mean(1),
+        weights.diagonal(-1, 1, 2).mean(1),
+        spread.amax(1),
+    ):
         picked.append(next(head for head in measure.argsort(descending=True).tolist() if head not in picked))
     torch.save(heads[:, :, picked].half().contiguous(), HERE / "gpt2_heads.pt")

@@ -39,7 +39,10 @@ class Target(NamedTuple):
 TARGETS = [
     pytest.param(Target("torch", "cpu"), id="torch-cpu"),
     pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.hopper),
-    *(pytest.param(Target(name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu) for name in ("torch", "flash2", "cudnn", "cutlass")),
+    *(
+        pytest.param(Target(name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu)
+        for name in ("torch", "flash2", "cudnn", "cutlass")
+    ),
 ]
 every_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -85,11 +88,14 @@ def assert_close_to_plain(name, got, exact, plain, factor):
 
 def poison_free_memory(device):
     if device == "cuda":
-        [torch.full((size,), torch.nan, device=device) for size in (128, 128, 1 << 12, 1 << 16, 1 << 16, 1 << 17, 1 << 22)]
+        [
+            torch.full((size,), torch.nan, device=device)
+            for size in (128, 128, 1 << 12, 1 << 16, 1 << 16, 1 << 17, 1 << 22)
+        ]
 
 
 def check(target, q, k, v, mask=None, scale=None, *, d_out=None, lse_gradient=False, backward=True, clean=None):
-    """Compares output, LSE and gradients with float64. `clean` holds the inputs without the NaN that must not matter."""
+    """Compares output, LSE and gradients with float64. `clean` is the inputs without NaN that must not matter."""
     backward = target.passes(q, k, v, mask, scale=scale) and backward
     learned = getattr(mask, "_bias", mask)
     learned = [learned] if isinstance(learned, torch.Tensor) and learned.requires_grad else []

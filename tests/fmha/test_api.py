@@ -47,7 +47,11 @@ def paged(table):
         (ValueError, "batch size must be 1", {"attn_bias": PACKED}),
         (ValueError, "describes 5 queries", {"query": X[:1, :4], "key": X[:1], "value": X[:1], "attn_bias": PACKED}),
         (ValueError, "describes 5 keys", {"query": X[:1], "key": X[:1, :4], "value": X[:1, :4], "attn_bias": PACKED}),
-        (ValueError, "whole number of pages", {"query": X[:1], "key": X[:1], "value": X[:1], "attn_bias": paged([[0]])}),
+        (
+            ValueError,
+            "whole number of pages",
+            {"query": X[:1], "key": X[:1], "value": X[:1], "attn_bias": paged([[0]])},
+        ),
         (ValueError, "page outside", {"query": X[:1], "key": X[:1, :4], "value": X[:1, :4], "attn_bias": paged([[2]])}),
         (TypeError, "must be a pair", {"op": fmha.flash.FwOp}),
         (TypeError, "AttentionFwOpBase", {"op": (fmha.flash.BwOp, None)}),
@@ -70,13 +74,20 @@ def test_forms_that_keep_no_pattern_refuse_dropout():
             call()
 
 
-@pytest.mark.parametrize("mask", [None, masks.LocalAttentionFromBottomRightMask(1, 1), PACKED.make_causal(), "learned"], ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize(
+    "mask",
+    [None, masks.LocalAttentionFromBottomRightMask(1, 1), PACKED.make_causal(), "learned"],
+    ids=lambda x: type(x).__name__,
+)
 def test_gradcheck_through_partial_and_merge(mask):
     q, k, v = (torch.randn(1, 5, heads, 3, dtype=FP64, requires_grad=True) for heads in (2, 1, 1))
     bias = torch.randn(2, 1, 5, dtype=FP64, requires_grad=True)
 
     def merged(q, k, v, bias):
-        parts = [fusedops.memory_efficient_attention_partial(q, *kv, bias if mask == "learned" else mask) for kv in ((k, v), (v, k))]
+        parts = [
+            fusedops.memory_efficient_attention_partial(q, *kv, bias if mask == "learned" else mask)
+            for kv in ((k, v), (v, k))
+        ]
         return fusedops.merge_attentions(*zip(*parts, strict=True))
 
     assert torch.autograd.gradcheck(merged, (q, k, v, bias))
@@ -93,7 +104,9 @@ def test_parts_merge_into_the_whole(target):
         return out.detach(), *torch.autograd.grad(out, leaves, d_out.to(dtype))
 
     def by_parts(q, k, v):
-        parts = (merge_training.memory_efficient_attention_partial_autograd(q, k[:, span], v[:, span]) for span in spans)
+        parts = (
+            merge_training.memory_efficient_attention_partial_autograd(q, k[:, span], v[:, span]) for span in spans
+        )
         return merge_training.merge_attentions_autograd(*parts)
 
     exact, plain = (run(lambda *x: plain_attention(*x)[0], dtype) for dtype in (FP64, FP16))
@@ -101,7 +114,10 @@ def test_parts_merge_into_the_whole(target):
         got = run(by_parts, FP16)
         # The explicit backward must use the merged results that it is given.
         lse = fusedops.memory_efficient_attention_forward_requires_grad(q, k, v)[1]
-        shares = [fusedops.memory_efficient_attention_backward(d_out, got[0], lse, q, k[:, span], v[:, span]) for span in spans]
+        shares = [
+            fusedops.memory_efficient_attention_backward(d_out, got[0], lse, q, k[:, span], v[:, span])
+            for span in spans
+        ]
     dq, dk, dv = zip(*shares, strict=True)
     for results in (got, (got[0], sum(dq), torch.cat(dk, 1), torch.cat(dv, 1))):
         for name, *each in zip(("out", "dq", "dk", "dv"), results, exact, plain, strict=True):
@@ -109,12 +125,22 @@ def test_parts_merge_into_the_whole(target):
 
 
 def test_merging_parts_without_keys():
-    outs, lses = torch.zeros(2, 1, 3, 2, 4, 8, requires_grad=True), torch.full((2, 1, 2, 4, 3), -torch.inf, requires_grad=True)
+    outs, lses = (
+        torch.zeros(2, 1, 3, 2, 4, 8, requires_grad=True),
+        torch.full((2, 1, 2, 4, 3), -torch.inf, requires_grad=True),
+    )
     out, lse = fusedops.merge_attentions(outs, list(lses), output_dtype=FP16)
     assert out.dtype == FP16 and not out.any() and (lse == -torch.inf).all()
-    assert not any(grad.any() for grad in torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse))))
+    assert not any(
+        grad.any()
+        for grad in torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse)))
+    )
     assert fusedops.merge_attentions(outs.detach(), lses.detach(), write_lse=False)[1] is None
-    for cause, arguments in (("write_lse", (outs, lses, False)), ("number of chunks", (outs, lses[:1])), ("shape", (outs, lses[..., :2]))):
+    for cause, arguments in (
+        ("write_lse", (outs, lses, False)),
+        ("number of chunks", (outs, lses[:1])),
+        ("shape", (outs, lses[..., :2])),
+    ):
         with pytest.raises(ValueError, match=cause):
             fusedops.merge_attentions(*arguments)
 
@@ -122,7 +148,9 @@ def test_merging_parts_without_keys():
 def test_partial_apply_rearranges_both_tensors():
     q = torch.randn(2, 6, 3, 8)
     part = merge_training.memory_efficient_attention_partial_autograd(q, q, q).apply(lambda x: x[:1, 2:])
-    torch.testing.assert_close((part._attn, part._lse), fusedops.memory_efficient_attention_partial(q[:1, 2:], q[:1], q[:1]))
+    torch.testing.assert_close(
+        (part._attn, part._lse), fusedops.memory_efficient_attention_partial(q[:1, 2:], q[:1], q[:1])
+    )
 
 
 @pytest.mark.parametrize("form", ["padded", "by sequence"])
@@ -131,7 +159,9 @@ def test_backward_takes_the_padded_forms_of_the_lse(device, form):
     out, lse = fusedops.memory_efficient_attention_forward_requires_grad(q, q, q, PACKED)
     parts = lse.split([5] if form == "padded" else [2, 3], -1)
     other = torch.cat([torch.nn.functional.pad(part, (0, 32 - part.shape[-1]), value=torch.inf) for part in parts])
-    torch.testing.assert_close(*(fusedops.memory_efficient_attention_backward(q, out, each, q, q, q, PACKED) for each in (lse, other)))
+    torch.testing.assert_close(
+        *(fusedops.memory_efficient_attention_backward(q, out, each, q, q, q, PACKED) for each in (lse, other))
+    )
     with pytest.raises(ValueError, match="lse must have shape"):
         fusedops.memory_efficient_attention_backward(q, out, lse[..., :2], q, q, q, PACKED)
     with pytest.raises(ValueError, match="grad must have shape"):
@@ -178,8 +208,14 @@ def test_operator_classes():
     inputs = fmha.Inputs(*(torch.randn(2, 6, 8) for _ in "qkv"), p=0.5)
     assert all(not op.supports(inputs) for op in (fmha.flash.FwOp, fmha.flash3.BwOp, fmha.cutlass.FwOp, fmha.ck.FwOp))
     assert not fmha.ck.FwOp.is_available() and fmha.cutlass.BwOp.SUPPORTS_ATTN_BIAS_GRAD
-    assert torch.Tensor not in fmha.flash.FwOp.SUPPORTED_ATTN_BIAS_TYPES and torch.float32 in fmha.cutlass.FwOp.SUPPORTED_DTYPES
-    assert fmha.triton_splitk.FwOp.get_operator(8) is fmha.triton_splitk.FwOp_S8 and fmha.triton_splitk.FwOp_S8.NAME == "triton_splitK8"
+    assert (
+        torch.Tensor not in fmha.flash.FwOp.SUPPORTED_ATTN_BIAS_TYPES
+        and torch.float32 in fmha.cutlass.FwOp.SUPPORTED_DTYPES
+    )
+    assert (
+        fmha.triton_splitk.FwOp.get_operator(8) is fmha.triton_splitk.FwOp_S8
+        and fmha.triton_splitk.FwOp_S8.NAME == "triton_splitK8"
+    )
     assert inputs.normalize_bmhk() == (2, 6, 8) and inputs.get_qkv_in_bmghk()[0].shape == (2, 6, 1, 1, 8)
 
     torch.manual_seed(1)

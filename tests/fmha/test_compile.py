@@ -61,8 +61,15 @@ def test_full_graph(device, kind):
 def test_inductor_with_masks_built_inside_and_merged_parts(device):
     def model(q, k, v):
         packed = attention(q * 2, k, v, masks.BlockDiagonalCausalMask.from_seqlens([10, 30], device=q.device))
-        parts = [fusedops.memory_efficient_attention_partial(q, k[:, part], v[:, part]) for part in (slice(15), slice(15, None))]
-        return packed + attention(q, k, v, masks.LowerTriangularMask()) + fusedops.merge_attentions(*zip(*parts, strict=True))[0]
+        parts = [
+            fusedops.memory_efficient_attention_partial(q, k[:, part], v[:, part])
+            for part in (slice(15), slice(15, None))
+        ]
+        return (
+            packed
+            + attention(q, k, v, masks.LowerTriangularMask())
+            + fusedops.merge_attentions(*zip(*parts, strict=True))[0]
+        )
 
     tensors = Target("", device).inputs(1, 40, 40, 2, 32, torch.float32)
     assert_same(with_gradients(torch.compile(model, fullgraph=True), tensors), with_gradients(model, tensors))
@@ -71,7 +78,9 @@ def test_inductor_with_masks_built_inside_and_merged_parts(device):
 def test_explicit_forward_and_backward_compile(device):
     def both(q, k, v):
         out, lse = fusedops.memory_efficient_attention_forward_requires_grad(q, k, v)
-        return fusedops.memory_efficient_attention_forward(q, k, v), *fusedops.memory_efficient_attention_backward(q, out, lse, q, k, v)
+        return fusedops.memory_efficient_attention_forward(q, k, v), *fusedops.memory_efficient_attention_backward(
+            q, out, lse, q, k, v
+        )
 
     tensors = Target("", device).inputs(2, 40, 40, 2, 32, FP16)
     assert_same(torch.compile(both, fullgraph=True, backend="aot_eager")(*tensors), both(*tensors))
@@ -138,7 +147,9 @@ def test_checkpointing_replays_the_dropout_pattern(target, how):
 
 def test_two_compiled_dropout_calls_differ(device):
     q = torch.randn(1, 32, 2, 32, device=device, dtype=FP16, requires_grad=True)
-    twice = torch.compile(lambda q: (attention(q, q, q, p=0.5), attention(q, q, q, p=0.5)), fullgraph=True, backend="aot_eager")
+    twice = torch.compile(
+        lambda q: (attention(q, q, q, p=0.5), attention(q, q, q, p=0.5)), fullgraph=True, backend="aot_eager"
+    )
     assert not torch.equal(*twice(q))
 
 
@@ -202,7 +213,9 @@ def test_cuda_graph_sees_new_packed_lengths(target, longest):
         graph.replay()
         mask.q_seqinfo.from_seqlens_inplace(lengths)
         graph.replay()
-        want = with_gradients(attention, [x[:, : sum(lengths)] for x in tensors], masks.BlockDiagonalCausalMask.from_seqlens(lengths))
+        want = with_gradients(
+            attention, [x[:, : sum(lengths)] for x in tensors], masks.BlockDiagonalCausalMask.from_seqlens(lengths)
+        )
     assert_same([x[:, : sum(lengths)] for x in results], list(want))
     assert not any(x[:, sum(lengths) :].any() for x in results)
 
@@ -215,7 +228,10 @@ def test_cache_lengths_are_read_from_the_tensor(target):
     with fusedops.backend(target.backend):
         attention(q, k, v, mask)
         mask.k_seqinfo.seqlen += 500
-        assert_same(attention(q, k, v, mask), attention(q, k, v, type(mask).from_seqlens([1, 1], 600, [503, 540], device=target.device)))
+        assert_same(
+            attention(q, k, v, mask),
+            attention(q, k, v, type(mask).from_seqlens([1, 1], 600, [503, 540], device=target.device)),
+        )
 
 
 @every_gpu_target

@@ -47,7 +47,11 @@ def test_mask_cases(target, case):
 
 @pytest.mark.parametrize("band", BANDS)
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("lengths", [(1, 1), (1, 300), (63, 65), (129, 128), (197, 197), (257, 255), (385, 640), (700, 130), (650, 513)], ids=str)
+@pytest.mark.parametrize(
+    "lengths",
+    [(1, 1), (1, 300), (63, 65), (129, 128), (197, 197), (257, 255), (385, 640), (700, 130), (650, 513)],
+    ids=str,
+)
 def test_lengths_around_tile_edges(target, band, dim, lengths):
     check(target, *target.inputs(2, *lengths, 2, dim), BANDS[band])
 
@@ -70,7 +74,9 @@ def test_dtypes_and_scale(target, dtype, length):
     check(target, *target.inputs(2, length, length, 3, 64, dtype), scale=0.3)
 
 
-@pytest.mark.parametrize("shape", [(2, 100, 6, 2, 64), (2, 400, 8, 1, 128), (1, 1100, 8, 2, 64), (1, 600, 8, 1, 256)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 100, 6, 2, 64), (2, 400, 8, 1, 128), (1, 1100, 8, 2, 64), (1, 600, 8, 1, 256)], ids=str
+)
 @pytest.mark.parametrize("band", ["full", "causal"])
 def test_grouped_heads(target, shape, band):
     batch, length, heads, kv_heads, dim = shape
@@ -93,7 +99,9 @@ def test_layouts(target, layout, bias):
     check(target, q, k, v, target.randn(2, *heads, 70, 300).requires_grad_(target.backend != "cudnn") if bias else None)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 43, 51), (1, 3, 43, 51), (2, 1, 1, 51), (43, 51), (51,), (2, 3, 43, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 43, 51), (1, 3, 43, 51), (2, 1, 1, 51), (43, 51), (51,), (2, 3, 43, 1)], ids=str
+)
 @pytest.mark.parametrize("kind", ["constant", "learned", "boolean", "causal"])
 def test_bias(target, shape, kind):
     bias = target.randn(*shape, dtype=FP16)
@@ -119,7 +127,15 @@ PACKINGS = {
 @pytest.mark.parametrize("packing", PACKINGS)
 @pytest.mark.parametrize("dim", [64, 128, 192])
 @pytest.mark.parametrize(
-    "rule", [None, ("make_causal",), ("make_causal_from_bottomright",), ("make_local_attention", 70), ("make_local_attention_from_bottomright", 70)], ids=str
+    "rule",
+    [
+        None,
+        ("make_causal",),
+        ("make_causal_from_bottomright",),
+        ("make_local_attention", 70),
+        ("make_local_attention_from_bottomright", 70),
+    ],
+    ids=str,
 )
 def test_packed_sequences(target, packing, dim, rule):
     q_lengths, kv_lengths = PACKINGS[packing]
@@ -146,8 +162,12 @@ def cache_masks(q_lengths, padding, device):
         "padded two-sided": masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(*padded, 30, 4),
         "gappy": masks.BlockDiagonalGappyKeysMask.from_seqlens(*gappy),
         "gappy causal": masks.BlockDiagonalCausalWithOffsetGappyKeysMask.from_seqlens(*gappy),
-        "paged causal": masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(q_lengths, kv_lengths, table, 16),
-        "paged gappy": masks.PagedBlockDiagonalGappyKeysMask.from_seqlens(q_lengths, [0, 21, 5, 27], kv_lengths, table, 16),
+        "paged causal": masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(
+            q_lengths, kv_lengths, table, 16
+        ),
+        "paged gappy": masks.PagedBlockDiagonalGappyKeysMask.from_seqlens(
+            q_lengths, [0, 21, 5, 27], kv_lengths, table, 16
+        ),
     }
 
 
@@ -185,18 +205,31 @@ def arrange(x, how):
     return storage[: x.shape[0], : x.shape[1], : x.shape[2], margin : margin + x.shape[3] * step : step].copy_(x)
 
 
-ARRANGEMENTS = st.tuples(st.sampled_from([(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (0, 2, 3, 1)]), st.sampled_from([0, 8, 1]), st.sampled_from([1, 1, 2]))
+ARRANGEMENTS = st.tuples(
+    st.sampled_from([(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (0, 2, 3, 1)]),
+    st.sampled_from([0, 8, 1]),
+    st.sampled_from([1, 1, 2]),
+)
 
 
 @settings(max_examples=30, suppress_health_check=list(HealthCheck))
 @given(
-    sizes=st.tuples(st.integers(1, 3), st.integers(2, 420), st.integers(2, 420), st.sampled_from([(1, 1), (3, 3), (4, 2)]), st.sampled_from([40, 64, 128])),
+    sizes=st.tuples(
+        st.integers(1, 3),
+        st.integers(2, 420),
+        st.integers(2, 420),
+        st.sampled_from([(1, 1), (3, 3), (4, 2)]),
+        st.sampled_from([40, 64, 128]),
+    ),
     arrangements=st.lists(ARRANGEMENTS, min_size=4, max_size=4),
     window=st.none() | st.tuples(st.integers(0, 300), st.integers(0, 300)),
 )
 def test_any_shape_strides_and_window(target, sizes, arrangements, window):
     batch, q_len, kv_len, (heads, kv_heads), dim = sizes
-    tensors = [*target.inputs(batch, q_len, kv_len, heads, dim, kv_heads=kv_heads), target.randn(batch, q_len, heads, dim)]
+    tensors = [
+        *target.inputs(batch, q_len, kv_len, heads, dim, kv_heads=kv_heads),
+        target.randn(batch, q_len, heads, dim),
+    ]
     q, k, v, d_out = map(arrange, tensors, arrangements)
     mask = window and masks.LocalAttentionFromBottomRightMask(*window)
     with fusedops.backend(target.backend):

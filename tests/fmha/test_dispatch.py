@@ -32,7 +32,10 @@ CARDS = {
 def explain(monkeypatch):
     def on(card, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
         monkeypatch.setattr(_plan, "describe", lambda device: CARDS[card])
-        q, k = (torch.empty(1, length, heads, dim, dtype=dtype, device="meta", requires_grad=True) for length in (q_len, kv_len))
+        q, k = (
+            torch.empty(1, length, heads, dim, dtype=dtype, device="meta", requires_grad=True)
+            for length in (q_len, kv_len)
+        )
         return fusedops.explain(q, k, k, mask, **arguments)
 
     return on
@@ -161,8 +164,11 @@ def test_a_failed_compile_warns_once_and_the_next_backend_serves(monkeypatch, re
 
 
 def test_import_is_light_and_info_runs():
-    code = "import sys, torch; old = set(sys.modules); import fusedops; print(torch.cuda.is_initialized(), *set(sys.modules) - old)"
+    code = "import sys, torch; old = set(sys.modules); import fusedops; "
+    code += "print(torch.cuda.is_initialized(), *set(sys.modules) - old)"
     initialized, *loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert initialized == "False" and not [name for name in loaded if name.startswith(("triton", "cuda", "torch._dynamo"))]
+    assert initialized == "False" and not [
+        name for name in loaded if name.startswith(("triton", "cuda", "torch._dynamo"))
+    ]
     report = subprocess.check_output([sys.executable, "-m", "fusedops.info"], text=True)
     assert "memory_efficient_attention.cutlassF-pt:" in report and "attention.torch:" in report

@@ -39,7 +39,9 @@ def test_nan_in_keys_that_a_bias_hides(target):
 
 
 @pytest.mark.parametrize("dim", [64, 256])
-@pytest.mark.parametrize("lengths", [([0, 40, 24, 0], [50, 30, 20, 60]), ([30, 40, 300], [0, 400, 0]), ([30, 40, 9], [0, 40, 0])], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [([0, 40, 24, 0], [50, 30, 20, 60]), ([30, 40, 300], [0, 400, 0]), ([30, 40, 9], [0, 40, 0])], ids=str
+)
 def test_sequences_without_queries_or_keys(target, dim, lengths):
     mask = masks.BlockDiagonalMask.from_seqlens(*lengths)
     check(target, *target.inputs(1, sum(lengths[0]), sum(lengths[1]), 2, dim), mask)
@@ -85,7 +87,11 @@ def test_very_negative_scores(target, lengths, bias):
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("steps", [(0, 12, 24, 36, 48), (0, 50, 0, 120, 60), (0, 300, -300, 600, 599), (400, 0, -400, 0, 401), (-30000, 0, 3, 0, 9)], ids=str)
+@pytest.mark.parametrize(
+    "steps",
+    [(0, 12, 24, 36, 48), (0, 50, 0, 120, 60), (0, 300, -300, 600, 599), (400, 0, -400, 0, 401), (-30000, 0, 3, 0, 9)],
+    ids=str,
+)
 def test_scores_that_jump_between_tiles(target, dtype, dim, steps):
     q, k, v = target.inputs(1, 300, 1000, 2, dim, dtype)
     q[..., 0] = (torch.arange(300, device=q.device) % 3 > 0)[:, None]
@@ -93,7 +99,9 @@ def test_scores_that_jump_between_tiles(target, dtype, dim, steps):
     q[..., 1:] *= dim**-0.5
     for mask in (None, masks.LowerTriangularFromBottomRightMask()):
         # Plain 16-bit attention is useless on such scores, so the bound is the output's own rounding.
-        exact, _ = plain_attention(q.double(), k.double(), v.double(), mask and mask.materialize((300, 1000), device=q.device), 1.0)
+        exact, _ = plain_attention(
+            q.double(), k.double(), v.double(), mask and mask.materialize((300, 1000), device=q.device), 1.0
+        )
         assert_close_to_plain("out", attend(target, q, k, v, mask, scale=1.0), exact, exact, 0)
         check(target, q, k, v, mask, 1.0)
 
@@ -112,7 +120,9 @@ def test_scale_of_zero_or_less(target, scale):
 def test_nan_is_not_hidden(target, kv_len, culprit):
     tensors = target.inputs(1, 4, kv_len, 1, 16)
     tensors[culprit][0, 2] = torch.nan
-    assert attend(target, *tensors).isnan().all(-1).flatten().tolist() == [bool(culprit) or row == 2 for row in range(4)]
+    assert attend(target, *tensors).isnan().all(-1).flatten().tolist() == [
+        bool(culprit) or row == 2 for row in range(4)
+    ]
 
 
 @pytest.mark.parametrize("shape", [(1, 10, 65536), (65536, 10, 1)], ids=str)
@@ -173,7 +183,11 @@ def test_dropout_is_binomial_and_follows_the_seed(target, p):
 
 @pytest.mark.parametrize("kind", ["dense", "causal", "packed"])
 def test_dropout_has_one_pattern_in_both_passes(target, kind):
-    mask = {"dense": None, "causal": masks.LowerTriangularMask(), "packed": masks.BlockDiagonalMask.from_seqlens([50, 14, 64])}[kind]
+    mask = {
+        "dense": None,
+        "causal": masks.LowerTriangularMask(),
+        "packed": masks.BlockDiagonalMask.from_seqlens([50, 14, 64]),
+    }[kind]
     kept = dropout_pattern(target, (1, 128, 2), 0.5, mask) * 2
     *inputs, d_out = *target.inputs(1, 128, 128, 2, 128, FP16), target.randn(1, 128, 2, 128, dtype=FP16)
     bias = mask and mask.materialize((128, 128), device=target.device)
@@ -185,7 +199,9 @@ def test_dropout_has_one_pattern_in_both_passes(target, kind):
         return out.detach(), *torch.autograd.grad(out, leaves, d_out.to(dtype))
 
     exact, plain = (run(lambda *x: plain_attention(*x, bias, kept=kept)[0], dtype) for dtype in (FP64, FP16))
-    for name, *results in zip(("out", "dq", "dk", "dv"), run(lambda *x: attend(target, *x, mask, p=0.5), FP16), exact, plain, strict=True):
+    for name, *results in zip(
+        ("out", "dq", "dk", "dv"), run(lambda *x: attend(target, *x, mask, p=0.5), FP16), exact, plain, strict=True
+    ):
         assert_close_to_plain(name, *results, 3)
 
 
@@ -200,5 +216,7 @@ def test_activations_of_gpt2(target, dtype, order):
     mask = {"causal": masks.LowerTriangularMask(), "window": masks.LocalAttentionFromBottomRightMask(300, 0)}.get(order)
     k, v = (k, v) if mask else (k.flip(1), v.flip(1))
     out = check(target, q, k, v, mask)[0]
-    exact, _ = plain_attention(q.double(), k.double(), v.double(), mask and mask.materialize((640, 640), device=q.device))
+    exact, _ = plain_attention(
+        q.double(), k.double(), v.double(), mask and mask.materialize((640, 640), device=q.device)
+    )
     assert_close_to_plain("out", out, exact, exact, 0)

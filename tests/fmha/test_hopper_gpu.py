@@ -25,7 +25,9 @@ def step(tensors, d_out, mask):
 
 
 @pytest.mark.parametrize(
-    ("dim", "chosen"), [(dim, each) for dim in (32, 64, 88, 128, 160, 256) for each in tiles.forward_candidates(dim, dim)], ids=str
+    ("dim", "chosen"),
+    [(dim, each) for dim in (32, 64, 88, 128, 160, 256) for each in tiles.forward_candidates(dim, dim)],
+    ids=str,
 )
 def test_every_forward_tile_on_every_kind_of_job(monkeypatch, dim, chosen):
     monkeypatch.setattr(forward, "forward_tiles", lambda problem: chosen)
@@ -35,11 +37,18 @@ def test_every_forward_tile_on_every_kind_of_job(monkeypatch, dim, chosen):
         q, k, v = HOPPER.inputs(5, 900, 777, 16, dim, FP16)
         k[:, 400:] *= 1 + 40 * (torch.arange(16, device="cuda") % 4 == 0)[:, None]
         check(HOPPER, q, k, v, mask, backward=False)
-    check(HOPPER, *HOPPER.inputs(1, sum(lengths), sum(lengths), 6, dim, FP16), masks.BlockDiagonalCausalMask.from_seqlens(lengths), backward=False)
+    check(
+        HOPPER,
+        *HOPPER.inputs(1, sum(lengths), sum(lengths), 6, dim, FP16),
+        masks.BlockDiagonalCausalMask.from_seqlens(lengths),
+        backward=False,
+    )
     _plan.PLANS.clear()
 
 
-@pytest.mark.parametrize("shape", [(40, 197, 16, 64), (300, 50, 8, 128), (6, 1100, 16, 48), (4, 1100, 16, 112), (4, 700, 16, 160)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(40, 197, 16, 64), (300, 50, 8, 128), (6, 1100, 16, 48), (4, 1100, 16, 112), (4, 700, 16, 160)], ids=str
+)
 @pytest.mark.parametrize("mask", [None, CAUSAL], ids=["full", "causal"])
 def test_many_jobs_for_each_block(shape, mask):
     batch, length, heads, dim = shape
@@ -50,7 +59,10 @@ def test_many_jobs_for_each_block(shape, mask):
 def test_tens_of_thousands_of_sequences(longest):
     lengths = torch.randint(9, (70000,)).tolist()
     lengths[12345] = longest
-    tensors, d_out = HOPPER.inputs(1, sum(lengths), sum(lengths), 2, 64, FP16), HOPPER.randn(1, sum(lengths), 2, 64, dtype=FP16)
+    tensors, d_out = (
+        HOPPER.inputs(1, sum(lengths), sum(lengths), 2, 64, FP16),
+        HOPPER.randn(1, sum(lengths), 2, 64, dtype=FP16),
+    )
     got = step(tensors, d_out, masks.BlockDiagonalCausalMask.from_seqlens(lengths))
     for part in (slice(0, 200), slice(12300, 12400), slice(69800, 70000)):
         rows = slice(sum(lengths[: part.start]), sum(lengths[: part.stop]))
@@ -102,7 +114,9 @@ def test_deterministic_mode_repeats_bit_for_bit(shape, kv_heads, mask, determini
 def test_views_of_one_tensor_get_one_gradient_buffer(length, heads):
     q, k, v = HOPPER.randn(2, length, sum(heads), 64).split(heads, 2)
     _, _, dq, dk, dv = check(HOPPER, q, k, v, CAUSAL)
-    assert [(x.stride(), x.data_ptr() - dq.data_ptr()) for x in (dq, dk, dv)] == [(x.stride(), x.data_ptr() - q.data_ptr()) for x in (q, k, v)]
+    assert [(x.stride(), x.data_ptr() - dq.data_ptr()) for x in (dq, dk, dv)] == [
+        (x.stride(), x.data_ptr() - q.data_ptr()) for x in (q, k, v)
+    ]
 
 
 @pytest.mark.parametrize("length", [200, 2048])
@@ -121,7 +135,9 @@ def test_short_backward_is_one_launch(monkeypatch):
     leaves = [x.requires_grad_() for x in HOPPER.inputs(32, 197, 197, 8, 64)]
     out, launched = attention(*leaves), []
     original = launch.Launch._launch
-    monkeypatch.setattr(launch.Launch, "_launch", lambda self, *rest: (launched.append(self._kernel.name), original(self, *rest)))
+    monkeypatch.setattr(
+        launch.Launch, "_launch", lambda self, *rest: (launched.append(self._kernel.name), original(self, *rest))
+    )
     torch.autograd.grad(out, leaves, out.detach())
     assert launched == ["fusedops_fmha_backward"]
 

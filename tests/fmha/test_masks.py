@@ -56,7 +56,11 @@ def test_the_cases_cover_all_twenty_classes():
         (ValueError, "at least one", lambda: Padded.from_seqlens([], 4, [])),
         (ValueError, "past the 4 rows", lambda: Gappy.from_seqlens([1], [2, 4], [3])),
         (ValueError, "needs 2 entries", lambda: Gappy.from_seqlens([1], [2], [3])),
-        (ValueError, "multiple of page_size", lambda: Gappy.from_seqlens([1], [0, 4], [3]).make_paged(TABLE, 3, 4, PagedGappy)),
+        (
+            ValueError,
+            "multiple of page_size",
+            lambda: Gappy.from_seqlens([1], [0, 4], [3]).make_paged(TABLE, 3, 4, PagedGappy),
+        ),
         (ValueError, "holds 4", lambda: PagedGappy.from_seqlens([1, 1], [2, 0], [3, 1], TABLE, 2)),
         (ValueError, "a row for each", lambda: Paged.from_seqlens([1] * 3, [1] * 3, TABLE, 2)),
         (ValueError, "do not cover", lambda: Paged.from_seqlens([1, 1], [1, 1], TABLE, 2).materialize((2, 6))),
@@ -118,7 +122,9 @@ def test_value_equality_of_windows():
 def test_a_subclass_with_its_own_materialize_is_obeyed(device):
     class FirstKeyOnly(masks.LowerTriangularMask):
         def materialize(self, shape, dtype=torch.float32, device="cpu"):
-            return torch.zeros(shape, dtype=dtype, device=device).index_fill(-1, torch.arange(1, shape[-1], device=device), -torch.inf)
+            return torch.zeros(shape, dtype=dtype, device=device).index_fill(
+                -1, torch.arange(1, shape[-1], device=device), -torch.inf
+            )
 
     q = torch.randn(2, 5, 3, 8, device=device)
     torch.testing.assert_close(fusedops.memory_efficient_attention(q, q, q, FirstKeyOnly()), q[:, :1].expand(q.shape))
@@ -127,11 +133,18 @@ def test_a_subclass_with_its_own_materialize_is_obeyed(device):
 def test_an_endless_window_is_no_window(device):
     q = torch.randn(1, 9, 2, 8, device=device, dtype=torch.float16)
     windowed = Packed.from_seqlens([4, 5]).make_local_attention(sys.maxsize)
-    torch.testing.assert_close(*(fusedops.memory_efficient_attention(q, q, q, mask) for mask in (windowed, windowed.make_causal())))
+    torch.testing.assert_close(
+        *(fusedops.memory_efficient_attention(q, q, q, mask) for mask in (windowed, windowed.make_causal()))
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("mask_on", "inputs_on"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_a_mask_on_another_device_is_moved(mask_on, inputs_on):
-    q, mask = torch.randn(1, 9, 2, 8, device=inputs_on, dtype=torch.float16), Packed.from_seqlens([4, 5], device=mask_on)
-    torch.testing.assert_close(*(fusedops.memory_efficient_attention(q, q, q, each) for each in (mask, mask.to(inputs_on))))
+    q, mask = (
+        torch.randn(1, 9, 2, 8, device=inputs_on, dtype=torch.float16),
+        Packed.from_seqlens([4, 5], device=mask_on),
+    )
+    torch.testing.assert_close(
+        *(fusedops.memory_efficient_attention(q, q, q, each) for each in (mask, mask.to(inputs_on)))
+    )

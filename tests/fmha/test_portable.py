@@ -78,7 +78,9 @@ def watch(mask, length=1024):
 
 
 def test_memory_is_linear_and_hidden_tiles_are_skipped():
-    full, causal, window = map(watch, (None, masks.LowerTriangularMask(), masks.LocalAttentionFromBottomRightMask(64, 0)))
+    full, causal, window = map(
+        watch, (None, masks.LowerTriangularMask(), masks.LocalAttentionFromBottomRightMask(64, 0))
+    )
     assert full.largest == 1024 * 8
     assert causal.products < 0.55 * full.products and window.products < 0.13 * full.products
 

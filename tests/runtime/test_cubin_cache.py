@@ -20,13 +20,17 @@ def folder(tmp_path, monkeypatch):
 def compiled(monkeypatch):
     seen = []
     monkeypatch.setattr(compiler, "_toolchain_digest", lambda: b"one toolchain")
-    monkeypatch.setattr(compiler, "compile_variant", lambda variant: (seen.append(variant) or variant.text().encode(), ""))
+    monkeypatch.setattr(
+        compiler, "compile_variant", lambda variant: (seen.append(variant) or variant.text().encode(), "")
+    )
     return seen
 
 
 def test_an_entry_is_reused_until_its_inputs_change(compiled, monkeypatch):
     other = VARIANT._replace(constants=(("SIZE", 2),))
-    assert [compiler.cached_cubin(each) for each in (VARIANT, other, VARIANT)] == [each.text().encode() for each in (VARIANT, other, VARIANT)]
+    assert [compiler.cached_cubin(each) for each in (VARIANT, other, VARIANT)] == [
+        each.text().encode() for each in (VARIANT, other, VARIANT)
+    ]
     monkeypatch.setattr(compiler, "_toolchain_digest", lambda: b"another")
     compiler.cached_cubin(VARIANT)
     assert compiled == [VARIANT, other, VARIANT]

@@ -18,13 +18,14 @@ template <int N> DEVICE void write_gradient(const Strided& to, const volatile Ta
 
 template <int N1, int N2>
 DEVICE void write_gradients(const Params& p, const volatile Task& task, int group, u32 staging, const float (&first)[N1], const float (&second)[N2]) {
-  const int own = group * 64 + (u32)opaque(threadIdx.x) / 32 % 4 * 16;
+  const int own = group * 64 + thread_here() / 32 % 4 * 16;
   if constexpr (SUM_GRADIENTS) {
-    const int rows = task.rows - own, row = task.row + own;
+    const int rows = uniform(task.rows - own), row = task.row + own;
     if (rows <= 0) return;
     const i64 head = task.batch * p.gradient_heads + task.head, index = head * p.schedule.kv_rows + row;
     int* ticket = p.kv_tickets + head * p.tickets_per_head + row / 16 + task.sequence;
-    if constexpr (ORDERED) await_ticket(ticket, task.split);
+    // The vote makes the loop's exit uniform, which lets ptxas keep the task's state in uniform registers.
+    if constexpr (ORDERED) while (__any_sync(ALL_LANES, read_ticket(ticket) != task.split)) {}
     if constexpr (GRADIENT1) Sums<HEAD_DIM>::add(p.sums1 + index * HEAD_DIM, row, rows, first);
     if constexpr (GRADIENT2) Sums<VALUE_DIM>::add(p.sums2 + index * VALUE_DIM, row, rows, second);
     if constexpr (ORDERED) {

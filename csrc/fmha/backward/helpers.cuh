@@ -39,7 +39,10 @@ DEVICE void drain_pieces(const Params& p, Shared shared, int helper) {
         if (lane_index() == 0) {
           const int row = tile * STREAM_ROWS + piece * 64, rows = min(task.stream_len - row, 64), q_head = task.stream_head + head;
           int* ticket = p.q_tickets + (i64)(task.batch * p.q_heads + q_head) * p.tickets_per_head + (task.stream_start + row) / 64 + task.sequence;
-          if (ORDERED && rows > 0 && tile < task.earlier_end) await_ticket(ticket, task.tile), fence_async_global();
+          if (ORDERED && rows > 0 && tile < task.earlier_end) {
+            while (read_ticket(ticket) != task.tile) {}
+            fence_async_global();
+          }
           ring.await_full();
           if (rows > 0) bulk_add(p.q_sums + query_index(p, task.batch, q_head, task.stream_start + row) * HEAD_DIM, ring.buffer(), rows * HEAD_DIM * 4);
           await_bulk_read();

@@ -83,7 +83,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       pack(d_scores, y);
       if constexpr (!EARLY_DV) issue_second();
       issue_accumulate<Stream1>(gradient1, d_scores, stream1);
-      if constexpr (FUSED_DQ) share_pieces(shared.pieces, group, d_scores), publish_pieces(shared.pieces);
+      if constexpr (FUSED_DQ) share_pieces(shared.pieces, d_scores), publish_pieces(shared.pieces);
     }
     wgmma_wait<0>(), pin(gradient1), pin(gradient2);
     shared.stream.release();

@@ -7,10 +7,11 @@
 #include "fmha/backward/config.cuh"
 #include "fmha/backward/sums.cuh"
 
-DEVICE void share_pieces(PieceRing ring, int group, const u32 (&d_scores)[STREAM_ROWS / 4]) {
+DEVICE void share_pieces(PieceRing ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
+  const u32 thread = thread_here();
   UNROLL for (int piece = 0; piece < PIECES; ++piece, ring.advance()) {
     ring.await_empty();
-    stage_rows<Piece>(ring.buffer(), 4 * group + warp_in_group(), lane_index(), (const u32(&)[16])d_scores[16 * piece]);
+    stage_rows<Piece>(ring.buffer(), thread / 32 - 4, thread % 32, (const u32(&)[16])d_scores[16 * piece]);
   }
 }
 
@@ -30,7 +31,7 @@ DEVICE void make_piece(const Params& p, const Shared& shared, const volatile Tas
   wgmma_wait<0>(), pin(dq);
   barrier_arrive_warp(shared.pieces.empty());
 
-  const u32 thread = opaque(threadIdx.x);
+  const u32 thread = thread_here();
   if constexpr (FUSED_DQ == DQ_SUMMED) {
     const u32 own = thread / 32 % 4 * 16 + thread % 32 / 4, line = shared.sums.buffer() + own * HEAD_DIM * 4;
     shared.sums.await_empty();

@@ -19,7 +19,7 @@ template <int D> struct Sums {
 
   // Adds a warp's 16 rows, of which `rows` exist. `to` points at the first, which is row `first` of its head.
   static DEVICE void add(float* to, int first, int rows, const float (&d)[D / 2]) {
-    const u32 lane = (u32)opaque(threadIdx.x) % 32;
+    const u32 lane = thread_here() % 32;
     const int own = lane / 4;
     scatter(d, first + own, lane, [&](int half, u32 column, int further, float2 pair) {
       if (own + 8 * half < rows)

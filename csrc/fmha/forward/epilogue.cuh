@@ -7,7 +7,7 @@
 DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const Output& o, const Softmax& softmax) {
   const Schedule& s = p.schedule;
   const Target target = read_word<Target>(job + TARGET_OFFSET);
-  const u32 thread = opaque(threadIdx.x), lane = thread % 32;
+  const u32 thread = thread_here(), lane = thread % 32;
   const int first = block * 64 + thread / 32 % 4 * 16, rows = read_word<Extent>(job).rows - first, row = target.row + first;
 
   float sum[2], inverse[2];

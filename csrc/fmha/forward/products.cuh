@@ -15,7 +15,7 @@ struct Queries : Rows<QTile, HEAD_DIM, Q_IN_REGISTERS> {
   // The same scores by one warp alone, for when its softmax must start a tile again. A wgmma would
   // need all four warps to agree, and so a barrier in every iteration.
   DEVICE void recompute_scores(Scores& s, u32 keys) const {
-    const u32 thread = opaque(threadIdx.x);
+    const u32 thread = thread_here();
     UNROLL for (int i = 0; i < KEYS / 2; ++i) s[i] = 0;
     NO_UNROLL for (int step = 0; step < STEPS; ++step) {
       u32 a[4], b[4];

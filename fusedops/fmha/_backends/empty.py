@@ -24,6 +24,11 @@ def plan_backward(problem: Problem) -> Backward:
         bias = saved.mask.bias
         dk, dv = (x.new_zeros(*x.shape[:2], heads, x.shape[3]) for x in (saved.k, saved.v))
         wanted = bias is not None and problem.bias is not None and problem.bias.needs_gradient
-        return Grads(saved.q.new_zeros(saved.q.shape), dk, dv, bias.new_zeros(bias.shape) if bias is not None and wanted else None)
+        return Grads(
+            saved.q.new_zeros(saved.q.shape),
+            dk,
+            dv,
+            bias.new_zeros(bias.shape) if bias is not None and wanted else None,
+        )
 
     return run

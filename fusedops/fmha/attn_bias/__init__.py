@@ -1,10 +1,34 @@
 """The masks that `attn_bias=` takes. None of them is ever built as a dense tensor, except by `materialize`."""
 
 from ._base import AttentionBias
-from ._cached import BlockDiagonalCausalLocalAttentionPaddedKeysMask, BlockDiagonalCausalWithOffsetGappyKeysMask, BlockDiagonalCausalWithOffsetPaddedKeysMask, BlockDiagonalGappyKeysMask, BlockDiagonalLocalAttentionPaddedKeysMask, BlockDiagonalPaddedKeysMask
-from ._dense import LocalAttentionFromBottomRightMask, LowerTriangularFromBottomRightLocalAttentionMask, LowerTriangularFromBottomRightMask, LowerTriangularMask, LowerTriangularMaskWithTensorBias
-from ._packed import BlockDiagonalCausalFromBottomRightMask, BlockDiagonalCausalLocalAttentionFromBottomRightMask, BlockDiagonalCausalLocalAttentionMask, BlockDiagonalCausalMask, BlockDiagonalMask
-from ._paged import PagedBlockDiagonalCausalWithOffsetGappyKeysMask, PagedBlockDiagonalCausalWithOffsetPaddedKeysMask, PagedBlockDiagonalGappyKeysMask, PagedBlockDiagonalPaddedKeysMask
+from ._cached import (
+    BlockDiagonalCausalLocalAttentionPaddedKeysMask,
+    BlockDiagonalCausalWithOffsetGappyKeysMask,
+    BlockDiagonalCausalWithOffsetPaddedKeysMask,
+    BlockDiagonalGappyKeysMask,
+    BlockDiagonalLocalAttentionPaddedKeysMask,
+    BlockDiagonalPaddedKeysMask,
+)
+from ._dense import (
+    LocalAttentionFromBottomRightMask,
+    LowerTriangularFromBottomRightLocalAttentionMask,
+    LowerTriangularFromBottomRightMask,
+    LowerTriangularMask,
+    LowerTriangularMaskWithTensorBias,
+)
+from ._packed import (
+    BlockDiagonalCausalFromBottomRightMask,
+    BlockDiagonalCausalLocalAttentionFromBottomRightMask,
+    BlockDiagonalCausalLocalAttentionMask,
+    BlockDiagonalCausalMask,
+    BlockDiagonalMask,
+)
+from ._paged import (
+    PagedBlockDiagonalCausalWithOffsetGappyKeysMask,
+    PagedBlockDiagonalCausalWithOffsetPaddedKeysMask,
+    PagedBlockDiagonalGappyKeysMask,
+    PagedBlockDiagonalPaddedKeysMask,
+)
 from ._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
 
 VARLEN_BIASES = (
@@ -15,4 +39,30 @@ VARLEN_BIASES = (
     PagedBlockDiagonalGappyKeysMask,
 )
 
-__all__ = ['VARLEN_BIASES', 'AttentionBias', 'BlockDiagonalCausalFromBottomRightMask', 'BlockDiagonalCausalLocalAttentionFromBottomRightMask', 'BlockDiagonalCausalLocalAttentionMask', 'BlockDiagonalCausalLocalAttentionPaddedKeysMask', 'BlockDiagonalCausalMask', 'BlockDiagonalCausalWithOffsetGappyKeysMask', 'BlockDiagonalCausalWithOffsetPaddedKeysMask', 'BlockDiagonalGappyKeysMask', 'BlockDiagonalLocalAttentionPaddedKeysMask', 'BlockDiagonalMask', 'BlockDiagonalPaddedKeysMask', 'LocalAttentionFromBottomRightMask', 'LowerTriangularFromBottomRightLocalAttentionMask', 'LowerTriangularFromBottomRightMask', 'LowerTriangularMask', 'LowerTriangularMaskWithTensorBias', 'PagedBlockDiagonalCausalWithOffsetGappyKeysMask', 'PagedBlockDiagonalCausalWithOffsetPaddedKeysMask', 'PagedBlockDiagonalGappyKeysMask', 'PagedBlockDiagonalPaddedKeysMask', '_GappySeqInfo', '_PaddedSeqLenInfo', '_SeqLenInfo']
+__all__ = [
+    "VARLEN_BIASES",
+    "AttentionBias",
+    "BlockDiagonalCausalFromBottomRightMask",
+    "BlockDiagonalCausalLocalAttentionFromBottomRightMask",
+    "BlockDiagonalCausalLocalAttentionMask",
+    "BlockDiagonalCausalLocalAttentionPaddedKeysMask",
+    "BlockDiagonalCausalMask",
+    "BlockDiagonalCausalWithOffsetGappyKeysMask",
+    "BlockDiagonalCausalWithOffsetPaddedKeysMask",
+    "BlockDiagonalGappyKeysMask",
+    "BlockDiagonalLocalAttentionPaddedKeysMask",
+    "BlockDiagonalMask",
+    "BlockDiagonalPaddedKeysMask",
+    "LocalAttentionFromBottomRightMask",
+    "LowerTriangularFromBottomRightLocalAttentionMask",
+    "LowerTriangularFromBottomRightMask",
+    "LowerTriangularMask",
+    "LowerTriangularMaskWithTensorBias",
+    "PagedBlockDiagonalCausalWithOffsetGappyKeysMask",
+    "PagedBlockDiagonalCausalWithOffsetPaddedKeysMask",
+    "PagedBlockDiagonalGappyKeysMask",
+    "PagedBlockDiagonalPaddedKeysMask",
+    "_GappySeqInfo",
+    "_PaddedSeqLenInfo",
+    "_SeqLenInfo",
+]

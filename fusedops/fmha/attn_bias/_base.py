@@ -25,7 +25,9 @@ class AttentionBias:
         if not getattr(cls.materialize, "__module__", "").startswith(__package__):
             cls._lower = AttentionBias._lower  # type: ignore[method-assign]
 
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
+    ) -> Tensor:
         """The mask as an additive tensor of shape `(..., Mq, Mk)`: 0 where visible, -inf elsewhere."""
         raise NotImplementedError(f"{type(self).__name__} does not define materialize")
 
@@ -44,7 +46,9 @@ class AttentionBias:
         return (i >= 0) & (j >= 0)
 
     def _grid(self, q_len: int, kv_len: int, device: DeviceLike) -> Tensor:
-        return self._sees(torch.arange(q_len, device=device)[:, None], torch.arange(kv_len, device=device), kv_len - q_len)
+        return self._sees(
+            torch.arange(q_len, device=device)[:, None], torch.arange(kv_len, device=device), kv_len - q_len
+        )
 
 
 def lower_by_materializing(mask: Any, query: Tensor, key: Tensor) -> Mask:

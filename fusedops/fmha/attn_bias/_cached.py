@@ -12,7 +12,15 @@ from torch import Tensor
 from .._mask import GAPPY, PADDED, Band, Mask, Packing, Sequences
 from ._base import DeviceLike, check_at_least, reach
 from ._segmented import _SegmentedMask, indices_for
-from ._seqinfo import InvalidLengths, _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo, _SpacedSeqInfo, as_lengths, check_same_count
+from ._seqinfo import (
+    InvalidLengths,
+    _GappySeqInfo,
+    _PaddedSeqLenInfo,
+    _SeqLenInfo,
+    _SpacedSeqInfo,
+    as_lengths,
+    check_same_count,
+)
 
 if TYPE_CHECKING:
     from ._paged import PagedBlockDiagonalGappyKeysMask, PagedBlockDiagonalPaddedKeysMask
@@ -32,7 +40,9 @@ def queries_for(q_seqlen: Sequence[int], kv_seqlen: Sequence[int], device: Devic
 def padded_infos(
     q_seqlen: Sequence[int], kv_padding: int, kv_seqlen: Sequence[int], device: DeviceLike | None
 ) -> tuple[_SeqLenInfo, _PaddedSeqLenInfo]:
-    return queries_for(q_seqlen, kv_seqlen, device), _PaddedSeqLenInfo.from_seqlens_padded(kv_seqlen, kv_padding, device=device)
+    return queries_for(q_seqlen, kv_seqlen, device), _PaddedSeqLenInfo.from_seqlens_padded(
+        kv_seqlen, kv_padding, device=device
+    )
 
 
 def page_capacity(block_tables: Tensor, page_size: int, sequences: int) -> int:
@@ -40,7 +50,9 @@ def page_capacity(block_tables: Tensor, page_size: int, sequences: int) -> int:
     if not isinstance(block_tables, Tensor) or block_tables.is_floating_point():
         raise TypeError("block_tables must be an integer tensor")
     if block_tables.ndim != 2 or block_tables.shape[0] < sequences:
-        raise ValueError(f"block_tables must have a row for each of the {sequences} sequences, got shape {list(block_tables.shape)}")
+        raise ValueError(
+            f"block_tables must have a row for each of the {sequences} sequences, got shape {list(block_tables.shape)}"
+        )
     check_at_least("page_size", page_size, 1)
     return block_tables.shape[1] * page_size
 
@@ -101,7 +113,9 @@ class BlockDiagonalPaddedKeysMask(_CacheMask):
         capacity = page_capacity(block_tables, page_size, len(self.k_seqinfo.seqlen_py))
         if self.k_seqinfo.max_seqlen > capacity:
             raise InvalidLengths(f"a sequence has {self.k_seqinfo.max_seqlen} keys, but block_tables holds {capacity}")
-        return paged_type(self.q_seqinfo, dataclasses.replace(self.k_seqinfo, padding=capacity), block_tables, page_size)
+        return paged_type(
+            self.q_seqinfo, dataclasses.replace(self.k_seqinfo, padding=capacity), block_tables, page_size
+        )
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
         return self._over_cache(query, PADDED, self.k_seqinfo._rows_and_longest()[0], self.k_seqinfo.padding)
@@ -156,7 +170,13 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMas
 
     @classmethod
     def from_seqlens_local(
-        cls, q_seqlen: Sequence[int], kv_padding: int, kv_seqlen: Sequence[int], window_size: int, *, device: DeviceLike | None = None
+        cls,
+        q_seqlen: Sequence[int],
+        kv_padding: int,
+        kv_seqlen: Sequence[int],
+        window_size: int,
+        *,
+        device: DeviceLike | None = None,
     ) -> BlockDiagonalCausalLocalAttentionPaddedKeysMask:
         return cls(*padded_infos(q_seqlen, kv_padding, kv_seqlen, device), window_size)
 
@@ -175,12 +195,22 @@ class BlockDiagonalGappyKeysMask(_CacheMask):
 
     @classmethod
     def from_seqlens(
-        cls: type[Gappy], q_seqlen: Sequence[int], kv_seqstarts: Sequence[int], kv_seqlen: Sequence[int], *, device: DeviceLike | None = None
+        cls: type[Gappy],
+        q_seqlen: Sequence[int],
+        kv_seqstarts: Sequence[int],
+        kv_seqlen: Sequence[int],
+        *,
+        device: DeviceLike | None = None,
     ) -> Gappy:
         """`kv_seqstarts` ends with one more entry, the number of rows of K."""
-        return cls(queries_for(q_seqlen, kv_seqlen, device), _GappySeqInfo.from_seqlens_gappy(kv_seqstarts, kv_seqlen, False, device=device))
+        return cls(
+            queries_for(q_seqlen, kv_seqlen, device),
+            _GappySeqInfo.from_seqlens_gappy(kv_seqstarts, kv_seqlen, False, device=device),
+        )
 
-    def make_paged(self, block_tables: Tensor, page_size: int, notional_padding: int, paged_type: type[PagedGappy]) -> PagedGappy:
+    def make_paged(
+        self, block_tables: Tensor, page_size: int, notional_padding: int, paged_type: type[PagedGappy]
+    ) -> PagedGappy:
         """The same runs over pages, where sequence b's pages stand for the rows from `b * notional_padding`."""
         keys = self.k_seqinfo
         capacity = page_capacity(block_tables, page_size, len(keys.seqlen_py))

@@ -17,7 +17,9 @@ _CAUSAL_FROM_BOTTOM_RIGHT = Mask(Band(None, 0, True))
 
 
 class _DenseMask(AttentionBias):
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
+    ) -> Tensor:
         return additive(self._grid(shape[-2], shape[-1], device), shape, dtype).contiguous()
 
 
@@ -51,7 +53,9 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
         moved._bias = self._bias.to(device)
         return moved
 
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
+    ) -> Tensor:
         causal, bias = super().materialize(shape, dtype, device), self._bias.to(device)
         return causal.where(bias, -torch.inf) if bias.dtype == torch.bool else causal + bias
 

@@ -33,7 +33,11 @@ class BlockDiagonalMask(_SegmentedMask):
 
     @classmethod
     def from_seqlens(
-        cls: type[Self], q_seqlen: Sequence[int], kv_seqlen: Sequence[int] | None = None, *, device: DeviceLike | None = None
+        cls: type[Self],
+        q_seqlen: Sequence[int],
+        kv_seqlen: Sequence[int] | None = None,
+        *,
+        device: DeviceLike | None = None,
     ) -> Self:
         """The mask for sequences of these lengths. `kv_seqlen` defaults to `q_seqlen`."""
         q_lengths = as_lengths("q_seqlen", q_seqlen)
@@ -52,7 +56,10 @@ class BlockDiagonalMask(_SegmentedMask):
 
     @classmethod
     def from_tensor_lists_qkv(
-        cls: type[Self], tensors_q: Sequence[Tensor], tensors_k: Sequence[Tensor], tensors_v: Sequence[Tensor] | None = None
+        cls: type[Self],
+        tensors_q: Sequence[Tensor],
+        tensors_k: Sequence[Tensor],
+        tensors_v: Sequence[Tensor] | None = None,
     ) -> tuple[Self, Tensor, Tensor, Tensor | None]:
         """As `from_tensor_list`, with separate lengths for the keys."""
         q_lengths, q = _concatenate("tensors_q", tensors_q)
@@ -61,7 +68,9 @@ class BlockDiagonalMask(_SegmentedMask):
         if batch_sizes != [tensor.shape[0] for tensor in tensors_k]:
             raise InvalidLengths("tensors_q and tensors_k must hold as many tensors, with the same batch sizes")
         if tensors_v is not None and [t.shape[:2] for t in tensors_v] != [t.shape[:2] for t in tensors_k]:
-            raise InvalidLengths("tensors_k and tensors_v must hold as many tensors, with the same batch sizes and lengths")
+            raise InvalidLengths(
+                "tensors_k and tensors_v must hold as many tensors, with the same batch sizes and lengths"
+            )
         mask = cls.from_seqlens(q_lengths, kv_lengths, device=q.device)
         mask._batch_sizes = batch_sizes
         return mask, q, k, None if tensors_v is None else _concatenate("tensors_v", tensors_v)[1]
@@ -87,12 +96,18 @@ class BlockDiagonalMask(_SegmentedMask):
     def make_local_attention(self, window_size: int) -> BlockDiagonalCausalLocalAttentionMask:
         return BlockDiagonalCausalLocalAttentionMask(self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size)
 
-    def make_local_attention_from_bottomright(self, window_size: int) -> BlockDiagonalCausalLocalAttentionFromBottomRightMask:
-        return BlockDiagonalCausalLocalAttentionFromBottomRightMask(self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size)
+    def make_local_attention_from_bottomright(
+        self, window_size: int
+    ) -> BlockDiagonalCausalLocalAttentionFromBottomRightMask:
+        return BlockDiagonalCausalLocalAttentionFromBottomRightMask(
+            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
+        )
 
     def _unequal_lengths(self) -> Iterator[tuple[int, int]]:
         if self.q_seqinfo is not self.k_seqinfo:
-            for (q_start, q_end), (start, end) in zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True):
+            for (q_start, q_end), (start, end) in zip(
+                self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True
+            ):
                 yield q_end - q_start, end - start
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
@@ -101,7 +116,9 @@ class BlockDiagonalMask(_SegmentedMask):
         kv_rows, max_kv_len = (q_rows, max_q_len) if same else self.k_seqinfo._rows_and_longest()
         q_start = indices_for(query, self.q_seqinfo.seqstart)
         kv_start = q_start if same else indices_for(query, self.k_seqinfo.seqstart)
-        return Mask(self._band(), Sequences(Packing(PACKED, q_rows, kv_rows, max_q_len, max_kv_len, same), q_start, kv_start))
+        return Mask(
+            self._band(), Sequences(Packing(PACKED, q_rows, kv_rows, max_q_len, max_kv_len, same), q_start, kv_start)
+        )
 
 
 @dataclass(eq=False)
@@ -122,7 +139,9 @@ class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
     def __post_init__(self) -> None:
         for q_len, kv_len in self._unequal_lengths():
             if kv_len < q_len:
-                raise ValueError(f"a sequence has {q_len} queries and only {kv_len} keys, so its first queries would see none")
+                raise ValueError(
+                    f"a sequence has {q_len} queries and only {kv_len} keys, so its first queries would see none"
+                )
 
     def _sees(self, i: Tensor, j: Tensor, surplus: int) -> Tensor:
         return j <= i + surplus

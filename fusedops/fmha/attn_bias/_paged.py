@@ -1,4 +1,7 @@
-"""Masks over a pool of pages. Position t of sequence b is row `block_tables[b, t // page_size] * page_size + t % page_size`."""
+"""Masks over a pool of pages.
+
+Position t of sequence b is row `block_tables[b, t // page_size] * page_size + t % page_size`.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,9 @@ class _PagedMask(_CacheMask):
         return width, rows
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return self._over_cache(query, self._LAYOUT, 0, self.block_tables.shape[-1] * self.page_size, self.block_tables, self.page_size)
+        return self._over_cache(
+            query, self._LAYOUT, 0, self.block_tables.shape[-1] * self.page_size, self.block_tables, self.page_size
+        )
 
 
 @dataclass(eq=False)

@@ -37,14 +37,20 @@ class _SegmentedMask(AttentionBias):
         moved.k_seqinfo = moved.q_seqinfo if self.k_seqinfo is self.q_seqinfo else self.k_seqinfo.to(device)
         return moved
 
-    def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu") -> Tensor:
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
+    ) -> Tensor:
         if shape[-2] != self.q_seqinfo.seqstart_py[-1]:
-            raise InvalidLengths(f"shape has {shape[-2]} query rows, but the mask describes {self.q_seqinfo.seqstart_py[-1]}")
+            raise InvalidLengths(
+                f"shape has {shape[-2]} query rows, but the mask describes {self.q_seqinfo.seqstart_py[-1]}"
+            )
         width, key_rows = self._key_rows(shape[-1])
         visible = torch.zeros(shape[-2], width, dtype=torch.bool, device=device)
         for (start, end), rows in zip(self.q_seqinfo._spans(), key_rows, strict=True):
             seen = self._grid(end - start, len(rows), device)
-            visible[start:end].index_put_((torch.arange(end - start, device=device)[:, None], rows.to(device)), seen, accumulate=True)
+            visible[start:end].index_put_(
+                (torch.arange(end - start, device=device)[:, None], rows.to(device)), seen, accumulate=True
+            )
         return additive(visible, shape, dtype)
 
     def _key_rows(self, width: int) -> tuple[int, list[Tensor]]:

@@ -138,7 +138,10 @@ class _SeqLenInfo:
             raise ValueError(f"batch_sizes must add up to the {len(starts) - 1} sequences, got {sizes}")
         ends = [starts[b] for b in [0, *itertools.accumulate(sizes)]]
         parts = x.split([end - start for start, end in itertools.pairwise(ends)], dim=1)
-        return [part.reshape(size, part.shape[1] // max(size, 1), *x.shape[2:]) for part, size in zip(parts, sizes, strict=True)]
+        return [
+            part.reshape(size, part.shape[1] // max(size, 1), *x.shape[2:])
+            for part, size in zip(parts, sizes, strict=True)
+        ]
 
 
 @dataclass(eq=False)
@@ -156,7 +159,9 @@ class _SpacedSeqInfo(_SeqLenInfo):
         return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
 
     def _spans(self) -> list[tuple[int, int]]:
-        return [(start, start + length) for start, length in zip(self.seqstart.tolist(), self.seqlen.tolist(), strict=False)]
+        return [
+            (start, start + length) for start, length in zip(self.seqstart.tolist(), self.seqlen.tolist(), strict=False)
+        ]
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
         raise NotImplementedError(f"{type(self).__name__} cannot split a tensor, since its sequences have gaps")
@@ -173,7 +178,9 @@ class _PaddedSeqLenInfo(_SpacedSeqInfo):
         raise RuntimeError("padded sequences need their padding: use from_seqlens_padded")
 
     @classmethod
-    def from_seqlens_padded(cls, seqlens: Sequence[int], padding: int, *, device: DeviceLike | None = None) -> _PaddedSeqLenInfo:
+    def from_seqlens_padded(
+        cls, seqlens: Sequence[int], padding: int, *, device: DeviceLike | None = None
+    ) -> _PaddedSeqLenInfo:
         lengths = as_lengths("seqlens", seqlens)
         check_at_least("padding", padding, 0)
         if not lengths:
@@ -181,7 +188,15 @@ class _PaddedSeqLenInfo(_SpacedSeqInfo):
         if max(lengths) > padding:
             raise InvalidLengths(f"seqlens holds {max(lengths)}, above the padding of {padding}")
         starts, where = [b * padding for b in range(len(lengths) + 1)], resolve_device(device)
-        return cls(_index_tensor(starts, where), max(lengths), min(lengths), starts, _index_tensor(lengths, where), lengths, padding)
+        return cls(
+            _index_tensor(starts, where),
+            max(lengths),
+            min(lengths),
+            starts,
+            _index_tensor(lengths, where),
+            lengths,
+            padding,
+        )
 
     def from_seqlens_padded_inplace(self, seqlens: Sequence[int]) -> None:
         """Gives the sequences new lengths in the same tensor, so that a CUDA graph sees them."""
@@ -206,10 +221,14 @@ class _GappySeqInfo(_SpacedSeqInfo):
         if not lengths:
             raise ValueError("seqlens must hold at least one length")
         if len(seqstarts) != len(lengths) + 1:
-            raise ValueError(f"seqstarts needs {len(lengths) + 1} entries for {len(lengths)} sequences, got {len(seqstarts)}")
+            raise ValueError(
+                f"seqstarts needs {len(lengths) + 1} entries for {len(lengths)} sequences, got {len(seqstarts)}"
+            )
         starts = [*as_lengths("seqstarts", seqstarts[:-1]), -1] if paged else as_lengths("seqstarts", seqstarts)
         ends = [start + length for start, length in zip(starts, lengths, strict=False)]
         if not paged and max(ends) > starts[-1]:
             raise ValueError(f"a sequence ends at row {max(ends)}, past the {starts[-1]} rows that seqstarts[-1] gives")
         stored, where = ends if paged else lengths, resolve_device(device)
-        return cls(_index_tensor(starts, where), max(lengths), min(lengths), starts, _index_tensor(stored, where), stored)
+        return cls(
+            _index_tensor(starts, where), max(lengths), min(lengths), starts, _index_tensor(stored, where), stored
+        )

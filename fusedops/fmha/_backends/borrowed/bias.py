@@ -50,7 +50,9 @@ class GuardBias(Adapter):
         if bias.dtype == torch.bool:
             bias = torch.where(bias, k.new_zeros(()), -torch.inf)
         if problem.band != FULL:
-            bias = bias.where(torch.ones(problem.q_len, problem.kv_len, dtype=torch.bool, device=k.device).tril_(), -torch.inf)
+            bias = bias.where(
+                torch.ones(problem.q_len, problem.kv_len, dtype=torch.bool, device=k.device).tril_(), -torch.inf
+            )
         bias = bias.expand(-1, -1, -1, problem.kv_len)
 
         # A key that no row sees may hold NaN, which a weight of 0 would let through.
@@ -92,7 +94,9 @@ class GuardBias(Adapter):
                 lse = lse.masked_fill(rows.saturated, _STAND_IN)
                 d_out = d_out / _by_row(rows.ties.where(rows.saturated, 1))
             q, d_out = (x.masked_fill(_by_row(weightless), 0).contiguous() for x in (saved.q, d_out))
-            grads = kernel(saved._replace(q=q, k=k, v=v, mask=safe, lse=lse.masked_fill(weightless, -_STAND_IN), d_out=d_out))
+            grads = kernel(
+                saved._replace(q=q, k=k, v=v, mask=safe, lse=lse.masked_fill(weightless, -_STAND_IN), d_out=d_out)
+            )
             return grads if grads.bias is None else grads._replace(bias=grads.bias.sum_to_size(bias.shape))
 
         return run

@@ -74,7 +74,11 @@ def _dropout_fits(problem: Problem) -> str | None:
 
 def _bias_fits_backward(problem: Problem) -> str | None:
     seen = len(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len))
-    return "can give NaN gradients with a bias when the keys are 64 past a multiple of 128" if problem.bias and seen % 128 == 64 else None
+    return (
+        "can give NaN gradients with a bias when the keys are 64 past a multiple of 128"
+        if problem.bias and seen % 128 == 64
+        else None
+    )
 
 
 _FEATURES = frozenset({Feature.CAUSAL, Feature.BIAS, Feature.DROPOUT, Feature.VALUE_DIM})
@@ -86,7 +90,9 @@ BACKEND = Backend(
     Capabilities(_FEATURES, HALF, 128, (*_RULES, _bias_fits_backward)),
     functools.partial(adapters.adapted_forward, (*_STEPS, GuardBias), _plan_forward),
     functools.partial(
-        adapters.adapted_backward, (*_STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient, GuardBias), _plan_backward
+        adapters.adapted_backward,
+        (*_STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient, GuardBias),
+        _plan_backward,
     ),
     archs=(80, 121),
 )

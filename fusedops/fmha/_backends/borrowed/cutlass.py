@@ -50,7 +50,11 @@ def _plan_forward(problem: Problem) -> Forward:
             rows = row_keys(mask.seqs, problem.band, torch.arange(problem.q_len, device=q.device))
             empty = rows.first >= rows.end
             out.masked_fill_(empty[:, None, None], 0)
-            lse = lse[rows.sequence, :, rows.position.clamp_max(lse.shape[2] - 1)].masked_fill_(empty[:, None], -torch.inf).T[None]
+            lse = (
+                lse[rows.sequence, :, rows.position.clamp_max(lse.shape[2] - 1)]
+                .masked_fill_(empty[:, None], -torch.inf)
+                .T[None]
+            )
         return out, lse, (seed, offset) if problem.dropout else ()
 
     return run
@@ -72,7 +76,9 @@ def _plan_backward(problem: Problem) -> Backward:
     bias_gradient = problem.bias is not None and problem.bias.needs_gradient
 
     def run(saved: Saved) -> Grads:
-        seed, offset = saved.dropout_state if problem.dropout else [torch.zeros((), dtype=torch.int64, device="cpu")] * 2
+        seed, offset = (
+            saved.dropout_state if problem.dropout else [torch.zeros((), dtype=torch.int64, device="cpu")] * 2
+        )
         dq, dk, dv, d_bias = attention(
             compact(saved.d_out), saved.q, saved.k, saved.v, saved.mask.bias, compact(saved.out),
             *_sequence_arguments(problem, saved.mask), _padded_lse(problem, saved), problem.dropout, seed, offset,
@@ -82,7 +88,9 @@ def _plan_backward(problem: Problem) -> Backward:
         if (seqs := saved.mask.seqs) is not None and problem.may_have_empty_rows:
             # The kernel leaves a sequence unwritten if it has no queries or no keys.
             for grads, own, other in (((dq,), seqs.q_start, seqs.kv_start), ((dk, dv), seqs.kv_start, seqs.q_start)):
-                sequence = torch.searchsorted(own[1:-1], torch.arange(grads[0].shape[1], device=dq.device, dtype=own.dtype), right=True)
+                sequence = torch.searchsorted(
+                    own[1:-1], torch.arange(grads[0].shape[1], device=dq.device, dtype=own.dtype), right=True
+                )
                 for grad in grads:
                     grad.masked_fill_((other.diff() == 0)[sequence, None, None], 0)
         return Grads(dq, dk, dv, d_bias if bias_gradient else None)
@@ -101,12 +109,18 @@ def _band_fits(problem: Problem) -> str | None:
 
 
 def _window_fits_backward(problem: Problem) -> str | None:
-    return "has no backward for a window aligned at the bottom right" if problem.band.bottom_right and _window(problem) else None
+    return (
+        "has no backward for a window aligned at the bottom right"
+        if problem.band.bottom_right and _window(problem)
+        else None
+    )
 
 
 def _offsets_fit(problem: Problem) -> str | None:
     scores = problem.q_len * (problem.kv_len + 16)
-    if (problem.bias is not None and scores >= 1 << 31) or (problem.dropout and problem.batch * problem.heads * scores >= 1 << 31):
+    if (problem.bias is not None and scores >= 1 << 31) or (
+        problem.dropout and problem.batch * problem.heads * scores >= 1 << 31
+    ):
         return "indexes the bias and the dropout pattern with 32 bits, and this call is too large"
     return None
 
@@ -124,13 +138,25 @@ def _dtype_fits(problem: Problem) -> str | None:
 
 
 _FEATURES = frozenset(Feature) - {Feature.PAGED, Feature.EXTREMES}
-_RULES = (rules.grid_fits, rules.hides_no_packed_keys, rules.bias_dtype_matches, _band_fits, _offsets_fit, _dropout_fits, _dtype_fits)
+_RULES = (
+    rules.grid_fits,
+    rules.hides_no_packed_keys,
+    rules.bias_dtype_matches,
+    _band_fits,
+    _offsets_fit,
+    _dropout_fits,
+    _dtype_fits,
+)
 
 BACKEND = Backend(
     "cutlass",
     Capabilities(_FEATURES, (*HALF, torch.float32), 65536, _RULES),
-    Capabilities(_FEATURES - {Feature.PADDED, Feature.GAPPY}, (*HALF, torch.float32), 65536, (*_RULES, _window_fits_backward)),
+    Capabilities(
+        _FEATURES - {Feature.PADDED, Feature.GAPPY}, (*HALF, torch.float32), 65536, (*_RULES, _window_fits_backward)
+    ),
     functools.partial(adapters.adapted_forward, (*_STEPS, GuardBias), _plan_forward),
-    functools.partial(adapters.adapted_backward, (*_STEPS, adapters.LSEGradient, GuardBias, adapters.ZeroLeftoverRows), _plan_backward),
+    functools.partial(
+        adapters.adapted_backward, (*_STEPS, adapters.LSEGradient, GuardBias, adapters.ZeroLeftoverRows), _plan_backward
+    ),
     archs=(50, 121),
 )

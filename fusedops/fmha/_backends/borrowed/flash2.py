@@ -42,7 +42,17 @@ def _plan_forward(problem: Problem) -> Forward:
             out, lse, state, *_ = attention(q, k, v, None, None, *lengths, problem.dropout, False, False, **band)
         else:
             out, lse, state, *_ = attention(
-                q[0], k[0], v[0], seqs.q_start, seqs.kv_start, *lengths, problem.dropout, False, False, seqused_k=seqs.kv_len, **band
+                q[0],
+                k[0],
+                v[0],
+                seqs.q_start,
+                seqs.kv_start,
+                *lengths,
+                problem.dropout,
+                False,
+                False,
+                seqused_k=seqs.kv_len,
+                **band,
             )
             out, lse = out[None], lse[None]
         lse = lse.nan_to_num_(torch.nan, marked, -torch.inf) if problem.needs_lse else None
@@ -61,7 +71,17 @@ def _plan_backward(problem: Problem) -> Backward:
         state = saved.dropout_state[0].view(torch.uint64) if problem.dropout else lse.new_empty(2, dtype=torch.uint64)
         if (seqs := saved.mask.seqs) is None:
             return Grads(*attention(*tensors, None, None, *lengths, problem.dropout, False, state, state, **band))
-        grads = attention(*(x[0] for x in tensors), seqs.q_start, seqs.kv_start, *lengths, problem.dropout, False, state, state, **band)
+        grads = attention(
+            *(x[0] for x in tensors),
+            seqs.q_start,
+            seqs.kv_start,
+            *lengths,
+            problem.dropout,
+            False,
+            state,
+            state,
+            **band,
+        )
         return Grads(*(grad[None] for grad in grads))
 
     return run
@@ -70,7 +90,11 @@ def _plan_backward(problem: Problem) -> Backward:
 def _band_fits(problem: Problem) -> str | None:
     # The kernel takes a right bound of the key length or more for none, and the reverse.
     right = _band_arguments(problem)["window_size_right"]
-    if problem.band != FULL and problem.max_q_len > problem.max_kv_len and (right is None or right >= problem.max_kv_len):
+    if (
+        problem.band != FULL
+        and problem.max_q_len > problem.max_kv_len
+        and (right is None or right >= problem.max_kv_len)
+    ):
         return "misplaces this band, with so many more queries than keys"
     return None
 
@@ -94,9 +118,18 @@ _RULES = (rules.grid_fits, rules.hides_no_packed_keys, _band_fits)
 
 BACKEND = Backend(
     "flash2",
-    Capabilities(frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}), HALF, 256, _RULES),
-    Capabilities(frozenset({*_BANDS, Feature.PACKED, Feature.DROPOUT}), HALF, 256, (*_RULES, _accumulator_fits, _shared_memory_fits)),
+    Capabilities(
+        frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}), HALF, 256, _RULES
+    ),
+    Capabilities(
+        frozenset({*_BANDS, Feature.PACKED, Feature.DROPOUT}),
+        HALF,
+        256,
+        (*_RULES, _accumulator_fits, _shared_memory_fits),
+    ),
     functools.partial(adapters.adapted_forward, _STEPS, _plan_forward),
-    functools.partial(adapters.adapted_backward, (*_STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient), _plan_backward),
+    functools.partial(
+        adapters.adapted_backward, (*_STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient), _plan_backward
+    ),
     archs=(80, 121),
 )

@@ -34,7 +34,13 @@ class _PrepareParams(C.Structure):
 
 
 class _FinishParams(C.Structure):
-    _fields_ = (("gradient", Strided), ("sums", C.c_void_p), ("heads", C.c_int), ("rows", C.c_int), ("scale", C.c_float))
+    _fields_ = (
+        ("gradient", Strided),
+        ("sums", C.c_void_p),
+        ("heads", C.c_int),
+        ("rows", C.c_int),
+        ("scale", C.c_float),
+    )
 
 
 def prepare_variant(dtype: torch.dtype, value_dim: int) -> Variant:
@@ -61,7 +67,12 @@ class _Gradients:
         # Keys that belong to no sequence, or that no query sees, are in no job.
         self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and not summed
         self._whole = None
-        if problem.shared_gradients and problem.q_len == problem.kv_len and problem.head_dim == problem.value_dim and not self._zeroed:
+        if (
+            problem.shared_gradients
+            and problem.q_len == problem.kv_len
+            and problem.head_dim == problem.value_dim
+            and not self._zeroed
+        ):
             self._whole = (*q_shape[:2], sum(self._heads), problem.head_dim)
         self.strides = [Operand.contiguous(self._whole or shape).strides for shape in self.shapes]
 
@@ -86,8 +97,16 @@ class _Scratch:
         if not self._size:
             return None, self._absent
         # Unlike torch.empty, a bare storage is not filled with NaN in deterministic mode.
-        storage = torch.UntypedStorage(4 * self._size, device=like.device) if torch.are_deterministic_algorithms_enabled() else None
-        buffer = like.new_empty(self._size, dtype=torch.float32) if storage is None else like.new_empty(0, dtype=torch.float32).set_(storage)
+        storage = (
+            torch.UntypedStorage(4 * self._size, device=like.device)
+            if torch.are_deterministic_algorithms_enabled()
+            else None
+        )
+        buffer = (
+            like.new_empty(self._size, dtype=torch.float32)
+            if storage is None
+            else like.new_empty(0, dtype=torch.float32).set_(storage)
+        )
         if self._zeroed < self._size:
             buffer[self._zeroed :].zero_()
         base = buffer.data_ptr()
@@ -98,21 +117,37 @@ class _Launches:
     """The kernels for one layout of `out` and `d_out`."""
 
     def __init__(
-        self, problem: Problem, tiles: Sequence[BackwardTiles], sharing: Sharing, gradients: _Gradients, out: Strides, d_out: Strides
+        self,
+        problem: Problem,
+        tiles: Sequence[BackwardTiles],
+        sharing: Sharing,
+        gradients: _Gradients,
+        out: Strides,
+        d_out: Strides,
     ) -> None:
-        index, fused_dq = problem.device.index, tiles[0].fused_dq
+        index, fused_dq = problem.device.ordinal, tiles[0].fused_dq
         self.prepare = None
         if fused_dq != DQ_IN_PLACE:
             self.prepare = launch.Launch(
                 launch.load(prepare_variant(problem.dtype, problem.value_dim), index),
-                _PrepareParams(Strided.of(out), Strided.of(d_out), heads=problem.heads, rows=problem.q_len, head_dim=problem.head_dim),
+                _PrepareParams(
+                    Strided.of(out),
+                    Strided.of(d_out),
+                    heads=problem.heads,
+                    rows=problem.q_len,
+                    head_dim=problem.head_dim,
+                ),
                 blocks=_row_blocks(gradients.shapes[0]),
                 threads=_BLOCK_THREADS,
                 pointers=("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums"),
             )
         self.passes = [Pass(problem, each, sharing, Layouts(out, d_out, *gradients.strides)) for each in tiles]
         self.finishes = []
-        summed = (("q_sums", fused_dq == DQ_SUMMED, problem.scale), ("k_sums", sharing.summed, problem.scale), ("v_sums", sharing.summed, 1))
+        summed = (
+            ("q_sums", fused_dq == DQ_SUMMED, problem.scale),
+            ("k_sums", sharing.summed, problem.scale),
+            ("v_sums", sharing.summed, 1),
+        )
         for which, (sums, needed, scale) in enumerate(summed):
             if needed:
                 shape = gradients.shapes[which]
@@ -129,20 +164,28 @@ class _Launches:
 
 def _readable(x: Tensor) -> Tensor:
     batch, row, head, column = x.stride()
-    return x if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
+    return (
+        x if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
+    )
 
 
 def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
     tiles = tiles or backward_tiles(problem)
-    fused_dq, index = tiles[0].fused_dq, problem.device.index
-    sharing = choose_sharing(problem, tiles[0], overlapping=problem.packing is not None and problem.packing.layout == GAPPY)
+    fused_dq, index = tiles[0].fused_dq, problem.device.ordinal
+    sharing = choose_sharing(
+        problem, tiles[0], overlapping=problem.packing is not None and problem.packing.layout == GAPPY
+    )
     gradients = _Gradients(problem, sharing.summed)
 
     q_size, k_size, v_size = (math.prod(shape) for shape in gradients.shapes)
     statistics = 0 if fused_dq == DQ_IN_PLACE else q_size // problem.head_dim
     tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
     sizes = {"offsets": statistics, "deltas": statistics, "q_sums": q_size * (fused_dq == DQ_SUMMED)}
-    sizes |= {"k_sums": k_size * sharing.summed, "v_sums": v_size * sharing.summed, "q_tickets": tickets * (fused_dq == DQ_SUMMED)}
+    sizes |= {
+        "k_sums": k_size * sharing.summed,
+        "v_sums": v_size * sharing.summed,
+        "q_tickets": tickets * (fused_dq == DQ_SUMMED),
+    }
     sizes |= {f"kv_tickets{i}": tickets * (sharing.summed and each.over_keys) for i, each in enumerate(tiles)}
     scratch = _Scratch(sizes, zeroed_from="k_sums")
 

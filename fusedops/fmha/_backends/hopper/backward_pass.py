@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ...._runtime import launch
-from ...._runtime.compiler import Variant
+from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import TensorMap
 from ..._mask import FULL, Mask
 from ..._problem import Problem, Strides
@@ -25,7 +25,10 @@ class _Params(C.Structure):
         *((name, Strided) for name in ("gradient1", "gradient2", "dq")),
         *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets", "kv_tickets")),
         ("schedule", Schedule),
-        *((name, C.c_int) for name in ("q_heads", "heads_per_kv", "gradient_heads", "heads_per_job", "head_splits", "row_splits")),
+        *(
+            (name, C.c_int)
+            for name in ("q_heads", "heads_per_kv", "gradient_heads", "heads_per_job", "head_splits", "row_splits")
+        ),
         ("tickets_per_head", C.c_int),
         ("scale", C.c_float),
         ("scale_log2", C.c_float),
@@ -63,7 +66,7 @@ def tickets_per_head(problem: Problem) -> int:
 def variant(dtype: torch.dtype, tiles: BackwardTiles, summed: bool, deterministic: bool) -> Variant:
     summed = summed and tiles.over_keys
     flags = (("SUM_GRADIENTS", summed), ("ORDERED", deterministic and (summed or tiles.fused_dq == DQ_SUMMED)))
-    constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *flags, *tiles.constants())
+    constants: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *flags, *tiles.constants())
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants)
 
 
@@ -71,9 +74,11 @@ class Pass:
     def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, layouts: Layouts) -> None:
         self._over_keys, self._reads_out = tiles.over_keys, tiles.fused_dq == DQ_IN_PLACE
         chosen = variant(problem.dtype, tiles, sharing.summed, problem.deterministic)
-        kernel, ordered = launch.load(chosen, problem.device.index), dict(chosen.constants)["ORDERED"]
+        kernel, ordered = launch.load(chosen, problem.device.ordinal), dict(chosen.constants)["ORDERED"]
         packed, fixed_rows = problem.packing is not None, 64 * tiles.groups
-        heads, (head_splits, row_splits, _) = (gradient_heads(problem), sharing) if tiles.over_keys else (problem.heads, Sharing())
+        heads, (head_splits, row_splits, _) = (
+            (gradient_heads(problem), sharing) if tiles.over_keys else (problem.heads, Sharing())
+        )
         heads_per_job = problem.heads // (heads * head_splits)
 
         # Sections put jobs that wait for each other far apart, besides putting long ones first.
@@ -81,31 +86,68 @@ class Pass:
         row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
         section_tiles = SECTION_SCALE * L2_BUDGET // (fixed_rows * row_bytes) if uneven else 0
         self._jobs = Jobs(
-            problem, kernel, heads=heads * head_splits * row_splits, tile_rows=0 if self._reads_out else fixed_rows,
-            over_keys=tiles.over_keys, section_tiles=section_tiles, dynamic=uneven or (packed and problem.max_q_len > 256),
-        )  # fmt: skip
+            problem,
+            kernel,
+            heads=heads * head_splits * row_splits,
+            tile_rows=0 if self._reads_out else fixed_rows,
+            over_keys=tiles.over_keys,
+            section_tiles=section_tiles,
+            dynamic=uneven or (packed and problem.max_q_len > 256),
+        )
 
         q_shape, k_shape, v_shape = problem.shapes
         q, k, v = (operand.strides for operand in problem.operands)
         out_shape = (*q_shape[:3], problem.value_dim)
         queries, keys = [(q_shape, q), (out_shape, layouts.d_out)], [(k_shape, k), (v_shape, v)]
         tensors = (keys + queries if tiles.over_keys else queries + keys) + [(out_shape, layouts.out)] * self._reads_out
-        boxes = {"fixed1": fixed_rows, "fixed2": fixed_rows} | dict.fromkeys(("stream1", "stream2", "out"), tiles.stream_rows)
-        maps = {name: map_layout(*tensor, packed, rows, tiles.slab) for (name, rows), tensor in zip(boxes.items(), tensors, strict=False)}
+        boxes = {"fixed1": fixed_rows, "fixed2": fixed_rows} | dict.fromkeys(
+            ("stream1", "stream2", "out"), tiles.stream_rows
+        )
+        maps = {
+            name: map_layout(*tensor, packed, rows, tiles.slab)
+            for (name, rows), tensor in zip(boxes.items(), tensors, strict=False)
+        }
 
         params = _Params(
-            gradient1=Strided.of(layouts.dk if tiles.over_keys else layouts.dq), gradient2=Strided.of(layouts.dv), dq=Strided.of(layouts.dq),
-            schedule=self._jobs.schedule, q_heads=problem.heads, heads_per_kv=problem.heads // problem.kv_heads, gradient_heads=heads,
-            heads_per_job=heads_per_job, head_splits=head_splits, row_splits=row_splits, tickets_per_head=tickets_per_head(problem),
-            scale=problem.scale, scale_log2=problem.scale * math.log2(math.e),
-        )  # fmt: skip
-        pointers = ("gradient1.data", "gradient2.data", "dq.data", "sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets", "kv_tickets")
+            gradient1=Strided.of(layouts.dk if tiles.over_keys else layouts.dq),
+            gradient2=Strided.of(layouts.dv),
+            dq=Strided.of(layouts.dq),
+            schedule=self._jobs.schedule,
+            q_heads=problem.heads,
+            heads_per_kv=problem.heads // problem.kv_heads,
+            gradient_heads=heads,
+            heads_per_job=heads_per_job,
+            head_splits=head_splits,
+            row_splits=row_splits,
+            tickets_per_head=tickets_per_head(problem),
+            scale=problem.scale,
+            scale_log2=problem.scale * math.log2(math.e),
+        )
+        pointers = (
+            "gradient1.data",
+            "gradient2.data",
+            "dq.data",
+            "sums1",
+            "sums2",
+            "q_sums",
+            "offsets",
+            "deltas",
+            "q_tickets",
+            "kv_tickets",
+        )
         self._launch = launch.Launch(
-            kernel, params, blocks=min(self._jobs.most, problem.device.multiprocessors), threads=128 * (tiles.groups + 1),
-            pointers=pointers + Jobs.POINTERS, maps=maps, dependent=packed or not self._reads_out,
-        )  # fmt: skip
+            kernel,
+            params,
+            blocks=min(self._jobs.most, problem.device.multiprocessors),
+            threads=128 * (tiles.groups + 1),
+            pointers=pointers + Jobs.POINTERS,
+            maps=maps,
+            dependent=packed or not self._reads_out,
+        )
 
-    def __call__(self, stream: int, mask: Mask, inputs: Sequence[int], gradients: Sequence[int], scratch: Sequence[int]) -> None:
+    def __call__(
+        self, stream: int, mask: Mask, inputs: Sequence[int], gradients: Sequence[int], scratch: Sequence[int]
+    ) -> None:
         """`inputs` are the addresses of q, k, v, d_out and out; `scratch` those of `Params` from `sums1` on."""
         (q, k, v, d_out, out), (dq, dk, dv) = inputs, gradients
         table, counter, _held = self._jobs.prepare(mask, stream)
@@ -117,21 +159,24 @@ SECTION_SCALE = 1
 
 
 def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:
-    """Splits the query heads of a group, and then the queries, until the longest job no longer sets the time."""
+    """Splits a group's query heads, and then the queries, until the longest job no longer sets the time."""
     group, fixed_rows = problem.heads // gradient_heads(problem), 64 * tiles.groups
     sequences = problem.sequences or problem.batch
     mean_q, mean_kv = (problem.batch * rows / sequences for rows in (problem.q_len, problem.kv_len))
     longest_q, longest_kv = problem.max_q_len, max(problem.max_kv_len, 1)
     left, right, _ = problem.band
     if left is not None and right is not None:
-        mean_q, longest_q = (min(rows, left + right + fixed_rows) for rows in (mean_q, longest_q))
+        mean_q, longest_q = min(mean_q, left + right + fixed_rows), min(longest_q, left + right + fixed_rows)
     elif right is not None:
         mean_q -= min(mean_q, mean_kv) / 2
 
     # Work is counted in rows of queries that pass one tile of keys.
     longest = longest_q * group * (ceil_div(longest_kv, fixed_rows) if tiles.fused_dq == DQ_IN_PLACE else 1)
     total = sequences * problem.heads * math.ceil(mean_kv / fixed_rows) * mean_q
-    fair = max(total / problem.device.multiprocessors, longest_q * longest_kv / fixed_rows * problem.heads / 2 / problem.device.multiprocessors)
+    fair = max(
+        total / problem.device.multiprocessors,
+        longest_q * longest_kv / fixed_rows * problem.heads / 2 / problem.device.multiprocessors,
+    )
     # Summing costs two more launches, about the time of this many rows.
     if longest <= 1.25 * fair + 512:
         return Sharing(summed=overlapping)

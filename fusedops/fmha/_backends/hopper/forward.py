@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...._runtime import launch
-from ...._runtime.compiler import Variant
+from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import TensorMap
 from ..._mask import FULL, Mask
 from ..._problem import Forward, Outputs, Problem
@@ -30,19 +30,29 @@ class _Params(C.Structure):
 
 
 def variant(dtype: torch.dtype, tiles: ForwardTiles) -> Variant:
-    constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *tiles.constants())
+    constants: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *tiles.constants())
     return Variant("fmha/forward/kernel.cu", "fusedops_fmha_forward", constants)
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     tiles = tiles or forward_tiles(problem)
-    index, packed, group = problem.device.index, problem.packing is not None, problem.heads // problem.kv_heads
+    index, packed, group = problem.device.ordinal, problem.packing is not None, problem.heads // problem.kv_heads
     kernel = launch.load(variant(problem.dtype, tiles), index)
 
     job_rows = 64 * tiles.groups
     uneven = (packed or problem.band != FULL) and problem.max_kv_len > 256
-    section_tiles = min(L2_BUDGET * group // (job_rows * 2 * (problem.head_dim + problem.value_dim)), 1 << 20) if uneven else 0
-    jobs = Jobs(problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, section_tiles=section_tiles, dynamic=uneven)
+    section_tiles = (
+        min(L2_BUDGET * group // (job_rows * 2 * (problem.head_dim + problem.value_dim)), 1 << 20) if uneven else 0
+    )
+    jobs = Jobs(
+        problem,
+        kernel,
+        heads=problem.heads,
+        tile_rows=job_rows,
+        over_keys=False,
+        section_tiles=section_tiles,
+        dynamic=uneven,
+    )
 
     shapes = list(problem.shapes)
     if not packed:  # keys that no query sees lie outside the maps, and are never read
@@ -50,7 +60,9 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         shapes[1:] = [(batch, seen, heads, dim) for batch, _, heads, dim in shapes[1:]]
     maps = {
         name: map_layout(shape, operand.strides, packed, rows, tiles.slab)
-        for name, shape, operand, rows in zip("qkv", shapes, problem.operands, (64, tiles.keys, tiles.keys), strict=True)
+        for name, shape, operand, rows in zip(
+            "qkv", shapes, problem.operands, (64, tiles.keys, tiles.keys), strict=True
+        )
     }
     start = launch.Launch(
         kernel,
@@ -70,7 +82,11 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
         stream = launch.current_stream(index)
         table, counter, _held = jobs.prepare(mask, stream)
-        start(stream, (out.data_ptr(), 0 if lse is None else lse.data_ptr(), table, counter), (q.data_ptr(), k.data_ptr(), v.data_ptr()))
+        start(
+            stream,
+            (out.data_ptr(), 0 if lse is None else lse.data_ptr(), table, counter),
+            (q.data_ptr(), k.data_ptr(), v.data_ptr()),
+        )
         return out, lse, ()
 
     return run

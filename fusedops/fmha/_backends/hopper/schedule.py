@@ -86,11 +86,21 @@ class Jobs:
     POINTERS = ("schedule.table", "schedule.counter")
 
     def __init__(
-        self, problem: Problem, kernel: launch.Kernel, *, heads: int, tile_rows: int, over_keys: bool, section_tiles: int, dynamic: bool
+        self,
+        problem: Problem,
+        kernel: launch.Kernel,
+        *,
+        heads: int,
+        tile_rows: int,
+        over_keys: bool,
+        section_tiles: int,
+        dynamic: bool,
     ) -> None:
         rows, longest = (problem.kv_len, problem.max_kv_len) if over_keys else (problem.q_len, problem.max_q_len)
         tiles = ceil_div(rows, tile_rows) if tile_rows else 1
-        self.schedule = Schedule(None, None, problem.batch, heads, problem.q_len, problem.kv_len, tiles, section_tiles, Band.of(problem))
+        self.schedule = Schedule(
+            None, None, problem.batch, heads, problem.q_len, problem.kv_len, tiles, section_tiles, Band.of(problem)
+        )
         self._device = torch.device("cuda", kernel.device)
         self._counters = _counters(kernel) if dynamic else None
         self._table = None
@@ -99,11 +109,25 @@ class Jobs:
             spaced = over_keys and problem.uses_cache and tile_rows
             tiles = 2 + (problem.sequences * ceil_div(longest, tile_rows) if spaced else problem.sequences + tiles)
             params = _TableParams(
-                None, None, None, None, problem.sequences, problem.q_len, problem.kv_len, tiles, tile_rows, over_keys, Band.of(problem)
+                None,
+                None,
+                None,
+                None,
+                problem.sequences,
+                problem.q_len,
+                problem.kv_len,
+                tiles,
+                tile_rows,
+                over_keys,
+                Band.of(problem),
             )
             self._table_ints = (tiles + 1) * _TABLE_ROW_INTS
             self._table = launch.Launch(
-                launch.load(TABLE, kernel.device), params, blocks=1, threads=_TABLE_THREADS, pointers=("table", "q_start", "kv_start", "kv_len")
+                launch.load(TABLE, kernel.device),
+                params,
+                blocks=1,
+                threads=_TABLE_THREADS,
+                pointers=("table", "q_start", "kv_start", "kv_len"),
             )
         self.most = tiles * problem.batch * heads
 

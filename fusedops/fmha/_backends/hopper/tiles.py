@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..._mask import FULL
+from ...._runtime.compiler import Constants
 from ..._problem import Problem
 from .schedule import ceil_div
-
-Constants = tuple[tuple[str, int], ...]
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 
@@ -58,7 +56,9 @@ class ForwardTiles(NamedTuple):
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
         k_row, v_row = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
-        used = self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
+        used = (
+            self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
+        )
         room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
         k_stages = min((room - v_stages * v_row) // k_row, 8)
@@ -129,7 +129,11 @@ def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[Backwar
             base._replace(gradient2=False, over_keys=False, stream_rows=rows),
         )
     fused_dq = DQ_IN_PLACE if short else DQ_SUMMED
-    return (base._replace(fused_dq=fused_dq, fixed_stages=2 if widest <= 64 else 1, fixed_in_registers=2 if widest <= 64 else 0),)
+    return (
+        base._replace(
+            fused_dq=fused_dq, fixed_stages=2 if widest <= 64 else 1, fixed_in_registers=2 if widest <= 64 else 0
+        ),
+    )
 
 
 def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:

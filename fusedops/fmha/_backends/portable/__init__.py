@@ -45,7 +45,9 @@ def _plan_backward(problem: Problem) -> Backward:
     def run(saved: Saved) -> Grads:
         dropout = Dropout(problem.dropout, saved.dropout_state[0]) if problem.dropout else None
         with _without_autocast(saved.q):
-            grads = walker.backward(saved, dense.Settings(problem.scale, dropout, bias_gradient, problem.gradient_per_head))
+            grads = walker.backward(
+                saved, dense.Settings(problem.scale, dropout, bias_gradient, problem.gradient_per_head)
+            )
         return Grads(grads.q.to(problem.dtype), grads.k.to(problem.dtype), grads.v.to(problem.dtype), grads.bias)
 
     return run

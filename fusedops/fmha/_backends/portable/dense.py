@@ -23,7 +23,13 @@ _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 def _fused_causal(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> bool | None:
     """The fused kernel's causal flag, or None if it cannot serve."""
-    if not q.is_cpu or q.dtype not in _FUSED_DTYPES or settings.dropout or settings.scale < 1e-30 or not 0 < q.shape[3] == v.shape[3]:
+    if (
+        not q.is_cpu
+        or q.dtype not in _FUSED_DTYPES
+        or settings.dropout
+        or settings.scale < 1e-30
+        or not 0 < q.shape[3] == v.shape[3]
+    ):
         return None
     if mask.bias is not None and mask.bias.dtype not in (q.dtype, torch.bool):
         return None

@@ -90,7 +90,9 @@ def backward(saved: Saved, settings: Settings) -> Grads:
     dq = torch.zeros_like(queries)
     dk, dv = (x.new_zeros(x.shape[1], heads, x.shape[3], dtype=dtype) for x in (k, v))
     for step, rows, visible in slots.steps():
-        grads = tiled.backward(Saved(queries, k[0, rows], v[0, rows], visible, out, lse, d_out, d_lse), settings.fork(step))
+        grads = tiled.backward(
+            Saved(queries, k[0, rows], v[0, rows], visible, out, lse, d_out, d_lse), settings.fork(step)
+        )
         dq += grads.q
         assert visible.bias is not None
         unseen = ~visible.bias.any(2).view(*rows.shape, 1, 1)

@@ -46,7 +46,9 @@ def _paged_rows(seqs: Sequences, sequence: int, start: int, length: int, kv_rows
     positions, size = torch.arange(start, start + length, device="cpu"), seqs.packing.page_size
     rows = seqs.page_table[sequence].long()[positions // size] * size + positions % size
     if rows.min() < 0 or rows.max() >= kv_rows:
-        raise ValueError(f"attn_bias.block_tables gives sequence {sequence} a page outside the {kv_rows // size} that key holds")
+        raise ValueError(
+            f"attn_bias.block_tables gives sequence {sequence} a page outside the {kv_rows // size} that key holds"
+        )
     return rows
 
 
@@ -57,13 +59,18 @@ def _runs(seqs: Sequences, q_rows: int, kv_rows: int) -> Iterator[_Run]:
     for b, (kv_start, kv_len) in enumerate(zip(kv_starts, kv_lens, strict=True)):
         q_start, q_len = q_starts[b], q_starts[b + 1] - q_starts[b]
         if min(q_start, q_len, kv_start, kv_len) < 0 or q_start + q_len > q_rows or kv_start + kv_len > positions:
-            raise ValueError(f"attn_bias: sequence {b} ({q_len} queries from {q_start}, {kv_len} keys from {kv_start}) is out of range")
+            raise ValueError(
+                f"attn_bias: sequence {b} overruns: {q_len} queries from {q_start}, {kv_len} keys from {kv_start}"
+            )
         if not (q_len and kv_len):
             continue
         if seqs.page_table is not None:
             yield _Run(q_start, q_len, 0, kv_len, paged_rows=_paged_rows(seqs, b, kv_start, kv_len, kv_rows))
         elif run and (q_start, q_len, kv_start, kv_len) == (
-            run.q_start + run.count * run.q_len, run.q_len, run.kv_start + run.count * run.kv_len, run.kv_len
+            run.q_start + run.count * run.q_len,
+            run.q_len,
+            run.kv_start + run.count * run.kv_len,
+            run.kv_len,
         ):
             run.count += 1
         else:
@@ -79,7 +86,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
     out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=torch.float32 if q.element_size() == 1 else q.dtype)
     lse = q.new_full((1, q.shape[2], q.shape[1]), -torch.inf, dtype=tiled.work_dtype(q))
     for run in _runs(mask.seqs, q.shape[1], k.shape[1]):
-        part, part_lse = dense.forward(run.queries(q), run.keys(k), run.keys(v), Mask(mask.band), settings.fork(run.q_start))
+        part, part_lse = dense.forward(
+            run.queries(q), run.keys(k), run.keys(v), Mask(mask.band), settings.fork(run.q_start)
+        )
         run.queries(out).copy_(part)
         run.lse(lse).copy_(part_lse)
     return out, lse

@@ -79,7 +79,10 @@ class _Tiles:
         right = math.inf if band.right is None else band.right
         if corner - len(rows) + 1 >= -left and corner + len(keys) - 1 <= right:
             return None
-        ahead = torch.arange(corner, corner + len(keys), device=self.q.device) - torch.arange(len(rows), device=self.q.device)[:, None]
+        ahead = (
+            torch.arange(corner, corner + len(keys), device=self.q.device)
+            - torch.arange(len(rows), device=self.q.device)[:, None]
+        )
         return (ahead < -min(left, 1 << 40)) | (ahead > min(right, 1 << 40))
 
     def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor]]:
@@ -155,7 +158,10 @@ def backward(saved: Saved, settings: Settings) -> Grads:
         if renormalize:
             # A row of finfo.min has an LSE that lost log(sum), so its weights would add up to the
             # number of keys. They may rightly add up to less than 1, under a merged LSE.
-            excess = sum((s.sub_(lse).exp_().sum(-1, keepdim=True) for *_, s in tiles.scores(queries, rows)), torch.zeros_like(lse))
+            excess = sum(
+                (s.sub_(lse).exp_().sum(-1, keepdim=True) for *_, s in tiles.scores(queries, rows)),
+                torch.zeros_like(lse),
+            )
             excess = excess.clamp_min(1).masked_fill(lse.abs() < ROUNDED_LSE, 1)
             d_out, delta = d_out / excess, delta / excess
 
@@ -169,9 +175,13 @@ def backward(saved: Saved, settings: Settings) -> Grads:
             d_scores = d_weights.sub_(delta).mul_(weights)
             d_queries += tiles.times(d_scores, key_tile)
             for total, left, right in ((dv, kept, d_out), (dk, d_scores, queries)):
-                _rows(total, 1, keys).add_((tiles.grouped(left, grad_heads).mT @ tiles.grouped(right, grad_heads)).transpose(1, 2))
+                _rows(total, 1, keys).add_(
+                    (tiles.grouped(left, grad_heads).mT @ tiles.grouped(right, grad_heads)).transpose(1, 2)
+                )
             if d_bias is not None:
                 part = _bias_tile(d_bias, rows, keys)
                 part += d_scores.sum_to_size(part.shape)
         _rows(dq, 1, rows).copy_(d_queries.mul_(settings.scale).transpose(1, 2))
-    return Grads(dq, dk.mul_(settings.scale), dv, None if d_bias is None or mask.bias is None else d_bias.to(mask.bias.dtype))
+    return Grads(
+        dq, dk.mul_(settings.scale), dv, None if d_bias is None or mask.bias is None else d_bias.to(mask.bias.dtype)
+    )
