@@ -16,9 +16,9 @@ from ._problem import Grads, Saved, default_output_dtype
 
 _UNBOUNDED = -1
 _CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? q_start, Tensor? kv_start, Tensor? kv_len, Tensor? page_table, "
-    "SymInt[] geometry, float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, "
-    "str scoped, int passes, bool bias_gradient"
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? q_start, Tensor? kv_start, Tensor? kv_len, "
+    "Tensor? page_table, SymInt[] geometry, float p, float? scale, ScalarType? output_dtype, str forward_op, "
+    "str backward_op, str scoped, int passes, bool bias_gradient"
 )
 _CALL_TENSORS = 8
 
