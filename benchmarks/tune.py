@@ -22,6 +22,7 @@ from torch import Tensor
 
 import fusedops
 from fusedops._runtime.compiler import cached_cubin
+from fusedops._runtime.selection import KernelUnavailable
 from fusedops.fmha import _call, _plan
 from fusedops.fmha._backends.hopper import backward, backward_pass, forward, tiles
 from fusedops.fmha._problem import Saved
@@ -110,8 +111,8 @@ def _work(jobs: list[tuple[Case, Any]], report: Connection) -> None:
             us, error = bench.measure(candidate)
             verdict = "" if error < 0.01 else f" WRONG {error:.1e}"
             print(f"  {_describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{verdict}", flush=True)
-        except ValueError as refusal:
-            print(f"  {refusal}", flush=True)
+        except (ValueError, KernelUnavailable) as refusal:
+            print(f"  {_describe(candidate)}: {str(refusal).strip()[-30:]}", flush=True)
         report.send(None)
 
 

@@ -15,6 +15,11 @@ template <int Stages, int StageBytes> struct Ring {
   DEVICE u32 empty() const { return full() + 8; }
   DEVICE void advance() { count = Stages & (Stages - 1) && count == 2 * Stages - 1 ? 0 : count + 1; }
 
+  DEVICE Ring back(int steps) const {
+    static_assert(!(Stages & (Stages - 1)));
+    return {buffers, barriers, count - steps};
+  }
+
   // Called by a whole warp.
   DEVICE void init(int consumer_warps, int producers = 1) const {
     for (int s = lane_index(); s < Stages; s += 32) {

@@ -35,14 +35,16 @@ struct Params {
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int FIXED_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
-constexpr int PIECES = STREAM_ROWS / 64;  // dQ is made 64 rows at a time, each piece by one warpgroup
+// A step's dQ is PIECES of 64 rows, each in PARTS by columns. One warpgroup makes one such unit.
+constexpr int PIECES = STREAM_ROWS / 64, DQ_COLUMNS = HEAD_DIM / PARTS, UNITS = PIECES * PARTS;
+static_assert(!FUSED_DQ || (UNITS <= GROUPS && (PARTS == 1 || DQ_COLUMNS % larger(SLAB, 32) == 0)));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
 
 using Fixed1 = Tile<FIXED_ROWS, HEAD_DIM, SLAB>;
 using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
 using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
 using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
-using Piece = Tile<FIXED_ROWS, 64, 64>;  // dS, keys by queries
+using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
 
 struct Task {
   int rows;                 // fixed rows that exist; -1 ends the queue
@@ -62,8 +64,8 @@ DEVICE const volatile Task& task_at(u32 address) { return *(const volatile Task*
 
 using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES : 0)>;
 using StreamRing = Ring<STREAM_STAGES, Stream1::BYTES + Stream2::BYTES>;
-using OutRing = Ring<2, OWN_STATISTICS ? Stream2::BYTES : 0>;
-using PieceRing = Ring<2 * larger(PIECES, 1), FUSED_DQ ? Piece::BYTES : 0>;
+using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
+using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
 using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets and then its deltas, ordered so that one load gives a thread
@@ -72,7 +74,7 @@ constexpr int STATISTICS_BYTES = 8 * STREAM_ROWS, DELTAS = 4 * STREAM_ROWS;
 DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
 
 struct Shared {
-  PieceRing pieces;
+  ScoreRing scores;
   FixedRing fixed;
   StreamRing stream;
   OutRing out;
@@ -80,8 +82,8 @@ struct Shared {
   TaskQueue tasks;
   u32 all_statistics, all_ready, hungry;
 
-  static constexpr int TILE_BYTES = PieceRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
-  static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES + PieceRing::BARRIER_BYTES +
+  static constexpr int TILE_BYTES = ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
+  static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES + ScoreRing::BARRIER_BYTES +
                                FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES + OutRing::BARRIER_BYTES +
                                SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES + STREAM_STAGES * 8 + 8;
 
@@ -89,8 +91,8 @@ struct Shared {
     all_statistics = base + TILE_BYTES;
     const u32 queue = all_statistics + STREAM_STAGES * STATISTICS_BYTES;
     tasks = {queue, queue + TaskQueue::BYTES};
-    pieces = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
-    fixed = {pieces.buffers + PieceRing::BYTES, pieces.barriers + PieceRing::BARRIER_BYTES};
+    scores = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
+    fixed = {scores.buffers + ScoreRing::BYTES, scores.barriers + ScoreRing::BARRIER_BYTES};
     stream = {fixed.buffers + FixedRing::BYTES, fixed.barriers + FixedRing::BARRIER_BYTES};
     out = {stream.buffers + StreamRing::BYTES, stream.barriers + StreamRing::BARRIER_BYTES};
     sums = {out.buffers + OutRing::BYTES, out.barriers + OutRing::BARRIER_BYTES};
@@ -101,8 +103,8 @@ struct Shared {
   DEVICE u32 statistics_ready() const { return all_ready + stream.stage() * 8; }
 
   DEVICE void init() const {
-    pieces.init(4, MATH_WARPS), fixed.init(MATH_WARPS), out.init(2), sums.init(1, 4);
-    stream.init(MATH_WARPS, OVER_KEYS && !OWN_STATISTICS ? 33 : 1);
+    scores.init(4 * larger(UNITS, 1), MATH_WARPS), fixed.init(MATH_WARPS), out.init(2), sums.init(1, 4 * PARTS);
+    stream.init(MATH_WARPS, OVER_KEYS ? 33 : 1);
     tasks.init(MATH_WARPS + (FUSED_DQ ? 3 : 1));
     if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * 8, 2);
     if (lane_index() == 0) barrier_init(hungry, 1);

@@ -2,25 +2,21 @@
 #pragma once
 #include "fmha/backward/config.cuh"
 
-// DQ_IN_PLACE has no kernel before it, so each streamed tile's statistics are made here, a row to a thread.
+// DQ_IN_PLACE has no kernel before it. The loader brings each streamed tile's LSE and its gradient,
+// and they become offsets and deltas here, a row to a thread.
 DEVICE void make_statistics(const Params& p, Shared shared) {
   each_task(shared.tasks, [&](const volatile Task& task) {
-    each_step(p, task, [&](int tile, int head) {
-      NO_UNROLL for (int own = threadIdx.x % 64; own < STREAM_ROWS; own += 64) {
-        const int row = tile * STREAM_ROWS + own;
-        float lse = 0, d_lse = 0, delta = 0;
-        if (row < task.stream_len) {
-          const i64 index = query_index(p, task.batch, task.stream_head + head, task.stream_start + row);
-          lse = p.offsets[index];
-          if (p.deltas) d_lse = p.deltas[index];
-        }
-        shared.stream.await_full(), shared.out.await_full();
+    each_step(p, task, [&](int, int) {
+      shared.stream.await_full(), shared.out.await_full();
+      NO_UNROLL for (u32 own = threadIdx.x % 64; own < STREAM_ROWS; own += 64) {
+        const u32 at = shared.statistics() + statistic_offset(own);
+        float delta = -load_shared_float(at + DELTAS);
         _Pragma("unroll 2") for (int chunk = 0; chunk < VALUE_DIM / 8; ++chunk) {
           const u32 offset = Stream2::offset(own, chunk);
           delta += dot(load_shared(shared.out.buffer() + offset), load_shared(shared.stream.buffer() + Stream1::BYTES + offset));
         }
-        const u32 to = shared.statistics() + statistic_offset(own);
-        store_shared(to, weight_offset(lse)), store_shared(to + DELTAS, isinf(lse) ? 0.f : delta - d_lse);
+        const float lse = load_shared_float(at);
+        store_shared(at, weight_offset(lse)), store_shared(at + DELTAS, isinf(lse) ? 0.f : delta);
       }
       __syncwarp();
       barrier_arrive_warp(shared.statistics_ready()), shared.out.release(), shared.stream.advance();

@@ -63,14 +63,11 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
     Stream1::load(ring.buffer(), p.stream1, ring.full(), row, head, outer);
     Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, ring.full(), row, head, outer);
   }
-  if constexpr (OWN_STATISTICS) {
-    shared.out.await_empty();
-    if (elect_lane()) barrier_expect(shared.out.full(), Stream2::BYTES), Stream2::load(shared.out.buffer(), p.out, shared.out.full(), row, head, outer);
-    shared.out.advance();
-  } else if constexpr (OVER_KEYS) {
+  if constexpr (OVER_KEYS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
     // their Q and dO are zeros too, so they add nothing.
     const int rows = task.stream_len - tile * STREAM_ROWS;
+    const bool has_deltas = !OWN_STATISTICS || p.deltas;
     const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
     UNROLL for (int r = 0; r < STREAM_ROWS; r += 32) {
       const int own = r + lane_index();
@@ -78,11 +75,17 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
       const u32 to = shared.statistics() + statistic_offset(own);
       const i64 from = first + min(own, rows - 1);
       copy_float(to, p.offsets + from, own < rows);
-      if constexpr (GRADIENT1) copy_float(to + DELTAS, p.deltas + from, own < rows);
+      if constexpr (GRADIENT1) copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
     }
     barrier_arrive_after_copies(ring.full());
   }
   ring.advance();
+  if constexpr (OWN_STATISTICS) {
+    OutRing& out = shared.out;
+    out.await_empty();
+    if (elect_lane()) barrier_expect(out.full(), Stream2::BYTES), Stream2::load(out.buffer(), p.out, out.full(), row, head, outer);
+    out.advance();
+  }
 }
 
 // The next job is claimed this many streamed tiles before the end of the current one's loads.

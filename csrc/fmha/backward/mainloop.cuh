@@ -60,6 +60,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0)> fixed1(own_rows);
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && GRADIENT1)> fixed2(own_rows + Fixed1::BYTES);
 
+  Debt debt;
   each_step(p, task, [&](int tile, int head) {
     const u32 stream1 = shared.stream.buffer(), stream2 = stream1 + Stream1::BYTES;
     Scores x, y;
@@ -72,24 +73,39 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
 
     edges.apply(x, p.schedule.band, tile);
     with_statistics(shared.statistics(), offsets, [&](int i, float offset) { x[i] = fast_exp2(fmaf(x[i], p.scale_log2, -offset)); });
-    auto issue_second = [&] {
-      if constexpr (GRADIENT2) pack(weights, x), issue_accumulate<Stream2>(gradient2, weights, stream2);
-    };
-    if constexpr (EARLY_DV || !GRADIENT1) issue_second();
-
+    if constexpr (GRADIENT2) pack(weights, x);
     if constexpr (GRADIENT1) {
-      wgmma_wait<EARLY_DV && GRADIENT2>(), pin(y);
+      wgmma_wait<0>(), pin(y);
       with_statistics(shared.statistics() + DELTAS, deltas, [&](int i, float delta) { y[i] = x[i] * (y[i] - delta); });
       pack(d_scores, y);
-      if constexpr (!EARLY_DV) issue_second();
-      issue_accumulate<Stream1>(gradient1, d_scores, stream1);
-      if constexpr (FUSED_DQ) share_pieces(shared.pieces, d_scores), publish_pieces(shared.pieces);
     }
-    wgmma_wait<0>(), pin(gradient1), pin(gradient2);
+
+    auto issue_gradients = [&] {
+      if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
+      if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
+      if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores);
+    };
+    auto await_gradients = [&] { wgmma_wait<0>(), pin(gradient1), pin(gradient2); };
+    if (FUSED_DQ && debt.owed()) {
+      if constexpr (FUSED_DQ) {
+        QueryGradient dq;
+        dq.issue(shared, debt), issue_gradients();
+        wgmma_wait<2>(), dq.write(p, shared, task, debt);
+        await_gradients();
+      }
+    } else {
+      issue_gradients(), await_gradients();
+    }
     shared.stream.release();
-    if constexpr (FUSED_DQ) make_query_gradient(p, shared, task, group, tile, head);
+    if constexpr (FUSED_DQ) shared.scores.advance(), shared.sums.count += PIECES, debt = Debt::after(p, group, tile, head);
   });
 
+  if constexpr (FUSED_DQ) {
+    if (debt.owed()) {
+      QueryGradient dq;
+      dq.issue(shared, debt), wgmma_wait<0>(), dq.write(p, shared, task, debt);
+    }
+  }
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
   write_gradients(p, task, group, own_rows + Fixed1::BYTES, gradient1, gradient2);
   if constexpr (STAGE_GRADIENTS) shared.fixed.release();

@@ -10,8 +10,8 @@ template <int D> struct Sums {
 
   // Calls `put(half, column, further, pair)` for all that a thread holds of its two rows, `row` and the
   // eighth after it. The pair belongs at column + further, of which the second is a constant.
-  template <class Put> static DEVICE void scatter(const float (&d)[D / 2], u32 row, u32 lane, Put put) {
-    UNROLL for (int c = 0; c < D / 8; ++c) {
+  template <int N, class Put> static DEVICE void scatter(const float (&d)[N], u32 row, u32 lane, Put put) {
+    UNROLL for (int c = 0; c < N / 4; ++c) {
       const u32 column = chunk_start(c % 4, row) + lane % 4 * 2;
       UNROLL for (int half = 0; half < 2; ++half) put(half, column, c / 4 * 32, float2{d[4 * c + 2 * half], d[4 * c + 2 * half + 1]});
     }

@@ -72,13 +72,10 @@ def _dropout_fits(problem: Problem) -> str | None:
     return "takes dropout only in multiples of 1/16" if problem.dropout * 16 % 1 else None
 
 
-def _bias_fits_backward(problem: Problem) -> str | None:
+def _key_count_fits_backward(problem: Problem) -> str | None:
+    # The trigger is a row whose LSE is below -88, which cannot be seen from the host.
     seen = len(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len))
-    return (
-        "can give NaN gradients with a bias when the keys are 64 past a multiple of 128"
-        if problem.bias and seen % 128 == 64
-        else None
-    )
+    return "can give NaN gradients when the keys are 64 past a multiple of 128" if seen % 128 == 64 else None
 
 
 _FEATURES = frozenset({Feature.CAUSAL, Feature.BIAS, Feature.DROPOUT, Feature.VALUE_DIM})
@@ -87,7 +84,7 @@ _RULES = (rules.grid_fits, rules.bias_dtype_matches, _version_fits, _lengths_fit
 BACKEND = Backend(
     "cudnn",
     Capabilities(_FEATURES, HALF, 128, _RULES),
-    Capabilities(_FEATURES, HALF, 128, (*_RULES, _bias_fits_backward)),
+    Capabilities(_FEATURES, HALF, 128, (*_RULES, _key_count_fits_backward)),
     functools.partial(adapters.adapted_forward, (*_STEPS, GuardBias), _plan_forward),
     functools.partial(
         adapters.adapted_backward,

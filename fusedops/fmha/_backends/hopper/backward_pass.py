@@ -15,7 +15,7 @@ from ...._runtime.driver import TensorMap
 from ..._mask import FULL, Mask
 from ..._problem import Problem, Strides
 from .operands import ELEMENTS, Strided, map_layout, params_bytes
-from .schedule import L2_BUDGET, Jobs, Schedule, ceil_div
+from .schedule import Jobs, Schedule, ceil_div, section_tiles
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
 
 
@@ -84,14 +84,14 @@ class Pass:
         # Sections put jobs that wait for each other far apart, besides putting long ones first.
         uneven = bool(ordered) or ((packed or problem.band != FULL) and not self._reads_out)
         row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
-        section_tiles = SECTION_SCALE * L2_BUDGET // (fixed_rows * row_bytes) if uneven else 0
+        section = section_tiles(problem, fixed_rows * row_bytes) if uneven else 0
         self._jobs = Jobs(
             problem,
             kernel,
             heads=heads * head_splits * row_splits,
             tile_rows=0 if self._reads_out else fixed_rows,
             over_keys=tiles.over_keys,
-            section_tiles=section_tiles,
+            section=section,
             dynamic=uneven or (packed and problem.max_q_len > 256),
         )
 
@@ -153,9 +153,6 @@ class Pass:
         table, counter, _held = self._jobs.prepare(mask, stream)
         mapped = (k, v, q, d_out, out) if self._reads_out else (k, v, q, d_out) if self._over_keys else (q, d_out, k, v)
         self._launch(stream, (dk if self._over_keys else dq, dv, dq, *scratch, table, counter), mapped)
-
-
-SECTION_SCALE = 1
 
 
 def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:

@@ -14,7 +14,7 @@ from ...._runtime.driver import TensorMap
 from ..._mask import FULL, Mask
 from ..._problem import Forward, Outputs, Problem
 from .operands import ELEMENTS, map_layout, params_bytes
-from .schedule import L2_BUDGET, Jobs, Schedule
+from .schedule import Jobs, Schedule, section_tiles
 from .tiles import ForwardTiles, forward_tiles
 
 
@@ -41,16 +41,14 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
 
     job_rows = 64 * tiles.groups
     uneven = (packed or problem.band != FULL) and problem.max_kv_len > 256
-    section_tiles = (
-        min(L2_BUDGET * group // (job_rows * 2 * (problem.head_dim + problem.value_dim)), 1 << 20) if uneven else 0
-    )
+    section = section_tiles(problem, job_rows * 2 * (problem.head_dim + problem.value_dim) // group) if uneven else 0
     jobs = Jobs(
         problem,
         kernel,
         heads=problem.heads,
         tile_rows=job_rows,
         over_keys=False,
-        section_tiles=section_tiles,
+        section=section,
         dynamic=uneven,
     )
 

@@ -19,12 +19,16 @@ _NO_BOUND = 1 << 29
 _TABLE_ROW_INTS = 8
 _TABLE_THREADS = 1024
 
-L2_BUDGET = 24 << 20
-"""Bytes that the jobs of one section may stream, of the 50 MB of L2."""
+_L2_BUDGET = 24 << 20
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def section_tiles(problem: Problem, tile_bytes: int) -> int:
+    """As many jobs as stream half of L2, and enough for the short ones to fill the time of the longest."""
+    return max(_L2_BUDGET // max(tile_bytes, 1024), 3 * problem.device.multiprocessors)
 
 
 class Band(C.Structure):
@@ -93,13 +97,13 @@ class Jobs:
         heads: int,
         tile_rows: int,
         over_keys: bool,
-        section_tiles: int,
+        section: int,
         dynamic: bool,
     ) -> None:
         rows, longest = (problem.kv_len, problem.max_kv_len) if over_keys else (problem.q_len, problem.max_q_len)
         tiles = ceil_div(rows, tile_rows) if tile_rows else 1
         self.schedule = Schedule(
-            None, None, problem.batch, heads, problem.q_len, problem.kv_len, tiles, section_tiles, Band.of(problem)
+            None, None, problem.batch, heads, problem.q_len, problem.kv_len, tiles, section, Band.of(problem)
         )
         self._device = torch.device("cuda", kernel.device)
         self._counters = _counters(kernel) if dynamic else None

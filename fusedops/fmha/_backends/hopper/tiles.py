@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from ...._runtime.compiler import Constants
+from ..._mask import FULL
 from ..._problem import Problem
 from .schedule import ceil_div
 
@@ -81,8 +83,8 @@ class BackwardTiles(NamedTuple):
     fused_dq: int = NO_DQ
     fixed_in_registers: int = 0
     """How many of the two fixed operands."""
-    early_dv: bool = True
-    """dV starts before dS is made, which needs registers for the weights twice."""
+    parts: int = 1
+    """How many groups share a piece of dQ, by columns."""
     over_keys: bool = True
     gradient1: bool = True
     gradient2: bool = True
@@ -98,25 +100,67 @@ class BackwardTiles(NamedTuple):
         stages = min((_shared_limit() - used) // stage, 4)
         if stages < 2:
             raise ValueError(f"{self} does not fit in shared memory")
-        sizes = (("STREAM_STAGES", stages), ("SHARED_BYTES", used + stages * stage))
+        used += stages * stage
+        out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
+        more_out = 2 if used + 2 * out_bytes <= _shared_limit() else 0
+        sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
         return _named(self) + sizes + _registers(self.groups)
 
 
-def forward_candidates(head_dim: int, value_dim: int) -> list[ForwardTiles]:
-    sizes, widest = (head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
-    if widest <= 64:
-        return [ForwardTiles(*sizes, 3, 128)]
-    if widest <= 96:
-        return [ForwardTiles(*sizes, 3, 96)]
-    if widest <= 128:
-        return [ForwardTiles(*sizes, 2, 128)]
-    if widest <= 192:
-        return [ForwardTiles(*sizes, 2, 96, q_stages=1)]
-    return [ForwardTiles(*sizes, 2, 80, q_stages=1)]
+class _Option(NamedTuple):
+    cost: float
+    """Time for each score, relative to the first option of its row."""
+    groups: int
+    keys: int
+    overlap: bool = True
+
+
+_FORWARD_OPTIONS = {
+    40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
+    64: (_Option(1.0, 4, 64), _Option(1.05, 4, 96, False), _Option(1.15, 2, 128)),
+    96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
+    128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
+    192: (_Option(1.0, 2, 96),),
+    256: (_Option(1.0, 2, 64),),
+}
+"""By the larger of the two head sizes."""
+
+_JOB_OVERHEAD_KEYS = 96
+
+
+@functools.cache
+def forward_candidates(head_dim: int, value_dim: int) -> dict[ForwardTiles, float]:
+    widest, slab = max(head_dim, value_dim), slab_for(head_dim, value_dim)
+    options = next(row for bound, row in _FORWARD_OPTIONS.items() if widest <= bound)
+    q_stages = 2 if widest <= 160 else 1
+    return {
+        ForwardTiles(head_dim, value_dim, slab, groups, keys, q_stages, overlap, overlap and groups > 1): cost
+        for cost, groups, keys, overlap in options
+    }
+
+
+def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
+    """An estimate, in scores for each multiprocessor, of what padding and the last wave of jobs cost."""
+    sequences, processors = problem.sequences or problem.batch, problem.device.multiprocessors
+    q_len, kv_len = problem.max_q_len, problem.max_kv_len
+    # A packed batch counts as copies of its longest sequence.
+    heads = problem.heads * min(sequences, ceil_div(problem.batch * problem.q_len, max(q_len, 1)))
+    left, right, _ = problem.band
+    if left is not None and right is not None:
+        kv_len = min(kv_len, left + right + 64 * tiles.groups)
+    job = tiles.groups * (ceil_div(kv_len, tiles.keys) * tiles.keys + _JOB_OVERHEAD_KEYS)
+    full, blocks_left = divmod(ceil_div(q_len, 64), tiles.groups)
+    jobs = full + bool(blocks_left)
+    # Groups without rows move on to the next job, which wins back part of their time.
+    work = full + (blocks_left and 0.4 + 0.6 * blocks_left / tiles.groups)
+    if problem.band != FULL:
+        return job * max(heads * work * (0.5 if left is None else 1) / processors, 1)
+    return job * max(ceil_div(heads * jobs, processors) * work / max(jobs, 1), 1)
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
-    return forward_candidates(problem.head_dim, problem.value_dim)[0]
+    costs = forward_candidates(problem.head_dim, problem.value_dim)
+    return min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
 
 
 def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[BackwardTiles, ...]:
@@ -128,12 +172,12 @@ def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[Backwar
             base._replace(gradient2=False, stream_rows=rows),
             base._replace(gradient2=False, over_keys=False, stream_rows=rows),
         )
-    fused_dq = DQ_IN_PLACE if short else DQ_SUMMED
-    return (
-        base._replace(
-            fused_dq=fused_dq, fixed_stages=2 if widest <= 64 else 1, fixed_in_registers=2 if widest <= 64 else 0
-        ),
-    )
+    base = base._replace(fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, parts=2 if head_dim == 128 else 1)
+    if widest > 96:
+        return (base,)
+    if short:
+        return (base._replace(fixed_stages=2, fixed_in_registers=2 if widest <= 64 else 1),)
+    return (base._replace(groups=3) if widest <= 64 else base._replace(fixed_in_registers=1),)
 
 
 def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
