@@ -117,7 +117,7 @@ class _Option(NamedTuple):
 
 _FORWARD_OPTIONS = {
     40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
-    64: (_Option(1.0, 4, 64), _Option(1.05, 4, 96, False), _Option(1.15, 2, 128)),
+    64: (_Option(1.0, 4, 64), _Option(1.05, 4, 96, False), _Option(1.25, 2, 128)),
     96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
     128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
     192: (_Option(1.0, 2, 96),),
@@ -147,12 +147,15 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
     heads = problem.heads * min(sequences, ceil_div(problem.batch * problem.q_len, max(q_len, 1)))
     left, right, _ = problem.band
     if left is not None and right is not None:
-        kv_len = min(kv_len, left + right + 64 * tiles.groups)
-    job = tiles.groups * (ceil_div(kv_len, tiles.keys) * tiles.keys + _JOB_OVERHEAD_KEYS)
+        kv_len = min(kv_len, left + right + 64)
+    # A wider tile wastes more on the band's edges.
+    edges = 0 if problem.band == FULL else tiles.keys
+    job = tiles.groups * (ceil_div(kv_len, tiles.keys) * tiles.keys + edges + _JOB_OVERHEAD_KEYS)
     full, blocks_left = divmod(ceil_div(q_len, 64), tiles.groups)
     jobs = full + bool(blocks_left)
     # Groups without rows move on to the next job, which wins back part of their time.
-    work = full + (blocks_left and 0.4 + 0.6 * blocks_left / tiles.groups)
+    lost = 0.4 if full and problem.band == FULL else 0.15
+    work = full + (blocks_left and lost + (1 - lost) * blocks_left / tiles.groups)
     if problem.band != FULL:
         return job * max(heads * work * (0.5 if left is None else 1) / processors, 1)
     return job * max(ceil_div(heads * jobs, processors) * work / max(jobs, 1), 1)
