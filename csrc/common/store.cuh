@@ -41,7 +41,8 @@ template <bool Add> DEVICE void put(uint2* to, uint2 pairs) {
 }
 
 // Needs no shared memory: neighbouring lanes trade registers, so that each store covers whole sectors.
-template <bool Add = false, int N> DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N]) {
+template <bool Add = false, int N>
+DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N], int columns = 4 * N) {
   const int lane = thread_here() % 32;
   const bool odd = lane % 2;
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -50,7 +51,8 @@ template <bool Add = false, int N> DEVICE void store_rows_direct(u16* to, i64 ro
     UNROLL for (int i = 0; i < N / 4; ++i) {
       const u32 left = packed[4 * i + half], right = packed[4 * i + 2 + half];
       const u32 got = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
-      if (row < rows) put<Add>((uint2*)line + 4 * i + 2 * odd + lane / 2 % 2, odd ? uint2{got, right} : uint2{left, got});
+      if (row < rows && (columns >= 4 * N || 16 * i + 8 * odd < columns))
+        put<Add>((uint2*)line + 4 * i + 2 * odd + lane / 2 % 2, odd ? uint2{got, right} : uint2{left, got});
     }
     if constexpr (N % 4)
       if (row < rows) put<Add>((u32*)line + 2 * N - 4 + lane % 4, packed[N - 2 + half]);

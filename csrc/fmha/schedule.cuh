@@ -68,16 +68,19 @@ extern "C" { __device__ u32 fusedops_job_counters[1024]; }
 // `publish(job, queue)` pushes a job in the form that the kernel wants.
 //
 // With a counter, the next job is claimed only when the loader arrives on `hungry`, so that no block
-// sits on work which an idle one could do. Without one, the lanes look up 32 jobs at a time.
+// sits on work which an idle one could do. Without one, the lanes look up `Lookahead` jobs at a time.
 // `Ordered` jobs wait for earlier ones, which must then belong to a running block: so even the first
 // comes from the counter.
-template <bool Ordered, class Queue, class Publish>
+template <bool Ordered, int Lookahead, class Queue, class Publish>
 DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 hungry, Publish publish) {
-  const u32 jobs = count_jobs(s), lane = lane_index(), batch = s.counter ? 1 : 32;
-  // The last of a launch's claims wraps the counter back to zero.
-  auto claim = [&] { return Ordered ? atomicInc(s.counter, jobs + gridDim.x - 1) : gridDim.x + atomicInc(s.counter, jobs - 1); };
-  u32 index = Ordered && lane == 0 ? claim() : blockIdx.x + lane * gridDim.x;
+  const u32 jobs = count_jobs(s), lane = lane_index(), batch = s.counter ? 1 : Lookahead;
   NO_UNROLL for (u32 round = 0;; ++round) {
+    u32 index = blockIdx.x + (Lookahead * round + lane) * gridDim.x;
+    if (Ordered || (s.counter && round)) {
+      if (round) barrier_wait(hungry, (round - 1) % 2);
+      // The last of a launch's claims wraps the counter back to zero.
+      if (lane == 0) index = Ordered ? atomicInc(s.counter, jobs + gridDim.x - 1) : gridDim.x + atomicInc(s.counter, jobs - 1);
+    }
     const bool real = lane < batch && index < jobs;
     Job job;
     if (real) job = locate(s, index);
@@ -89,12 +92,6 @@ DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 hungry, Publish publis
       }
       queue.count = __shfl_sync(ALL_LANES, queue.count, i);
       if (i == found) return;
-    }
-    if (s.counter) {
-      barrier_wait(hungry, round % 2);
-      if (lane == 0) index = claim();
-    } else {
-      index += 32 * gridDim.x;
     }
   }
 }

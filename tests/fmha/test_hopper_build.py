@@ -11,7 +11,7 @@ from fusedops.fmha._backends.hopper.variants import variants
 from .harness import BF16, FP16
 
 # The largest size of each row of the table and each slab width, and some that end inside a slab.
-SIZES = [(dim, dim) for dim in (8, 32, 40, 64, 80, 96, 128, 160, 192, 224, 256)] + [
+SIZES = [(dim, dim) for dim in (8, 32, 40, 64, 80, 96, 120, 128, 160, 192, 224, 256)] + [
     (192, 128),
     (64, 128),
     (256, 24),

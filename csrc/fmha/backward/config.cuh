@@ -36,8 +36,8 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int FIXED_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
 // A step's dQ is PIECES of 64 rows, each in PARTS by columns. One warpgroup makes one such unit.
-constexpr int PIECES = STREAM_ROWS / 64, DQ_COLUMNS = HEAD_DIM / PARTS, UNITS = PIECES * PARTS;
-static_assert(!FUSED_DQ || (UNITS <= GROUPS && (PARTS == 1 || DQ_COLUMNS % larger(SLAB, 32) == 0)));
+constexpr int PIECES = STREAM_ROWS / 64, DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM, UNITS = PIECES * PARTS;
+static_assert(!FUSED_DQ || (UNITS <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
 
 using Fixed1 = Tile<FIXED_ROWS, HEAD_DIM, SLAB>;

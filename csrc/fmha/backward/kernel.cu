@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) fusedops_fmh
       load_tasks(p, shared);
     } else if (warp == 1) {
       await_previous_kernel();  // everything else follows from a task, and so from this wait
-      deal_jobs<ORDERED>(p.schedule, shared.tasks, shared.hungry, [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
+      deal_jobs<ORDERED, 1>(p.schedule, shared.tasks, shared.hungry, [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
     } else if constexpr (FUSED_DQ == DQ_IN_PLACE) {
       make_statistics(p, shared);
     } else if constexpr (FUSED_DQ == DQ_SUMMED) {

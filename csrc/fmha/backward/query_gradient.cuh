@@ -55,7 +55,7 @@ struct QueryGradient {
       const u32 own = thread / 32 % 4 * 16 + thread % 32 / 4, line = sums.buffer() + (own * HEAD_DIM + debt.column()) * 4;
       sums.await_empty();
       Sums<HEAD_DIM>::scatter(dq, task.stream_start + own, thread, [&](int half, u32 column, int further, float2 pair) {
-        store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, pair);
+        if (HEAD_DIM % DQ_COLUMNS == 0 || debt.column() + column + further < HEAD_DIM) store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, pair);
       });
       fence_async(), __syncwarp();
       barrier_arrive_warp(sums.full());
@@ -65,8 +65,9 @@ struct QueryGradient {
       const int row = debt.tile * STREAM_ROWS + debt.piece() * 64 + thread / 32 % 4 * 16;
       u16* to = p.dq.at(task.batch, task.stream_start + row, task.stream_head + debt.head) + debt.column();
       // An element belongs to the same thread in every task of a job, so these stay in order.
-      if (uniform(task.tile) == 0) store_rows_direct(to, p.dq.row_stride, task.stream_len - row, packed);
-      else store_rows_direct<true>(to, p.dq.row_stride, task.stream_len - row, packed);
+      const int rows = task.stream_len - row, columns = HEAD_DIM % DQ_COLUMNS ? HEAD_DIM - debt.column() : DQ_COLUMNS;
+      if (uniform(task.tile) == 0) store_rows_direct(to, p.dq.row_stride, rows, packed, columns);
+      else store_rows_direct<true>(to, p.dq.row_stride, rows, packed, columns);
     }
   }
 };

@@ -17,7 +17,7 @@ fusedops_fmha_forward(const __grid_constant__ Params p) {
       if (elect_lane()) load_jobs(p, shared);
     } else if (warp == 1) {
       await_previous_kernel();  // everything else follows from a job, and so from this wait
-      deal_jobs<false>(p.schedule, shared.jobs, shared.hungry, [&](const Job& job, JobQueue& queue) {
+      deal_jobs<false, 32>(p.schedule, shared.jobs, shared.hungry, [&](const Job& job, JobQueue& queue) {
         queue.push([&](u32 to) { publish_job(p, job, to); });
       });
     }

@@ -175,7 +175,7 @@ def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[Backwar
             base._replace(gradient2=False, stream_rows=rows),
             base._replace(gradient2=False, over_keys=False, stream_rows=rows),
         )
-    base = base._replace(fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, parts=2 if head_dim == 128 else 1)
+    base = base._replace(fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, parts=2 if head_dim > 96 else 1)
     if widest > 96:
         return (base,)
     if short:
