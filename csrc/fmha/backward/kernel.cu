@@ -25,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) fusedops_fmh
     }
   } else {
     grow_registers<MATH_REGISTERS>();
+    MathTurns{warp / 4 - 1}.start();
     each_task(shared.tasks, [&](const volatile Task& task) { compute_task(p, shared, task, warp / 4 - 1); });
   }
 }

@@ -1,11 +1,13 @@
 // The math side: see config.cuh for the products.
 #pragma once
+#include "common/turns.cuh"
 #include "fmha/backward/epilogue.cuh"
 #include "fmha/backward/query_gradient.cuh"
 #include "fmha/mask.cuh"
 
 using Scores = float[STREAM_ROWS / 2];
 using Packed = u32[STREAM_ROWS / 4];
+using MathTurns = Turns<GROUPS, TAKE_TURNS>;
 
 // The band as one warpgroup's 64 fixed rows meet it. A key past the end must be hidden too: it
 // scores 0, whose weight may overflow. A query past the end adds nothing as it is.
@@ -60,14 +62,16 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0)> fixed1(own_rows);
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && GRADIENT1)> fixed2(own_rows + Fixed1::BYTES);
 
+  const MathTurns turns{group};
   Debt debt;
   each_step(p, task, [&](int tile, int head) {
     const u32 stream1 = shared.stream.buffer(), stream2 = stream1 + Stream1::BYTES;
     Scores x, y;
     Packed weights, d_scores;
-    shared.stream.await_full();
+    shared.stream.await_full(), turns.await();
     fixed1.template issue_times_transposed<Stream1>(x, stream1);
     if constexpr (GRADIENT1) fixed2.template issue_times_transposed<Stream2>(y, stream2);
+    turns.pass();
     if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
     wgmma_wait<GRADIENT1>(), pin(x);
 
@@ -83,9 +87,11 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     auto issue_gradients = [&] {
       if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
+      turns.pass();
       if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores);
     };
     auto await_gradients = [&] { wgmma_wait<0>(), pin(gradient1), pin(gradient2); };
+    turns.await();
     if (FUSED_DQ && debt.owed()) {
       if constexpr (FUSED_DQ) {
         QueryGradient dq;

@@ -1,5 +1,6 @@
 // The math side: each warpgroup walks the key tiles that its own 64 rows can see.
 #pragma once
+#include "common/turns.cuh"
 #include "fmha/forward/epilogue.cuh"
 #include "fmha/mask.cuh"
 
@@ -31,23 +32,18 @@ struct Edges {
   }
 };
 
-// Warpgroups take turns at the tensor cores, so that one's softmax runs under the others' products.
-// They do so only over the tiles that all of them visit, and the turn rests with group 0 in between.
-struct Turns {
-  int group;
-  DEVICE void await() const { named_sync(1 + group, 256); }
-  DEVICE void pass() const { named_arrive(1 + (group + 1) % GROUPS, 256); }
+using MathTurns = Turns<GROUPS, TAKE_TURNS>;
 
-  static DEVICE TileRange shared_tiles(const Band& band, const Extent& e) {
-    const TileRange last = visible_tiles(band, e, GROUPS - 1);
-    if (!TAKE_TURNS || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
-    return {last.begin + 1, visible_tiles(band, e, 0).end};
-  }
-};
+// Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
+DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
+  const TileRange last = visible_tiles(band, e, GROUPS - 1);
+  if (!TAKE_TURNS || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
+  return {last.begin + 1, visible_tiles(band, e, 0).end};
+}
 
 // Accumulates `tiles`, which is not empty. K is held until its softmax stands, since that may need
 // the scores again.
-DEVICE void attend(const Params& p, Shared& shared, Turns turns, TileRange tiles, TileRange in_turn, Edges edges,
+DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange tiles, TileRange in_turn, Edges edges,
                    Output& o, Softmax& softmax) {
   const Band& band = p.schedule.band;
   const Queries queries(shared.q.buffer());
@@ -115,8 +111,8 @@ DEVICE void attend(const Params& p, Shared& shared, Turns turns, TileRange tiles
 
 DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
   const Band& band = p.schedule.band;
-  const Turns turns{group};
-  if (TAKE_TURNS && group == GROUPS - 1) turns.pass();
+  const MathTurns turns{group};
+  turns.start();
   shared.q.count = group;
   auto skip_tiles = [&](int count) { NO_UNROLL for (int t = 0; t < count; ++t) shared.k.skip(), shared.v.skip(); };
 
@@ -135,7 +131,7 @@ DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
       skip_tiles(tiles.begin);
       shared.q.await_full();
       if (tiles.end) {
-        attend(p, shared, turns, tiles, Turns::shared_tiles(band, e), Edges{e.diagonal + block * 64, e.keys}, o, softmax);
+        attend(p, shared, turns, tiles, tiles_in_turn(band, e), Edges{e.diagonal + block * 64, e.keys}, o, softmax);
       } else {
         UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
         if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());

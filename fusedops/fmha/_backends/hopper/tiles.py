@@ -85,6 +85,7 @@ class BackwardTiles(NamedTuple):
     """How many of the two fixed operands."""
     parts: int = 1
     """How many groups share a piece of dQ, by columns."""
+    take_turns: bool = False
     over_keys: bool = True
     gradient1: bool = True
     gradient2: bool = True
