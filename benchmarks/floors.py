@@ -15,6 +15,7 @@ FLOORS = {
     ("vision", "backward"): (1.25, 0.90),
     ("packed", "forward"): (1.20, 0.95),
     ("packed", "backward"): (1.20, 0.95),
+    ("indexing", "both"): (1.10, 0.85),
     ("host", "forward"): (0.65, 0.65),
     ("deterministic", "backward"): (0.77, 0.77),
     ("cpu", "forward"): (0.91, 0.91),

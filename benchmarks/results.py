@@ -14,7 +14,7 @@ import torch
 from . import peers
 
 FOLDER = Path(__file__).with_name("results")
-OURS = ("hopper", "torch", "auto")
+OURS = ("hopper", "triton", "torch", "auto")
 
 
 class Row(NamedTuple):

@@ -1,6 +1,6 @@
 """Fused operators for PyTorch, with the names of `xformers.ops`."""
 
-from . import fmha
+from . import fmha, indexing
 from ._runtime.settings import backend
 from .fmha import (
     AttentionBias,
@@ -20,6 +20,21 @@ from .fmha import (
     merge_attentions,
 )
 from .fmha._explain import explain
+from .indexing import index_select_cat, scaled_index_add
+from .layers import rmsnorm, swiglu_op
+from .layers._masked_matmul import masked_matmul
+from .layers._rope import rope_padded
+from .layers._stacking import get_stack_strides, stack_or_none, unbind
+from .layers.rmsnorm import RMSNorm
+from .layers.swiglu_op import (
+    SwiGLU,
+    SwiGLUEagerOp,
+    SwiGLUFusedOp,
+    SwiGLUOp,
+    SwiGLUOpDispatch,
+    SwiGLUPackedFusedOp,
+    swiglu,
+)
 
 __version__ = "0.1.0"
 
@@ -36,13 +51,31 @@ __all__ = [
     "MemoryEfficientAttentionCutlassOp",
     "MemoryEfficientAttentionFlashAttentionOp",
     "MemoryEfficientAttentionSplitKCkOp",
+    "RMSNorm",
+    "SwiGLU",
+    "SwiGLUEagerOp",
+    "SwiGLUFusedOp",
+    "SwiGLUOp",
+    "SwiGLUOpDispatch",
+    "SwiGLUPackedFusedOp",
     "backend",
     "explain",
     "fmha",
+    "get_stack_strides",
+    "index_select_cat",
+    "indexing",
+    "masked_matmul",
     "memory_efficient_attention",
     "memory_efficient_attention_backward",
     "memory_efficient_attention_forward",
     "memory_efficient_attention_forward_requires_grad",
     "memory_efficient_attention_partial",
     "merge_attentions",
+    "rmsnorm",
+    "rope_padded",
+    "scaled_index_add",
+    "stack_or_none",
+    "swiglu",
+    "swiglu_op",
+    "unbind",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import platform
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from . import __version__, fmha
-from ._runtime import compiler, cubin_cache
+from ._runtime import compiler, cubin_cache, triton_choice
 from ._runtime.device import describe
 from ._runtime.selection import KernelUnavailable
 from .fmha._backends import BACKENDS
@@ -39,6 +40,9 @@ def _rows() -> Iterator[tuple[str, object]]:
         for name, backend in BACKENDS.items():
             reason = backend.unavailable(facts) or (no_compiler if name == "hopper" else None)
             yield f"  attention.{name}", f"unavailable: {reason}" if reason else "available"
+        for family, name in itertools.product(("indexing", "layers"), ("triton", "torch")):
+            reasons = "; ".join(triton_choice.objections(name, facts))
+            yield f"  {family}.{name}", f"unavailable: {reasons}" if reasons else "available"
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
+import importlib.util
 import os
 
 import pytest
 import torch
 from hypothesis import settings
+
+import fusedops
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
@@ -12,6 +15,8 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith("FUSEDOPS_") and name != "FUSEDOPS_CACHE_DIR":
             del os.environ[name]
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -38,3 +43,16 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(
+    params=[("torch", "cpu"), pytest.param(("torch", "cuda"), marks=pytest.mark.gpu), ("triton", None)],
+    ids=lambda x: "-".join(filter(None, x)),
+)
+def place(request):
+    """A device, with `torch` or `triton` forced. Without a GPU, Triton runs in its interpreter."""
+    name, where = request.param
+    if name == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs the triton package")
+    with fusedops.backend(name):
+        yield where or ("cuda" if torch.cuda.is_available() else "cpu")

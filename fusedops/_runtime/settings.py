@@ -9,7 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-FAMILIES = {"fmha": ("hopper", "cudnn", "flash2", "cutlass", "torch")}
+FAMILIES = {
+    "fmha": ("hopper", "cudnn", "flash2", "cutlass", "torch"),
+    "indexing": ("triton", "torch"),
+    "layers": ("triton", "torch"),
+}
 """The backend names of each operator family."""
 
 KNOWN = tuple(dict.fromkeys(name for names in FAMILIES.values() for name in names))
@@ -100,6 +104,10 @@ def resolve(family: str, scoped: str) -> Override:
         ):
             return Override(forced, variable, disabled)
     return Override(disabled=disabled)
+
+
+def triton_is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def logging_enabled() -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.settings import scoped_names
+from .._runtime.tracing import needs_operator
 from . import _call, _operators, _validate
 from ._mask import Mask, row_keys
 from ._plan import BACKWARD, Options, plan_for
@@ -162,7 +163,7 @@ def gradients(
         q, k, v, mask, _, scale = _call.prepare(q, k, v, attn_bias, 0.0, scale)
         of_bias = of_bias and mask.bias is not None and mask.bias.requires_grad
         options = Options(0.0, scale, None, "", backend, scoped_names(), BACKWARD, True, of_bias)
-        plan = None if _call.needs_operator(q, k, v) else plan_for(q, k, v, mask, options)
+        plan = None if needs_operator(q, k, v) else plan_for(q, k, v, mask, options)
         _validate.check_backward(grad, output, lse, q, v)
         saved = Saved(q, k, v, mask, output, _canonical_lse(lse, q, mask), grad)
         return _operators.backward(saved, options) if plan is None else plan.backward(saved)

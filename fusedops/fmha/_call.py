@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.settings import scoped_names
+from .._runtime.tracing import needs_operator
 from . import _operators, _validate
 from ._autograd import Attention
 from ._mask import FULL, NO_MASK, Mask
 from ._plan import BOTH_PASSES, FORWARD, Options, plan_for
 from .attn_bias._base import AttentionBias, lower_by_materializing
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def lower(attn_bias: Any, q: Tensor, k: Tensor) -> Mask:
@@ -60,17 +59,6 @@ def prepare(
     if scale is not None and type(scale) is not float:
         scale = _number("scale", scale)
     return q, k, v, mask, p, scale
-
-
-def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether anything is watching the dispatcher, which a plan would bypass."""
-    return (
-        torch.compiler.is_compiling()
-        or not (type(q) in _PLAIN and type(k) in _PLAIN and type(v) in _PLAIN)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
 
 
 def gradients_wanted(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[int, bool]:

@@ -1,0 +1,89 @@
+"""GPU time of the indexing operators, in fp16 with random unique indices, beside xFormers and plain PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusedops
+
+from . import peers
+from .results import Row
+from .timing import Call, device_us, host_us
+
+_PLAIN = SimpleNamespace(
+    scaled_index_add=lambda x, index, source, scaling: x.index_add_(
+        0, index, source if scaling is None else source * scaling
+    ),
+    index_select_cat=lambda sources, indices: torch.cat(
+        [x[index].flatten() for x, index in zip(sources, indices, strict=True)]
+    ),
+)
+
+
+def _randn(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.float16, device="cuda")
+
+
+def _kept(rows: int) -> Tensor:
+    return torch.randperm(rows, device="cuda")[: int(0.6 * rows)]
+
+
+def _compare(
+    title: str, tensors: Sequence[Tensor], run: Callable[..., Tensor], first_is_changed: bool
+) -> Iterator[Row]:
+    libraries = {"PyTorch": _PLAIN, "triton": fusedops} | ({"xFormers": peers.xformers()} if peers.xformers() else {})
+    forward: dict[str, Call] = {}
+    backward: dict[str, Call] = {}
+    results: list[Sequence[Tensor]] = []
+    with fusedops.backend("triton"):
+        for name, library in libraries.items():
+            forward[name] = functools.partial(run, library, *(x.clone() for x in tensors))
+            forward[name]()
+            leaves = [x.clone().requires_grad_(i > 0 or not first_is_changed) for i, x in enumerate(tensors)]
+            out = run(library, *leaves)
+            d_out = torch.randn(
+                out.shape, generator=torch.Generator("cuda").manual_seed(0), dtype=out.dtype, device="cuda"
+            )
+            call = functools.partial(torch.autograd.grad, out, leaves[first_is_changed:], d_out, retain_graph=True)
+            backward[name] = call
+            results.append([out.detach(), *call()])
+            for got, want in zip(results[-1], results[0], strict=True):
+                if not (got - want).float().norm() < 5e-3 * want.float().norm():
+                    raise AssertionError(f"{name} is wrong on {title}")
+        rows = [
+            Row("both", f"{title}, {way}", device_us(calls))
+            for way, calls in (("forward", forward), ("backward", backward))
+        ]
+        yield from (*rows, Row("host", f"{title}, host time", host_us(forward, rounds=5)))
+
+
+def rows() -> Iterator[Row]:
+    for count, height, width, scaled in (
+        (48, 257, 1536, True),
+        (48, 1, 394752, False),
+        (192, 50, 1536, False),
+        (12336, 1, 1536, False),
+    ):
+        index = _kept(count)
+
+        def add(
+            library: Any, x: Tensor, source: Tensor, scaling: Tensor | None = None, index: Tensor = index
+        ) -> Tensor:
+            return library.scaled_index_add(x, index, source, scaling)
+
+        tensors = [_randn(count, height, width), _randn(len(index), height, width), *[_randn(width)] * scaled]
+        yield from _compare(
+            f"scaled_index_add {len(index)}/{count}x{height}x{width}{' scaled' * scaled}", tensors, add, True
+        )
+
+    sources = [_randn(48 * 257, 1536), _randn(50 * 192, 1536)]
+    indices = [_kept(len(source)) for source in sources]
+    yield from _compare(
+        "index_select_cat 48x257+50x192 D1536", sources, lambda library, *x: library.index_select_cat(x, indices), False
+    )

@@ -1,0 +1,140 @@
+"""The four computations as plain functions and as registered operators, and their gradients."""
+
+# No `from __future__ import annotations`: PyTorch reads the schemas from the annotations.
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _validate
+from ._backends import backend_for
+
+
+def add_(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float, scoped: str) -> None:
+    dtypes = (input.dtype, source.dtype, input.dtype if scaling is None else scaling.dtype)
+    backend = backend_for(input.device, dtypes, scoped)
+    _validate.check_range("index", index, input.shape[0])
+    if source.numel():
+        backend.add_(input, index, source, scaling, alpha)
+
+
+def _added(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float, scoped: str) -> Tensor:
+    result = input.clone()
+    add_(result, index, source, scaling, alpha, scoped)
+    return result
+
+
+def add_backward(
+    grad: Tensor,
+    index: Tensor,
+    source: Tensor | None,
+    scaling: Tensor | None,
+    alpha: float,
+    dtype: torch.dtype,
+    scoped: str,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the source in `dtype`, and that of `scaling` if `source` is given."""
+    if not (index.numel() and grad.numel()):
+        d_source, d_scaling = _add_backward_shapes(grad, index, source, scaling, alpha, dtype, scoped)
+        return d_source, d_scaling.zero_()
+    backend = backend_for(grad.device, (grad.dtype, dtype, grad.dtype if scaling is None else scaling.dtype), scoped)
+    d_source, d_scaling = backend.add_backward(grad, index, source, scaling, alpha, dtype)
+    return d_source, grad.new_empty(0) if d_scaling is None else d_scaling
+
+
+def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) -> Tensor:
+    backend = backend_for(sources[0].device, tuple(source.dtype for source in sources), scoped)
+    for t, (source, index) in enumerate(zip(sources, indices, strict=True)):
+        _validate.check_range(f"indices[{t}]", index, source.shape[0])
+    return backend.select(sources, indices)
+
+
+def select_backward(
+    grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int], scoped: str
+) -> list[Tensor]:
+    return backend_for(grad.device, (grad.dtype,), scoped).select_backward(grad, indices, rows, widths)
+
+
+def _add_backward_shapes(
+    grad: Tensor,
+    index: Tensor,
+    source: Tensor | None,
+    scaling: Tensor | None,
+    alpha: float,
+    dtype: torch.dtype,
+    scoped: str,
+) -> tuple[Tensor, Tensor]:
+    d_scaling = grad.new_empty(0) if source is None or scaling is None else scaling.new_empty(scaling.shape)
+    return grad.new_empty((index.shape[0], *grad.shape[1:]), dtype=dtype), d_scaling
+
+
+added_op = torch.library.custom_op("fusedops::_scaled_index_add", _added, mutates_args=())
+add_backward_op = torch.library.custom_op("fusedops::_scaled_index_add_backward", add_backward, mutates_args=())
+select_op = torch.library.custom_op("fusedops::_index_select_cat", select, mutates_args=())
+select_backward_op = torch.library.custom_op("fusedops::_index_select_cat_backward", select_backward, mutates_args=())
+
+added_op.register_fake(lambda input, *_: torch.empty_like(input))
+add_backward_op.register_fake(_add_backward_shapes)
+select_op.register_fake(
+    lambda sources, indices, _: sources[0].new_empty(
+        sum(x.shape[1] * i.shape[0] for x, i in zip(sources, indices, strict=True))
+    )
+)
+select_backward_op.register_fake(
+    lambda grad, _, rows, widths, __: [grad.new_empty(shape) for shape in zip(rows, widths, strict=True)]
+)
+
+
+def _save_add(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
+    _, index, source, scaling, ctx.alpha, ctx.scoped = inputs
+    ctx.dtype = source.dtype
+    ctx.save_for_backward(index, source if scaling is not None and scaling.requires_grad else None, scaling)
+
+
+def _add_gradients(compute: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    index, source, scaling = ctx.saved_tensors
+    if source is None and not ctx.needs_input_grad[2]:
+        return grad, None, None, None, None, None
+    d_source, d_scaling = compute(grad, index, source, scaling, ctx.alpha, ctx.dtype, ctx.scoped)
+    return grad, None, d_source, None if source is None else d_scaling, None, None
+
+
+def _save_select(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
+    sources, indices, ctx.scoped = inputs
+    ctx.rows, ctx.widths = [x.shape[0] for x in sources], [x.shape[1] for x in sources]
+    ctx.save_for_backward(*indices)
+
+
+def _select_op_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return select_backward_op(grad, ctx.saved_tensors, ctx.rows, ctx.widths, ctx.scoped), [None] * len(ctx.rows), None
+
+
+added_op.register_autograd(lambda ctx, grad: _add_gradients(add_backward_op, ctx, grad), setup_context=_save_add)
+select_op.register_autograd(_select_op_gradients, setup_context=_save_select)
+
+
+class Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        add_(*inputs)
+        _save_add(ctx, inputs)
+        ctx.mark_dirty(inputs[0])
+        return inputs[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _add_gradients(add_backward, ctx, grad)
+
+
+class Select(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Sequence[Tensor], scoped: str, *sources: Tensor) -> Tensor:
+        _save_select(ctx, (sources, indices, scoped))
+        return select(sources, indices, scoped)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *select_backward(grad, ctx.saved_tensors, ctx.rows, ctx.widths, ctx.scoped)

@@ -1,0 +1,1 @@
+"""The small layers that xFormers' users import beside attention. Their public names are in `fusedops` itself."""

@@ -1,0 +1,196 @@
+"""Both operators on both backends. Without a GPU, the Triton kernels run in its interpreter."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fusedops import index_select_cat, scaled_index_add
+from fusedops.indexing import _calls
+
+FP16, FP32, FP64 = torch.float16, torch.float32, torch.float64
+
+
+def randn(place, dtype, *shape, strided=False):
+    if strided:
+        return (
+            torch.randn([2 * size for size in shape[::-1]], device=place)
+            .to(dtype)[(slice(None, None, 2),) * len(shape)]
+            .permute(*range(len(shape))[::-1])
+        )
+    return torch.randn(shape, device=place).to(dtype)
+
+
+def some_index(place, rows, count, repeats, dtype=torch.int64):
+    index = torch.randint(rows, (count,)) if repeats else torch.randperm(rows)[:count]
+    return index.to(place, dtype).repeat_interleave(2)[::2]
+
+
+def assert_rounded_once(got, exact):
+    """Within half a unit of the last place, plus the float32 arithmetic before the rounding."""
+    slack = 64 * torch.finfo(FP32).eps * max(exact.abs().max().item(), 1) if exact.numel() else 0
+    torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(got.dtype).eps / 2, atol=slack)
+
+
+def check_add(index, x, source, scaling, grad):
+    def run(add, cast):
+        leaves = [cast(t).detach().requires_grad_() for t in (x, source, scaling) if t is not None]
+        out = add(leaves[0].clone(), *leaves[1:])
+        return out.detach(), *torch.autograd.grad(out, leaves, cast(grad))
+
+    got = run(lambda x, source, scaling=None: scaled_index_add(x, index, source, scaling, 0.3), lambda t: t)
+    exact = run(lambda x, source, scaling=1: x.index_add(0, index, source * scaling, alpha=0.3), torch.Tensor.double)
+    for result, want, like in zip(got, exact, (x, x, source, scaling), strict=False):
+        assert result.dtype == like.dtype
+        assert_rounded_once(result, want)
+    assert scaled_index_add(x, index, source, scaling, 0.3) is x and torch.equal(x, got[0])
+
+
+def check_select(sources, indices):
+    leaves, wide = ([cast(x).detach().requires_grad_() for x in sources] for cast in (lambda x: x, torch.Tensor.double))
+    out, exact = (
+        index_select_cat(leaves, indices),
+        torch.cat([x[index].flatten() for x, index in zip(wide, indices, strict=True)]),
+    )
+    assert torch.equal(out, exact.to(sources[0].dtype))
+    grad = randn(out.device, out.dtype, len(out), strided=True)
+    for got, want in zip(
+        torch.autograd.grad(out, leaves, grad), torch.autograd.grad(exact, wide, grad.double()), strict=True
+    ):
+        assert_rounded_once(got.to(out.dtype), want)
+
+
+@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@given(
+    rows=st.integers(1, 9),
+    count=st.integers(0, 12),
+    height=st.integers(1, 5),
+    width=st.sampled_from([1, 24, 600]),
+    dtypes=st.sampled_from([(FP16, FP16, FP16), (FP16, FP16, FP32), (FP32, FP16, None), (FP32, FP32, FP32)]),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_any_shape_stride_and_dtype(place, rows, count, height, width, dtypes, flags):
+    index = some_index(place, rows, count, flags[0], torch.int32 if flags[1] else torch.int64)
+    x, grad = (randn(place, dtypes[0], rows, height, width, strided=flag) for flag in flags[1:])
+    source = randn(place, dtypes[1], len(index), height, width, strided=flags[2])
+    check_add(index, x, source, dtypes[2] and randn(place, dtypes[2], width, strided=flags[1]), grad)
+    check_select([x[:, 0], randn(place, FP32, 7, 33)], [index, some_index(place, 7, 7, False)])
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_long_indices(place, repeats):
+    index = some_index(place, 700, 600, repeats)
+    x, source, grad = (randn(place, FP16, rows, 1, 8) for rows in (700, 600, 700))
+    check_add(index, x, source, randn(place, FP32, 8), grad)
+    check_select([x[:, 0], source[:, 0, :3]], [index, index[:0]])
+
+
+def test_gradcheck(place):
+    index = torch.tensor([2, 0, 2], device=place)
+    x, source, scaling = (randn(place, FP64, *shape).requires_grad_() for shape in ((3, 1, 2), (3, 1, 2), (2,)))
+    assert torch.autograd.gradcheck(
+        lambda x, *rest: scaled_index_add(x.clone(), index, *rest, 0.3), (x, source, scaling)
+    )
+    assert torch.autograd.gradcheck(lambda x: index_select_cat([x[:, 0]], [index]), (x,))
+
+
+def test_a_source_that_is_part_of_the_input(place):
+    x = randn(place, FP32, 4, 2, 3)
+    index = torch.tensor([1, 2, 3], device=place)
+    want = x.index_add(0, index, x[:3])
+    torch.testing.assert_close(scaled_index_add(x, index, x[:3]), want)
+
+
+def test_deterministic_mode_and_expanded_gradients(place, deterministic):
+    x, index = randn(place, FP32, 3, 2, 4).requires_grad_(), torch.tensor([0, 0], device=place)
+    total = scaled_index_add(x.clone(), index, x[1:]).sum() + index_select_cat([x[:, 0]], [index]).sum()
+    assert torch.autograd.grad(total, x)[0][..., 0].tolist() == [[3, 1], [2, 2], [2, 2]]
+
+
+def test_full_graph_and_opcheck(place):
+    def model(x, source, scaling, index):
+        return index_select_cat([scaled_index_add(x * 2, index, source, scaling).flatten(1)], [index])
+
+    torch._dynamo.reset()
+    index = torch.tensor([3, 1, 3], device=place)
+    leaves = [randn(place, FP32, *shape).requires_grad_() for shape in ((4, 2, 8), (3, 2, 8), (8,))]
+    outs = [function(*leaves, index) for function in (model, torch.compile(model, fullgraph=True, backend="aot_eager"))]
+    torch.testing.assert_close(*((out, torch.autograd.grad(out.square().sum(), leaves)) for out in outs))
+    torch.library.opcheck(_calls.added_op, (leaves[0], index, *leaves[1:], 0.5, "torch"))
+    torch.library.opcheck(_calls.select_op, ([leaves[0].detach()[0].requires_grad_()], [index % 2], "torch"))
+
+
+def test_cuda_graph(place):
+    if place != "cuda":
+        pytest.skip("needs an NVIDIA GPU")
+    x, source, index = (
+        torch.zeros(900, 1, 8, device=place),
+        randn(place, FP32, 600, 1, 8),
+        some_index(place, 900, 600, True),
+    )
+    scaled_index_add(x, index, source)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        scaled_index_add(x, index, source)
+    want = x.index_add(0, index.random_(900), source)
+    graph.replay()
+    torch.testing.assert_close(x, want)
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_asserts_on_a_gpu():
+    code = "import torch, fusedops; x = torch.ones(4, 1, 8).cuda()\nwith fusedops.backend('triton'):"
+    code += " print(fusedops.scaled_index_add(x, torch.tensor([0, -1]).cuda(), x[:2]))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode and "index out of range" in done.stderr
+
+
+X, INDEX = torch.zeros(4, 2, 3), torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "changes"),
+    [
+        (IndexError, "holds -1", {"index": torch.tensor([0, -1])}),
+        (IndexError, "holds 4", {"index": torch.tensor([0, 4])}),
+        (TypeError, "int64 or int32", {"index": INDEX.float()}),
+        (ValueError, r"source must have shape \[2, 2, 3\]", {"source": X}),
+        (ValueError, "scaling must have shape", {"scaling": torch.ones(2)}),
+        (ValueError, "index is on meta", {"index": INDEX.to("meta")}),
+        (ValueError, "input must have 3 dimensions", {"input": X[0]}),
+        (ValueError, "expanded", {"input": X[:1].expand(4, 2, 3)}),
+        (RuntimeError, "leaf", {"input": X.clone().requires_grad_()}),
+        (RuntimeError, "leaf", {"input": X.clone().requires_grad_()[:3]}),
+        (TypeError, "alpha", {"alpha": torch.ones(())}),
+    ],
+)
+def test_bad_arguments_change_nothing(error, cause, changes):
+    arguments = {"input": X, "index": INDEX, "source": torch.ones(2, 2, 3)} | changes
+    with pytest.raises(error, match=cause):
+        scaled_index_add(**arguments)
+    assert not arguments["input"].any()
+
+
+def test_bad_selections():
+    with pytest.raises(ValueError, match="same length"):
+        index_select_cat([X[0]], [INDEX, INDEX])
+    with pytest.raises(IndexError, match=r"indices\[1\] holds 2"):
+        index_select_cat([X[0], X[0]], [INDEX, INDEX + 1])
+
+
+def test_autograd_notices_the_write(place):
+    weight, x = torch.ones(3, device=place, requires_grad=True), torch.ones(4, 2, 3, device=place)
+    product = (weight * x).sum()
+    scaled_index_add(x, INDEX.to(place), torch.ones(2, 2, 3, device=place))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_an_override_binds_only_families_with_that_backend(monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_BACKEND", "hopper")
+    assert index_select_cat([X[0] + 1], [INDEX]).tolist() == [1] * 6
+    monkeypatch.setenv("FUSEDOPS_INDEXING_BACKEND", "hopper")
+    with pytest.raises(ValueError, match="known ones are triton, torch"):
+        index_select_cat([X[0]], [INDEX])
