@@ -19,7 +19,14 @@ def test_demo_learns_as_pytorch_does():
     assert ours == pytest.approx(theirs, abs=0.01) and ours[1] < ours[0] - 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/backends.md"])
+def test_stochastic_depth_matches_plain_pytorch():
+    command = [sys.executable, "examples/stochastic_depth.py"]
+    report = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    ours, theirs = (float(line.split()[2]) for line in report.splitlines())
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/backends.md", "docs/indexing.md"])
 def test_code_in_the_docs(page):
     blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
     assert blocks

@@ -1,4 +1,4 @@
-"""Whether a call must go through a registered operator."""
+"""What a direct launch must know of its tensors: whether they are real, and whether they share memory."""
 
 from __future__ import annotations
 
@@ -17,3 +17,7 @@ def needs_operator(*tensors: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()

@@ -12,6 +12,7 @@ from .._runtime import settings
 from .._runtime.device import describe
 from .._runtime.plan_cache import PlanCache
 from .._runtime.selection import Selection
+from .._runtime.tracing import share_storage
 from . import _validate
 from ._backends import BACKENDS, empty
 from ._layout import Layout
@@ -90,10 +91,6 @@ def select(problem: Problem, options: Options, backward: bool) -> Selection:
     return Selection.among(subject, preference(problem, backward and not both), override, objections)
 
 
-def _in_one_storage(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return q.untyped_storage().data_ptr() == k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
-
-
 class Plan:
     forward: Forward
 
@@ -122,7 +119,10 @@ class Plan:
     def backward(self, saved: Saved) -> Grads:
         """Planned at its first use, when it is known whether the LSE has a gradient."""
         problem = self.problem
-        kind = (saved.d_lse is not None, not problem.traced and _in_one_storage(saved.q, saved.k, saved.v))
+        kind = (
+            saved.d_lse is not None,
+            not problem.traced and share_storage(saved.q, saved.k) and share_storage(saved.q, saved.v),
+        )
         kernel = self._backwards.get(kind)
         if kernel is None:
             assert self._backward_selection is not None

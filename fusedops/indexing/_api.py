@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.settings import scoped_names
-from .._runtime.tracing import needs_operator
+from .._runtime.tracing import needs_operator, share_storage
 from . import _calls, _validate
 
 
 def _apart_from(input: Tensor, x: Tensor) -> Tensor:
-    return x.clone() if torch._C._is_alias_of(input, x) else x
+    return x.clone() if share_storage(input, x) else x
 
 
 def scaled_index_add(

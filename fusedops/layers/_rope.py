@@ -52,9 +52,8 @@ def _kept_frequencies(setting: tuple[Any, ...]) -> Tensor:
 def _check(tensors: dict[str, Tensor], seqs: Sequences, first_seqpos: Tensor | None, seqpos: Tensor | None) -> None:
     xq, xk = tensors["xq"], tensors["xk"]
     if xq.ndim not in (4, 5) or xq.shape[:2] != (1, seqs.packing.q_rows) or xq.shape[-1] % 2 or xk.ndim != xq.ndim:
-        raise ValueError(
-            f"xq and xk must be [1, {seqs.packing.q_rows}, (G,) H, D] with an even D, got {list(xq.shape)} and {list(xk.shape)}"
-        )
+        found = f"{list(xq.shape)} and {list(xk.shape)}"
+        raise ValueError(f"xq and xk must be [1, {seqs.packing.q_rows}, (G,) H, D] with an even D, got {found}")
     new = (*xq.shape[:-2], xk.shape[-2], xq.shape[-1])
     cache = (1, seqs.packing.kv_rows, *new[2:])
     shapes = {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.tracing import needs_operator
+from .._runtime.tracing import needs_operator, share_storage
 
 
 def get_stack_strides(tensors: Sequence[Tensor], dim: int) -> tuple[int, ...] | None:
@@ -19,13 +19,13 @@ def get_stack_strides(tensors: Sequence[Tensor], dim: int) -> tuple[int, ...] | 
     if len(tensors) < 2 or needs_operator(*tensors) or not -tensors[0].ndim - 1 <= dim <= tensors[0].ndim:
         return None
     first = tensors[0]
-    step, strides = tensors[1].storage_offset() - first.storage_offset(), first.stride()
+    step, strides = int(tensors[1].storage_offset() - first.storage_offset()), first.stride()
     for i, x in enumerate(tensors):
         found = (x.shape, x.stride(), x.dtype, x.storage_offset())
         if (
             step < 0
             or found != (first.shape, strides, first.dtype, first.storage_offset() + i * step)
-            or not torch._C._is_alias_of(first, x)
+            or not share_storage(first, x)
         ):
             return None
     dim %= first.ndim + 1

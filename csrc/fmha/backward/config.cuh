@@ -66,7 +66,8 @@ using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES 
 using StreamRing = Ring<STREAM_STAGES, Stream1::BYTES + Stream2::BYTES>;
 using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
 using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
-using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
+static_assert(SUM_STAGES == 2 || PARTS == GROUPS, "a group that skips pieces could take an old phase for the new one");
+using SumRing = Ring<SUM_STAGES, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets and then its deltas, ordered so that one load gives a thread
 // its four of every 16.

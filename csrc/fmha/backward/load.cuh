@@ -57,6 +57,16 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   StreamRing& ring = shared.stream;
   const int row = task.stream.row + tile * STREAM_ROWS, outer = task.stream.outer;
   head += task.stream_head;
+  // The blocks of a head stream the same tiles at the same time, so each would wait for DRAM.
+  if (PREFETCH && elect_lane()) {
+    Stream1::prefetch(p.stream1, row, head, outer), Stream2::prefetch(p.stream2, row, head, outer);
+    if constexpr (OWN_STATISTICS) Stream2::prefetch(p.out, row, head, outer);
+  }
+  const int rows = task.stream_len - tile * STREAM_ROWS;
+  const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
+  const bool has_deltas = !OWN_STATISTICS || p.deltas;
+  if (PREFETCH && OVER_KEYS && (lane_index() < 16 || has_deltas))
+    prefetch((lane_index() < 16 ? p.offsets : p.deltas) + first + min(lane_index() % 16 * STREAM_ROWS / 15, rows - 1));
   ring.await_empty();
   if (elect_lane()) {
     barrier_expect(ring.full(), Stream1::BYTES + Stream2::BYTES);
@@ -66,9 +76,6 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   if constexpr (OVER_KEYS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
     // their Q and dO are zeros too, so they add nothing.
-    const int rows = task.stream_len - tile * STREAM_ROWS;
-    const bool has_deltas = !OWN_STATISTICS || p.deltas;
-    const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
     UNROLL for (int r = 0; r < STREAM_ROWS; r += 32) {
       const int own = r + lane_index();
       if (r + 32 > STREAM_ROWS && own >= STREAM_ROWS) break;

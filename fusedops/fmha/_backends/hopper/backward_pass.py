@@ -65,6 +65,8 @@ def tickets_per_head(problem: Problem) -> int:
 
 def variant(dtype: torch.dtype, tiles: BackwardTiles, summed: bool, deterministic: bool) -> Variant:
     summed = summed and tiles.over_keys
+    if deterministic:  # a piece then waits for its turn, and the next must not wait behind it
+        tiles = tiles._replace(sum_stages=2)
     flags = (("SUM_GRADIENTS", summed), ("ORDERED", deterministic and (summed or tiles.fused_dq == DQ_SUMMED)))
     constants: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *flags, *tiles.constants())
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...._runtime.compiler import Constants
 from ..._mask import FULL
 from ..._problem import Problem
 from .schedule import ceil_div
+
+T = TypeVar("T")
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 
@@ -34,6 +36,11 @@ def _registers(groups: int, blocks_per_sm: int = 1) -> Constants:
 
 def _named(tiles: NamedTuple) -> Constants:
     return tuple((name.upper(), value) for name, value in tiles._asdict().items())
+
+
+def _row(table: dict[int, T], widest: int) -> T:
+    """The tables go by the larger of the two head sizes."""
+    return next(row for bound, row in table.items() if widest <= bound)
 
 
 def slab_for(head_dim: int, value_dim: int) -> int:
@@ -86,6 +93,9 @@ class BackwardTiles(NamedTuple):
     parts: int = 1
     """How many groups share a piece of dQ, by columns."""
     take_turns: bool = False
+    prefetch: bool = False
+    """Streamed tiles are brought to L2 while they wait for a buffer."""
+    sum_stages: int = 2
     over_keys: bool = True
     gradient1: bool = True
     gradient2: bool = True
@@ -96,7 +106,9 @@ class BackwardTiles(NamedTuple):
         used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
-            used += 2 * 64 * 4 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
+            used += (
+                self.sum_stages * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
+            )
         stage = self.stream_rows * (first + second + 8)
         stages = min((_shared_limit() - used) // stage, 4)
         if stages < 2:
@@ -124,7 +136,6 @@ _FORWARD_OPTIONS = {
     192: (_Option(1.0, 2, 96),),
     256: (_Option(1.0, 2, 64),),
 }
-"""By the larger of the two head sizes."""
 
 _JOB_OVERHEAD_KEYS = 96
 
@@ -132,7 +143,7 @@ _JOB_OVERHEAD_KEYS = 96
 @functools.cache
 def forward_candidates(head_dim: int, value_dim: int) -> dict[ForwardTiles, float]:
     widest, slab = max(head_dim, value_dim), slab_for(head_dim, value_dim)
-    options = next(row for bound, row in _FORWARD_OPTIONS.items() if widest <= bound)
+    options = _row(_FORWARD_OPTIONS, widest)
     q_stages = 2 if widest <= 160 else 1
     return {
         ForwardTiles(head_dim, value_dim, slab, groups, keys, q_stages, overlap, overlap and groups > 1): cost
@@ -167,21 +178,34 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     return min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
 
 
+_LONG_BACKWARD: dict[int, dict[str, Any]] = {
+    40: {"groups": 3},
+    64: {"groups": 3},
+    96: {"fixed_in_registers": 1},
+    128: {},
+}
+_SHORT_BACKWARD: dict[int, dict[str, Any]] = {
+    64: {"fixed_stages": 2, "fixed_in_registers": 2},
+    96: {"fixed_stages": 2, "fixed_in_registers": 1},
+    128: {},
+}
+_WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
+    192: ({"stream_rows": 80}, {}),
+    256: ({"stream_rows": 80}, {"stream_rows": 48}),
+}
+"""For the pass that makes dV, and for those that make dK and dQ."""
+
+
 def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[BackwardTiles, ...]:
     base, widest = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
     if widest > 128:
-        rows = 64 if widest <= 192 else 48
-        return (
-            base._replace(gradient1=False, stream_rows=80),
-            base._replace(gradient2=False, stream_rows=rows),
-            base._replace(gradient2=False, over_keys=False, stream_rows=rows),
-        )
-    base = base._replace(fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, parts=2 if head_dim > 96 else 1)
-    if widest > 96:
-        return (base,)
-    if short:
-        return (base._replace(fixed_stages=2, fixed_in_registers=2 if widest <= 64 else 1),)
-    return (base._replace(groups=3) if widest <= 64 else base._replace(fixed_in_registers=1),)
+        values, others = _row(_WIDE_BACKWARD, widest)
+        keys = base._replace(gradient2=False, **others)
+        return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
+    fused = base._replace(
+        fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
+    )
+    return (fused._replace(parts=2) if head_dim > 96 else fused._replace(sum_stages=2),)
 
 
 def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
