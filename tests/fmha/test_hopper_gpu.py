@@ -133,7 +133,8 @@ def test_extra_memory(length):
 
 def test_short_backward_is_one_launch(monkeypatch):
     leaves = [x.requires_grad_() for x in HOPPER.inputs(32, 197, 197, 8, 64)]
-    out, launched = attention(*leaves), []
+    with fusedops.backend("hopper"):
+        out, launched = attention(*leaves), []
     original = launch.Launch._launch
     monkeypatch.setattr(
         launch.Launch, "_launch", lambda self, *rest: (launched.append(self._kernel.name), original(self, *rest))
@@ -151,7 +152,7 @@ def test_another_backend_serves_if_the_compiler_is_missing(monkeypatch):
     monkeypatch.setattr(selection, "_warned", set())
     _plan.PLANS.clear()
     tensors = HOPPER.inputs(2, 300, 300, 2, 64)
-    with pytest.warns(RuntimeWarning, match="NVRTC could not be loaded"):
+    with fusedops.backend("hopper", "flash2"), pytest.warns(RuntimeWarning, match="NVRTC could not be loaded"):
         out = attention(*tensors)
     torch.testing.assert_close(out, check(Target("torch", "cuda"), *tensors)[0], atol=1e-2, rtol=1e-2)
     _plan.PLANS.clear()
