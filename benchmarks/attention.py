@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import peers
 from .cases import BF16, Case
-from .results import Row
+from .results import OURS, Row
 from .timing import Call, device_us, sustained_us
 
 _MOST_ERROR = 0.015
@@ -52,12 +52,16 @@ def _calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Ca
             results += call()
             backward[name] = call
         except (RuntimeError, ValueError) as refusal:
-            if name in ("hopper", "auto"):
+            if name in OURS:
                 raise
             print(f"  {name} declines {case}: {str(refusal).splitlines()[0][:80]}")
         for got, want in zip(results, exact, strict=False):
             if not (error := (_checked_part(case, got) - want).norm() / want.norm()) < _MOST_ERROR:
-                raise AssertionError(f"{name} is wrong on {case}: relative error {error:.2g}")
+                complaint = f"{name} is wrong on {case}: relative error {error:.2g}"
+                if name in OURS:
+                    raise AssertionError(complaint)
+                print(f"  {complaint}; left out")
+                forward.pop(name, None), backward.pop(name, None)
     return forward, backward
 
 

@@ -57,6 +57,14 @@ def _row_blocks(shape: tuple[int, ...]) -> int:
     return shape[0] * ceil_div(shape[1], _BLOCK_ROWS) * shape[2]
 
 
+def _uninitialized(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """In deterministic mode `new_empty` fills with NaN, a pass of its own. A bare storage is left alone."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return like.new_empty(shape)
+    storage = torch.UntypedStorage(math.prod(shape) * like.element_size(), device=like.device)
+    return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
+
+
 class _Gradients:
     """Allocates dq, dk and dv: side by side along the heads if the inputs are views of one tensor."""
 
@@ -78,9 +86,9 @@ class _Gradients:
 
     def allocate(self, q: Tensor) -> Sequence[Tensor]:
         if self._whole is not None:
-            return q.new_empty(self._whole).split_with_sizes(self._heads, 2)
-        for_keys = q.new_zeros if self._zeroed else q.new_empty
-        return q.new_empty(self.shapes[0]), for_keys(self.shapes[1]), for_keys(self.shapes[2])
+            return _uninitialized(q, self._whole).split_with_sizes(self._heads, 2)
+        for_keys = Tensor.new_zeros if self._zeroed else _uninitialized
+        return _uninitialized(q, self.shapes[0]), for_keys(q, self.shapes[1]), for_keys(q, self.shapes[2])
 
 
 class _Scratch:
@@ -93,20 +101,10 @@ class _Scratch:
         self._absent = dict.fromkeys(sizes, 0)
 
     def allocate(self, like: Tensor) -> tuple[Tensor | None, dict[str, int]]:
-        """The buffer, and the address of each part, which is 0 for an empty one."""
+        """A buffer like the float32 `like`, and the address of each part, which is 0 for an empty one."""
         if not self._size:
             return None, self._absent
-        # Unlike torch.empty, a bare storage is not filled with NaN in deterministic mode.
-        storage = (
-            torch.UntypedStorage(4 * self._size, device=like.device)
-            if torch.are_deterministic_algorithms_enabled()
-            else None
-        )
-        buffer = (
-            like.new_empty(self._size, dtype=torch.float32)
-            if storage is None
-            else like.new_empty(0, dtype=torch.float32).set_(storage)
-        )
+        buffer = _uninitialized(like, (self._size,))
         if self._zeroed < self._size:
             buffer[self._zeroed :].zero_()
         base = buffer.data_ptr()
