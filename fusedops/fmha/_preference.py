@@ -1,4 +1,4 @@
-"""Which backend should run, among those that can."""
+"""Which backend should run, among those that can. The sm90 rows follow docs/performance.md."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ from ._problem import Problem
 
 # Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
 # it builds a plan for every new shape.
-_CAUTIOUS = ("flash2", "cutlass", "cudnn", "torch", "hopper")
+_CAUTIOUS = ("flash2", "cutlass", "cudnn", "hopper", "torch")
 
-# `hopper` has not passed the conformance suite on a GPU, so it comes after `torch`, which never
-# declines: it runs only when asked for.
-_ORDERS = {90: ("flash2", "cudnn", "cutlass", "torch", "hopper")}
+_ORDERS = {
+    (90, "general"): ("hopper", "flash2", "cudnn", "cutlass", "torch"),
+    # A few queries on a long cache need the keys split over the multiprocessors, as flash2 does.
+    (90, "decode"): ("flash2", "hopper", "cudnn", "cutlass", "torch"),
+}
+
+
+def regime(problem: Problem, backward: bool) -> str:
+    return "decode" if not backward and problem.max_q_len <= 16 and problem.max_kv_len >= 512 else "general"
 
 
 def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
-    return _ORDERS.get(problem.device.arch, _CAUTIOUS)
+    return _ORDERS.get((problem.device.arch, regime(problem, backward)), _CAUTIOUS)

@@ -48,9 +48,9 @@ def bias(kv_len=512, dtype=BF16, learned=False):
 @pytest.mark.parametrize(
     ("card", "call", "forward", "backward"),
     [
-        ("H100", {}, "flash2", "flash2"),
-        ("H100", {"dim": 20, "dtype": FP16}, "flash2", "flash2"),
-        ("H100", {"q_len": 1, "kv_len": 4096}, "flash2", "flash2"),
+        ("H100", {}, "hopper", "hopper"),
+        ("H100", {"dim": 20, "dtype": FP16}, "hopper", "hopper"),
+        ("H100", {"q_len": 1, "kv_len": 4096}, "flash2", "hopper"),
         ("H100", {"p": 0.1}, "flash2", "flash2"),
         ("H100", {"dtype": FP32}, "cutlass", "cutlass"),
         ("H100", {"dim": 512}, "cutlass", "cutlass"),

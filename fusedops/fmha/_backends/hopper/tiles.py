@@ -179,7 +179,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
-    40: {"groups": 3},
+    40: {"stream_rows": 128, "fixed_in_registers": 2, "take_turns": True},
     64: {"groups": 3},
     96: {"fixed_in_registers": 1},
     128: {},
@@ -187,10 +187,10 @@ _LONG_BACKWARD: dict[int, dict[str, Any]] = {
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
     96: {"fixed_stages": 2, "fixed_in_registers": 1},
-    128: {},
+    128: {"take_turns": True},
 }
 _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
-    192: ({"stream_rows": 80}, {}),
+    192: ({"stream_rows": 64, "fixed_stages": 2, "take_turns": True}, {"stream_rows": 80, "take_turns": True}),
     256: ({"stream_rows": 80}, {"stream_rows": 48}),
 }
 """For the pass that makes dV, and for those that make dK and dQ."""
