@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md from the saved rows: `python -m benchmarks.report`."""
+"""Rewrites the tables of docs/performance.md and the README from the saved rows: `python -m benchmarks.report`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from . import floors, results
 from .results import Row
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGES = [Path(__file__).parent.parent / name for name in ("docs/performance.md", "README.md")]
 _SUMMARISED = ("long", "vision", "packed", "sweep", "varied", "deterministic", "host", "cpu")
 
 
@@ -29,6 +29,15 @@ def _summary() -> str:
             automatic = "" if each.worst_automatic is None else f"{each.worst_automatic:.2f}"
             lines.append((f"{suite}, {each.direction}", f"{each.mean:.2f}", f"{each.worst:.2f}", floor, automatic))
     return _table(("Suite", "Geometric mean", "Worst row", "Floor (worst row)", "Worst with default dispatch"), lines)
+
+
+def _headline() -> str:
+    titles = {"long": "1k to 16k tokens", "vision": "vision models", "packed": "packed sequences and windows"}
+    lines = (
+        [title, *(f"{each.mean:.2f} ({each.worst:.2f})" for each in floors.summaries(suite, results.load(suite)[1]))]
+        for suite, title in titles.items()
+    )
+    return _table(("Shapes", "Forward", "Backward"), lines)
 
 
 def _suite(suite: str) -> str:
@@ -62,10 +71,12 @@ def render(page: str) -> str:
     """Fills each `<!-- NAME -->` ... `<!-- end -->` block with that suite's table, or the summary."""
 
     def fill(block: re.Match[str]) -> str:
-        return f"<!-- {block[1]} -->\n{_summary() if block[1] == 'summary' else _suite(block[1])}\n<!-- end -->"
+        special = {"summary": _summary, "headline": _headline}.get(block[1])
+        return f"<!-- {block[1]} -->\n\n{special() if special else _suite(block[1])}\n\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(render(page.read_text()))

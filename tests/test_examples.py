@@ -8,21 +8,23 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import report
+
 ROOT = Path(__file__).parent.parent
 
 
 def test_demo_learns_as_pytorch_does():
     command = [sys.executable, "examples/train_gpt.py", "--device", "cpu", "--steps", "15"]
-    report = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    ours, theirs = ([float(x) for x in line.split()[1:3]] for line in report.splitlines()[-2:])
-    assert "torch forward, torch backward" in report
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    ours, theirs = ([float(x) for x in line.split()[1:3]] for line in printed.splitlines()[-2:])
+    assert "torch forward, torch backward" in printed
     assert ours == pytest.approx(theirs, abs=0.01) and ours[1] < ours[0] - 1
 
 
 def test_stochastic_depth_matches_plain_pytorch():
     command = [sys.executable, "examples/stochastic_depth.py"]
-    report = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    ours, theirs = (float(line.split()[2]) for line in report.splitlines())
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    ours, theirs = (float(line.split()[2]) for line in printed.splitlines())
     assert ours == pytest.approx(theirs, rel=1e-3)
 
 
@@ -32,3 +34,8 @@ def test_code_in_the_docs(page):
     assert blocks
     for block in blocks:
         exec(block, names)
+
+
+def test_the_tables_in_the_docs_are_the_saved_results():
+    for page in report.PAGES:
+        assert report.render(page.read_text()) == page.read_text()
