@@ -149,12 +149,16 @@ _deterministic = torch._C._get_deterministic_algorithms
 def plan_for(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Plan:
     """The key holds everything that validation and planning read."""
     band, seqs, bias = mask
-    key = (
-        q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
-        q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
-        q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-        band, options, _environment(), _deterministic(),
-        None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
-        None if seqs is None else (seqs.packing, *[None if x is None else x.shape for x in seqs[1:]]),
-    )  # fmt: skip
+    try:
+        key = (
+            q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
+            q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
+            q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
+            band, options, _environment(), _deterministic(),
+            None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
+            None if seqs is None else (seqs.packing, *[None if x is None else x.shape for x in seqs[1:]]),
+        )  # fmt: skip
+    except RuntimeError:  # a sparse or nested tensor has no strides; the validator says which it is
+        _validate.check_call(q, k, v, mask, options.p, options.scale, options.output_dtype)
+        raise
     return PLANS.get(key) or PLANS.add(key, Plan(q, k, v, mask, options))

@@ -25,6 +25,7 @@ def paged(table):
         (TypeError, "key must be a tensor", {"key": [1]}),
         (ValueError, "same layout", {"query": X[0, 0], "key": X[0, 0], "value": X[0, 0]}),
         (ValueError, "same layout", {"key": X[0]}),
+        (TypeError, "key must be a dense tensor", {"key": X.to_sparse()}),
         (ValueError, "batch sizes differ", {"value": X[:1]}),
         (ValueError, "different lengths", {"value": X[:, :4]}),
         (ValueError, "different head sizes", {"key": X[..., :4]}),
