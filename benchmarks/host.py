@@ -71,7 +71,8 @@ def first_calls() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "warm"):
             seconds = subprocess.check_output(
-                [sys.executable, "-c", _FIRST_CALL], env=os.environ | {"FUSEDOPS_CACHE_DIR": cache}
+                [sys.executable, "-c", _FIRST_CALL],
+                env=os.environ | {"FUSEDOPS_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
             )
             yield Row("forward", f"first call, {state} kernel cache", {"hopper": float(seconds) * 1e6})
 

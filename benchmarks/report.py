@@ -55,7 +55,7 @@ def _suite(suite: str) -> str:
 
     header = [
         "Case",
-        *("fusedops" if name in results.OURS else name for name in names),
+        *("fusedops" if name in results.OURS[:-1] else name for name in names),
         "Ratio",
         *["TFLOP/s"] * bool(rows[0].flops),
     ]

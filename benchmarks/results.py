@@ -14,7 +14,8 @@ import torch
 from . import peers
 
 FOLDER = Path(__file__).with_name("results")
-OURS = ("hopper", "triton", "torch", "auto")
+WITH_TORCH_UNBIND = "fusedops with torch.unbind"
+OURS = ("hopper", "triton", "torch", "auto", WITH_TORCH_UNBIND)
 
 
 class Row(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 
 Call = Callable[[], object]
 
-_SPIN_CYCLES_PER_CALL = 1_500_000
+_SPIN_CYCLES_PER_CALL = 3_000_000
 
 
 @functools.cache

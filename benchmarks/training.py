@@ -6,15 +6,20 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import fusedops
+
 from . import peers
 from .cases import Case, document_lengths, packed
-from .results import Row
+from .results import WITH_TORCH_UNBIND, Row
+
+Packed = Callable[[Tensor], Tensor]
+"""Attention over `[batch, length, 3, heads, dim]`."""
 
 
 class _Block(nn.Module):
@@ -29,8 +34,8 @@ class _Block(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, attention: peers.Attention) -> Tensor:
-        x = x + self.project(attention(*self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)).flatten(2))
+    def forward(self, x: Tensor, attention: Packed) -> Tensor:
+        x = x + self.project(attention(self.qkv(x).unflatten(-1, (3, self.heads, -1))).flatten(2))
         return x + self.mlp(x)
 
 
@@ -46,14 +51,14 @@ class _Transformer(nn.Module):
         self.blocks = nn.ModuleList(_Block(case.heads, case.dim) for _ in range(layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 
-    def forward(self, inputs: Tensor, attention: peers.Attention) -> Tensor:
+    def forward(self, inputs: Tensor, attention: Packed) -> Tensor:
         x = self.embed(inputs) + self.position
         for block in self.blocks:
             x = block(x, attention)
         return self.head(x[:, 0] if self.pooled else x[0])
 
 
-def _attentions(case: Case) -> dict[str, peers.Attention]:
+def _attentions(case: Case) -> dict[str, Packed]:
     found = peers.contenders(case)
     mask = None
     if case.lengths:
@@ -63,14 +68,23 @@ def _attentions(case: Case) -> dict[str, peers.Attention]:
     def pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return peers.pytorch_attention(q, k, v, attn_mask=mask)
 
-    chosen = {"auto": found["auto"], "PyTorch": pytorch} | ({"xFormers": found["FA3"]} if "FA3" in found else {})
-    return chosen | ({"PyTorch varlen": found["FA2"]} if case.lengths else {})
+    def after(unbind: Callable[[Tensor, int], Sequence[Tensor]], attention: peers.Attention) -> Packed:
+        return lambda qkv: attention(*unbind(qkv, 2))
+
+    chosen = {
+        "auto": after(fusedops.unbind, found["auto"]),
+        WITH_TORCH_UNBIND: after(torch.unbind, found["auto"]),
+        "PyTorch": after(torch.unbind, pytorch),
+    }
+    if xops := peers.xformers():
+        chosen["xFormers"] = after(xops.unbind, found["FA3"])
+    return chosen | ({"PyTorch varlen": after(torch.unbind, found["FA2"])} if case.lengths else {})
 
 
 def _measure(title: str, case: Case, model: nn.Module, inputs: Tensor, targets: Tensor) -> Row:
     optimizer = torch.optim.AdamW(model.bfloat16().parameters(), lr=0.0, fused=True)
 
-    def step(attention: peers.Attention) -> float:
+    def step(attention: Packed) -> float:
         loss = F.cross_entropy(model(inputs, attention).float(), targets)
         loss.backward()
         optimizer.step()

@@ -46,7 +46,7 @@ def _precompile(job: tuple[Case, Any]) -> None:
             cached_cubin(forward.variant(case.dtype, candidate))
         elif not isinstance(candidate, str):
             for each in candidate:
-                cached_cubin(backward_pass.variant(case.dtype, each, False, False))
+                cached_cubin(backward_pass.variant(case.dtype, each, backward_pass.UNSHARED, False))
 
 
 def _describe(candidate: Any) -> str:

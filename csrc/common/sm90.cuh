@@ -72,7 +72,6 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 bar, int c0, int c1, int 
                ::"r"(to), "l"(&map), "r"(bar), "r"(c0), "r"(c1), "r"(c2), "r"(c3) : "memory");
 }
 
-DEVICE void prefetch(const float* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 DEVICE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2, int c3) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3) : "memory");
 }

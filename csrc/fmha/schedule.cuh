@@ -23,7 +23,7 @@ struct Schedule {
   int batch, heads;
   int q_rows, kv_rows;    // of the tensors: one sequence if dense, all of them if packed
   int tiles;              // of one dense sequence
-  int section_tiles;      // see locate()
+  int section_tiles, last_section_tiles;  // see locate()
   Band band;
 };
 
@@ -43,7 +43,7 @@ DEVICE u32 count_jobs(const Schedule& s) { return (s.table ? s.table->tiles : s.
 
 // Heads form sections of about `section_tiles` jobs, whose keys stay in L2 together. Within a
 // section the last tiles come first, across all its heads: under a causal mask they are the longest.
-// The incomplete section leads, so that the last one has enough short jobs to even out the finish.
+// The last section is larger, so that it has enough short jobs to even out the finish.
 DEVICE Job locate(const Schedule& s, u32 index) {
   Job job{0, 0, 0, 0, s.tiles, 0, s.q_rows, 0, s.kv_rows};
   u32 heads = s.heads * s.batch;
@@ -52,9 +52,13 @@ DEVICE Job locate(const Schedule& s, u32 index) {
     job = {0, row.sequence, 0, 0, row.tiles, row.q_start, row.q_len, row.kv_start, row.kv_len};
     index -= row.first_tile * s.heads, heads = s.heads;
   }
-  const u32 tiles = job.tiles, section = min(max(s.section_tiles / tiles, 1u), heads);
-  const u32 from_end = heads * tiles - 1 - index;
-  const u32 first_head = from_end / (section * tiles) * section, within = from_end - first_head * tiles;
+  const u32 tiles = job.tiles, from_end = heads * tiles - 1 - index, last = min(s.last_section_tiles / tiles, heads);
+  u32 section = last, first_head = 0;
+  if (from_end >= last * tiles) {
+    section = min(max(s.section_tiles / tiles, 1u), heads);
+    first_head = last + (from_end - last * tiles) / (section * tiles) * section;
+  }
+  const u32 within = from_end - first_head * tiles;
   const u32 size = min(section, heads - first_head), head = heads - 1 - first_head - within % size;
   job.tile = within / size;
   job.batch = head / s.heads, job.head = head % s.heads;

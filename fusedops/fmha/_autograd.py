@@ -16,7 +16,7 @@ class Attention(torch.autograd.Function):
     # `forward` takes `ctx` itself: the `setup_context` form inspects its signature on every call.
     @staticmethod
     def forward(
-        ctx: Any, plan: Plan, mask: Mask, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+        ctx: Any, plan: Plan, mask: Mask, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         out, lse, ctx.dropout_state = plan.forward(q, k, v, mask)
         ctx.plan, ctx.band, ctx.seqs = plan, mask.band, mask.seqs
@@ -24,7 +24,7 @@ class Attention(torch.autograd.Function):
         lengths = () if mask.seqs is None else [x for x in mask.seqs[1:] if x is not None and not x.is_inference()]
         ctx.save_for_backward(q, k, v, bias, out, lse, *lengths)
         ctx.set_materialize_grads(False)
-        return out, lse
+        return out, lse if with_lse else None
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -32,4 +32,8 @@ class Attention(torch.autograd.Function):
         q, k, v, bias, out, lse, *_ = ctx.saved_tensors
         d_out = torch.zeros_like(out) if d_out is None else d_out
         saved = Saved(q, k, v, Mask(ctx.band, ctx.seqs, bias), out, lse, d_out, d_lse, ctx.dropout_state)
-        return None, None, *ctx.plan.backward(saved)
+        return None, None, None, *ctx.plan.backward(saved)
+
+
+# Function.apply first unwraps each argument for functorch, which goes through the registered operators here.
+apply = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
-from . import _operators, _validate
-from ._autograd import Attention
+from . import _autograd, _operators, _validate
 from ._mask import FULL, NO_MASK, Mask
 from ._plan import BOTH_PASSES, FORWARD, Options, plan_for
 from .attn_bias._base import AttentionBias, lower_by_materializing
@@ -92,4 +91,4 @@ def attend(
     plan = plan_for(q, k, v, mask, options)
     if passes == FORWARD:
         return plan.forward(q, k, v, mask)[:2]
-    return Attention.apply(plan, mask, q, k, v, mask.bias)
+    return _autograd.apply(plan, mask, needs_lse, q, k, v, mask.bias)

@@ -47,7 +47,16 @@ def test_every_forward_tile_on_every_kind_of_job(monkeypatch, dim, chosen):
 
 
 @pytest.mark.parametrize(
-    "shape", [(40, 197, 16, 64), (300, 50, 8, 128), (6, 1100, 16, 48), (4, 1100, 16, 112), (4, 700, 16, 160)], ids=str
+    "shape",
+    [
+        (40, 197, 16, 64),
+        (300, 50, 8, 128),
+        (30, 380, 16, 128),
+        (6, 1100, 16, 48),
+        (4, 1100, 16, 112),
+        (4, 700, 16, 160),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("mask", [None, CAUSAL], ids=["full", "causal"])
 def test_many_jobs_for_each_block(shape, mask):
@@ -93,6 +102,9 @@ def test_offsets_past_two_to_the_31(length):
         ((1, 2000, 8, 64), 1, CAUSAL),
         ((1, 2000, 4, 64), 4, masks.LocalAttentionFromBottomRightMask(300, 100)),
         ((20, 197, 8, 64), 8, None),
+        ((1, 2048, 2, 128), 2, CAUSAL),
+        ((1, 250, 32, 64), 1, None),
+        ((1, 3000, 8, 64), 1, [2900, 0, 100]),
         ((1, 900, 4, 256), 1, CAUSAL),
         ((1, 3000, 8, 64), 4, [1000, 1, 0, 1700, 299]),
     ],

@@ -19,12 +19,17 @@ constexpr int NO_DQ = 0;
 constexpr int DQ_SUMMED = 1;    // one task a job; dQ goes through shared memory into float32 sums
 constexpr int DQ_IN_PLACE = 2;  // a job is all the keys of a head, so it alone writes those rows of dQ
 
+// Values of SHARING, for when several jobs work on the same keys.
+constexpr int UNSHARED = 0;
+constexpr int INTO_SUMS = 1;   // they add to float32 sums, in no fixed order
+constexpr int INTO_PARTS = 2;  // each writes a head of its own, and the host adds them up
+
 struct Params {
   TensorMap fixed1, fixed2, stream1, stream2, out;
   Strided gradient1, gradient2, dq;
   float *sums1, *sums2, *q_sums;
   const float *offsets, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
-  int *q_tickets, *kv_tickets;    // zeroed, if ORDERED
+  int* q_tickets;                 // zeroed, if ORDERED
   Schedule schedule;
   int q_heads, heads_per_kv;
   // Over keys, a gradient's head is shared by head_splits * row_splits jobs of heads_per_job query heads each.
@@ -56,7 +61,7 @@ struct Task {
   int stream_start, stream_len;
   Origin fixed, stream;
   int tile, earlier_end;    // which tile of its sequence this is, and where the one before it stops streaming
-  int split, last_of_job;
+  int last_of_job, unused;
 };
 
 using TaskQueue = Ring<8, sizeof(Task)>;
@@ -66,8 +71,7 @@ using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES 
 using StreamRing = Ring<STREAM_STAGES, Stream1::BYTES + Stream2::BYTES>;
 using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
 using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
-static_assert(SUM_STAGES == 2 || PARTS == GROUPS, "a group that skips pieces could take an old phase for the new one");
-using SumRing = Ring<SUM_STAGES, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
+using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets and then its deltas, ordered so that one load gives a thread
 // its four of every 16.

@@ -6,7 +6,7 @@
 
 // With a second buffer for the next task's fixed rows, each warp stages in its own rows of fixed2,
 // which no other warp reads.
-constexpr bool STAGE_GRADIENTS = FIXED_STAGES > 1 && GRADIENT1 && Fixed1::BYTES <= Fixed2::BYTES && !SUM_GRADIENTS;
+constexpr bool STAGE_GRADIENTS = FIXED_STAGES > 1 && GRADIENT1 && Fixed1::BYTES <= Fixed2::BYTES && SHARING != INTO_SUMS;
 
 template <int N> DEVICE void write_gradient(const Strided& to, const volatile Task& task, int first, u32 staging, const float (&d)[N], float scale) {
   u32 packed[N / 2];
@@ -19,19 +19,12 @@ template <int N> DEVICE void write_gradient(const Strided& to, const volatile Ta
 template <int N1, int N2>
 DEVICE void write_gradients(const Params& p, const volatile Task& task, int group, u32 staging, const float (&first)[N1], const float (&second)[N2]) {
   const int own = group * 64 + thread_here() / 32 % 4 * 16;
-  if constexpr (SUM_GRADIENTS) {
+  if constexpr (SHARING == INTO_SUMS) {
     const int rows = uniform(task.rows - own), row = task.row + own;
     if (rows <= 0) return;
     const i64 head = task.batch * p.gradient_heads + task.head, index = head * p.schedule.kv_rows + row;
-    int* ticket = p.kv_tickets + head * p.tickets_per_head + row / 16 + task.sequence;
-    // The vote makes the loop's exit uniform, which lets ptxas keep the task's state in uniform registers.
-    if constexpr (ORDERED) while (__any_sync(ALL_LANES, read_ticket(ticket) != task.split)) {}
     if constexpr (GRADIENT1) Sums<HEAD_DIM>::add(p.sums1 + index * HEAD_DIM, row, rows, first);
     if constexpr (GRADIENT2) Sums<VALUE_DIM>::add(p.sums2 + index * VALUE_DIM, row, rows, second);
-    if constexpr (ORDERED) {
-      __threadfence(), __syncwarp();
-      if (lane_index() == 0) call_ticket(ticket, task.split + 1);
-    }
   } else {
     if constexpr (GRADIENT2) write_gradient(p.gradient2, task, own, staging, second, 1.f);
     if constexpr (GRADIENT1) write_gradient(p.gradient1, task, own, staging, first, p.scale);

@@ -24,7 +24,7 @@ DEVICE void make_statistics(const Params& p, Shared shared) {
   });
 }
 
-// DQ_SUMMED: each warp adds one stage's pieces of dQ to the sums. If ORDERED, the key tiles of a head
+// DQ_SUMMED: each warp adds every other piece of dQ to the sums. If ORDERED, the key tiles of a head
 // add to a piece one after the other, which makes the rounding the same in every run.
 DEVICE void drain_pieces(const Params& p, Shared shared, int helper) {
   SumRing& ring = shared.sums;

@@ -11,9 +11,9 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
   NO_UNROLL do {
     queue.await_empty();
     volatile Task& task = const_cast<volatile Task&>(task_at(queue.buffer()));
-    const u32 splits = p.head_splits * p.row_splits, head = (u32)job.head / splits, split = job.head - head * splits;
+    const u32 head = SHARING == INTO_SUMS ? (u32)job.head / (p.head_splits * p.row_splits) : job.head;
     const u32 q_head = (u32)job.head / p.row_splits * p.heads_per_job;
-    task.batch = job.batch, task.sequence = job.sequence, task.head = head, task.split = split, task.tile = tile;
+    task.batch = job.batch, task.sequence = job.sequence, task.head = head, task.tile = tile;
     (OVER_KEYS ? task.stream_head : task.fixed_head) = q_head;
     (OVER_KEYS ? task.fixed_head : task.stream_head) = q_head / p.heads_per_kv;
 
@@ -24,7 +24,7 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
     int begin = first < stream_len ? (u32)first / STREAM_ROWS : tiles_before(first), end = tiles_before(diagonal + rows + reach_after(s.band));
     // The first task writes every row of dQ, and the others add to theirs.
     if (FUSED_DQ == DQ_IN_PLACE && tile == 0) begin = 0, end = tiles_before(stream_len);
-    if constexpr (SUM_GRADIENTS) {
+    if constexpr (SHARING != UNSHARED) {
       const int share = (u32)(tiles_before(stream_len) + p.row_splits - 1) / p.row_splits, part = (u32)job.head % p.row_splits;
       begin = max(begin, part * share), end = min(end, (part + 1) * share);
     }
@@ -57,16 +57,6 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   StreamRing& ring = shared.stream;
   const int row = task.stream.row + tile * STREAM_ROWS, outer = task.stream.outer;
   head += task.stream_head;
-  // The blocks of a head stream the same tiles at the same time, so each would wait for DRAM.
-  if (PREFETCH && elect_lane()) {
-    Stream1::prefetch(p.stream1, row, head, outer), Stream2::prefetch(p.stream2, row, head, outer);
-    if constexpr (OWN_STATISTICS) Stream2::prefetch(p.out, row, head, outer);
-  }
-  const int rows = task.stream_len - tile * STREAM_ROWS;
-  const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
-  const bool has_deltas = !OWN_STATISTICS || p.deltas;
-  if (PREFETCH && OVER_KEYS && (lane_index() < 16 || has_deltas))
-    prefetch((lane_index() < 16 ? p.offsets : p.deltas) + first + min(lane_index() % 16 * STREAM_ROWS / 15, rows - 1));
   ring.await_empty();
   if (elect_lane()) {
     barrier_expect(ring.full(), Stream1::BYTES + Stream2::BYTES);
@@ -76,6 +66,9 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   if constexpr (OVER_KEYS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
     // their Q and dO are zeros too, so they add nothing.
+    const int rows = task.stream_len - tile * STREAM_ROWS;
+    const bool has_deltas = !OWN_STATISTICS || p.deltas;
+    const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
     UNROLL for (int r = 0; r < STREAM_ROWS; r += 32) {
       const int own = r + lane_index();
       if (r + 32 > STREAM_ROWS && own >= STREAM_ROWS) break;

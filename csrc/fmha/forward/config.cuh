@@ -62,9 +62,13 @@ struct Shared {
     hungry = v.barriers + VRing::BARRIER_BYTES;
   }
 
-  DEVICE void init() const {
-    q.init(4), k.init(MATH_WARPS), v.init(MATH_WARPS), jobs.init(MATH_WARPS + 1);
-    if (lane_index() == 0) barrier_init(hungry, 1);
+  // Spread over the producer's four warps: in a small launch, every step before the first load shows.
+  DEVICE void init(int warp) const {
+    if (warp == 0) q.init(4);
+    else if (warp == 1) jobs.init(MATH_WARPS + 1);
+    else if (warp == 2) k.init(MATH_WARPS);
+    else v.init(MATH_WARPS);
+    if (threadIdx.x == 96) barrier_init(hungry, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);

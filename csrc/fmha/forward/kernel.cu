@@ -7,8 +7,8 @@ fusedops_fmha_forward(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(shared_address(memory));
   const int warp = uniform(threadIdx.x / 32);
-  if (warp == 0) shared.init(), fence_async();
-  if (threadIdx.x == 32) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v);
+  if (warp < 4) shared.init(warp), fence_async();
+  else if (threadIdx.x == 128) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v);
   __syncthreads();
 
   if (warp < 4) {

@@ -15,7 +15,7 @@ from ...._runtime.compiler import Variant
 from ..._adapters import compact
 from ..._mask import GAPPY
 from ..._problem import Backward, Grads, Operand, Problem, Saved, Strides
-from .backward_pass import Layouts, Pass, Sharing, choose_sharing, gradient_heads, tickets_per_head
+from .backward_pass import INTO_SUMS, Layouts, Pass, Sharing, choose_sharing, gradient_heads, tickets_per_head
 from .operands import ELEMENTS, Strided, params_bytes
 from .schedule import ceil_div
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
@@ -68,12 +68,12 @@ def _uninitialized(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 class _Gradients:
     """Allocates dq, dk and dv: side by side along the heads if the inputs are views of one tensor."""
 
-    def __init__(self, problem: Problem, summed: bool) -> None:
+    def __init__(self, problem: Problem, sharing: Sharing) -> None:
         q_shape, *others = problem.shapes
         self.shapes = [q_shape, *((batch, rows, gradient_heads(problem), dim) for batch, rows, _, dim in others)]
         self._heads = [shape[2] for shape in self.shapes]
         # Keys that belong to no sequence, or that no query sees, are in no job.
-        self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and not summed
+        self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and sharing.mode != INTO_SUMS
         self._whole = None
         if (
             problem.shared_gradients
@@ -83,6 +83,25 @@ class _Gradients:
         ):
             self._whole = (*q_shape[:2], sum(self._heads), problem.head_dim)
         self.strides = [Operand.contiguous(self._whole or shape).strides for shape in self.shapes]
+        self._parts = sharing.parts
+        if self._parts > 1:
+            self.strides[1:] = [Operand.contiguous(self._in_parts(shape)).strides for shape in self.shapes[1:]]
+
+    def _in_parts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:2], shape[2] * self._parts, shape[3])
+
+    def targets(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        """What the kernels write, with `strides`: the gradients, or parts of dk and dv for `collect`."""
+        if self._parts == 1:
+            return grads
+        make = Tensor.new_zeros if self._zeroed else _uninitialized
+        return grads[0], *(make(grad, self._in_parts(grad.shape)) for grad in grads[1:])
+
+    def collect(self, targets: Sequence[Tensor], grads: Sequence[Tensor]) -> Grads:
+        if self._parts > 1:
+            for parts, grad in zip(targets[1:], grads[1:], strict=True):
+                torch.sum(parts.unflatten(2, (-1, self._parts)), 3, out=grad)
+        return Grads(*grads)
 
     def allocate(self, q: Tensor) -> Sequence[Tensor]:
         if self._whole is not None:
@@ -143,8 +162,8 @@ class _Launches:
         self.finishes = []
         summed = (
             ("q_sums", fused_dq == DQ_SUMMED, problem.scale),
-            ("k_sums", sharing.summed, problem.scale),
-            ("v_sums", sharing.summed, 1),
+            ("k_sums", (sharing.mode == INTO_SUMS), problem.scale),
+            ("v_sums", (sharing.mode == INTO_SUMS), 1),
         )
         for which, (sums, needed, scale) in enumerate(summed):
             if needed:
@@ -173,18 +192,17 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
     sharing = choose_sharing(
         problem, tiles[0], overlapping=problem.packing is not None and problem.packing.layout == GAPPY
     )
-    gradients = _Gradients(problem, sharing.summed)
+    gradients = _Gradients(problem, sharing)
 
     q_size, k_size, v_size = (math.prod(shape) for shape in gradients.shapes)
     statistics = 0 if fused_dq == DQ_IN_PLACE else q_size // problem.head_dim
     tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
     sizes = {"offsets": statistics, "deltas": statistics, "q_sums": q_size * (fused_dq == DQ_SUMMED)}
     sizes |= {
-        "k_sums": k_size * sharing.summed,
-        "v_sums": v_size * sharing.summed,
+        "k_sums": k_size * (sharing.mode == INTO_SUMS),
+        "v_sums": v_size * (sharing.mode == INTO_SUMS),
         "q_tickets": tickets * (fused_dq == DQ_SUMMED),
     }
-    sizes |= {f"kv_tickets{i}": tickets * (sharing.summed and each.over_keys) for i, each in enumerate(tiles)}
     scratch = _Scratch(sizes, zeroed_from="k_sums")
 
     # The usual layout is planned now, so that a failed compile reaches dispatch.
@@ -204,16 +222,17 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
         _held, at = scratch.allocate(lse)
         stream = launch.current_stream(index)
         inputs = [x.data_ptr() for x in (saved.q, saved.k, saved.v, d_out, out)]
-        results = [grad.data_ptr() for grad in grads]
+        targets = gradients.targets(grads)
+        results = [target.data_ptr() for target in targets]
         statistics = lse.data_ptr(), 0 if d_lse is None else d_lse.data_ptr()
         if launches.prepare is not None:
             launches.prepare(stream, (inputs[4], inputs[3], *statistics, at["offsets"], at["deltas"], at["q_sums"]))
             statistics = at["offsets"], at["deltas"]
-        for i, one_pass in enumerate(launches.passes):
-            buffers = (at["k_sums"], at["v_sums"], at["q_sums"], *statistics, at["q_tickets"], at[f"kv_tickets{i}"])
+        buffers = (at["k_sums"], at["v_sums"], at["q_sums"], *statistics, at["q_tickets"])
+        for one_pass in launches.passes:
             one_pass(stream, saved.mask, inputs, results, buffers)
         for which, sums, finish in launches.finishes:
             finish(stream, (results[which], at[sums]))
-        return Grads(*grads)
+        return gradients.collect(targets, grads)
 
     return run

@@ -18,12 +18,14 @@ from .operands import ELEMENTS, Strided, map_layout, params_bytes
 from .schedule import Jobs, Schedule, ceil_div, section_tiles
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
 
+UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
+
 
 class _Params(C.Structure):
     _fields_ = (
         *((name, TensorMap) for name in ("fixed1", "fixed2", "stream1", "stream2", "out")),
         *((name, Strided) for name in ("gradient1", "gradient2", "dq")),
-        *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets", "kv_tickets")),
+        *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets")),
         ("schedule", Schedule),
         *(
             (name, C.c_int)
@@ -40,8 +42,12 @@ class Sharing(NamedTuple):
 
     head_splits: int = 1
     row_splits: int = 1
-    summed: bool = False
-    """Several jobs add to the same keys, through float32 sums."""
+    mode: int = UNSHARED
+
+    @property
+    def parts(self) -> int:
+        """How many gradients the kernel writes for each head."""
+        return self.head_splits * self.row_splits if self.mode == INTO_PARTS else 1
 
 
 class Layouts(NamedTuple):
@@ -59,15 +65,15 @@ def gradient_heads(problem: Problem) -> int:
 
 
 def tickets_per_head(problem: Problem) -> int:
-    """Enough for a piece of 64 queries or a warp's 16 keys, wherever sequences start."""
-    return max(problem.q_len // 64, problem.kv_len // 16) + problem.sequences + 3
+    """One for each piece of 64 queries, wherever sequences start."""
+    return problem.q_len // 64 + problem.sequences + 3
 
 
-def variant(dtype: torch.dtype, tiles: BackwardTiles, summed: bool, deterministic: bool) -> Variant:
-    summed = summed and tiles.over_keys
-    if deterministic:  # a piece then waits for its turn, and the next must not wait behind it
-        tiles = tiles._replace(sum_stages=2)
-    flags = (("SUM_GRADIENTS", summed), ("ORDERED", deterministic and (summed or tiles.fused_dq == DQ_SUMMED)))
+def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool) -> Variant:
+    flags = (
+        ("SHARING", sharing if tiles.over_keys else UNSHARED),
+        ("ORDERED", deterministic and tiles.fused_dq == DQ_SUMMED),
+    )
     constants: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *flags, *tiles.constants())
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants)
 
@@ -75,7 +81,7 @@ def variant(dtype: torch.dtype, tiles: BackwardTiles, summed: bool, deterministi
 class Pass:
     def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, layouts: Layouts) -> None:
         self._over_keys, self._reads_out = tiles.over_keys, tiles.fused_dq == DQ_IN_PLACE
-        chosen = variant(problem.dtype, tiles, sharing.summed, problem.deterministic)
+        chosen = variant(problem.dtype, tiles, sharing.mode, problem.deterministic)
         kernel, ordered = launch.load(chosen, problem.device.ordinal), dict(chosen.constants)["ORDERED"]
         packed, fixed_rows = problem.packing is not None, 64 * tiles.groups
         heads, (head_splits, row_splits, _) = (
@@ -86,7 +92,7 @@ class Pass:
         # Sections put jobs that wait for each other far apart, besides putting long ones first.
         uneven = bool(ordered) or ((packed or problem.band != FULL) and not self._reads_out)
         row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
-        section = section_tiles(problem, fixed_rows * row_bytes) if uneven else 0
+        section = section_tiles(fixed_rows * row_bytes // (2 if ordered else 1)) if uneven else 0
         self._jobs = Jobs(
             problem,
             kernel,
@@ -135,7 +141,6 @@ class Pass:
             "offsets",
             "deltas",
             "q_tickets",
-            "kv_tickets",
         )
         self._launch = launch.Launch(
             kernel,
@@ -178,8 +183,11 @@ def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) ->
     )
     # Summing costs two more launches, about the time of this many rows.
     if longest <= 1.25 * fair + 512:
-        return Sharing(summed=overlapping)
+        return Sharing(mode=INTO_SUMS if overlapping else UNSHARED)
     wanted = longest / max(fair / 2, 256)
     head_splits = next((n for n in range(1, group + 1) if group % n == 0 and n >= wanted), group)
     row_splits = min(max(round(wanted / head_splits / 2), 1), 64)
-    return Sharing(head_splits, row_splits, overlapping or head_splits * row_splits > 1)
+    if head_splits * row_splits == 1 and not overlapping:
+        return Sharing()
+    # Admitting the jobs to the sums one after the other took twice as long as keeping their parts.
+    return Sharing(head_splits, row_splits, INTO_PARTS if problem.deterministic else INTO_SUMS)

@@ -41,7 +41,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
 
     job_rows = 64 * tiles.groups
     uneven = (packed or problem.band != FULL) and problem.max_kv_len > 256
-    section = section_tiles(problem, job_rows * 2 * (problem.head_dim + problem.value_dim) // group) if uneven else 0
+    section = section_tiles(job_rows * 2 * (problem.head_dim + problem.value_dim) // group) if uneven else 0
     jobs = Jobs(
         problem,
         kernel,

@@ -26,9 +26,9 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def section_tiles(problem: Problem, tile_bytes: int) -> int:
-    """As many jobs as stream half of L2, and enough for the short ones to fill the time of the longest."""
-    return max(_L2_BUDGET // max(tile_bytes, 1024), 3 * problem.device.multiprocessors)
+def section_tiles(tile_bytes: int) -> int:
+    """As many jobs as stream half of L2."""
+    return _L2_BUDGET // max(tile_bytes, 1024)
 
 
 class Band(C.Structure):
@@ -44,7 +44,10 @@ class Schedule(C.Structure):
     _fields_ = (
         ("table", C.c_void_p),
         ("counter", C.c_void_p),
-        *((name, C.c_int) for name in ("batch", "heads", "q_rows", "kv_rows", "tiles", "section_tiles")),
+        *(
+            (name, C.c_int)
+            for name in ("batch", "heads", "q_rows", "kv_rows", "tiles", "section_tiles", "last_section_tiles")
+        ),
         ("band", Band),
     )
 
@@ -102,8 +105,19 @@ class Jobs:
     ) -> None:
         rows, longest = (problem.kv_len, problem.max_kv_len) if over_keys else (problem.q_len, problem.max_q_len)
         tiles = ceil_div(rows, tile_rows) if tile_rows else 1
+        # A packed batch ends on its shortest sequences anyway.
+        last_section = max(section, 3 * problem.device.multiprocessors) if section and problem.packing is None else 0
         self.schedule = Schedule(
-            None, None, problem.batch, heads, problem.q_len, problem.kv_len, tiles, section, Band.of(problem)
+            None,
+            None,
+            problem.batch,
+            heads,
+            problem.q_len,
+            problem.kv_len,
+            tiles,
+            section,
+            last_section,
+            Band.of(problem),
         )
         self._device = torch.device("cuda", kernel.device)
         self._counters = _counters(kernel) if dynamic else None

@@ -93,9 +93,6 @@ class BackwardTiles(NamedTuple):
     parts: int = 1
     """How many groups share a piece of dQ, by columns."""
     take_turns: bool = False
-    prefetch: bool = False
-    """Streamed tiles are brought to L2 while they wait for a buffer."""
-    sum_stages: int = 2
     over_keys: bool = True
     gradient1: bool = True
     gradient2: bool = True
@@ -106,9 +103,7 @@ class BackwardTiles(NamedTuple):
         used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
-            used += (
-                self.sum_stages * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
-            )
+            used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
         stage = self.stream_rows * (first + second + 8)
         stages = min((_shared_limit() - used) // stage, 4)
         if stages < 2:
@@ -130,7 +125,7 @@ class _Option(NamedTuple):
 
 _FORWARD_OPTIONS = {
     40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
-    64: (_Option(1.0, 4, 64), _Option(1.05, 4, 96, False), _Option(1.25, 2, 128)),
+    64: (_Option(1.0, 4, 64), _Option(1.04, 3, 128), _Option(1.05, 4, 96, False), _Option(1.25, 2, 128)),
     96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
     128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
     192: (_Option(1.0, 2, 96),),
@@ -205,8 +200,10 @@ def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[Backwar
     fused = base._replace(
         fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
     )
-    return (fused._replace(parts=2) if head_dim > 96 else fused._replace(sum_stages=2),)
+    return (fused._replace(parts=2) if head_dim > 96 else fused,)
 
 
 def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
-    return backward_passes(problem.head_dim, problem.value_dim, problem.max_kv_len <= 256)
+    # Each further tile of keys rounds dQ once more, and a whole head is a coarse job.
+    many_heads = (problem.sequences or problem.batch) * problem.kv_heads >= 3 * problem.device.multiprocessors
+    return backward_passes(problem.head_dim, problem.value_dim, problem.max_kv_len <= (384 if many_heads else 256))

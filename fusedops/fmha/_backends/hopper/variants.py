@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
 
 from ...._runtime.compiler import Variant
 from . import backward, backward_pass, forward, schedule, tiles
+from .backward_pass import INTO_PARTS, INTO_SUMS, UNSHARED
 
 
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
@@ -15,6 +14,6 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
     found += [backward.finish_variant(dtype, dim) for dim in (head_dim, value_dim)]
     found += [forward.variant(dtype, each) for each in tiles.forward_candidates(head_dim, value_dim)]
     passes = [each for short in (False, True) for each in tiles.backward_passes(head_dim, value_dim, short)]
-    for each, summed, deterministic in itertools.product(passes, (False, True), (False, True)):
-        found.append(backward_pass.variant(dtype, each, summed, deterministic))
+    modes = [(UNSHARED, False), (INTO_SUMS, False), (UNSHARED, True), (INTO_PARTS, True)]
+    found += [backward_pass.variant(dtype, each, *mode) for each in passes for mode in modes]
     return list(dict.fromkeys(found))
