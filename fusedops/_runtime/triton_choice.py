@@ -12,7 +12,7 @@ from .plan_cache import PlanCache
 from .selection import Selection
 
 _PREFERENCE = ("torch", "triton")
-"""The Triton kernels have not been timed on a GPU, so they serve only when asked for."""
+"""The Triton kernels have not run their whole test suite on a GPU, so they serve only when asked for."""
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
