@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import attention, cases, floors, host, indexing, peers, results, training
+from . import attention, cases, floors, host, indexing, peers, results, sparse24, training
 
 SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(attention.bursts, shapes) for name, shapes in cases.SUITES.items()},
@@ -19,6 +19,8 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "deterministic": attention.deterministic,
     "host": lambda: itertools.chain(host.warm_calls(), host.first_calls()),
     "training": training.steps,
+    "sparse24": sparse24.rows,
+    "sparse24-more": sparse24.more_rows,
     "indexing": indexing.rows,
     "cpu": host.on_cpu,
 }

@@ -16,6 +16,8 @@ from . import peers
 FOLDER = Path(__file__).with_name("results")
 WITH_TORCH_UNBIND = "fusedops with torch.unbind"
 OURS = ("hopper", "triton", "torch", "auto", WITH_TORCH_UNBIND)
+YARDSTICKS = ("copy", "plain PyTorch", "cuBLAS, dense", "cuSPARSELt, default")
+"""Shown beside a row, but not what its ratio is taken against."""
 
 
 class Row(NamedTuple):
@@ -30,7 +32,7 @@ class Row(NamedTuple):
 
     @property
     def best_peer(self) -> float | None:
-        return min((us for name, us in self.us.items() if name not in OURS), default=None)
+        return min((us for name, us in self.us.items() if name not in OURS + YARDSTICKS), default=None)
 
     def __str__(self) -> str:
         times = "  ".join(f"{name} {us:.1f}" for name, us in self.us.items())

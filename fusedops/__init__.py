@@ -1,6 +1,6 @@
 """Fused operators for PyTorch, with the names of `xformers.ops`."""
 
-from . import fmha, indexing
+from . import fmha, indexing, sp24, sparse24
 from ._runtime.settings import backend
 from .fmha import (
     AttentionBias,
@@ -35,6 +35,15 @@ from .layers.swiglu_op import (
     SwiGLUPackedFusedOp,
     swiglu,
 )
+from .sparse24 import (
+    Sparse24Linear,
+    Sparse24Tensor,
+    reuse_pruned_weights,
+    sparsify24,
+    sparsify24_like,
+    sparsify24_ste,
+    sparsify_linears,
+)
 
 __version__ = "0.1.0"
 
@@ -52,6 +61,8 @@ __all__ = [
     "MemoryEfficientAttentionFlashAttentionOp",
     "MemoryEfficientAttentionSplitKCkOp",
     "RMSNorm",
+    "Sparse24Linear",
+    "Sparse24Tensor",
     "SwiGLU",
     "SwiGLUEagerOp",
     "SwiGLUFusedOp",
@@ -71,9 +82,16 @@ __all__ = [
     "memory_efficient_attention_forward_requires_grad",
     "memory_efficient_attention_partial",
     "merge_attentions",
+    "reuse_pruned_weights",
     "rmsnorm",
     "rope_padded",
     "scaled_index_add",
+    "sp24",
+    "sparse24",
+    "sparsify24",
+    "sparsify24_like",
+    "sparsify24_ste",
+    "sparsify_linears",
     "stack_or_none",
     "swiglu",
     "swiglu_op",

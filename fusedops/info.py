@@ -14,6 +14,7 @@ from ._runtime import compiler, cubin_cache, triton_choice
 from ._runtime.device import describe
 from ._runtime.selection import KernelUnavailable
 from .fmha._backends import BACKENDS
+from .sparse24._backends import BACKENDS as SPARSE_BACKENDS
 
 __all__ = ["main"]
 
@@ -40,6 +41,11 @@ def _rows() -> Iterator[tuple[str, object]]:
         for name, backend in BACKENDS.items():
             reason = backend.unavailable(facts) or (no_compiler if name == "hopper" else None)
             yield f"  attention.{name}", f"unavailable: {reason}" if reason else "available"
+        for name, sparse in SPARSE_BACKENDS.items():
+            reason = (
+                "; ".join(sparse.objections(True, facts, torch.float16)) or (name != "torch" and no_compiler) or None
+            )
+            yield f"  sparse24.{name}", f"unavailable: {reason}" if reason else "available"
         for family, name in itertools.product(("indexing", "layers"), ("triton", "torch")):
             reasons = "; ".join(triton_choice.objections(name, facts))
             yield f"  {family}.{name}", f"unavailable: {reasons}" if reasons else "available"

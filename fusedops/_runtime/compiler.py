@@ -11,7 +11,6 @@ from . import cubin_cache, wgmma
 from .selection import KernelUnavailable
 
 _OPTIONS = (
-    "--gpu-architecture=sm_90a",
     "-std=c++20",
     "--use_fast_math",
     "--device-as-default-execution-space",
@@ -27,6 +26,11 @@ class Variant(NamedTuple):
     entry: str
     constants: Constants
     """Defined ahead of the source: an int or bool as a `constexpr`, a string as a macro."""
+    arch: int = 90
+
+    @property
+    def target(self) -> str:
+        return f"--gpu-architecture=sm_{self.arch}{'a' * (self.arch == 90)}"
 
     def __str__(self) -> str:
         return f"{self.entry}({', '.join(f'{name}={value}' for name, value in self.constants)})"
@@ -46,7 +50,8 @@ def _sources() -> dict[str, bytes]:
     package = Path(__file__).parent.parent
     root = package / "_csrc" if (package / "_csrc").is_dir() else package.parent / "csrc"
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in sorted(root.rglob("*.cu*"))}
-    return files | {"generated/wgmma.cuh": wgmma.header().encode()}
+    generated = {"generated/wgmma.cuh": wgmma.header(), "generated/wgmma_sparse.cuh": wgmma.sparse_header()}
+    return files | {name: text.encode() for name, text in generated.items()}
 
 
 @functools.cache
@@ -82,7 +87,8 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
         variant.text().encode(), b"variant.cu", len(names), list(sources.values()), names
     )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        options = [option.encode() for option in (variant.target, *_OPTIONS)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.decode(errors="replace").rstrip("\0")
@@ -96,7 +102,7 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
 
 
 def cache_key(variant: Variant) -> str:
-    return hashlib.sha256(_toolchain_digest() + variant.text().encode()).hexdigest()[:40]
+    return hashlib.sha256(_toolchain_digest() + (variant.target + variant.text()).encode()).hexdigest()[:40]
 
 
 _failures: dict[Variant, str] = {}

@@ -52,6 +52,11 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def params_bytes(structure: type[C.Structure], alignment: int = 8) -> tuple[str, int]:
+    """The constant with which a kernel checks that its `Params` matches the host's."""
+    return "PARAMS_BYTES", C.sizeof(structure) + -C.sizeof(structure) % alignment
+
+
 def _offset(structure: type[C.Structure], path: str) -> int:
     name, _, rest = path.partition(".")
     inner = {field[0]: field[1] for field in structure._fields_}[name]

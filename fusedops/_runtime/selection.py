@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -80,3 +80,11 @@ class Selection:
             if settings.logging_enabled():
                 print(f"fusedops: {name} runs {self.subject}", file=sys.stderr)
             return built
+
+
+def summary(subject: str, selections: Mapping[str, Selection]) -> str:
+    lines = [subject]
+    for part, selection in selections.items():
+        forced = f" (limited by {selection.forced_by})" if selection.forced_by else ""
+        lines += [f"{part}: {selection.chosen or 'no backend'}{forced}", selection.report()]
+    return "\n".join(lines)

@@ -11,6 +11,7 @@ import torch
 
 FAMILIES = {
     "fmha": ("hopper", "cudnn", "flash2", "cutlass", "torch"),
+    "sparse24": ("hopper", "cusparselt", "torch"),
     "indexing": ("triton", "torch"),
     "layers": ("triton", "torch"),
 }

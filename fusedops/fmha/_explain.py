@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._runtime.selection import Selection
+from .._runtime.selection import Selection, summary
 from .._runtime.settings import scoped_names
 from . import _call
 from ._api import AnyBias, backends_of
@@ -31,11 +31,7 @@ class Explanation:
         return self._selections["backward"].chosen
 
     def __repr__(self) -> str:
-        lines = [f"attention with {self._problem}"]
-        for direction, selection in self._selections.items():
-            forced = f" (limited by {selection.forced_by})" if selection.forced_by else ""
-            lines += [f"{direction}: {selection.chosen or 'no backend'}{forced}", selection.report()]
-        return "\n".join(lines)
+        return summary(f"attention with {self._problem}", self._selections)
 
 
 def explain(

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ...._runtime import launch
+from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
+from ...._runtime.launch import params_bytes
 from ..._adapters import compact
 from ..._mask import GAPPY
 from ..._problem import Backward, Grads, Operand, Problem, Saved, Strides
 from .backward_pass import INTO_SUMS, Layouts, Pass, Sharing, choose_sharing, gradient_heads, tickets_per_head
-from .operands import ELEMENTS, Strided, params_bytes
-from .schedule import ceil_div
+from .operands import ELEMENTS, Strided
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256

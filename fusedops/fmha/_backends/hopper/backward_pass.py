@@ -10,12 +10,14 @@ from typing import NamedTuple
 import torch
 
 from ...._runtime import launch
+from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import TensorMap
+from ...._runtime.launch import params_bytes
 from ..._mask import FULL, Mask
 from ..._problem import Problem, Strides
-from .operands import ELEMENTS, Strided, map_layout, params_bytes
-from .schedule import Jobs, Schedule, ceil_div, section_tiles
+from .operands import ELEMENTS, Strided, map_layout
+from .schedule import Jobs, Schedule, section_tiles
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)

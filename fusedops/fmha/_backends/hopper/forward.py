@@ -11,9 +11,10 @@ from torch import Tensor
 from ...._runtime import launch
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import TensorMap
+from ...._runtime.launch import params_bytes
 from ..._mask import FULL, Mask
 from ..._problem import Forward, Outputs, Problem
-from .operands import ELEMENTS, map_layout, params_bytes
+from .operands import ELEMENTS, map_layout
 from .schedule import Jobs, Schedule, section_tiles
 from .tiles import ForwardTiles, forward_tiles
 

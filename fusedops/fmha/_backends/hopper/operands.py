@@ -34,8 +34,3 @@ def map_layout(shape: tuple[int, ...], strides: Strides, packed: bool, box_rows:
     if packed:
         return MapLayout((dim, rows, heads, rows + 1), (row_bytes, head_bytes, row_bytes), box, -rows * row_bytes)
     return MapLayout((dim, rows, heads, batch), (row_bytes, head_bytes, batch_bytes), box)
-
-
-def params_bytes(structure: type[C.Structure], alignment: int = 8) -> tuple[str, int]:
-    """The constant with which a kernel checks that its `Params` matches the host's."""
-    return "PARAMS_BYTES", C.sizeof(structure) + -C.sizeof(structure) % alignment

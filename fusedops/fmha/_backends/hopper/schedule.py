@@ -10,20 +10,17 @@ import torch
 from torch import Tensor
 
 from ...._runtime import launch
+from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
+from ...._runtime.launch import params_bytes
 from ..._mask import Mask
 from ..._problem import Problem
-from .operands import params_bytes
 
 _NO_BOUND = 1 << 29
 _TABLE_ROW_INTS = 8
 _TABLE_THREADS = 1024
 
 _L2_BUDGET = 24 << 20
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def section_tiles(tile_bytes: int) -> int:

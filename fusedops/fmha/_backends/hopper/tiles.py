@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple, TypeVar
 
+from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants
 from ..._mask import FULL
 from ..._problem import Problem
-from .schedule import ceil_div
 
 T = TypeVar("T")
 

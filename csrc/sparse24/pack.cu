@@ -1,0 +1,96 @@
+// Packs a matrix and its transpose in one pass, under a mask that it chooses (RULE) or is given.
+//
+// STRAIGHT and TRANSPOSE say which forms to write, and META whether with their metadata.
+#include "sparse24/layout.cuh"
+#include "sparse24/select.cuh"
+
+struct Params {
+  Matrix x;
+  BlockMask* masks;
+  char *values, *meta, *values_t, *meta_t;
+  int flipped;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// How to pack a line with a given mask. A line that keeps fewer than two is filled up with zeros.
+struct alignas(8) Recipe {
+  u32 selector;  // for `permute`, with the metadata nibble in bits 24 to 27
+  u32 kept;      // a 16-bit mask for each of the two values
+
+  static DEVICE Recipe of(u32 bits) {
+    const u32 first = bits % 8 ? __ffs(bits) - 1 : 0, rest = bits & bits - 1, second = rest ? __ffs(rest) - 1 : 3;
+    return {first * 0x22 + second * 0x2200 + 0x1010 | (first | second << 2) << 24,
+            (bits >> first & 1) * 0xffff | (bits >> second & 1) * 0xffff0000};
+  }
+
+  DEVICE void apply(const Line& line, u32* to) const {
+    if constexpr (WIDE) {
+      const u32 first = selector >> 24 & 3, second = selector >> 26;
+      to[0] = kept & 1 ? (first == 0 ? line.get(0) : first == 1 ? line.get(1) : line.get(2)) : 0;
+      to[1] = kept >> 31 ? (second == 1 ? line.get(1) : second == 2 ? line.get(2) : line.get(3)) : 0;
+    } else {
+      to[0] = permute(line.words[0], line.words[1], selector) & kept;
+    }
+  }
+};
+
+// One packed square in shared memory, from where it leaves in whole lines.
+struct Staging {
+  Kept values[SQUARE_VALUE_BYTES / sizeof(Kept)];
+  u8 meta[SQUARE_META_BYTES];
+
+  // Spreads the blocks of one column over the banks, by moving whole 16-byte chunks.
+  static DEVICE u32 spread(u32 row) { return row % 2 * 8 + (row & 6); }
+
+  template <class Lines> DEVICE void put(u32 row, u32 column, BlockMask mask, const Recipe* recipes, Lines lines) {
+    UNROLL for (int r = 0; r < 8; ++r) {
+      Kept kept;
+      u32 nibbles = 0;
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Recipe recipe = *(const Recipe*)((const char*)recipes + mask.line<3>(r, half));
+        recipe.apply(lines(r, half), kept.words + half * ELEMENT_BYTES / 2);
+        nibbles += recipe.selector << 4 * half;
+      }
+      values[kept_index(row, column, r) ^ spread(row)] = kept;
+      if constexpr (META) meta[meta_index(row, column, r)] = nibbles >> 24;
+    }
+  }
+
+  DEVICE void send(char* to_values, char* to_meta, i64 square) const {
+    UNROLL for (int i = 0; i < SQUARE_VALUE_BYTES / 16 / THREADS; ++i) {
+      const u32 chunk = i * THREADS + threadIdx.x, row = chunk * 16 / sizeof(Kept) / 64;
+      ((uint4*)(to_values + square * SQUARE_VALUE_BYTES))[chunk] = ((const uint4*)values)[chunk ^ spread(row) * sizeof(Kept) / 16];
+    }
+    if constexpr (META) ((uint2*)(to_meta + square * SQUARE_META_BYTES))[threadIdx.x] = ((const uint2*)meta)[threadIdx.x];
+  }
+};
+
+static_assert(SHARED_BYTES == (STRAIGHT + TRANSPOSE) * sizeof(Staging));
+
+extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_sparse24_pack(const Params p) {
+  extern __shared__ __align__(16) Staging staging[];
+  __shared__ u32 increments[16];
+  __shared__ Recipe recipes[16];
+  const int square_columns = p.x.square_columns();
+  const Place at(square_columns);
+
+  Block block;
+  BlockMask mask;
+  block.load(p.x, at, LEAST);
+  if constexpr (RULE == GIVEN) mask = BlockMask::load(p.masks, p.flipped, p.x, at);
+  if (threadIdx.x < 16) increments[threadIdx.x] = state_increment(threadIdx.x), recipes[threadIdx.x] = Recipe::of(threadIdx.x);
+  __syncthreads();
+
+  if constexpr (RULE != GIVEN) {
+    mask = select_block(block, increments);
+    mask.clip(p.x, at);
+    p.masks[(i64)at.block_row() * square_columns * 16 + at.block_column()] = mask;
+  }
+  if constexpr (STRAIGHT) staging[0].put(at.row, at.column, mask, recipes, [&](int r, int half) { return block.lines[r][half]; });
+  if constexpr (TRANSPOSE)
+    staging[STRAIGHT].put(at.column, at.row, mask.transposed(), recipes, [&](int r, int half) { return block.column(r, half); });
+  __syncthreads();
+
+  if constexpr (STRAIGHT) staging[0].send(p.values, p.meta, blockIdx.x);
+  if constexpr (TRANSPOSE) staging[STRAIGHT].send(p.values_t, p.meta_t, (i64)at.square_column * p.x.square_rows() + at.square_row);
+}

@@ -1,0 +1,11 @@
+"""Rounding of sizes."""
+
+from __future__ import annotations
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b

@@ -1,0 +1,71 @@
+"""2:4 sparsity. `fusedops.sp24` has the same names, where xFormers has them."""
+
+from . import _aten  # noqa: F401 (it registers the operators)
+from ._api import (
+    BACKEND_CUSPARSELT,
+    BACKEND_CUTLASS,
+    BACKEND_DENSE,
+    GRADIENT_DENSE,
+    GRADIENT_SP24,
+    GRADIENT_STE,
+    sparsify24,
+    sparsify24_like,
+    sparsify24_ste,
+)
+from ._explain import explain
+from ._fp8 import _sparse24_fp8_sm90_cutlass_gemm, _sparse24_sm90_cutlass_compress
+from ._linear import Sparse24Linear, reuse_pruned_weights, sparsify_linears
+from ._native import (
+    Sp24Gemm,
+    Sp24GemmCusplt,
+    Sp24GemmCuspltSearch,
+    SparsifyApply,
+    SparsifyApplyDenseOutput,
+    SparsifyBothWays,
+    _has_cusparseLt,
+    _sparse24_gemm,
+    sparse24_apply,
+    sparse24_apply_dense_output,
+    sparse24_largest_mask_2d,
+    sparse24_largest_with_Krandom_mask_2d,
+    sparse24_sparsify_both_ways,
+    sparseNM_dense,
+)
+from ._storage import restore
+from ._tensor import Sparse24Tensor, Sparse24TensorCuSparseLt, Sparse24TensorCutlass
+
+__all__ = [
+    "BACKEND_CUSPARSELT",
+    "BACKEND_CUTLASS",
+    "BACKEND_DENSE",
+    "GRADIENT_DENSE",
+    "GRADIENT_SP24",
+    "GRADIENT_STE",
+    "Sp24Gemm",
+    "Sp24GemmCusplt",
+    "Sp24GemmCuspltSearch",
+    "Sparse24Linear",
+    "Sparse24Tensor",
+    "Sparse24TensorCuSparseLt",
+    "Sparse24TensorCutlass",
+    "SparsifyApply",
+    "SparsifyApplyDenseOutput",
+    "SparsifyBothWays",
+    "_has_cusparseLt",
+    "_sparse24_fp8_sm90_cutlass_gemm",
+    "_sparse24_gemm",
+    "_sparse24_sm90_cutlass_compress",
+    "explain",
+    "restore",
+    "reuse_pruned_weights",
+    "sparse24_apply",
+    "sparse24_apply_dense_output",
+    "sparse24_largest_mask_2d",
+    "sparse24_largest_with_Krandom_mask_2d",
+    "sparse24_sparsify_both_ways",
+    "sparseNM_dense",
+    "sparsify24",
+    "sparsify24_like",
+    "sparsify24_ste",
+    "sparsify_linears",
+]

@@ -1,0 +1,67 @@
+"""The three functions that make a pruned matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.settings import scoped_names
+from . import _autograd, _validate
+from ._tensor import CLASSES, Sparse24Tensor
+
+GRADIENT_SP24, GRADIENT_DENSE, GRADIENT_STE = "24sparse", "24dense", "ste"
+BACKEND_CUTLASS, BACKEND_CUSPARSELT, BACKEND_DENSE = "cutlass", "cusparselt", "dense"
+_GRADIENTS = (GRADIENT_SP24, GRADIENT_DENSE, GRADIENT_STE)
+
+
+def _entry_points() -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        from . import _traced
+
+        return _traced
+    return _autograd
+
+
+def _prune(x: Tensor, algo: str, backend: str, gradient: str, pruned: float, kept: float) -> Sparse24Tensor:
+    _validate.matrix("x", x)
+    _validate.algorithm("algo", algo)
+    _validate.one_of("backend", backend, CLASSES, AssertionError)
+    return _entry_points().prune(x, algo, backend, gradient, pruned, kept, scoped_names())
+
+
+def sparsify24(
+    x: Tensor, algo: str = "", gradient: str = GRADIENT_SP24, backend: str = BACKEND_CUTLASS
+) -> Sparse24Tensor:
+    """Prunes a matrix to 2:4. One that is already sparse keeps its mask.
+
+    The default `algo` keeps the largest signed values of each 4 x 4 tile, which suits activations;
+    weights usually want "largest_abs_values_greedy". The gradient of `x` is masked and sparse
+    ("24sparse", for activations), masked and dense ("24dense"), or left whole ("ste").
+    `backend` only names the class of the result.
+    """
+    _validate.one_of("gradient", gradient, _GRADIENTS, ValueError)
+    return _prune(x, algo, backend, gradient, 0.0, 1.0)
+
+
+def sparsify24_ste(
+    x: Tensor, algo: str = "", backend: str = BACKEND_CUTLASS, bw_mul0: float = 1.0, bw_mul1: float = 1.0
+) -> Sparse24Tensor:
+    """As `sparsify24`, with a dense gradient that is scaled by `bw_mul0` where pruned and `bw_mul1` where kept."""
+    return _prune(
+        x, algo, backend, "scaled", _validate.factor("bw_mul0", bw_mul0), _validate.factor("bw_mul1", bw_mul1)
+    )
+
+
+def sparsify24_like(
+    x: Tensor, pattern: Sparse24Tensor, gradient: str = GRADIENT_SP24, backend: str = "", out_dense: bool | None = None
+) -> Tensor:
+    """`x` under the mask of `pattern`: an ordinary tensor with `out_dense` or `backend="dense"`, else a sparse one."""
+    if not isinstance(pattern, Sparse24Tensor):
+        raise ValueError(f"pattern must be a Sparse24Tensor, got {type(pattern).__name__}")
+    _validate.matrix("x", x)
+    _validate.same_place("x", x, "pattern", pattern)
+    _validate.one_of("gradient", gradient, _GRADIENTS, ValueError)
+    _validate.one_of("backend", backend, ("", *CLASSES, BACKEND_DENSE), RuntimeError)
+    return _entry_points().mask(x, pattern, BACKEND_DENSE if out_dense else backend, gradient, scoped_names())

@@ -1,0 +1,55 @@
+"""Chooses the backend of a step, and remembers the plan for arguments of the same form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import settings
+from .._runtime.device import Device, describe
+from .._runtime.plan_cache import PlanCache
+from .._runtime.selection import Selection
+from ._backends import BACKENDS, PRODUCTS, portable
+
+_plans: PlanCache[Callable[..., Any]] = PlanCache()
+_environment = settings.environment_reader("sparse24")
+
+
+def select(step: str, device: Device, dtype: torch.dtype, scoped: str) -> Selection:
+    return Selection.among(
+        f"the 2:4 {step.replace('_', ' ')} step in {dtype} on {device}",
+        BACKENDS,
+        settings.resolve("sparse24", scoped),
+        lambda name: BACKENDS[name].objections(step in PRODUCTS, device, dtype),
+    )
+
+
+def _through_dense(scoped: str) -> Callable[..., Any]:
+    """The `torch` product, but with the best backend that there is for unpacking."""
+
+    def product(values: Tensor, meta: Tensor, rows: int, dense: Tensor, bias: Tensor | None, flip: bool) -> Tensor:
+        return portable.multiply(run("unpack", scoped, values, meta, rows, dense.shape[flip]), dense, bias, flip)
+
+    return product
+
+
+def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    device = describe(arguments[0].device)
+    empty = any(isinstance(each, Tensor) and not each.numel() for each in arguments)
+
+    def plan(name: str) -> Callable[..., Any]:
+        if name == "torch" and step == "product":
+            return _through_dense(scoped)
+        return BACKENDS["torch" if empty else name].plan(step, device, *arguments)
+
+    return select(step, device, arguments[0].dtype, scoped).build(plan)
+
+
+def run(step: str, scoped: str, *arguments: Any) -> Any:
+    """The first argument is a tensor, with the step's device and dtype."""
+    forms = [(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x for x in arguments]
+    key = (step, scoped, _environment(), arguments[0].dtype, arguments[0].device, *forms)
+    return (_plans.get(key) or _plans.add(key, _make(step, scoped, arguments)))(*arguments)
