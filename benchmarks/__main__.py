@@ -22,6 +22,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "sparse24": sparse24.rows,
     "sparse24-more": sparse24.more_rows,
     "indexing": indexing.rows,
+    "layers": indexing.layer_rows,
     "cpu": host.on_cpu,
 }
 

@@ -1,4 +1,7 @@
-"""GPU time of the indexing operators, in fp16 with random unique indices, beside xFormers and plain PyTorch."""
+"""GPU time of the indexing operators, in fp16 with random unique indices, beside xFormers and plain PyTorch.
+
+The layers are timed beside their `torch` backend.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,9 @@ def _kept(rows: int) -> Tensor:
 def _compare(
     title: str, tensors: Sequence[Tensor], run: Callable[..., Tensor], first_is_changed: bool
 ) -> Iterator[Row]:
-    libraries = {"PyTorch": _PLAIN, "triton": fusedops} | ({"xFormers": peers.xformers()} if peers.xformers() else {})
+    libraries = {"plain PyTorch": _PLAIN, "triton": fusedops} | (
+        {"xFormers": peers.xformers()} if peers.xformers() else {}
+    )
     forward: dict[str, Call] = {}
     backward: dict[str, Call] = {}
     results: list[Sequence[Tensor]] = []
@@ -87,3 +92,27 @@ def rows() -> Iterator[Row]:
     yield from _compare(
         "index_select_cat 48x257+50x192 D1536", sources, lambda library, *x: library.index_select_cat(x, indices), False
     )
+
+
+def _both_backends(case: str, call: Call) -> Row:
+    def forced(name: str) -> Any:
+        with fusedops.backend(name):
+            return call()
+
+    calls: dict[str, Call] = {"triton": lambda: forced("triton"), "torch backend": lambda: forced("torch")}
+    torch.testing.assert_close(*(each() for each in calls.values()), atol=2e-2, rtol=2e-2)
+    return Row("both", case, device_us(calls))
+
+
+def layer_rows() -> Iterator[Row]:
+    layer, x = fusedops.SwiGLU(1536, 4096).to("cuda", torch.float16), _randn(16384, 1536).requires_grad_()
+    yield _both_backends("SwiGLU 16384x1536x4096, step", lambda: torch.autograd.grad(layer(x), x, x.detach()))
+    for batch, tokens in ((32, 1), (4, 2048)):
+        mask = fusedops.fmha.attn_bias.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(
+            [tokens] * batch, 4096, [3000] * batch
+        )
+        new = [_randn(1, batch * tokens, heads, 128) for heads in (32, 8, 8)]
+        caches = [_randn(1, batch * 4096, 8, 128) for _ in range(2)]
+        arguments: list[Any] = [*new, *caches, mask]
+        call = functools.partial(fusedops.rope_padded, *arguments)
+        yield _both_backends(f"rope_padded {batch}x{tokens} heads 32/8 K128", call)

@@ -28,6 +28,25 @@ def test_stochastic_depth_matches_plain_pytorch():
     assert ours == pytest.approx(theirs, rel=1e-3)
 
 
+def test_sparse_mlp_learns(tmp_path):
+    command = [
+        sys.executable,
+        "examples/sparse_mlp.py",
+        "--device",
+        "cpu",
+        "--steps",
+        "40",
+        "--plot",
+        tmp_path / "a.svg",
+    ]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    losses = [
+        [float(x) for x in re.search(r"loss (\S+) -> (\S+)", line).groups()] for line in printed.splitlines()[-3:]
+    ]
+    assert all(last < first - 1 for first, last in losses)
+    assert "2:4 weights" in (tmp_path / "a.svg").read_text()
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/backends.md", "docs/indexing.md"])
 def test_code_in_the_docs(page):
     blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}

@@ -14,4 +14,13 @@ def test_kernels_compile_for(target):
         os.environ | {"TRITON_INTERPRET": "0"},
     )
     compiled = subprocess.check_output(command, cwd=Path(__file__).parent.parent, env=environment, text=True)
-    assert set(compiled.split()) == {"invert", "add", "add_backward", "select", "select_backward", "gate", "rope"}
+    assert set(compiled.split()) == {
+        "invert",
+        "add",
+        "add_backward",
+        "sum_rows",
+        "select",
+        "select_backward",
+        "gate",
+        "rope",
+    }

@@ -22,10 +22,12 @@ def launches():
     for length, width in ((1, 1), (28, 1536), (600, 1536)):
         x, index = torch.zeros(length, 2, width, dtype=torch.bfloat16), torch.arange(length)
         scaling = x[0, 0] if length < 100 else None
-        fused.add_(x, index, x, scaling, 1.0)
-        fused.add_backward(x, index, None if scaling is None else x, scaling, 1.0, x.dtype)
-        out = fused.select([x[:, 0], x[:, 1].float()], [index, index.int()])
-        fused.select_backward(out, [index, index.int()], [length] * 2, [width] * 2)
+        source, indices = None if scaling is None else x, [index, index.int()]
+        fused.plan_add(x, index, x, scaling)(x, index, x, scaling, 1.0)
+        fused.plan_add_backward(x, index, source, scaling, x.dtype)(x, index, source, scaling, 1.0, x.dtype)
+        sources = [x[:, 0], x[:, 1].float()]
+        out = fused.plan_select(sources, indices)(sources, indices)
+        fused.plan_select_backward(out, indices, [length] * 2, [width] * 2)(out, indices)
     with fusedops.backend("triton"):
         fusedops.SwiGLU(8, 24)(torch.ones(3, 8)).sum().backward()
         mask = fusedops.fmha.attn_bias.BlockDiagonalPaddedKeysMask.from_seqlens([2], 2, [2], device="cpu")
@@ -47,4 +49,5 @@ if __name__ == "__main__":
         kernel.warmup(*arguments, grid=grid, **constants).name
     )
     triton_choice.objections = lambda *_: []
+    fused._can_overlap = lambda _: arch == "90"
     launches()

@@ -6,7 +6,14 @@ import threading
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from torch import Tensor
+
 T = TypeVar("T")
+
+
+def form(x: Tensor) -> Hashable:
+    """All that a plan may depend on in a tensor."""
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
 
 
 class PlanCache(Generic[T]):

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -11,19 +16,40 @@ from .device import Device, describe
 from .plan_cache import PlanCache
 from .selection import Selection
 
-_PREFERENCE = ("torch", "triton")
-"""The Triton kernels have not run their whole test suite on a GPU, so they serve only when asked for."""
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@functools.cache
+def _can_build_launchers() -> bool:
+    """Triton compiles a small C module for each kernel, with $CC, gcc or clang."""
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    headers = Path(sysconfig.get_paths(scheme)["include"], "Python.h").exists()
+    return headers and any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+
+
+def unavailable(device: Device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "needs the triton package"
+    if settings.triton_is_interpreted():
+        return None
+    if not (device.arch >= 80 or device.kind == "rocm"):
+        return f"needs a GPU (sm80 or later, or AMD), not {device}"
+    return None if _can_build_launchers() else "Triton needs a C compiler and Python's headers"
 
 
 def objections(name: str, device: Device, dtypes: tuple[torch.dtype, ...] = ()) -> list[str]:
     if name == "torch":
         return []
-    if importlib.util.find_spec("triton") is None:
-        return ["needs the triton package"]
-    if not (device.arch >= 80 or device.kind == "rocm" or settings.triton_is_interpreted()):
-        return [f"needs a GPU (sm80 or later, or AMD), not {device}"]
+    if reason := unavailable(device):
+        return [reason]
     return [f"does not take {dtype}" for dtype in dict.fromkeys(dtypes) if dtype not in _TRITON_DTYPES]
+
+
+def select(family: str, device: Device, dtypes: tuple[torch.dtype, ...], scoped: str) -> Selection:
+    """On AMD GPUs the kernels have never run, so there, as in the interpreter, they serve only when asked for."""
+    preference = ("triton", "torch") if device.arch else ("torch", "triton")
+    override = settings.resolve(family, scoped)
+    return Selection.among(f"{family} on {device}", preference, override, lambda name: objections(name, device, dtypes))
 
 
 class TritonChoice:
@@ -35,9 +61,5 @@ class TritonChoice:
         """Whether Triton serves a call on tensors of these dtypes."""
         key = (device, dtypes, scoped, self._environment())
         if (name := self._chosen.get(key)) is None:
-            facts, override = describe(device), settings.resolve(self._family, scoped)
-            selection = Selection.among(
-                f"{self._family} on {facts}", _PREFERENCE, override, lambda name: objections(name, facts, dtypes)
-            )
-            name = self._chosen.add(key, selection.build(str))
+            name = self._chosen.add(key, select(self._family, describe(device), dtypes, scoped).build(str))
         return name == "triton"

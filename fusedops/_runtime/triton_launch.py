@@ -8,13 +8,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .launch import current_stream
 
-def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: Mapping[str, Any]) -> None:
-    kernel[grid](*arguments, **constants)
+
+def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
+    return kernel[grid](*arguments, **constants)
 
 
 def launch(kernel: Any, programs: int, on: Tensor, *arguments: Any, **constants: Any) -> None:
-    """`debug` keeps a kernel's own assertions; the overflow checks that come with it are not wanted."""
-    if programs:
-        with torch.cuda.device(on.get_device()):
-            _start(kernel, (programs,), arguments, constants | {"debug": True, "sanitize_overflow": False})
+    Launch(kernel, programs, on, **constants)(*arguments)
+
+
+class Launch:
+    """A launch that skips Triton's search for the compiled kernel after its first call.
+
+    Triton specialises a kernel on its integers and on the dtypes and 16-byte alignment of its
+    tensors, so every call must agree in those. `constants` has the options, and the kernel's last arguments.
+    """
+
+    def __init__(self, kernel: Any, programs: int, on: Tensor, **constants: Any) -> None:
+        self._kernel, self._programs, self._device = kernel, programs, on.get_device()
+        # `debug` keeps a kernel's own assertions; the overflow checks that come with it are not wanted.
+        self._constants = constants | {"debug": True, "sanitize_overflow": False}
+        self._compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._compiled is not None and torch._C._cuda_getDevice() == self._device:
+            run, handles, last = self._compiled
+            run(self._programs, 1, 1, current_stream(self._device), *handles, *arguments, *last)
+        elif self._programs:
+            with torch.cuda.device(self._device):
+                compiled = _start(self._kernel, (self._programs,), arguments, self._constants)
+            if compiled is not None:  # the interpreter compiles nothing
+                last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
+                self._compiled = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), last

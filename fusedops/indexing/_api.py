@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._runtime import triton_choice
+from .._runtime.device import describe
+from .._runtime.selection import Selection, summary
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator, share_storage
 from . import _calls, _validate
@@ -30,8 +33,9 @@ def scaled_index_add(
         scaling: `[D]`, or None for ones.
         alpha: Gets no gradient.
     """
-    _validate.check_add(input, index, source, scaling, alpha)
-    if needs_operator(input, index, source):
+    _validate.check_alpha(alpha)
+    if needs_operator(input, index, source, input if scaling is None else scaling):
+        _validate.check_add(input, index, source, scaling)
         return input.copy_(_calls.added_op(input, index, source, scaling, float(alpha), scoped_names()))
     tracked = torch.is_grad_enabled() and (
         input.requires_grad or source.requires_grad or (scaling is not None and scaling.requires_grad)
@@ -47,8 +51,7 @@ def scaled_index_add(
     )
     if tracked:
         return _calls.Add.apply(*arguments)
-    with torch.no_grad():
-        _calls.add_(*arguments)
+    _calls.add_(*arguments)
     torch.autograd.graph.increment_version(input)
     return input
 
@@ -60,12 +63,31 @@ def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Te
         sources: Matrices of any sizes and strides. The result has the dtype of the first.
         indices: For each, a vector of row numbers, int64 or int32. They may repeat.
     """
-    _validate.check_select(sources, indices)
+    _validate.check_lists(sources, indices)
     if needs_operator(*sources, *indices):
+        _validate.check_select(sources, indices)
         return _calls.select_op(list(sources), list(indices), scoped_names())
     if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
         return _calls.Select.apply(indices, scoped_names(), *sources)
     return _calls.select(sources, indices, scoped_names())
+
+
+def explain(*tensors: Tensor) -> Explanation:
+    """Which backend would serve a call on these tensors (all but the indices), and why not the other."""
+    if not tensors or not all(isinstance(x, Tensor) for x in tensors):
+        raise TypeError("explain takes one or more tensors")
+    dtypes = tuple(x.dtype for x in tensors)
+    return Explanation(triton_choice.select("indexing", describe(tensors[0].device), dtypes, scoped_names()))
+
+
+class Explanation:
+    """Print it for each backend's verdict."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.backend, self._selection = selection.chosen, selection
+
+    def __repr__(self) -> str:
+        return summary(self._selection.subject, {"backend": self._selection})
 
 
 class _Operator:

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _validate
-from ._backends import backend_for
+from . import _plans, _validate
 
 
 def add_(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float, scoped: str) -> None:
-    dtypes = (input.dtype, source.dtype, input.dtype if scaling is None else scaling.dtype)
-    backend = backend_for(input.device, dtypes, scoped)
+    plan = _plans.add(input, index, source, scaling, scoped)
     _validate.check_range("index", index, input.shape[0])
-    if source.numel():
-        backend.add_(input, index, source, scaling, alpha)
+    plan(input, index, source, scaling, alpha)
 
 
 def _added(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float, scoped: str) -> Tensor:
@@ -38,22 +35,23 @@ def add_backward(
     if not (index.numel() and grad.numel()):
         d_source, d_scaling = _add_backward_shapes(grad, index, source, scaling, alpha, dtype, scoped)
         return d_source, d_scaling.zero_()
-    backend = backend_for(grad.device, (grad.dtype, dtype, grad.dtype if scaling is None else scaling.dtype), scoped)
-    d_source, d_scaling = backend.add_backward(grad, index, source, scaling, alpha, dtype)
+    plan = _plans.add_backward(grad, index, source, scaling, dtype, scoped)
+    d_source, d_scaling = plan(grad, index, source, scaling, alpha, dtype)
     return d_source, grad.new_empty(0) if d_scaling is None else d_scaling
 
 
 def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) -> Tensor:
-    backend = backend_for(sources[0].device, tuple(source.dtype for source in sources), scoped)
-    for t, (source, index) in enumerate(zip(sources, indices, strict=True)):
-        _validate.check_range(f"indices[{t}]", index, source.shape[0])
-    return backend.select(sources, indices)
+    plan = _plans.select(sources, indices, scoped)
+    if sources[0].is_cpu:
+        for t, (source, index) in enumerate(zip(sources, indices, strict=True)):
+            _validate.check_range(f"indices[{t}]", index, source.shape[0])
+    return plan(sources, indices)
 
 
 def select_backward(
     grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int], scoped: str
 ) -> list[Tensor]:
-    return backend_for(grad.device, (grad.dtype,), scoped).select_backward(grad, indices, rows, widths)
+    return _plans.select_backward(grad, indices, rows, widths, scoped)(grad, indices, rows, widths)
 
 
 def _add_backward_shapes(
@@ -131,8 +129,9 @@ class Add(torch.autograd.Function):
 class Select(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: Sequence[Tensor], scoped: str, *sources: Tensor) -> Tensor:
+        out = select(sources, indices, scoped)
         _save_select(ctx, (sources, indices, scoped))
-        return select(sources, indices, scoped)
+        return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable

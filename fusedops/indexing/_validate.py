@@ -33,7 +33,7 @@ def check_range(name: str, index: Tensor, rows: int) -> None:
             raise IndexError(f"{name} holds {low if low < 0 else high}, which is not among the {rows} rows")
 
 
-def check_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
+def check_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> None:
     _check_tensor("input", input, 3)
     _check_tensor("source", source, 3, input.device)
     _check_index("index", index, input.shape[0], input.device)
@@ -46,24 +46,32 @@ def check_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | No
     for name, x in (("input", input), ("source", source), ("scaling", scaling)):
         if x is not None and not x.is_floating_point():
             raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+
+
+def check_alpha(alpha: float) -> None:
     if not isinstance(alpha, (int, float, torch.SymFloat)):
         raise TypeError(f"alpha must be a number, got {type(alpha).__name__}")
 
 
-def check_writable(input: Tensor, tracked: bool) -> None:
-    """PyTorch's rules for writing in place, which autograd would apply only after the write."""
+def check_not_expanded(input: Tensor) -> None:
     if any(stride == 0 and size > 1 for size, stride in zip(input.shape, input.stride(), strict=True)):
         raise ValueError("input is expanded, so its elements share memory and cannot be written in place")
+
+
+def check_writable(input: Tensor, tracked: bool) -> None:
+    """PyTorch's rules for writing in place, which autograd would apply only after the write."""
     if input.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("input was made in inference mode, and cannot be changed in place outside it")
-    owner = input if input._base is None else input._base
-    if tracked and owner.is_leaf and owner.requires_grad:
+    if tracked and (owner := input if input._base is None else input._base).is_leaf and owner.requires_grad:
         raise RuntimeError("input is a leaf that requires grad, or a view of one, and cannot be changed in place")
 
 
-def check_select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> None:
+def check_lists(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> None:
     if not isinstance(sources, (list, tuple)) or not isinstance(indices, (list, tuple)):
         raise TypeError("sources and indices must be lists or tuples of tensors")
+
+
+def check_select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> None:
     if len(sources) != len(indices) or not sources:
         raise ValueError(f"sources and indices need the same length, at least 1, got {len(sources)} and {len(indices)}")
     _check_tensor("sources[0]", sources[0], 2)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import fusedops
 from fusedops import index_select_cat, scaled_index_add
 from fusedops.indexing import _calls
 
@@ -86,6 +87,22 @@ def test_long_indices(place, repeats):
     x, source, grad = (randn(place, FP16, rows, 1, 8) for rows in (700, 600, 700))
     check_add(index, x, source, randn(place, FP32, 8), grad)
     check_select([x[:, 0], source[:, 0, :3]], [index, index[:0]])
+
+
+def test_a_plan_serves_only_its_own_form(place):
+    """The same shapes, first aligned and then not; each twice, since a second call takes a shorter path."""
+    index, memory = some_index(place, 4, 3, True), randn(place, FP16, 2, 520)
+    for offset in (0, 0, 1, 1):
+        x, source = (memory[i, offset : offset + rows * 128].view(rows, 2, 64) for i, rows in enumerate((4, 3)))
+        want = x.double().index_add(0, index, source.double(), alpha=offset + 0.5)
+        assert_rounded_once(scaled_index_add(x, index, source.clone() if offset else source, alpha=offset + 0.5), want)
+        assert torch.equal(index_select_cat([x[:, 1]], [index]), x[index, 1].flatten())
+
+
+def test_explain(device):
+    explanation = fusedops.indexing.explain(torch.ones(1, device=device))
+    assert explanation.backend == ("triton" if device == "cuda" else "torch")
+    assert f"{explanation.backend}: chosen" in repr(explanation)
 
 
 def test_gradcheck(place):

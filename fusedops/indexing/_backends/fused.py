@@ -1,159 +1,154 @@
-"""The `triton` backend: shapes the grids of `kernels.py`, and launches them."""
+"""The `triton` backend: shapes the grids of `kernels.py`. Each function plans for arguments of one form."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.triton_launch import launch
+from ..._runtime import settings
+from ..._runtime.arithmetic import ceil_div, power_of_two
+from ..._runtime.device import describe
+from ..._runtime.triton_launch import Launch
 from . import kernels
 from .portable import work_dtype
 
 _TILE, _MOST_COLUMNS, _MOST_ROWS = 4096, 512, 32
+_ADD_TILE, _ADD_WARPS, _ADD_COLUMNS = 2048, 4, 2048
 _INVERT_ROWS, _INVERT_STEP = 256, 4096
 _SUMMING_PROGRAMS = 792
 _WORK = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _tile(width: int) -> dict[str, int]:
-    columns = min(1 << max(width - 1, 0).bit_length(), _MOST_COLUMNS)
+    columns = min(power_of_two(width), _MOST_COLUMNS)
     return {"ROWS": min(_TILE // columns, _MOST_ROWS), "COLUMNS": columns}
 
 
 def _tiles(lines: int, width: int, tile: dict[str, int]) -> int:
-    return _ceil_div(lines, tile["ROWS"]) * _ceil_div(width, tile["COLUMNS"])
+    return ceil_div(lines, tile["ROWS"]) * ceil_div(width, tile["COLUMNS"])
 
 
 def _starts(sizes: Iterable[int]) -> tuple[int, ...]:
     return (0, *itertools.accumulate(sizes))
 
 
-def _described(indices: Sequence[Tensor], rows: Sequence[int]) -> tuple[tuple[Any, ...], ...]:
-    return tuple(indices), tuple(x.stride(0) for x in indices), tuple(x.shape[0] for x in indices), tuple(rows)
+def _described(indices: Sequence[Tensor], rows: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    return tuple(x.stride(0) for x in indices), tuple(x.shape[0] for x in indices), tuple(rows)
 
 
-def _inverted(indices: Sequence[Tensor], rows: Sequence[int]) -> tuple[Tensor | None, tuple[int, ...]]:
-    offsets = _starts(rows)
+def _stride(vector: Tensor | None) -> int:
+    return 0 if vector is None else vector.stride(0)
+
+
+def _can_overlap(x: Tensor) -> bool:
+    """Whether a kernel can start before the previous one ends (programmatic dependent launch)."""
+    return describe(x.device).arch >= 90 and not settings.triton_is_interpreted()
+
+
+def _following(x: Tensor, follows: bool = True) -> dict[str, bool]:
+    return {"OVERLAP": True, "launch_pdl": True} if follows and _can_overlap(x) else {"OVERLAP": False}
+
+
+def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> Callable[[tuple[Tensor, ...]], Tensor] | None:
+    """None if the indices are short enough to be searched on the spot."""
     if max(index.shape[0] for index in indices) <= kernels.SEARCH.value:
-        return None, offsets
-    inverse = indices[0].new_empty(2 * offsets[-1], dtype=torch.int32)
-    starts = _starts(_ceil_div(count, _INVERT_ROWS) for count in rows)
-    arguments = (inverse, *_described(indices, rows), offsets, starts)
-    launch(kernels.invert, starts[-1], inverse, *arguments, ROWS=_INVERT_ROWS, STEP=_INVERT_STEP, num_warps=16)
-    return inverse, offsets
+        return None
+    offsets, starts = _starts(rows), _starts(ceil_div(count, _INVERT_ROWS) for count in rows)
+    constants = {"ROWS": _INVERT_ROWS, "STEP": _INVERT_STEP, "OVERLAP": _can_overlap(indices[0]), "num_warps": 16}
+    launch, sizes = Launch(kernels.invert, starts[-1], indices[0], **constants), _described(indices, rows)
+
+    def invert(indices: tuple[Tensor, ...]) -> Tensor:
+        inverse = indices[0].new_empty(2 * offsets[-1], dtype=torch.int32)
+        launch(inverse, indices, *sizes, offsets, starts)
+        return inverse
+
+    return invert
 
 
-def _with_stride(vector: Tensor | None) -> tuple[Tensor | None, int]:
-    return vector, 0 if vector is None else vector.stride(0)
-
-
-def add_(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
-    length, height, width = source.shape
-    tile, (inverse, _) = _tile(width), _inverted([index], input.shape[:1])
-    tensors = (input, input.stride(), source, source.stride(), *_with_stride(index), *_with_stride(scaling), inverse)
-    constants = {"WORK": _WORK[work_dtype(input, source, scaling)], "INVERTED": inverse is not None, **tile}
-    launch(
+def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
+    (length, height, width), invert = source.shape, _inverter([index], input.shape[:1])
+    columns = min(power_of_two(width), _MOST_COLUMNS if height > 2 else _ADD_COLUMNS)
+    lines = min(power_of_two(height), _ADD_TILE // columns)
+    positions = min(_ADD_TILE // (lines * columns), _MOST_ROWS)
+    launch = Launch(
         kernels.add,
-        _tiles(length * height, width, tile),
+        ceil_div(length, positions) * ceil_div(height, lines) * ceil_div(width, columns),
         input,
-        *tensors,
-        alpha,
-        input.shape[0],
-        length,
-        height,
-        width,
-        **constants,
+        WORK=_WORK[work_dtype(input, source, scaling)],
+        POSITIONS=positions,
+        LINES=lines,
+        COLUMNS=columns,
+        num_warps=_ADD_WARPS,
+        **_following(input, invert is not None),
     )
+    sizes = (input.stride(), source.stride(), _stride(index), _stride(scaling), len(input), length, height, width)
+
+    def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
+        launch(input, source, index, scaling, invert and invert((index,)), alpha, *sizes)
+
+    return add
 
 
-def add_backward(
-    grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, alpha: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
+def plan_add_backward(
+    grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, dtype: torch.dtype
+) -> Callable[..., tuple[Tensor, Tensor | None]]:
     (rows, height, width), length = grad.shape, index.shape[0]
-    d_source, tile = grad.new_empty(length, height, width, dtype=dtype), _tile(width)
-    work, sums = work_dtype(grad, d_source, scaling), None
-    programs = tiles = _tiles(length * height, width, tile)
-    if source is not None:
-        across = _ceil_div(width, tile["COLUMNS"])
-        programs = min(tiles, _ceil_div(_SUMMING_PROGRAMS, across) * across)
-        sums = grad.new_empty(programs // across, width, dtype=work)
-    tensors = (d_source, sums, grad, grad.stride(), source, (d_source if source is None else source).stride())
-    vectors = (*_with_stride(index), *_with_stride(scaling))
-    launch(
-        kernels.add_backward,
-        programs,
-        grad,
-        *tensors,
-        *vectors,
-        alpha,
-        rows,
-        length,
-        height,
-        width,
-        tiles,
-        WORK=_WORK[work],
-        **tile,
-    )
-    return d_source, None if sums is None or scaling is None else sums.sum(0).to(scaling.dtype)
+    tile, work = _tile(width), torch.promote_types(work_dtype(grad, scaling), dtype)
+    tiles, across = _tiles(length * height, width, tile), ceil_div(width, tile["COLUMNS"])
+    programs = tiles if source is None else min(tiles, ceil_div(_SUMMING_PROGRAMS, across) * across)
+    overlap = source is not None and _can_overlap(grad)
+    launch = Launch(kernels.add_backward, programs, grad, WORK=_WORK[work], OVERLAP=overlap, **tile)
+    finish = Launch(kernels.sum_rows, ceil_div(width, 16), grad, ROWS=512, COLUMNS=16, num_warps=8, **_following(grad))
+    strides = (grad.stride(), (0, 0, 0) if source is None else source.stride(), _stride(index), _stride(scaling))
+
+    def add_backward(
+        grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, alpha: float, _: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        d_source = grad.new_empty(length, height, width, dtype=dtype)
+        sums = None if source is None else grad.new_empty(programs // across, width, dtype=work)
+        launch(d_source, sums, grad, source, index, scaling, alpha, *strides, rows, length, height, width, tiles)
+        if sums is None or scaling is None:
+            return d_source, None
+        finish(d_scaling := scaling.new_empty(width), sums, programs // across, width)
+        return d_source, d_scaling
+
+    return add_backward
 
 
-def select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+def plan_select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Callable[..., Tensor]:
     rows, widths = zip(*(source.shape for source in sources), strict=True)
     shapes, tile = [(index.shape[0], width) for index, width in zip(indices, widths, strict=True)], _tile(max(widths))
-    offsets, starts = (
-        _starts(length * width for length, width in shapes),
-        _starts(_tiles(*shape, tile) for shape in shapes),
-    )
-    out, strides = sources[0].new_empty(offsets[-1]), zip(*(source.stride() for source in sources), strict=True)
-    launch(
-        kernels.select,
-        starts[-1],
-        out,
-        out,
-        offsets,
-        tuple(sources),
-        *strides,
-        *_described(indices, rows),
-        widths,
-        starts,
-        **tile,
-    )
-    return out
+    offsets = _starts(length * width for length, width in shapes)
+    starts = _starts(_tiles(*shape, tile) for shape in shapes)
+    strides = zip(*(source.stride() for source in sources), strict=True)
+    sizes = (offsets, *strides, *_described(indices, rows), widths, starts)
+    launch = Launch(kernels.select, starts[-1], sources[0], **tile)
+
+    def select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+        launch(out := sources[0].new_empty(offsets[-1]), tuple(sources), tuple(indices), *sizes)
+        return out
+
+    return select
 
 
-def select_backward(
+def plan_select_backward(
     grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int]
-) -> list[Tensor]:
-    results, tile = [grad.new_empty(shape) for shape in zip(rows, widths, strict=True)], _tile(max(widths))
+) -> Callable[..., list[Tensor]]:
+    shapes, tile, invert = list(zip(rows, widths, strict=True)), _tile(max(widths)), _inverter(indices, rows)
     offsets = _starts(index.shape[0] * width for index, width in zip(indices, widths, strict=True))
-    starts = _starts(_tiles(count, width, tile) for count, width in zip(rows, widths, strict=True))
-    inverse, inverse_offsets = _inverted(indices, rows)
-    arguments = (
-        tuple(results),
-        *_with_stride(grad),
-        offsets,
-        inverse,
-        inverse_offsets,
-        *_described(indices, rows),
-        tuple(widths),
-        starts,
-    )
-    launch(
-        kernels.select_backward,
-        starts[-1],
-        grad,
-        *arguments,
-        WORK=_WORK[work_dtype(grad)],
-        INVERTED=inverse is not None,
-        **tile,
-    )
-    return results
+    starts = _starts(_tiles(*shape, tile) for shape in shapes)
+    sizes = (grad.stride(0), offsets, _starts(rows), *_described(indices, rows), tuple(widths), starts)
+    constants = {"WORK": _WORK[work_dtype(grad)], **tile, **_following(grad, invert is not None)}
+    launch = Launch(kernels.select_backward, starts[-1], grad, **constants)
+
+    def select_backward(grad: Tensor, indices: Sequence[Tensor], *_: Any) -> list[Tensor]:
+        results, indices = [grad.new_empty(shape) for shape in shapes], tuple(indices)
+        launch(tuple(results), grad, indices, invert and invert(indices), *sizes)
+        return results
+
+    return select_backward

@@ -4,11 +4,15 @@ Repeated indices need no atomics on the data. Each target row has one writer, wh
 position that names the row and how many do, and adds the rest in order. A short index is searched
 on the spot; for a long one, `invert` lists both numbers beforehand.
 
+With OVERLAP, a kernel that follows another of ours starts while that one runs, and waits only where it
+needs its results.
+
 Loops use `while`, since Triton 3.6's interpreter cannot take a run-time `range` under NumPy 2.5.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 SEARCH = tl.constexpr(256)
 """Positions that are compared at once; also the longest index that needs no `invert`."""
@@ -33,8 +37,8 @@ def _search(index, stride, length, start, target, after):
 
 
 @triton.jit
-def _occurrences(index, stride, length, inverse, target, live, INVERTED: tl.constexpr):
-    if INVERTED:
+def _occurrences(index, stride, length, inverse, target, live):
+    if inverse is not None:
         first, count = tl.load(inverse + 2 * target, live, 0), tl.load(inverse + 2 * target + 1, live, 0)
     else:
         first, count = _search(index, stride, length, 0, target, tl.full(target.shape, -1, tl.int32))
@@ -68,8 +72,21 @@ def _tile(number, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def invert(inverse, indices, strides, lengths, rows, offsets, starts, ROWS: tl.constexpr, STEP: tl.constexpr):
+def invert(
+    inverse,
+    indices,
+    strides,
+    lengths,
+    rows,
+    offsets,
+    starts,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     """Writes (first position, count) for each row. A program owns ROWS rows, so nothing is cleared beforehand."""
+    if OVERLAP:
+        gdc_launch_dependents()
     program = tl.program_id(0)
     for t in tl.static_range(len(indices)):
         if (program >= starts[t]) & (program < starts[t + 1]):
@@ -88,29 +105,35 @@ def invert(inverse, indices, strides, lengths, rows, offsets, starts, ROWS: tl.c
                 start += STEP
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "length"])
 def add(
     input,
-    input_strides,
     source,
-    source_strides,
     index,
-    index_stride,
     scaling,
-    scaling_stride,
     inverse,
     alpha: tl.float64,
+    input_strides,
+    source_strides,
+    index_stride,
+    scaling_stride,
     rows,
     length,
     height,
     width,
     WORK: tl.constexpr,
-    INVERTED: tl.constexpr,
-    ROWS: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    lines, columns, in_width = _tile(tl.program_id(0), width, ROWS, COLUMNS)
-    position, within = (lines // height).to(tl.int32), (lines % height)[:, None]
+    """A tile has a row for each position, which holds LINES x COLUMNS of its slice. Large slices need one search."""
+    program, across, down = tl.program_id(0), tl.cdiv(width, COLUMNS), tl.cdiv(height, LINES)
+    position = (program // across // down).to(tl.int32) * POSITIONS + tl.arange(0, POSITIONS)
+    cell = tl.arange(0, LINES * COLUMNS)[None, :]
+    within = (program // across % down).to(tl.int64) * LINES + cell // COLUMNS
+    columns = (program % across).to(tl.int64) * COLUMNS + cell % COLUMNS
+    in_width = (columns < width) & (within < height)
     cells = source + within * source_strides[1] + columns * source_strides[2]
     total = tl.load(
         cells + position.to(tl.int64)[:, None] * source_strides[0], (position < length)[:, None] & in_width, 0
@@ -118,31 +141,33 @@ def add(
     target, live = _targets(index, index_stride, position, position < length, rows)
     to = input + target[:, None] * input_strides[0] + within * input_strides[1] + columns * input_strides[2]
     before = tl.load(to, live[:, None] & in_width)
+    factor = tl.full((1, 1), alpha, WORK)
+    if scaling is not None:
+        factor = factor * tl.load(scaling + columns * scaling_stride, columns < width).to(WORK)
 
-    first, count = _occurrences(index, index_stride, length, inverse, target, live, INVERTED)
+    if OVERLAP:
+        gdc_wait()
+    first, count = _occurrences(index, index_stride, length, inverse, target, live)
     count = tl.where(first == position, count, 0)
     total = _add_repeats(
         total.to(WORK), cells, source_strides[0], in_width, index, index_stride, length, target, position, count
     )
-    factor = tl.full((1, 1), alpha, WORK)
-    if scaling is not None:
-        factor = factor * tl.load(scaling + columns * scaling_stride, in_width).to(WORK)
     tl.store(to, before.to(WORK) + factor * total, (count > 0)[:, None] & in_width)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "length", "tiles"])
 def add_backward(
     d_source,
     partial_sums,
     grad,
-    grad_strides,
     source,
-    source_strides,
     index,
-    index_stride,
     scaling,
-    scaling_stride,
     alpha: tl.float64,
+    grad_strides,
+    source_strides,
+    index_stride,
+    scaling_stride,
     rows,
     length,
     height,
@@ -151,8 +176,11 @@ def add_backward(
     WORK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """The grid is a multiple of the tiles across, so a program keeps its columns, and sums over its tiles."""
+    if OVERLAP:
+        gdc_launch_dependents()
     program = tl.program_id(0)
     _, columns, in_width = _tile(program, width, ROWS, COLUMNS)
     factor = tl.full((1, 1), alpha, WORK)
@@ -179,14 +207,28 @@ def add_backward(
         )
 
 
+@triton.jit(do_not_specialize=["rows"])
+def sum_rows(out, matrix, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr):
+    columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), matrix.dtype.element_ty)
+    if OVERLAP:
+        gdc_wait()
+    start = 0
+    while start < rows:
+        lines = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        total += tl.load(matrix + lines * width + columns[None, :], (lines < rows) & (columns < width)[None, :], 0)
+        start += ROWS
+    tl.store(out + columns, tl.sum(total, 0), columns < width)
+
+
 @triton.jit
 def select(
     out,
-    offsets,
     sources,
+    indices,
+    offsets,
     row_strides,
     column_strides,
-    indices,
     strides,
     lengths,
     rows,
@@ -214,27 +256,29 @@ def select(
 def select_backward(
     results,
     grad,
+    indices,
+    inverse,
     grad_stride,
     offsets,
-    inverse,
     inverse_offsets,
-    indices,
     strides,
     lengths,
     rows,
     widths,
     starts,
     WORK: tl.constexpr,
-    INVERTED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    if OVERLAP:
+        gdc_wait()
     program = tl.program_id(0)
     for t in tl.static_range(len(results)):
         if (program >= starts[t]) & (program < starts[t + 1]):
             target, columns, in_width = _tile(program - starts[t], widths[t], ROWS, COLUMNS)
-            pairs = inverse + 2 * inverse_offsets[t] if INVERTED else inverse
-            first, count = _occurrences(indices[t], strides[t], lengths[t], pairs, target, target < rows[t], INVERTED)
+            pairs = inverse + 2 * inverse_offsets[t] if inverse is not None else inverse
+            first, count = _occurrences(indices[t], strides[t], lengths[t], pairs, target, target < rows[t])
             cells, row_stride = grad + (offsets[t] + columns) * grad_stride, tl.cast(widths[t], tl.int64) * grad_stride
             total = tl.load(cells + first.to(tl.int64)[:, None] * row_stride, (count > 0)[:, None] & in_width, 0).to(
                 WORK

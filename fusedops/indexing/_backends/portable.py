@@ -19,7 +19,8 @@ def _summed_by_index(updates: Tensor, index: Tensor, rows: int) -> Tensor:
     return torch.zeros_like(updates).index_add_(0, first, updates)[first]
 
 
-def add_(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
+@torch.no_grad()
+def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
     dtype = work_dtype(input, source, scaling)
     updates = _summed_by_index(source.to(dtype), index, len(input))
     updates *= alpha if scaling is None else alpha * scaling.to(dtype)

@@ -1,0 +1,66 @@
+"""For each form of arguments: checks them once, chooses the backend, and remembers the function to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import settings, triton_choice
+from .._runtime.device import describe
+from .._runtime.plan_cache import PlanCache, form
+from . import _validate
+from ._backends import portable
+
+Plan = Callable[..., Any]
+_plans: PlanCache[Plan] = PlanCache()
+_environment = settings.environment_reader("indexing")
+
+
+def _plan(name: str, scoped: str, tensors: Sequence[Tensor | None], *arguments: Any) -> Plan:
+    """`tensors` are those with values. The first is never None."""
+    present = [x for x in tensors if x is not None]
+    selection = triton_choice.select("indexing", describe(present[0].device), tuple(x.dtype for x in present), scoped)
+    if selection.build(str) == "torch":
+        return getattr(portable, name)
+    from ._backends import fused
+
+    return getattr(fused, f"plan_{name}")(*arguments)
+
+
+def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, scoped: str) -> Plan:
+    key = ("add", scoped, _environment(), form(input), form(index), form(source), scaling is None or form(scaling))
+    if plan := _plans.get(key):
+        return plan
+    _validate.check_add(input, index, source, scaling)
+    _validate.check_not_expanded(input)
+    plan = _plan("add", scoped, (input, source, scaling), input, index, source, scaling)
+    return _plans.add(key, plan if source.numel() else lambda *_: None)
+
+
+def add_backward(
+    grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, dtype: torch.dtype, scoped: str
+) -> Plan:
+    tensors = (grad, index, source, scaling)
+    key = ("add_backward", scoped, _environment(), dtype, *[x is None or form(x) for x in tensors])
+    if plan := _plans.get(key):
+        return plan
+    values = (grad, scaling, grad.new_empty(0, dtype=dtype))
+    return _plans.add(key, _plan("add_backward", scoped, values, *tensors, dtype))
+
+
+def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) -> Plan:
+    key = ("select", scoped, _environment(), len(sources), *map(form, sources), *map(form, indices))
+    if plan := _plans.get(key):
+        return plan
+    _validate.check_select(sources, indices)
+    return _plans.add(key, _plan("select", scoped, sources, sources, indices))
+
+
+def select_backward(
+    grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int], scoped: str
+) -> Plan:
+    key = ("select_backward", scoped, _environment(), form(grad), *map(form, indices), *rows, *widths)
+    return _plans.get(key) or _plans.add(key, _plan("select_backward", scoped, (grad,), grad, indices, rows, widths))
