@@ -10,7 +10,7 @@ from . import floors, results
 from .results import Row
 
 PAGES = [Path(__file__).parent.parent / name for name in ("docs/performance.md", "README.md")]
-_SUMMARISED = ("long", "vision", "packed", "sweep", "varied", "deterministic", "host", "cpu")
+_SUMMARISED = ("long", "vision", "packed", "sweep", "varied", "deterministic", "host", "cpu", "sparse24", "indexing")
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -21,11 +21,10 @@ def _summary() -> str:
     lines = []
     for suite in _SUMMARISED:
         for each in floors.summaries(suite, results.load(suite)[1]):
-            floor = (
-                ""
-                if each.floor is None
-                else f"{each.floor[0]:.2f} ({each.floor[1]:.2f}){'' if each.met else ', **missed**'}"
-            )
+            floor = ""
+            if each.floor is not None:
+                worst = f" ({each.floor[1]:.2f})" if each.floor[1] else ""
+                floor = f"{each.floor[0]:.2f}{worst}{'' if each.met else ', **missed**'}"
             automatic = "" if each.worst_automatic is None else f"{each.worst_automatic:.2f}"
             lines.append((f"{suite}, {each.direction}", f"{each.mean:.2f}", f"{each.worst:.2f}", floor, automatic))
     return _table(("Suite", "Geometric mean", "Worst row", "Floor (worst row)", "Worst with default dispatch"), lines)
@@ -40,8 +39,9 @@ def _headline() -> str:
     return _table(("Shapes", "Forward", "Backward"), lines)
 
 
-def _suite(suite: str) -> str:
+def _suite(suite: str, *directions: str) -> str:
     facts, rows = results.load(suite)
+    rows = [row for row in rows if not directions or row.direction.split()[0] in directions]
     cases: dict[str, list[Row]] = {}
     for row in rows:
         cases.setdefault(row.case, []).append(row)
@@ -68,13 +68,16 @@ def _suite(suite: str) -> str:
 
 
 def render(page: str) -> str:
-    """Fills each `<!-- NAME -->` ... `<!-- end -->` block with that suite's table, or the summary."""
+    """Fills each `<!-- NAME -->` ... `<!-- end -->` block with the summary, or a suite's table.
+
+    Words after a suite's name select its rows by direction.
+    """
 
     def fill(block: re.Match[str]) -> str:
         special = {"summary": _summary, "headline": _headline}.get(block[1])
-        return f"<!-- {block[1]} -->\n\n{special() if special else _suite(block[1])}\n\n<!-- end -->"
+        return f"<!-- {block[1]} -->\n\n{special() if special else _suite(*block[1].split())}\n\n<!-- end -->"
 
-    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+    return re.sub(r"<!-- ([\w -]+?) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":

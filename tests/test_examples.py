@@ -47,7 +47,9 @@ def test_sparse_mlp_learns(tmp_path):
     assert "2:4 weights" in (tmp_path / "a.svg").read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/backends.md", "docs/indexing.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/attention.md", "docs/backends.md", "docs/indexing.md", "docs/sparsity.md"]
+)
 def test_code_in_the_docs(page):
     blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
     assert blocks

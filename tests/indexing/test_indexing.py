@@ -64,13 +64,13 @@ def check_select(sources, indices):
         assert_rounded_once(got.to(out.dtype), want)
 
 
-@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("width", [1, 24, 600])
+@pytest.mark.parametrize("dtypes", [(FP16, FP16, FP16), (FP16, FP16, FP32), (FP32, FP16, None), (FP32, FP32, FP32)])
+@settings(max_examples=3, suppress_health_check=list(HealthCheck))
 @given(
     rows=st.integers(1, 9),
     count=st.integers(0, 12),
     height=st.integers(1, 5),
-    width=st.sampled_from([1, 24, 600]),
-    dtypes=st.sampled_from([(FP16, FP16, FP16), (FP16, FP16, FP32), (FP32, FP16, None), (FP32, FP32, FP32)]),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
 def test_any_shape_stride_and_dtype(place, rows, count, height, width, dtypes, flags):

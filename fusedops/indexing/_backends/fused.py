@@ -18,8 +18,8 @@ from . import kernels
 from .portable import work_dtype
 
 _TILE, _MOST_COLUMNS, _MOST_ROWS = 4096, 512, 32
-_ADD_TILE, _ADD_WARPS, _ADD_COLUMNS = 2048, 4, 2048
-_INVERT_ROWS, _INVERT_STEP = 256, 4096
+_ADD_TILE = 2048
+_INVERT_ROWS, _INVERT_STEP = 256, 8192
 _SUMMING_PROGRAMS = 792
 _WORK = {torch.float32: tl.float32, torch.float64: tl.float64}
 
@@ -72,7 +72,7 @@ def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> Callable[[tuple
 
 def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
     (length, height, width), invert = source.shape, _inverter([index], input.shape[:1])
-    columns = min(power_of_two(width), _MOST_COLUMNS if height > 2 else _ADD_COLUMNS)
+    columns = min(power_of_two(width), _MOST_COLUMNS if height > 2 else _ADD_TILE)
     lines = min(power_of_two(height), _ADD_TILE // columns)
     positions = min(_ADD_TILE // (lines * columns), _MOST_ROWS)
     launch = Launch(
@@ -83,7 +83,6 @@ def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | Non
         POSITIONS=positions,
         LINES=lines,
         COLUMNS=columns,
-        num_warps=_ADD_WARPS,
         **_following(input, invert is not None),
     )
     sizes = (input.stride(), source.stride(), _stride(index), _stride(scaling), len(input), length, height, width)
