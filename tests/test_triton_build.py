@@ -5,22 +5,19 @@ from pathlib import Path
 
 import pytest
 
+ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_stacked"}
+OTHERS = {"invert", "add", "add_backward", "sum_rows", "select", "select_backward", "gate", "rope"}
 
-@pytest.mark.parametrize("target", [("cuda", "80"), ("cuda", "90"), ("hip", "gfx942")], ids="-".join)
-def test_kernels_compile_for(target):
+
+@pytest.mark.parametrize("arch", ["80", "86", "90", "100", "120", "gfx942"])
+def test_kernels_compile_for(arch):
     pytest.importorskip("triton")
-    command, environment = (
+    others = arch in ("80", "90", "gfx942")
+    target = ["cuda" if arch.isdigit() else "hip", arch, *["--indexing"] * others]
+    compiled = subprocess.check_output(
         [sys.executable, "-m", "tests.triton_targets", *target],
-        os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
     )
-    compiled = subprocess.check_output(command, cwd=Path(__file__).parent.parent, env=environment, text=True)
-    assert set(compiled.split()) == {
-        "invert",
-        "add",
-        "add_backward",
-        "sum_rows",
-        "select",
-        "select_backward",
-        "gate",
-        "rope",
-    }
+    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION)

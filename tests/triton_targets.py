@@ -1,4 +1,7 @@
-"""Compiles the Triton kernels for a GPU that need not be there: `python -m tests.triton_targets cuda 90`."""
+"""Compiles the Triton kernels for a GPU that need not be there: `python -m tests.triton_targets cuda 90`.
+
+It fails if a kernel needs more shared memory than that GPU has. With `--all` it covers the whole tile table.
+"""
 
 import sys
 
@@ -8,6 +11,9 @@ from triton.backends.compiler import GPUTarget
 
 import fusedops
 from fusedops._runtime import triton_choice, triton_launch
+from fusedops._runtime.device import Device
+from fusedops.fmha import _plan
+from fusedops.fmha._backends.generic import tiles
 from fusedops.indexing._backends import fused
 
 
@@ -18,36 +24,67 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-def launches():
-    for length, width in ((1, 1), (28, 1536), (600, 1536)):
-        x, index = torch.zeros(length, 2, width, dtype=torch.bfloat16), torch.arange(length)
+def indexing_and_layers():
+    for length in (28, 600):
+        x, index = torch.zeros(length, 2, 1536, dtype=torch.bfloat16), torch.arange(length)
         scaling = x[0, 0] if length < 100 else None
         source, indices = None if scaling is None else x, [index, index.int()]
         fused.plan_add(x, index, x, scaling)(x, index, x, scaling, 1.0)
         fused.plan_add_backward(x, index, source, scaling, x.dtype)(x, index, source, scaling, 1.0, x.dtype)
         sources = [x[:, 0], x[:, 1].float()]
         out = fused.plan_select(sources, indices)(sources, indices)
-        fused.plan_select_backward(out, indices, [length] * 2, [width] * 2)(out, indices)
+        fused.plan_select_backward(out, indices, [length] * 2, [1536] * 2)(out, indices)
+    fusedops.SwiGLU(8, 24)(torch.ones(3, 8)).sum().backward()
+    mask = fusedops.fmha.attn_bias.BlockDiagonalPaddedKeysMask.from_seqlens([2], 2, [2], device="cpu")
+    for adjacents, positions in ((True, "seqpos"), (False, "first_seqpos")):
+        options = {"adjacents": adjacents, positions: torch.arange(1 + adjacents)}
+        fusedops.rope_padded(*torch.ones(5, 1, 2, 4, 96).half(), mask, **options)
+
+
+def attention(dtype, dim, with_extras):
+    q = torch.zeros(1, 64, 2, dim, dtype=dtype, requires_grad=True)
+    bias, vector = torch.zeros(1, 2, 64, 64, dtype=dtype, requires_grad=True), torch.ones(2)
+    options = (
+        {"attn_bias": bias, "p": 0.1, "softcap": 9, "alibi_slopes": vector, "sinks": vector} if with_extras else {}
+    )
+    if fusedops.explain(q, q, q, **options).forward:
+        fusedops.memory_efficient_attention(q, q, q, **options).sum().backward()
+
+
+def paged_decoding():
+    kind, table = fusedops.fmha.attn_bias.PagedBlockDiagonalPaddedKeysMask, torch.arange(64).int()[None]
+    k = torch.zeros(1, 1024, 1, 128).half()
+    fusedops.memory_efficient_attention(
+        torch.zeros(1, 1, 4, 128).half(), k, k, kind.from_seqlens([1], [900], table, 16)
+    )
+
+
+def main(backend, arch, *flags):
+    target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
+    card = Device("absent", arch=target.arch if backend == "cuda" else 0, multiprocessors=100)
+
+    def compile_only(kernel, grid, arguments, constants):
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        print(compiled.name, flush=True)
+        assert compiled.metadata.shared <= tiles.shared_limit(card), (compiled.metadata.shared, constants)
+        assert (getattr(compiled.metadata, "tmem_size", 0) or 0) <= 512
+
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    triton_launch._start = compile_only
+    triton_choice.objections = lambda *_: []
+    _plan.describe = lambda _: card
+    object.__setattr__(_plan.BACKENDS["triton"], "missing", lambda _: None)
+    fused._can_overlap = lambda _: card.arch >= 90
     with fusedops.backend("triton"):
-        fusedops.SwiGLU(8, 24)(torch.ones(3, 8)).sum().backward()
-        mask = fusedops.fmha.attn_bias.BlockDiagonalPaddedKeysMask.from_seqlens([2], 2, [2], device="cpu")
-        for adjacents, positions in ((True, "seqpos"), (False, "first_seqpos")):
-            fusedops.rope_padded(
-                *torch.ones(5, 1, 2, 4, 96).half(),
-                mask,
-                adjacents=adjacents,
-                **{positions: torch.arange(1 + adjacents)},
-            )
+        if "--all" in flags:
+            for dtype in (torch.float16, torch.float32):
+                for dim in (64, 128, 256, 512):
+                    attention(dtype, dim, False), attention(dtype, dim, True)
+        else:
+            attention(torch.bfloat16, 128, True), paged_decoding()
+        if "--indexing" in flags:
+            indexing_and_layers()
 
 
 if __name__ == "__main__":
-    backend, arch = sys.argv[1:]
-    triton.runtime.driver.set_active(
-        AbsentDriver(GPUTarget(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32))
-    )
-    triton_launch._start = lambda kernel, grid, arguments, constants: print(
-        kernel.warmup(*arguments, grid=grid, **constants).name
-    )
-    triton_choice.objections = lambda *_: []
-    fused._can_overlap = lambda _: arch == "90"
-    launches()
+    main(*sys.argv[1:])

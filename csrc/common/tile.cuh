@@ -14,8 +14,8 @@ template <int Rows, int Columns, int SlabColumns> struct Tile {
     return chunk / ROW_CHUNKS * SLAB_BYTES + row * ROW_BYTES + (chunk ^ row * ROW_BYTES / 128) % ROW_CHUNKS * 16;
   }
 
-  static DEVICE void load(u32 tile, const TensorMap& map, u32 bar, int row, int head, int outer) {
-    UNROLL for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, s * SlabColumns, row, head, outer);
+  static DEVICE void load(u32 tile, const TensorMap& map, u32 bar, int row, int head, int outer, int column = 0) {
+    UNROLL for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, column + s * SlabColumns, row, head, outer);
   }
 
   static DEVICE void prefetch(const TensorMap& map, int row, int head, int outer) {

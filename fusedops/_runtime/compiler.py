@@ -12,6 +12,7 @@ from .selection import KernelUnavailable
 
 _OPTIONS = (
     "-std=c++20",
+    "--diag-suppress=177",  # the host defines the same constants for kernels that use only some
     "--use_fast_math",
     "--device-as-default-execution-space",
     "--ptxas-options=-v",

@@ -19,6 +19,11 @@ class Device(NamedTuple):
     cudnn: int = 0
     """The cuDNN version that is loaded, such as 91900."""
 
+    @property
+    def torch_index(self) -> int:
+        """As `Tensor.get_device` gives it."""
+        return self.ordinal if self.kind in ("cuda", "rocm") else -1
+
     def __str__(self) -> str:
         return f"{self.name} (sm{self.arch})" if self.arch else self.name or self.kind
 

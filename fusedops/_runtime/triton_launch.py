@@ -16,7 +16,7 @@ def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: M
 
 
 def launch(kernel: Any, programs: int, on: Tensor, *arguments: Any, **constants: Any) -> None:
-    Launch(kernel, programs, on, **constants)(*arguments)
+    Launch(kernel, programs, on.get_device(), **constants)(*arguments)
 
 
 class Launch:
@@ -26,10 +26,10 @@ class Launch:
     tensors, so every call must agree in those. `constants` has the options, and the kernel's last arguments.
     """
 
-    def __init__(self, kernel: Any, programs: int, on: Tensor, **constants: Any) -> None:
-        self._kernel, self._programs, self._device = kernel, programs, on.get_device()
+    def __init__(self, kernel: Any, programs: int, device: int, **constants: Any) -> None:
+        self._kernel, self._programs, self._device = kernel, programs, device
         # `debug` keeps a kernel's own assertions; the overflow checks that come with it are not wanted.
-        self._constants = constants | {"debug": True, "sanitize_overflow": False}
+        self._constants = {"debug": True, "sanitize_overflow": False} | constants
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> None:

@@ -139,7 +139,7 @@ class PadHeads(Adapter):
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
         head_dim, value_dim = self.problem.head_dim, self.problem.value_dim
-        return Grads(grads.q[..., :head_dim], grads.k[..., :head_dim], grads.v[..., :value_dim], grads.bias)
+        return grads._replace(q=grads.q[..., :head_dim], k=grads.k[..., :head_dim], v=grads.v[..., :value_dim])
 
 
 class RepeatKVHeads(Adapter):
@@ -183,7 +183,11 @@ class TrimUnseenKeys(Adapter):
         seen = problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len)
         self.seen = slice(seen.start, seen.stop)
         if problem.packing is None and len(seen) != problem.kv_len:
-            self.inner = problem._replace(kv_len=len(seen), band=problem.band.simplified(problem.q_len, len(seen)))
+            band = problem.band.simplified(problem.q_len, len(seen))
+            if (bias := problem.bias) is not None and bias.shape[3] > 1:
+                aligned = bias.aligned and not seen.start
+                problem = problem._replace(bias=bias._replace(shape=(*bias.shape[:3], len(seen)), aligned=aligned))
+            self.inner = problem._replace(kv_len=len(seen), band=band, trimmed=(seen.start, problem.kv_len - seen.stop))
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
         if mask.bias is not None and mask.bias.shape[-1] > 1:
@@ -195,7 +199,8 @@ class TrimUnseenKeys(Adapter):
         d_bias = grads.bias
         if d_bias is not None and saved.mask.bias is not None and saved.mask.bias.shape[-1] > 1:
             d_bias = F.pad(d_bias, margins)
-        return Grads(grads.q, F.pad(grads.k, (0, 0, 0, 0, *margins)), F.pad(grads.v, (0, 0, 0, 0, *margins)), d_bias)
+        dk, dv = (F.pad(x, (0, 0, 0, 0, *margins)) for x in (grads.k, grads.v))
+        return grads._replace(k=dk, v=dv, bias=d_bias)
 
 
 class LSEGradient(Adapter):
@@ -242,14 +247,14 @@ class ZeroLeftoverRows(Adapter):
         return x.masked_fill(leftover.view(-1, *[1] * (x.ndim - 1 - dim)), value)
 
     def outputs(self, out: Tensor, lse: Tensor | None, mask: Mask) -> tuple[Tensor, Tensor | None]:
-        if mask.seqs is None or not torch.cuda.is_current_stream_capturing():
+        if mask.seqs is None or not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
             return out, lse
         starts = mask.seqs.q_start
         return self._fill(out, starts, 0, 1), None if lse is None else self._fill(lse, starts, -torch.inf, 2)
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
         seqs = saved.mask.seqs
-        if seqs is None or not torch.cuda.is_current_stream_capturing():
+        if seqs is None or not (grads.q.is_cuda and torch.cuda.is_current_stream_capturing()):
             return grads
         dk, dv = (self._fill(x, seqs.kv_start, 0, 1) for x in (grads.k, grads.v))
-        return Grads(self._fill(grads.q, seqs.q_start, 0, 1), dk, dv)
+        return grads._replace(q=self._fill(grads.q, seqs.q_start, 0, 1), k=dk, v=dv)

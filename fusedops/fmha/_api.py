@@ -54,6 +54,9 @@ def memory_efficient_attention(
     *,
     op: AttentionOp | None = None,
     output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes `dropout(softmax(scale * query @ key.T + attn_bias)) @ value` in memory linear in the length.
 
@@ -67,11 +70,15 @@ def memory_efficient_attention(
         scale: Defaults to `K ** -0.5`.
         op: A pair of operator classes that fixes the forward and backward backends.
         output_dtype: Defaults to the dtype of `query`.
+        softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`, before any bias.
+        alibi_slopes: `[H]`, or `[B, H]` with a row for each sequence. Adds `-slope * |i + Mk - Mq - j|`.
+        sinks: `[H]`: a logit for each head that joins only the softmax's denominator. It gets a gradient.
 
     Returns:
         A contiguous tensor shaped like `query`, with last size `Kv`. A query that sees no key gives zeros.
     """
-    return _call.attend(query, key, value, attn_bias, p, scale, backends_of(op), output_dtype, False)[0]
+    extras = (softcap, alibi_slopes, sinks)
+    return _call.attend(query, key, value, attn_bias, p, scale, backends_of(op), output_dtype, False, extras)[0]
 
 
 def memory_efficient_attention_forward(
@@ -84,10 +91,16 @@ def memory_efficient_attention_forward(
     *,
     op: type[AttentionFwOpBase] | None = None,
     output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`memory_efficient_attention` without autograd."""
     with torch.no_grad():
-        return _call.attend(query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, False)[0]
+        extras = (softcap, alibi_slopes, sinks)
+        return _call.attend(
+            query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, False, extras
+        )[0]
 
 
 def memory_efficient_attention_forward_requires_grad(
@@ -100,11 +113,15 @@ def memory_efficient_attention_forward_requires_grad(
     *,
     op: type[AttentionFwOpBase] | None = None,
     output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp that `memory_efficient_attention_backward` takes, without autograd."""
     _refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
     with torch.no_grad():
-        return _call.attend(query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, True)
+        extras = (softcap, alibi_slopes, sinks)
+        return _call.attend(query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, True, extras)
 
 
 def memory_efficient_attention_partial(
@@ -117,6 +134,9 @@ def memory_efficient_attention_partial(
     *,
     op: AttentionOp | type[AttentionFwOpBase] | None = None,
     output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, as `(out, lse)` for `merge_attentions`. Both are differentiable.
 
@@ -127,7 +147,8 @@ def memory_efficient_attention_partial(
     ops = backends_of(pair)
     if output_dtype is None and pair[0] is not None:
         output_dtype = pair[0]._PARTIAL_DTYPE
-    return _call.attend(query, key, value, attn_bias, p, scale, ops, output_dtype, True)
+    extras = (softcap, alibi_slopes, sinks)
+    return _call.attend(query, key, value, attn_bias, p, scale, ops, output_dtype, True, extras)
 
 
 def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
@@ -157,10 +178,11 @@ def gradients(
     scale: Any,
     op: Any,
     of_bias: bool,
+    extras: _call.Extras = _call.NO_EXTRAS,
 ) -> Grads:
     backend = _backend_of(op, AttentionBwOpBase)
     with torch.no_grad():
-        q, k, v, mask, _, scale = _call.prepare(q, k, v, attn_bias, 0.0, scale)
+        q, k, v, mask, _, scale = _call.prepare(q, k, v, attn_bias, 0.0, scale, extras)
         of_bias = of_bias and mask.bias is not None and mask.bias.requires_grad
         options = Options(0.0, scale, None, "", backend, scoped_names(), BACKWARD, True, of_bias)
         plan = None if needs_operator(q, k, v) else plan_for(q, k, v, mask, options)
@@ -181,11 +203,14 @@ def memory_efficient_attention_backward(
     scale: float | None = None,
     *,
     op: type[AttentionBwOpBase] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `query`, `key` and `value`, given that of the output.
 
     `output` and `lse` are used as given. Passing those of a merged result gives one part's share of the gradients.
     """
     _refuse_dropout(p, "memory_efficient_attention_backward")
-    grads = gradients(grad, output, lse, query, key, value, attn_bias, scale, op, of_bias=False)
+    grads = gradients(grad, output, lse, query, key, value, attn_bias, scale, op, False, (softcap, alibi_slopes, sinks))
     return grads.q, grads.k, grads.v

@@ -41,8 +41,20 @@ def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x
 
 
+Extras = tuple[Any, Any, Any]
+"""The arguments `softcap`, `alibi_slopes` and `sinks`."""
+NO_EXTRAS = (None, None, None)
+
+
+def _with_extras(mask: Mask, softcap: Any, slopes: Any, sinks: Any) -> Mask:
+    _validate.check_types(**{name: x for name, x in (("alibi_slopes", slopes), ("sinks", sinks)) if x is not None})
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes gets no gradient, so it must not require one; detach it")
+    return Mask(mask.band, mask.seqs, mask.bias, 0.0 if softcap is None else _number("softcap", softcap), slopes, sinks)
+
+
 def prepare(
-    q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any
+    q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, p: Any, scale: Any, extras: Extras = NO_EXTRAS
 ) -> tuple[Tensor, Tensor, Tensor, Mask, float, float | None]:
     """Lowers the mask, applies autocast and makes the numbers floats."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
@@ -53,6 +65,8 @@ def prepare(
         q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
         if mask.bias is not None:
             mask = Mask(mask.band, mask.seqs, _autocast(mask.bias, dtype))
+    if extras[0] is not None or extras[1] is not None or extras[2] is not None:
+        mask = _with_extras(mask, *extras)
     if type(p) is not float:
         p = _number("p", p)
     if scale is not None and type(scale) is not float:
@@ -65,10 +79,8 @@ def gradients_wanted(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[int, 
     if not torch.is_grad_enabled():
         return FORWARD, False
     bias_gradient = mask.bias is not None and mask.bias.requires_grad
-    return (
-        BOTH_PASSES if bias_gradient or q.requires_grad or k.requires_grad or v.requires_grad else FORWARD,
-        bias_gradient,
-    )
+    learned = bias_gradient or (mask.sinks is not None and mask.sinks.requires_grad)
+    return BOTH_PASSES if learned or q.requires_grad or k.requires_grad or v.requires_grad else FORWARD, bias_gradient
 
 
 def attend(
@@ -81,9 +93,10 @@ def attend(
     ops: tuple[str, str],
     output_dtype: Any,
     needs_lse: bool,
+    extras: Extras,
 ) -> tuple[Tensor, Any]:
     """The output, and the LSE if it is needed."""
-    q, k, v, mask, p, scale = prepare(q, k, v, attn_bias, p, scale)
+    q, k, v, mask, p, scale = prepare(q, k, v, attn_bias, p, scale, extras)
     passes, bias_gradient = gradients_wanted(q, k, v, mask)
     options = Options(p, scale, output_dtype, ops[0], ops[1], scoped_names(), passes, needs_lse, bias_gradient)
     if needs_operator(q, k, v):
@@ -91,4 +104,4 @@ def attend(
     plan = plan_for(q, k, v, mask, options)
     if passes == FORWARD:
         return plan.forward(q, k, v, mask)[:2]
-    return _autograd.apply(plan, mask, needs_lse, q, k, v, mask.bias)
+    return _autograd.apply(plan, mask, needs_lse, q, k, v, mask.bias, mask.sinks)

@@ -26,6 +26,9 @@ class Feature(enum.Enum):
     BIAS = "a tensor bias"
     BIAS_GRADIENT = "a gradient for the bias"
     DROPOUT = "dropout"
+    SOFTCAP = "softcap"
+    ALIBI = "ALiBi"
+    SINKS = "sinks"
     VALUE_DIM = "a value size that differs from the key size"
     DETERMINISM = "deterministic mode"
     EXTREMES = "a scale of zero or less, or dropout of 1"
@@ -49,6 +52,9 @@ def needed_features(problem: Problem, backward: bool) -> list[Feature]:
         Feature.BIAS: bias is not None,
         Feature.BIAS_GRADIENT: backward and bias is not None and bias.needs_gradient,
         Feature.DROPOUT: problem.dropout > 0,
+        Feature.SOFTCAP: problem.softcap > 0,
+        Feature.ALIBI: problem.alibi,
+        Feature.SINKS: problem.sinks,
         Feature.VALUE_DIM: problem.value_dim != problem.head_dim,
         Feature.DETERMINISM: backward and problem.deterministic,
         # Fused kernels take the maximum before they scale, and keep the scale in float32.
@@ -90,10 +96,12 @@ class Backend:
     plan_backward: Callable[[Problem], Backward]
     archs: tuple[int, int] | None = None
     """The lowest and highest NVIDIA compute capability; None runs on any device."""
+    missing: Callable[[Device], str | None] = lambda device: None
+    """What else it needs and does not find, such as a package."""
 
     def unavailable(self, device: Device) -> str | None:
         if self.archs is None or (device.kind == "cuda" and self.archs[0] <= device.arch <= self.archs[1]):
-            return None
+            return self.missing(device)
         cards = " to ".join(f"sm{arch}" for arch in dict.fromkeys(self.archs))
         return f"needs an NVIDIA GPU ({cards}), not {device}"
 

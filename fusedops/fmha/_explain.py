@@ -44,9 +44,12 @@ def explain(
     *,
     op: AttentionOp | None = None,
     output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Explanation:
     """Which backends `memory_efficient_attention` would use for these arguments, and why not the others."""
-    q, k, v, mask, p, scale = _call.prepare(query, key, value, attn_bias, p, scale)
+    q, k, v, mask, p, scale = _call.prepare(query, key, value, attn_bias, p, scale, (softcap, alibi_slopes, sinks))
     passes, bias_gradient = _call.gradients_wanted(q, k, v, mask)
     options = Options(p, scale, output_dtype, *backends_of(op), scoped_names(), passes, False, bias_gradient)
     problem, _ = describe_call(q, k, v, mask, options)

@@ -31,7 +31,7 @@ class Layout(Adapter):
             return self._fold(x)
         return x.narrow(2, 0, 1) if self.rank == 4 else x.select(3, 0)
 
-    def _fold_bias(self, bias: Tensor) -> Tensor:
+    def fold_bias(self, bias: Tensor) -> Tensor:
         bias = bias[(None,) * (self.rank - bias.ndim)]
         if self.rank == 5 and bias.shape[1:3] != (1, 1):
             bias = bias.expand(-1, *self.head_shape, -1, -1)
@@ -41,7 +41,7 @@ class Layout(Adapter):
         return self._fold(q), self._fold_keys(k), self._fold_keys(v)
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
-        return *self.operands(q, k, v), mask if mask.bias is None else mask._replace(bias=self._fold_bias(mask.bias))
+        return *self.operands(q, k, v), mask if mask.bias is None else mask._replace(bias=self.fold_bias(mask.bias))
 
     def outputs(self, out: Tensor, lse: Tensor | None, mask: Mask) -> tuple[Tensor, Tensor | None]:
         return self._unfold(out), lse.unflatten(1, self.head_shape) if lse is not None and self.rank == 5 else lse
@@ -60,4 +60,4 @@ class Layout(Adapter):
             if self.rank == 5 and d_bias.shape[1] > 1:
                 d_bias = d_bias.unflatten(1, self.head_shape).sum_to_size(bias.shape)
             d_bias = d_bias.reshape(bias.shape)
-        return Grads(self._unfold(grads.q), self._unfold(grads.k), self._unfold(grads.v), d_bias)
+        return Grads(self._unfold(grads.q), self._unfold(grads.k), self._unfold(grads.v), d_bias, grads.sinks)

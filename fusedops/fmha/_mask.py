@@ -82,6 +82,10 @@ class Mask(NamedTuple):
     seqs: Sequences | None = None
     bias: Tensor | None = None
     """Added to the scaled scores, or boolean with true for visible."""
+    softcap: float = 0.0
+    slopes: Tensor | None = None
+    """ALiBi's, for each head, or for each sequence and head."""
+    sinks: Tensor | None = None
 
 
 NO_MASK = Mask()

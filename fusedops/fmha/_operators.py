@@ -17,10 +17,10 @@ from ._problem import Grads, Saved, default_output_dtype
 _UNBOUNDED = -1
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? q_start, Tensor? kv_start, Tensor? kv_len, "
-    "Tensor? page_table, SymInt[] geometry, float p, float? scale, ScalarType? output_dtype, str forward_op, "
-    "str backward_op, str scoped, int passes, bool bias_gradient"
+    "Tensor? page_table, Tensor? slopes, Tensor? sinks, SymInt[] geometry, float softcap, float p, float? scale, "
+    "ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, bool bias_gradient"
 )
-_CALL_TENSORS = 8
+_CALL_TENSORS = 10
 
 
 def _flatten(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Any, ...]:
@@ -32,13 +32,13 @@ def _flatten(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> t
         geometry += [KEY_LAYOUTS.index(layout), q_rows, kv_rows, max_q_len, max_kv_len, int(same_lengths), page_size]
         indices = (seqs.q_start, seqs.kv_start, seqs.kv_len, seqs.page_table)
     return (
-        q, k, v, mask.bias, *indices, geometry, options.p, options.scale, options.output_dtype,
-        options.forward_op, options.backward_op, options.scoped, options.passes, options.bias_gradient,
+        q, k, v, mask.bias, *indices, mask.slopes, mask.sinks, geometry, mask.softcap, options.p, options.scale,
+        options.output_dtype, options.forward_op, options.backward_op, options.scoped, options.passes, options.bias_gradient,
     )  # fmt: skip
 
 
 def _unflatten(call: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Mask, Options]:
-    q, k, v, bias, q_start, kv_start, kv_len, page_table, geometry, *rest = call
+    q, k, v, bias, q_start, kv_start, kv_len, page_table, slopes, sinks, geometry, softcap, *rest = call
     p, scale, output_dtype, forward_op, backward_op, scoped, passes, bias_gradient = rest
     left, right, bottom_right, *packed = geometry
     band, seqs = (
@@ -50,7 +50,7 @@ def _unflatten(call: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Mask, Optio
         packing = Packing(KEY_LAYOUTS[layout], q_rows, kv_rows, max_q_len, max_kv_len, bool(same_lengths), page_size)
         seqs = Sequences(packing, q_start, kv_start, kv_len, page_table)
     options = Options(p, scale, output_dtype, forward_op, backward_op, scoped, passes, True, bias_gradient, traced=True)
-    return q, k, v, Mask(band, seqs, bias), options
+    return q, k, v, Mask(band, seqs, bias, softcap, slopes, sinks), options
 
 
 def _packed_strides(x: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, v, p, output_dtype = arguments[1], arguments[3], arguments[10], arguments[12]
+    q, v, p, output_dtype = arguments[1], arguments[3], arguments[13], arguments[15]
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=output_dtype or default_output_dtype(q.dtype))
     lse_shape = (q.shape[0], *(q.shape[2:-1] or (1,)), q.shape[1])
     lse = q.new_empty(lse_shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
@@ -88,7 +88,8 @@ def _backward(
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     q, k, v, bias = arguments[5:9]
-    return *(x.new_empty(x.shape) for x in (q, k, v)), bias.new_empty(bias.shape) if arguments[-1] else q.new_empty(0)
+    tensors = (q, k, v, bias if arguments[-1] else None, arguments[14])
+    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in tensors)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -100,8 +101,9 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
     out, *saved = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    dq, dk, dv, d_bias = torch.ops.fusedops._attention_backward(d_out, d_lse, out, *saved, *ctx.rest)
-    return None, dq, dk, dv, d_bias if ctx.rest[-1] else None, *[None] * (4 + len(ctx.rest))
+    dq, dk, dv, d_bias, d_sinks = torch.ops.fusedops._attention_backward(d_out, d_lse, out, *saved, *ctx.rest)
+    learned = (d_bias if ctx.rest[-1] else None, *[None] * 5, None if saved[-1] is None else d_sinks)
+    return None, dq, dk, dv, *learned, *[None] * len(ctx.rest)
 
 
 # `draw` is a random number that no kernel reads. It keeps a compiler from merging two calls with
@@ -117,7 +119,7 @@ _library.define(
 )
 _library.define(
     f"_attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor? dropout_state, {_CALL})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 for _name in ("_attention_forward", "_attention_dropout_forward"):
@@ -139,7 +141,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tu
 
 def backward(saved: Saved, options: Options) -> Grads:
     call = _flatten(saved.q, saved.k, saved.v, saved.mask, options)
-    dq, dk, dv, d_bias = torch.ops.fusedops._attention_backward(
+    dq, dk, dv, d_bias, _ = torch.ops.fusedops._attention_backward(
         saved.d_out, saved.d_lse, saved.out, saved.lse, None, *call
     )
     return Grads(dq, dk, dv, d_bias if options.bias_gradient else None)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._runtime import settings
 from .._runtime.device import describe
-from .._runtime.plan_cache import PlanCache
+from .._runtime.plan_cache import PlanCache, form
 from .._runtime.selection import Selection
 from .._runtime.tracing import share_storage
 from . import _validate
@@ -40,6 +40,10 @@ class Options(NamedTuple):
     traced: bool = False
 
 
+def _allow_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
 def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Problem, Layout]:
     _validate.check_call(q, k, v, mask, options.p, options.scale, options.output_dtype)
     layout = Layout(q, k, v, mask.bias)
@@ -57,12 +61,18 @@ def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options)
         band=band,
         packing=packing,
         sequences=0 if mask.seqs is None else mask.seqs.q_start.numel() - 1,
-        bias=None if mask.bias is None else Bias(mask.bias.dtype, options.bias_gradient),
+        bias=None if mask.bias is None else Bias.of(layout.fold_bias(mask.bias), options.bias_gradient),
         dropout=options.p,
         needs_lse=options.needs_lse or options.passes != FORWARD,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         traced=options.traced,
         gradient_per_head=layout.expanded,
+        softcap=mask.softcap,
+        alibi=mask.slopes is not None,
+        slopes_per_sequence=mask.slopes is not None and mask.slopes.numel() > heads,
+        sinks=mask.sinks is not None,
+        table_width=0 if mask.seqs is None or mask.seqs.page_table is None else mask.seqs.page_table.shape[1],
+        allow_tf32=q.dtype == torch.float32 and _allow_tf32(),
     )  # fmt: skip
     return problem, layout
 
@@ -148,14 +158,15 @@ _deterministic = torch._C._get_deterministic_algorithms
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Plan:
     """The key holds everything that validation and planning read."""
-    band, seqs, bias = mask
+    band, seqs, bias, softcap, slopes, sinks = mask
     try:
         key = (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
             q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
             q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-            band, options, _environment(), _deterministic(),
-            None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
+            band, options, _environment(), _deterministic(), q.dtype is torch.float32 and _allow_tf32(),
+            softcap, None if slopes is None else form(slopes), None if sinks is None else form(sinks),
+            None if bias is None else form(bias),
             None if seqs is None else (seqs.packing, *[None if x is None else x.shape for x in seqs[1:]]),
         )  # fmt: skip
     except RuntimeError:  # a sparse or nested tensor has no strides; the validator says which it is

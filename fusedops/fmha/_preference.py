@@ -6,12 +6,12 @@ from ._problem import Problem
 
 # Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
 # it builds a plan for every new shape.
-_CAUTIOUS = ("flash2", "cutlass", "cudnn", "hopper", "torch")
+_CAUTIOUS = ("flash2", "cutlass", "cudnn", "hopper", "triton", "torch")
 
 _ORDERS = {
-    (90, "general"): ("hopper", "flash2", "cudnn", "cutlass", "torch"),
+    (90, "general"): ("hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
     # A few queries on a long cache need the keys split over the multiprocessors, as flash2 does.
-    (90, "decode"): ("flash2", "hopper", "cudnn", "cutlass", "torch"),
+    (90, "decode"): ("flash2", "triton", "hopper", "cudnn", "cutlass", "torch"),
 }
 
 
@@ -20,4 +20,6 @@ def regime(problem: Problem, backward: bool) -> str:
 
 
 def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
+    if problem.device.kind not in ("cuda", "rocm"):  # Triton's interpreter serves only when asked for
+        return ("torch", *_CAUTIOUS[:-1])
     return _ORDERS.get((problem.device.arch, regime(problem, backward)), _CAUTIOUS)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.device import Device
-from ._mask import FULL, PACKED, Band, Mask, Packing
+from ._mask import FULL, PACKED, PADDED, Band, Mask, Packing
 
 Strides = tuple[int, ...]
 
@@ -30,6 +30,20 @@ class Operand(NamedTuple):
 class Bias(NamedTuple):
     dtype: torch.dtype
     needs_gradient: bool = False
+    shape: tuple[int, ...] = (1, 1, 1, 1)
+    """Batch, heads, queries and keys, each full or 1."""
+    strides: Strides = (0, 0, 0, 0)
+    """Zero where the size is 1."""
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, bias: Tensor, needs_gradient: bool) -> Bias:
+        strides = broadcast_strides(bias.shape, bias.stride())
+        return cls(bias.dtype, needs_gradient, tuple(bias.shape), strides, bias.data_ptr() % 16 == 0)
+
+
+def broadcast_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
+    return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 
 
 class Problem(NamedTuple):
@@ -60,6 +74,15 @@ class Problem(NamedTuple):
     lse_gradient: bool = False
     shared_gradients: bool = False
     """q, k and v are views of one tensor, so one buffer for their gradients can save a copy."""
+    softcap: float = 0.0
+    alibi: bool = False
+    slopes_per_sequence: bool = False
+    sinks: bool = False
+    trimmed: tuple[int, int] = (0, 0)
+    """Keys that an adapter cut off before and after these. ALiBi and dropout count them."""
+    table_width: int = 0
+    """The pages of a sequence in a page table."""
+    allow_tf32: bool = False
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -93,8 +116,17 @@ class Problem(NamedTuple):
         return self.band.left is not None or (self.band.right is not None and not self.band.bottom_right)
 
     @property
+    def bias_is_broadcast(self) -> bool:
+        """Whether the gradient of the bias is a sum over some dimension."""
+        return self.bias is not None and self.bias.shape != (self.batch, self.heads, self.q_len, self.kv_len)
+
+    @property
     def uses_cache(self) -> bool:
         return self.packing is not None and self.packing.layout != PACKED
+
+    @property
+    def keys_may_overlap(self) -> bool:
+        return self.packing is not None and self.packing.layout not in (PACKED, PADDED)
 
     @property
     def lse_dtype(self) -> torch.dtype:
@@ -118,7 +150,8 @@ class Problem(NamedTuple):
             parts.append(f"a {str(self.bias.dtype).removeprefix('torch.')} bias")
         if self.dropout:
             parts.append(f"dropout {self.dropout}")
-        return ", ".join(parts)
+        extras = {f"softcap {self.softcap}": self.softcap, "ALiBi": self.alibi, "sinks": self.sinks}
+        return ", ".join(parts + [name for name, present in extras.items() if present])
 
 
 def default_output_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -151,6 +184,7 @@ class Grads(NamedTuple):
     k: Tensor
     v: Tensor
     bias: Tensor | None = None
+    sinks: Tensor | None = None
 
 
 Backward = Callable[[Saved], Grads]

@@ -41,6 +41,26 @@ def check_call(
         _check_bias(mask.bias, q, k)
     if mask.seqs is not None:
         _check_sequences(mask.seqs, q, k)
+    _check_extras(mask, q)
+
+
+def _check_extras(mask: Mask, q: Tensor) -> None:
+    if not (mask.softcap == 0 or 1e-30 < mask.softcap < 1e30):
+        raise ValueError(f"softcap must be positive and finite, or None, got {mask.softcap}")
+    heads, sequences = math.prod(q.shape[2:-1]), q.shape[0] if mask.seqs is None else mask.seqs.q_start.numel() - 1
+    for name, x, shapes in (
+        ("alibi_slopes", mask.slopes, [(heads,), (sequences, heads), (1, heads)]),
+        ("sinks", mask.sinks, [(heads,)]),
+    ):
+        if x is None:
+            continue
+        if not x.is_floating_point():
+            raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+        if x.shape not in shapes:
+            wanted = " or ".join(str(list(shape)) for shape in shapes[:2])
+            raise ValueError(f"{name} must have shape {wanted}, got {list(x.shape)}")
+        if x.device != q.device:
+            raise ValueError(f"{name} is on {x.device}, but query is on {q.device}")
 
 
 def check_output_dtype(output_dtype: object) -> None:

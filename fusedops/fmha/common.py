@@ -252,7 +252,7 @@ class AttentionBwOpBase(AttentionOpBase):
         with torch.no_grad():
             q, k, v, mask, options = inp._call(BACKWARD, backward_op=cls._BACKEND)
             saved = Saved(q, k, v, mask, ctx.out, ctx.lse[..., : q.shape[1]], grad, None, ctx.rng_state or ())
-            return Gradients(*plan_for(q, k, v, mask, options).backward(saved))
+            return Gradients(*plan_for(q, k, v, mask, options).backward(saved)[:4])
 
 
 AttentionOp = tuple[type[AttentionFwOpBase] | None, type[AttentionBwOpBase] | None]

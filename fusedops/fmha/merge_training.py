@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,9 +39,12 @@ def memory_efficient_attention_partial_autograd(
     *,
     op: AttentionOp | type[AttentionFwOpBase] | None = None,
     output_dtype: torch.dtype | None = None,
+    **extras: Any,
 ) -> Partial:
     return Partial(
-        *memory_efficient_attention_partial(query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype)
+        *memory_efficient_attention_partial(
+            query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype, **extras
+        )
     )
 
 

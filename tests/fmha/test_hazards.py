@@ -71,7 +71,7 @@ def test_row_of_the_lowest_finite_bias(target, dtype):
 @pytest.mark.parametrize("lengths", [(1, 1), (70, 400)], ids=str)
 def test_huge_equal_scores(target, lengths):
     q, k, v = (torch.full_like(x, 133120) for x in target.inputs(1, *lengths, 1, 64))
-    if lengths[0] > 1 and target.backend not in ("hopper", "torch"):
+    if lengths[0] > 1 and target.backend not in ("hopper", "triton", "torch"):
         pytest.skip("only a single key is asked of borrowed kernels")
     torch.testing.assert_close(attend(target, q, k, v), q)
 

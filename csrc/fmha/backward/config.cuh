@@ -12,6 +12,7 @@
 #pragma once
 #include "common/tile.cuh"
 #include "fmha/backward/operand.cuh"
+#include "fmha/extras.cuh"
 #include "fmha/schedule.cuh"
 
 // Values of FUSED_DQ.
@@ -24,8 +25,11 @@ constexpr int UNSHARED = 0;
 constexpr int INTO_SUMS = 1;   // they add to float32 sums, in no fixed order
 constexpr int INTO_PARTS = 2;  // each writes a head of its own, and the host adds them up
 
+// Values of BIAS_GRADIENT: 16 bits in aligned rows, or added to float32 sums where the bias is broadcast.
+constexpr int BIAS_STORED = 1, BIAS_ADDED = 2;
+
 struct Params {
-  TensorMap fixed1, fixed2, stream1, stream2, out;
+  TensorMap fixed1, fixed2, stream1, stream2, out, bias;
   Strided gradient1, gradient2, dq;
   float *sums1, *sums2, *q_sums;
   const float *offsets, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
@@ -36,6 +40,10 @@ struct Params {
   int gradient_heads, heads_per_job, head_splits, row_splits;
   int tickets_per_head;
   float scale, scale_log2;
+  Extras extras;
+  const float* excesses;          // from prepare.cu, with a bias
+  void* d_bias;
+  i64 d_bias_strides[4];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -50,6 +58,9 @@ using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
 using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
 using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
 using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
+using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
+constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
+static_assert(!BIAS || !OWN_STATISTICS);
 
 struct Task {
   int rows;                 // fixed rows that exist; -1 ends the queue
@@ -61,21 +72,21 @@ struct Task {
   int stream_start, stream_len;
   Origin fixed, stream;
   int tile, earlier_end;    // which tile of its sequence this is, and where the one before it stops streaming
-  int last_of_job, unused;
+  int last_of_job, alibi_diagonal;
 };
 
 using TaskQueue = Ring<8, sizeof(Task)>;
 DEVICE const volatile Task& task_at(u32 address) { return *(const volatile Task*)__cvta_shared_to_generic(address); }
 
 using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES : 0)>;
-using StreamRing = Ring<STREAM_STAGES, Stream1::BYTES + Stream2::BYTES>;
+using StreamRing = Ring<STREAM_STAGES, BIAS_AT + BIAS * BiasTile::BYTES>;
 using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
 using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
 using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
-// Each streamed tile has its offsets and then its deltas, ordered so that one load gives a thread
-// its four of every 16.
-constexpr int STATISTICS_BYTES = 8 * STREAM_ROWS, DELTAS = 4 * STREAM_ROWS;
+// Each streamed tile has its offsets, its deltas and, with a bias, its excesses, ordered so that one
+// load gives a thread its four of every 16.
+constexpr int STATISTICS_BYTES = (BIAS ? 12 : 8) * STREAM_ROWS, DELTAS = 4 * STREAM_ROWS, EXCESSES = 8 * STREAM_ROWS;
 DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
 
 struct Shared {

@@ -29,6 +29,7 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
       begin = max(begin, part * share), end = min(end, (part + 1) * share);
     }
     task.rows = rows, task.begin = begin, task.end = end, task.diagonal = diagonal;
+    if constexpr (ALIBI) task.alibi_diagonal = row + (OVER_KEYS ? -1 : 1) * (job.kv_len + p.extras.keys_after - job.q_len);
     task.earlier_end = tile ? tiles_before(diagonal + reach_after(s.band)) : 0;
 
     const int fixed_start = OVER_KEYS ? job.kv_start : job.q_start, stream_start = OVER_KEYS ? job.q_start : job.kv_start;
@@ -59,9 +60,11 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   head += task.stream_head;
   ring.await_empty();
   if (elect_lane()) {
-    barrier_expect(ring.full(), Stream1::BYTES + Stream2::BYTES);
+    barrier_expect(ring.full(), StreamRing::BYTES / STREAM_STAGES);
     Stream1::load(ring.buffer(), p.stream1, ring.full(), row, head, outer);
     Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, ring.full(), row, head, outer);
+    if constexpr (BIAS && OVER_KEYS) BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), row, head, outer, task.row);
+    if constexpr (BIAS && !OVER_KEYS) BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), task.row, task.head, outer, row);
   }
   if constexpr (OVER_KEYS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
@@ -76,6 +79,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
       const i64 from = first + min(own, rows - 1);
       copy_float(to, p.offsets + from, own < rows);
       if constexpr (GRADIENT1) copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
+      if constexpr (BIAS) copy_float(to + EXCESSES, p.excesses + from, own < rows);
     }
     barrier_arrive_after_copies(ring.full());
   }

@@ -2,11 +2,9 @@
 #pragma once
 #include "common/turns.cuh"
 #include "fmha/backward/epilogue.cuh"
+#include "fmha/backward/modifiers.cuh"
 #include "fmha/backward/query_gradient.cuh"
-#include "fmha/mask.cuh"
 
-using Scores = float[STREAM_ROWS / 2];
-using Packed = u32[STREAM_ROWS / 4];
 using MathTurns = Turns<GROUPS, TAKE_TURNS>;
 
 // The band as one warpgroup's 64 fixed rows meet it. A key past the end must be hidden too: it
@@ -48,12 +46,14 @@ template <class Use> DEVICE void with_statistics(u32 address, const float (&held
 
 DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& task, int group) {
   float gradient1[GRADIENT1 ? HEAD_DIM / 2 : 1] = {}, gradient2[GRADIENT2 ? VALUE_DIM / 2 : 1] = {};
-  float offsets[2] = {INFINITY, INFINITY}, deltas[2] = {};
+  float offsets[2] = {INFINITY, INFINITY}, deltas[2] = {}, excesses[2] = {};
   if constexpr (!OVER_KEYS) {
     const int own = group * 64 + upper_row();
     const i64 index = query_index(p, task.batch, task.head, task.row + own);
-    UNROLL for (int r = 0; r < 2; ++r)
+    UNROLL for (int r = 0; r < 2; ++r) {
       if (own + 8 * r < task.rows) offsets[r] = p.offsets[index + 8 * r], deltas[r] = p.deltas[index + 8 * r];
+      if (BIAS && own + 8 * r < task.rows) excesses[r] = p.excesses[index + 8 * r];
+    }
   }
   const Edges edges{uniform(task.diagonal) + group * 64, OVER_KEYS ? uniform(task.rows) - group * 64 : uniform(task.stream_len)};
 
@@ -63,11 +63,13 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && GRADIENT1)> fixed2(own_rows + Fixed1::BYTES);
 
   const MathTurns turns{group};
+  const Modifiers modifiers(p, task, group);
   Debt debt;
   each_step(p, task, [&](int tile, int head) {
     const u32 stream1 = shared.stream.buffer(), stream2 = stream1 + Stream1::BYTES;
     Scores x, y;
-    Packed weights, d_scores;
+    Packed weights, d_scores, steepness;
+    const float slope = modifiers.slope(head);
     shared.stream.await_full(), turns.await();
     fixed1.template issue_times_transposed<Stream1>(x, stream1);
     if constexpr (GRADIENT1) fixed2.template issue_times_transposed<Stream2>(y, stream2);
@@ -75,13 +77,27 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
     wgmma_wait<GRADIENT1>(), pin(x);
 
+    modifiers.to_scores(x, steepness, slope, tile, stream1 + BIAS_AT);
     edges.apply(x, p.schedule.band, tile);
-    with_statistics(shared.statistics(), offsets, [&](int i, float offset) { x[i] = fast_exp2(fmaf(x[i], p.scale_log2, -offset)); });
-    if constexpr (GRADIENT2) pack(weights, x);
+    if constexpr (BIAS) {
+      with_statistics(shared.statistics(), offsets, [&](int i, float offset) { x[i] -= offset; });
+      with_statistics(shared.statistics() + EXCESSES, excesses, [&](int i, float excess) { x[i] = fast_exp2(fmaf(x[i], LOG2_E, -excess)); });
+    } else {
+      with_statistics(shared.statistics(), offsets, [&](int i, float offset) { x[i] = fast_exp2(fmaf(x[i], p.scale_log2, -offset)); });
+    }
+    if constexpr (DROPOUT) modifiers.to_weights(x, tile, head);
+    if constexpr (GRADIENT2 && DROPOUT) pack_kept(weights, x);
+    else if constexpr (GRADIENT2) pack(weights, x);
     if constexpr (GRADIENT1) {
       wgmma_wait<0>(), pin(y);
-      with_statistics(shared.statistics() + DELTAS, deltas, [&](int i, float delta) { y[i] = x[i] * (y[i] - delta); });
+      with_statistics(shared.statistics() + DELTAS, deltas, [&](int i, float delta) {
+        if constexpr (DROPOUT) y[i] = fabsf(x[i]) * (x[i] > 0 ? fmaf(y[i], p.extras.keep_scale, -delta) : -delta);
+        else y[i] = x[i] * (y[i] - delta);
+      });
+      if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_ADDED) modifiers.add_bias_gradient(y, tile, head);
       pack(d_scores, y);
+      if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_STORED) modifiers.store_bias_gradient(d_scores, tile, head, stream1 + BIAS_AT);
+      if constexpr (SOFTCAP) multiply(d_scores, steepness);
     }
 
     auto issue_gradients = [&] {
@@ -113,6 +129,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     }
   }
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
+  if constexpr (DROPOUT && GRADIENT2) UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) gradient2[i] *= p.extras.keep_scale;
   write_gradients(p, task, group, own_rows + Fixed1::BYTES, gradient1, gradient2);
   if constexpr (STAGE_GRADIENTS) shared.fixed.release();
 }

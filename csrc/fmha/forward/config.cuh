@@ -3,15 +3,17 @@
 #pragma once
 #include "common/element.cuh"
 #include "common/tile.cuh"
+#include "fmha/extras.cuh"
 #include "fmha/schedule.cuh"
 
 struct Params {
-  TensorMap q, k, v;
+  TensorMap q, k, v, bias;
   u16* out;    // contiguous [batch, q_rows, heads, VALUE_DIM]
   float* lse;  // contiguous [batch, heads, q_rows], or null
   Schedule schedule;
   int heads_per_kv;
   float scale_log2;
+  Extras extras;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -21,23 +23,25 @@ constexpr int JOB_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
 using QTile = Tile<64, HEAD_DIM, SLAB>;
 using KTile = Tile<KEYS, HEAD_DIM, SLAB>;
 using VTile = Tile<KEYS, VALUE_DIM, SLAB>;
+using BiasTile = Tile<JOB_ROWS, KEYS, 64>;  // follows K in its stage
 using OutTile = Tile<64, VALUE_DIM, SLAB>;
 
 // With a second Q buffer for the next job, the output is staged in the first.
 constexpr bool STAGE_OUTPUT = Q_STAGES > 1;
 constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
 
-// A job as three 16-byte words in the queue. Keys are counted from the first that the job loads.
+// A job as 16-byte words in the queue. Keys are counted from the first that the job loads.
 struct Extent { int rows, key_tiles, diagonal, keys; };  // `diagonal` is the key on row 0's diagonal
 struct Target { int batch, head, row, kv_head; };
 struct Source { Origin q, kv; };
+struct Place { int sequence, first_key, diagonal, unused; };  // for ALiBi, whose `diagonal` this is, and dropout
 
 template <class Word> DEVICE Word read_word(u32 address) { return __builtin_bit_cast(Word, load_shared(address)); }
 template <class Word> DEVICE void write_word(u32 address, Word word) { store_shared(address, __builtin_bit_cast(int4, word)); }
-constexpr int TARGET_OFFSET = 16, SOURCE_OFFSET = 32;
+constexpr int TARGET_OFFSET = 16, SOURCE_OFFSET = 32, PLACE_OFFSET = 48;
 
-using JobQueue = Ring<8, 48>;
-using KRing = Ring<K_STAGES, KTile::BYTES>;
+using JobQueue = Ring<8, ALIBI || DROPOUT ? 64 : 48>;
+using KRing = Ring<K_STAGES, KTile::BYTES + BIAS * BiasTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 // Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.
 // A short sequence occupies only the groups it needs, and the next job starts on the others.

@@ -13,13 +13,22 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
   float sum[2], inverse[2];
   UNROLL for (int r = 0; r < 2; ++r) {
     sum[r] = quad_sum(softmax.sum[r]);
-    inverse[r] = sum[r] == 0 ? 0.f : __fdividef(1.f, sum[r]);
+    inverse[r] = sum[r] == 0 ? 0.f : __fdividef(DROPOUT ? p.extras.keep_scale : 1.f, sum[r]);
+  }
+  auto log_sum = [](float reference, float sum) { return BIAS ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2; };
+  float with_sink[2];
+  if constexpr (SINKS) {
+    const float sink = p.extras.sinks[target.head];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float lse = log_sum(softmax.reference[r], sum[r]), top = lse < sink ? sink : lse;
+      with_sink[r] = sum[r] == 0 ? sink : top + __logf(1 + __expf(-fabsf(lse - sink)));
+      inverse[r] = sum[r] == 0 ? 0.f : __fdividef(inverse[r], 1 + __expf(sink - lse));
+    }
   }
   const int half = lane % 2, own = lane / 4 + 8 * half;
-  if (p.lse && lane % 4 < 2 && own < rows) {
-    const float lse = (half ? softmax.reference[1] : softmax.reference[0]) + __log2f(half ? sum[1] : sum[0]);
-    p.lse[(i64)(target.batch * s.heads + target.head) * s.q_rows + row + own] = lse * LN_2;
-  }
+  if (p.lse && lane % 4 < 2 && own < rows)
+    p.lse[(i64)(target.batch * s.heads + target.head) * s.q_rows + row + own] =
+        SINKS ? (half ? with_sink[1] : with_sink[0]) : log_sum(half ? softmax.reference[1] : softmax.reference[0], half ? sum[1] : sum[0]);
 
   u32 packed[VALUE_DIM / 4];
   UNROLL for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);

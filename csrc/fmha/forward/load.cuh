@@ -13,6 +13,7 @@ DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   Source source{origin(s, job.batch, s.q_rows, job.q_start, job.q_len), origin(s, job.batch, s.kv_rows, job.kv_start, seen)};
   source.q.row += row, source.kv.row += first;
   write_word(address + SOURCE_OFFSET, source);
+  if constexpr (ALIBI || DROPOUT) write_word(address + PLACE_OFFSET, Place{job.sequence, first, row + job.kv_len - job.q_len - first});
 }
 
 // The next job is claimed this many key tiles before the end of the current one's loads.
@@ -26,7 +27,14 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     const Target target = read_word<Target>(shared.jobs.buffer() + TARGET_OFFSET);
     const Source source = read_word<Source>(shared.jobs.buffer() + SOURCE_OFFSET);
     const int tiles = extent.key_tiles, blocks = ceil_div(extent.rows, 64);
-    auto load_k = [&](int t) { shared.k.load<KTile>(p.k, source.kv.row + t * KEYS, target.kv_head, source.kv.outer); };
+    auto load_k = [&](int t) {
+      KRing& ring = shared.k;
+      ring.await_empty();
+      barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
+      KTile::load(ring.buffer(), p.k, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
+      if constexpr (BIAS) BiasTile::load(ring.buffer() + KTile::BYTES, p.bias, ring.full(), target.row, target.head, target.batch, t * KEYS);
+      ring.advance();
+    };
     auto load_v = [&](int t) { shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer); };
     auto claim_next = [&] { if (p.schedule.counter) barrier_arrive(shared.hungry); };
 

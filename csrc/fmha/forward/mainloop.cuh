@@ -2,7 +2,7 @@
 #pragma once
 #include "common/turns.cuh"
 #include "fmha/forward/epilogue.cuh"
-#include "fmha/mask.cuh"
+#include "fmha/forward/modifiers.cuh"
 
 struct TileRange {
   int begin, end;
@@ -41,21 +41,32 @@ DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
   return {last.begin + 1, visible_tiles(band, e, 0).end};
 }
 
+// A bias or ALiBi moves the largest score from tile to tile, so there the maximum is always taken.
+constexpr bool LAZY = !BIAS && !ALIBI;
+
 // Accumulates `tiles`, which is not empty. K is held until its softmax stands, since that may need
 // the scores again.
 DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange tiles, TileRange in_turn, Edges edges,
-                   Output& o, Softmax& softmax) {
+                   const Modifiers& modifiers, Output& o, Softmax& softmax) {
   const Band& band = p.schedule.band;
   const Queries queries(shared.q.buffer());
   Weights weights;
   float factor[2];
+  auto shape = [&](Scores& s, int tile) { modifiers.to_scores(s, p, tile, shared.k.buffer()), edges.apply(s, band, tile); };
+  auto exact = [&](Scores& s) {
+    if constexpr (BIAS) softmax.natural(s, factor);
+    else softmax.exact(s, p.scale_log2, factor);
+  };
+  auto rescale = [&] { UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] *= factor[half_of(i)]; };
   {
     Scores s;
     shared.k.await_full();
     queries.issue_scores(s, shared.k.buffer());
-    wgmma_wait<0>(), pin(s), shared.k.release();
-    edges.apply(s, band, tiles.begin);
-    softmax.exact(s, p.scale_log2, factor);
+    wgmma_wait<0>(), pin(s);
+    if constexpr (!BIAS) shared.k.release();
+    shape(s, tiles.begin);
+    if constexpr (BIAS) __syncwarp(), shared.k.release();
+    exact(s), modifiers.to_weights(s, p, tiles.begin);
     pack(weights, s);
   }
   UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
@@ -80,26 +91,34 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       shared.v.release();
       wgmma_wait<0>(), pin(s);
     }
-    edges.apply(s, band, t);
+    shape(s, t);
 
-    // The branch also keeps ptxas from hoisting the wait below above the exponentials.
-    float part[2] = {INFINITY, INFINITY};
-    if (softmax.steady) softmax.lazy(s, p.scale_log2, part);
-    const bool fits = Softmax::within(part, Softmax::LIMIT);
-    if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
+    if constexpr (LAZY) {
+      // The branch also keeps ptxas from hoisting the wait below above the exponentials.
+      float part[2] = {INFINITY, INFINITY};
+      if (softmax.steady) softmax.lazy(s, p.scale_log2, part);
+      const bool fits = Softmax::within(part, Softmax::LIMIT);
+      if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
 
-    if (__builtin_expect(fits, true)) {
-      softmax.accept(part);
-    } else {
-      if (Softmax::within(part, Softmax::REACH)) {
-        softmax.catch_up(s, part, factor);
+      if (__builtin_expect(fits, true)) {
+        softmax.accept(part);
       } else {
-        if (softmax.steady) queries.recompute_scores(s, shared.k.buffer()), edges.apply(s, band, t);
-        softmax.exact(s, p.scale_log2, factor);
+        if (Softmax::within(part, Softmax::REACH)) {
+          softmax.catch_up(s, part, factor);
+        } else {
+          if (softmax.steady) queries.recompute_scores(s, shared.k.buffer()), shape(s, t);
+          exact(s);
+        }
+        rescale();
       }
-      UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] *= factor[half_of(i)];
+      shared.k.release();
+    } else {
+      __syncwarp(), shared.k.release();
+      exact(s);
+      if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
+      if (__any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1)) rescale();
     }
-    shared.k.release();
+    modifiers.to_weights(s, p, t);
     pack(weights, s);
   }
 
@@ -128,10 +147,11 @@ DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
       const TileRange tiles = visible_tiles(band, e, block);
       Output o;
       Softmax softmax;
+      const Modifiers modifiers(p, shared.jobs.buffer(), block);
       skip_tiles(tiles.begin);
       shared.q.await_full();
       if (tiles.end) {
-        attend(p, shared, turns, tiles, tiles_in_turn(band, e), Edges{e.diagonal + block * 64, e.keys}, o, softmax);
+        attend(p, shared, turns, tiles, tiles_in_turn(band, e), Edges{e.diagonal + block * 64, e.keys}, modifiers, o, softmax);
       } else {
         UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
         if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());

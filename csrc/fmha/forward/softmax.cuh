@@ -23,9 +23,7 @@ struct Softmax {
   template <int N> DEVICE void exact(float (&s)[N], float scale, float (&factor)[2]) {
     float base[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      float even = s[2 * r], odd = s[2 * r + 1];
-      UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-      const float top = fmaxf(reference[r], __fmul_rn(quad_max(fmaxf(even, odd)), scale));
+      const float top = fmaxf(reference[r], __fmul_rn(row_max(s, r), scale));
       base[r] = top == -INFINITY ? 0.f : top;
       factor[r] = fast_exp2(reference[r] - base[r]);
       reference[r] = top;
@@ -38,6 +36,17 @@ struct Softmax {
     float part[2];
     exponentiate(s, scale, base, part);
     UNROLL for (int r = 0; r < 2; ++r) sum[r] = sum[r] * factor[r] + part[r];
+  }
+
+  // As `exact`, for logits in base e, which is then the base of `reference` too.
+  template <int N> DEVICE void natural(float (&s)[N], float (&factor)[2]) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float top = fmaxf(reference[r], row_max(s, r)), base = top == -INFINITY ? 0.f : top;
+      factor[r] = fast_exp2((reference[r] - base) * LOG2_E);
+      reference[r] = top, sum[r] *= factor[r];
+      UNROLL for (int i = 0; i < N; ++i)
+        if (half_of(i) == r) s[i] = fast_exp2((s[i] - base) * LOG2_E), sum[r] += s[i];
+    }
   }
 
   template <int N> DEVICE void lazy(float (&s)[N], float scale, float (&part)[2]) const { exponentiate(s, scale, reference, part); }
@@ -56,6 +65,12 @@ struct Softmax {
   }
 
  private:
+  template <int N> static DEVICE float row_max(const float (&s)[N], int r) {
+    float even = s[2 * r], odd = s[2 * r + 1];
+    UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+    return quad_max(fmaxf(even, odd));
+  }
+
   template <int N> static DEVICE void exponentiate(float (&s)[N], float scale, const float (&base)[2], float (&part)[2]) {
     UNROLL for (int i = 0; i < N; ++i) {
       s[i] = fast_exp2(fmaf(s[i], scale, -base[half_of(i)]));

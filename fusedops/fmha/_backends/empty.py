@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
+from .._adapters import adapted_backward, adapted_forward
+from .._extras import ApplySinks
 from .._mask import Mask
 from .._problem import Backward, Forward, Grads, Outputs, Problem, Saved
 
 
-def plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Forward:
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
         out = q.new_zeros(*q.shape[:3], problem.value_dim, dtype=problem.out_dtype)
         return out, q.new_full((problem.batch, problem.heads, problem.q_len), -torch.inf, dtype=problem.lse_dtype), ()
@@ -17,7 +21,7 @@ def plan_forward(problem: Problem) -> Forward:
     return run
 
 
-def plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Backward:
     heads = problem.heads if problem.gradient_per_head else problem.kv_heads
 
     def run(saved: Saved) -> Grads:
@@ -32,3 +36,7 @@ def plan_backward(problem: Problem) -> Backward:
         )
 
     return run
+
+
+plan_forward = functools.partial(adapted_forward, (ApplySinks,), _plan_forward)
+plan_backward = functools.partial(adapted_backward, (ApplySinks,), _plan_backward)

@@ -60,7 +60,7 @@ def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> Callable[[tuple
         return None
     offsets, starts = _starts(rows), _starts(ceil_div(count, _INVERT_ROWS) for count in rows)
     constants = {"ROWS": _INVERT_ROWS, "STEP": _INVERT_STEP, "OVERLAP": _can_overlap(indices[0]), "num_warps": 16}
-    launch, sizes = Launch(kernels.invert, starts[-1], indices[0], **constants), _described(indices, rows)
+    launch, sizes = Launch(kernels.invert, starts[-1], indices[0].get_device(), **constants), _described(indices, rows)
 
     def invert(indices: tuple[Tensor, ...]) -> Tensor:
         inverse = indices[0].new_empty(2 * offsets[-1], dtype=torch.int32)
@@ -78,7 +78,7 @@ def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | Non
     launch = Launch(
         kernels.add,
         ceil_div(length, positions) * ceil_div(height, lines) * ceil_div(width, columns),
-        input,
+        input.get_device(),
         WORK=_WORK[work_dtype(input, source, scaling)],
         POSITIONS=positions,
         LINES=lines,
@@ -101,8 +101,10 @@ def plan_add_backward(
     tiles, across = _tiles(length * height, width, tile), ceil_div(width, tile["COLUMNS"])
     programs = tiles if source is None else min(tiles, ceil_div(_SUMMING_PROGRAMS, across) * across)
     overlap = source is not None and _can_overlap(grad)
-    launch = Launch(kernels.add_backward, programs, grad, WORK=_WORK[work], OVERLAP=overlap, **tile)
-    finish = Launch(kernels.sum_rows, ceil_div(width, 16), grad, ROWS=512, COLUMNS=16, num_warps=8, **_following(grad))
+    launch = Launch(kernels.add_backward, programs, grad.get_device(), WORK=_WORK[work], OVERLAP=overlap, **tile)
+    finish = Launch(
+        kernels.sum_rows, ceil_div(width, 16), grad.get_device(), ROWS=512, COLUMNS=16, num_warps=8, **_following(grad)
+    )
     strides = (grad.stride(), (0, 0, 0) if source is None else source.stride(), _stride(index), _stride(scaling))
 
     def add_backward(
@@ -126,7 +128,7 @@ def plan_select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Callabl
     starts = _starts(_tiles(*shape, tile) for shape in shapes)
     strides = zip(*(source.stride() for source in sources), strict=True)
     sizes = (offsets, *strides, *_described(indices, rows), widths, starts)
-    launch = Launch(kernels.select, starts[-1], sources[0], **tile)
+    launch = Launch(kernels.select, starts[-1], sources[0].get_device(), **tile)
 
     def select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
         launch(out := sources[0].new_empty(offsets[-1]), tuple(sources), tuple(indices), *sizes)
@@ -143,7 +145,7 @@ def plan_select_backward(
     starts = _starts(_tiles(*shape, tile) for shape in shapes)
     sizes = (grad.stride(0), offsets, _starts(rows), *_described(indices, rows), tuple(widths), starts)
     constants = {"WORK": _WORK[work_dtype(grad)], **tile, **_following(grad, invert is not None)}
-    launch = Launch(kernels.select_backward, starts[-1], grad, **constants)
+    launch = Launch(kernels.select_backward, starts[-1], grad.get_device(), **constants)
 
     def select_backward(grad: Tensor, indices: Sequence[Tensor], *_: Any) -> list[Tensor]:
         results, indices = [grad.new_empty(shape) for shape in shapes], tuple(indices)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..._adapters import Adapter
+from ..._extras import without_unseen
 from ..._mask import FULL, Mask
 from ..._problem import Backward, Forward, Grads, Outputs, Problem, Saved
 
@@ -55,10 +56,7 @@ class GuardBias(Adapter):
             )
         bias = bias.expand(-1, -1, -1, problem.kv_len)
 
-        # A key that no row sees may hold NaN, which a weight of 0 would let through.
-        unseen = bias.amax(2) == -torch.inf
-        unseen = unseen if unseen.shape[1] == 1 else unseen.unflatten(1, (problem.kv_heads, -1)).all(2)
-        k, v = (x.masked_fill(unseen.transpose(1, 2)[..., None], 0).contiguous() for x in (k, v))
+        k, v = without_unseen(k, v, bias)
 
         top = bias.amax(-1, keepdim=True)
         empty, saturated, ties = top == -torch.inf, None, None

@@ -12,7 +12,7 @@ from ..._adapters import compact
 from ..._capabilities import HALF, Backend, Capabilities, Feature
 from ..._mask import FULL, Mask
 from ..._problem import Backward, Forward, Grads, Operand, Outputs, Problem, Saved
-from . import rules
+from .. import rules
 from .bias import GuardBias
 
 

@@ -13,7 +13,7 @@ from ..._adapters import compact
 from ..._capabilities import HALF, Backend, Capabilities, Feature
 from ..._mask import FULL, Mask, row_keys
 from ..._problem import Backward, Forward, Grads, Outputs, Problem, Saved
-from . import rules
+from .. import rules
 from .bias import GuardBias
 
 _STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.RepeatKVHeads, adapters.Align)

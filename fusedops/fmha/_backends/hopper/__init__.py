@@ -6,9 +6,9 @@ import functools
 
 from ... import _adapters as adapters
 from ..._capabilities import HALF, Backend, Capabilities, Feature
-from ..._mask import GAPPY
 from ..._problem import Problem
-from . import backward, forward
+from .. import rules
+from . import backward, forward, guard
 
 
 def _indices_fit(problem: Problem) -> str | None:
@@ -19,20 +19,31 @@ def _indices_fit(problem: Problem) -> str | None:
     return None
 
 
-def _sums_are_ordered(problem: Problem) -> str | None:
-    if problem.deterministic and problem.packing is not None and problem.packing.layout == GAPPY:
-        return "adds up the gradients of overlapping keys in no fixed order"
+def _bias_fits(problem: Problem) -> str | None:
+    if problem.bias is not None and (problem.packing is not None or problem.band.left is not None):
+        return "takes a bias only on a dense batch without a window"
     return None
 
 
-_FEATURES = frozenset(Feature) - {Feature.PAGED, Feature.BIAS, Feature.BIAS_GRADIENT, Feature.DROPOUT, Feature.EXTREMES}
+def _bias_fits_backward(problem: Problem) -> str | None:
+    if problem.bias is not None and max(problem.head_dim, problem.value_dim) > 128:
+        return "takes a bias in the backward pass up to head size 128"
+    return None
+
+
+_FEATURES = frozenset(Feature) - {Feature.PAGED, Feature.EXTREMES}
+_RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches)
 _STEPS = (adapters.PadHeads, adapters.Align)
 
 BACKEND = Backend(
     "hopper",
-    Capabilities(_FEATURES, HALF, 256, (_indices_fit,)),
-    Capabilities(_FEATURES, HALF, 256, (_indices_fit, _sums_are_ordered)),
-    functools.partial(adapters.adapted_forward, _STEPS, forward.plan),
-    functools.partial(adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS), backward.plan),
+    Capabilities(_FEATURES, HALF, 256, _RULES),
+    Capabilities(
+        _FEATURES, HALF, 256, (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward)
+    ),
+    functools.partial(adapters.adapted_forward, (*_STEPS, guard.GuardValues), forward.plan),
+    functools.partial(
+        adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
+    ),
     archs=(90, 90),
 )

@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from ...._runtime import launch
-from ...._runtime.arithmetic import ceil_div
+from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Variant
 from ...._runtime.launch import params_bytes
 from ..._adapters import compact
-from ..._mask import GAPPY
-from ..._problem import Backward, Grads, Operand, Problem, Saved, Strides
+from ..._extras import sink_gradient
+from ..._mask import FULL, GAPPY
+from ..._problem import Backward, Grads, Operand, Problem, Saved, Strides, broadcast_strides
+from . import extras
 from .backward_pass import INTO_SUMS, Layouts, Pass, Sharing, choose_sharing, gradient_heads, tickets_per_head
 from .operands import ELEMENTS, Strided
+from .schedule import reach
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
@@ -30,7 +33,10 @@ class _PrepareParams(C.Structure):
         ("out", Strided),
         ("d_out", Strided),
         *((name, C.c_void_p) for name in ("lse", "d_lse", "offsets", "deltas", "q_sums")),
-        *((name, C.c_int) for name in ("heads", "rows", "head_dim")),
+        *((name, C.c_int) for name in ("heads", "rows", "head_dim", "reach")),
+        *((name, C.c_void_p) for name in ("bias", "excesses")),
+        ("bias_strides", C.c_int64 * 3),
+        *((name, C.c_int) for name in ("keys", "unused")),
     )
 
 
@@ -98,17 +104,33 @@ class _Gradients:
         make = Tensor.new_zeros if self._zeroed else _uninitialized
         return grads[0], *(make(grad, self._in_parts(grad.shape)) for grad in grads[1:])
 
-    def collect(self, targets: Sequence[Tensor], grads: Sequence[Tensor]) -> Grads:
+    def collect(self, targets: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         if self._parts > 1:
             for parts, grad in zip(targets[1:], grads[1:], strict=True):
                 torch.sum(parts.unflatten(2, (-1, self._parts)), 3, out=grad)
-        return Grads(*grads)
 
     def allocate(self, q: Tensor) -> Sequence[Tensor]:
         if self._whole is not None:
             return _uninitialized(q, self._whole).split_with_sizes(self._heads, 2)
         for_keys = Tensor.new_zeros if self._zeroed else _uninitialized
         return _uninitialized(q, self.shapes[0]), for_keys(q, self.shapes[1]), for_keys(q, self.shapes[2])
+
+
+class _BiasGradient:
+    def __init__(self, problem: Problem) -> None:
+        self._mode, self._banded = extras.Flags.of(problem, True).bias_gradient, problem.band != FULL
+        self._shape = self._buffer = (1, 1, 1, 1) if problem.bias is None else problem.bias.shape
+        if self._mode == extras.STORED:
+            self._buffer = (*self._shape[:3], round_up(problem.kv_len, 8))
+        self.strides = broadcast_strides(self._buffer, Operand.contiguous(self._buffer).strides)
+
+    def allocate(self, q: Tensor) -> Tensor | None:
+        if self._mode == extras.STORED:
+            return q.new_zeros(self._buffer) if self._banded else _uninitialized(q, self._buffer)
+        return q.new_zeros(self._buffer, dtype=torch.float32) if self._mode == extras.ADDED else None
+
+    def collect(self, buffer: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        return None if buffer is None else buffer[..., : self._shape[3]].to(dtype)
 
 
 class _Scratch:
@@ -119,6 +141,9 @@ class _Scratch:
         self._size, self._zeroed = starts[-1], starts[list(sizes).index(zeroed_from)]
         self._offsets = {name: 4 * start for (name, size), start in zip(sizes.items(), starts, strict=False) if size}
         self._absent = dict.fromkeys(sizes, 0)
+
+    def part(self, buffer: Tensor, name: str, like: Tensor) -> Tensor:
+        return buffer.narrow(0, self._offsets[name] // 4, like.numel()).view(like.shape)
 
     def allocate(self, like: Tensor) -> tuple[Tensor | None, dict[str, int]]:
         """A buffer like the float32 `like`, and the address of each part, which is 0 for an empty one."""
@@ -145,7 +170,7 @@ class _Launches:
     ) -> None:
         index, fused_dq = problem.device.ordinal, tiles[0].fused_dq
         self.prepare = None
-        if fused_dq != DQ_IN_PLACE:
+        if fused_dq != DQ_IN_PLACE or problem.sinks:
             self.prepare = launch.Launch(
                 launch.load(prepare_variant(problem.dtype, problem.value_dim), index),
                 _PrepareParams(
@@ -154,12 +179,17 @@ class _Launches:
                     heads=problem.heads,
                     rows=problem.q_len,
                     head_dim=problem.head_dim,
+                    reach=reach(problem),
+                    bias_strides=() if problem.bias is None else problem.bias.strides[:3],
+                    keys=problem.kv_len,
                 ),
                 blocks=_row_blocks(gradients.shapes[0]),
                 threads=_BLOCK_THREADS,
-                pointers=("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums"),
+                pointers=("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums", "bias", "excesses"),
             )
-        self.passes = [Pass(problem, each, sharing, Layouts(out, d_out, *gradients.strides)) for each in tiles]
+        dq, dk, dv = gradients.strides
+        layouts = Layouts(out, d_out, dq, dk, dv, _BiasGradient(problem).strides)
+        self.passes = [Pass(problem, each, sharing, layouts) for each in tiles]
         self.finishes = []
         summed = (
             ("q_sums", fused_dq == DQ_SUMMED, problem.scale),
@@ -193,13 +223,14 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
     sharing = choose_sharing(
         problem, tiles[0], overlapping=problem.packing is not None and problem.packing.layout == GAPPY
     )
-    gradients = _Gradients(problem, sharing)
+    gradients, bias_gradient = _Gradients(problem, sharing), _BiasGradient(problem)
 
     q_size, k_size, v_size = (math.prod(shape) for shape in gradients.shapes)
-    statistics = 0 if fused_dq == DQ_IN_PLACE else q_size // problem.head_dim
+    statistics = 0 if fused_dq == DQ_IN_PLACE and not problem.sinks else q_size // problem.head_dim
     tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
-    sizes = {"offsets": statistics, "deltas": statistics, "q_sums": q_size * (fused_dq == DQ_SUMMED)}
+    sizes = {"offsets": statistics, "deltas": statistics, "excesses": statistics * (problem.bias is not None)}
     sizes |= {
+        "q_sums": q_size * (fused_dq == DQ_SUMMED),
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
         "q_tickets": tickets * (fused_dq == DQ_SUMMED),
@@ -220,20 +251,36 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
             launches = by_layout[layout] = _Launches(problem, tiles, sharing, gradients, *layout)
 
         grads = gradients.allocate(saved.q)
-        _held, at = scratch.allocate(lse)
+        buffer, at = scratch.allocate(lse)
+        d_bias = bias_gradient.allocate(saved.q)
+        held = extras.tensors(saved.mask, saved.dropout_state[0] if problem.dropout else None)
         stream = launch.current_stream(index)
-        inputs = [x.data_ptr() for x in (saved.q, saved.k, saved.v, d_out, out)]
+        inputs = extras.addresses(saved.q, saved.k, saved.v, d_out, out, saved.mask.bias)
         targets = gradients.targets(grads)
         results = [target.data_ptr() for target in targets]
         statistics = lse.data_ptr(), 0 if d_lse is None else d_lse.data_ptr()
         if launches.prepare is not None:
-            launches.prepare(stream, (inputs[4], inputs[3], *statistics, at["offsets"], at["deltas"], at["q_sums"]))
+            made = (at["offsets"], at["deltas"], at["q_sums"], inputs[5], at["excesses"])
+            launches.prepare(stream, (inputs[4], inputs[3], *statistics, *made))
+        if fused_dq != DQ_IN_PLACE:
             statistics = at["offsets"], at["deltas"]
-        buffers = (at["k_sums"], at["v_sums"], at["q_sums"], *statistics, at["q_tickets"])
+        buffers: tuple[int, ...] = (
+            at["k_sums"],
+            at["v_sums"],
+            at["q_sums"],
+            *statistics,
+            at["q_tickets"],
+            at["excesses"],
+        )
+        buffers += (*extras.addresses(d_bias, *held),)
         for one_pass in launches.passes:
             one_pass(stream, saved.mask, inputs, results, buffers)
         for which, sums, finish in launches.finishes:
             finish(stream, (results[which], at[sums]))
-        return gradients.collect(targets, grads)
+        d_sinks = None
+        if saved.mask.sinks is not None and buffer is not None:
+            d_sinks = sink_gradient(saved.mask.sinks, lse, scratch.part(buffer, "deltas", lse))
+        gradients.collect(targets, grads)
+        return Grads(grads[0], grads[1], grads[2], bias_gradient.collect(d_bias, problem.dtype), d_sinks)
 
     return run

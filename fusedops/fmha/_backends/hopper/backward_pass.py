@@ -16,6 +16,8 @@ from ...._runtime.driver import TensorMap
 from ...._runtime.launch import params_bytes
 from ..._mask import FULL, Mask
 from ..._problem import Problem, Strides
+from . import extras
+from .extras import Extras
 from .operands import ELEMENTS, Strided, map_layout
 from .schedule import Jobs, Schedule, section_tiles
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
@@ -25,7 +27,7 @@ UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 
 class _Params(C.Structure):
     _fields_ = (
-        *((name, TensorMap) for name in ("fixed1", "fixed2", "stream1", "stream2", "out")),
+        *((name, TensorMap) for name in ("fixed1", "fixed2", "stream1", "stream2", "out", "bias")),
         *((name, Strided) for name in ("gradient1", "gradient2", "dq")),
         *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets")),
         ("schedule", Schedule),
@@ -36,6 +38,10 @@ class _Params(C.Structure):
         ("tickets_per_head", C.c_int),
         ("scale", C.c_float),
         ("scale_log2", C.c_float),
+        ("extras", Extras),
+        ("excesses", C.c_void_p),
+        ("d_bias", C.c_void_p),
+        ("d_bias_strides", C.c_int64 * 4),
     )
 
 
@@ -60,6 +66,7 @@ class Layouts(NamedTuple):
     dq: Strides
     dk: Strides
     dv: Strides
+    d_bias: Strides
 
 
 def gradient_heads(problem: Problem) -> int:
@@ -117,6 +124,9 @@ class Pass:
             name: map_layout(*tensor, packed, rows, tiles.slab)
             for (name, rows), tensor in zip(boxes.items(), tensors, strict=False)
         }
+        if problem.bias is not None:
+            maps["bias"] = extras.bias_layout(problem, tiles.stream_rows if tiles.over_keys else fixed_rows)
+        self._biased = problem.bias is not None
 
         params = _Params(
             gradient1=Strided.of(layouts.dk if tiles.over_keys else layouts.dq),
@@ -131,7 +141,9 @@ class Pass:
             row_splits=row_splits,
             tickets_per_head=tickets_per_head(problem),
             scale=problem.scale,
-            scale_log2=problem.scale * math.log2(math.e),
+            scale_log2=extras.scale_log2(problem),
+            extras=Extras.of(problem),
+            d_bias_strides=layouts.d_bias,
         )
         pointers = (
             "gradient1.data",
@@ -143,6 +155,9 @@ class Pass:
             "offsets",
             "deltas",
             "q_tickets",
+            "excesses",
+            "d_bias",
+            *Extras.POINTERS,
         )
         self._launch = launch.Launch(
             kernel,
@@ -157,11 +172,15 @@ class Pass:
     def __call__(
         self, stream: int, mask: Mask, inputs: Sequence[int], gradients: Sequence[int], scratch: Sequence[int]
     ) -> None:
-        """`inputs` are the addresses of q, k, v, d_out and out; `scratch` those of `Params` from `sums1` on."""
-        (q, k, v, d_out, out), (dq, dk, dv) = inputs, gradients
+        """`inputs` are the addresses of q, k, v, d_out, out and the bias; `scratch` the pointers from `sums1` on."""
+        (q, k, v, d_out, out, bias), (dq, dk, dv) = inputs, gradients
         table, counter, _held = self._jobs.prepare(mask, stream)
         mapped = (k, v, q, d_out, out) if self._reads_out else (k, v, q, d_out) if self._over_keys else (q, d_out, k, v)
-        self._launch(stream, (dk if self._over_keys else dq, dv, dq, *scratch, table, counter), mapped)
+        self._launch(
+            stream,
+            (dk if self._over_keys else dq, dv, dq, *scratch, table, counter),
+            (*mapped, bias) if self._biased else mapped,
+        )
 
 
 def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes as C
-import math
 
 import torch
 from torch import Tensor
@@ -12,8 +11,11 @@ from ...._runtime import launch
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import TensorMap
 from ...._runtime.launch import params_bytes
+from ..._extras import draw_seed
 from ..._mask import FULL, Mask
 from ..._problem import Forward, Outputs, Problem
+from . import extras
+from .extras import Extras
 from .operands import ELEMENTS, map_layout
 from .schedule import Jobs, Schedule, section_tiles
 from .tiles import ForwardTiles, forward_tiles
@@ -21,12 +23,13 @@ from .tiles import ForwardTiles, forward_tiles
 
 class _Params(C.Structure):
     _fields_ = (
-        *((name, TensorMap) for name in "qkv"),
+        *((name, TensorMap) for name in ("q", "k", "v", "bias")),
         ("out", C.c_void_p),
         ("lse", C.c_void_p),
         ("schedule", Schedule),
         ("heads_per_kv", C.c_int),
         ("scale_log2", C.c_float),
+        ("extras", Extras),
     )
 
 
@@ -63,29 +66,39 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             "qkv", shapes, problem.operands, (64, tiles.keys, tiles.keys), strict=True
         )
     }
+    if problem.bias is not None:
+        maps["bias"] = extras.bias_layout(problem, job_rows)
     start = launch.Launch(
         kernel,
-        _Params(schedule=jobs.schedule, heads_per_kv=group, scale_log2=problem.scale * math.log2(math.e)),
+        _Params(
+            schedule=jobs.schedule, heads_per_kv=group, scale_log2=extras.scale_log2(problem), extras=Extras.of(problem)
+        ),
         blocks=min(jobs.most, problem.device.multiprocessors * tiles.blocks_per_sm),
         threads=128 * (tiles.groups + 1),
-        pointers=("out", "lse", *Jobs.POINTERS),
+        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS),
         maps=maps,
-        dependent=packed,
+        dependent=packed or problem.bias is not None,
     )
 
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
 
+    plain = tiles.flags == extras.PLAIN
+
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
         out = q.new_empty(out_shape)
         lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
         stream = launch.current_stream(index)
+        if plain:
+            table, counter, _held = jobs.prepare(mask, stream)
+            results = (out.data_ptr(), 0 if lse is None else lse.data_ptr(), table, counter)
+            start(stream, results, (q.data_ptr(), k.data_ptr(), v.data_ptr()))
+            return out, lse, ()
+        seed = draw_seed(q.device) if problem.dropout else None
+        held = extras.tensors(mask, seed)
         table, counter, _held = jobs.prepare(mask, stream)
-        start(
-            stream,
-            (out.data_ptr(), 0 if lse is None else lse.data_ptr(), table, counter),
-            (q.data_ptr(), k.data_ptr(), v.data_ptr()),
-        )
-        return out, lse, ()
+        pointers = (*extras.addresses(out, lse), table, counter, *extras.addresses(*held))
+        start(stream, pointers, extras.addresses(q, k, v, mask.bias)[: len(maps)])
+        return out, lse, () if seed is None else (seed,)
 
     return run

@@ -28,6 +28,11 @@ def section_tiles(tile_bytes: int) -> int:
     return _L2_BUDGET // max(tile_bytes, 1024)
 
 
+def reach(problem: Problem) -> int:
+    """In a dense batch, query i sees keys up to i plus this."""
+    return Band.of(problem).right + problem.band.shift(problem.q_len, problem.kv_len)
+
+
 class Band(C.Structure):
     _fields_ = (("left", C.c_int), ("right", C.c_int), ("bottom_right", C.c_int))
 

@@ -9,6 +9,7 @@ from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants
 from ..._mask import FULL
 from ..._problem import Problem
+from .extras import PLAIN, Flags
 
 T = TypeVar("T")
 
@@ -35,7 +36,8 @@ def _registers(groups: int, blocks_per_sm: int = 1) -> Constants:
 
 
 def _named(tiles: NamedTuple) -> Constants:
-    return tuple((name.upper(), value) for name, value in tiles._asdict().items())
+    fields = tiles._asdict()
+    return fields.pop("flags").constants() + tuple((name.upper(), value) for name, value in fields.items())
 
 
 def _row(table: dict[int, T], widest: int) -> T:
@@ -61,6 +63,7 @@ class ForwardTiles(NamedTuple):
     take_turns: bool = True
     q_in_registers: bool = False
     blocks_per_sm: int = 1
+    flags: Flags = PLAIN
 
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
@@ -68,6 +71,7 @@ class ForwardTiles(NamedTuple):
         used = (
             self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
         )
+        k_row += 128 * self.groups * self.flags.bias
         room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
         k_stages = min((room - v_stages * v_row) // k_row, 8)
@@ -96,6 +100,7 @@ class BackwardTiles(NamedTuple):
     over_keys: bool = True
     gradient1: bool = True
     gradient2: bool = True
+    flags: Flags = PLAIN
 
     def constants(self) -> Constants:
         """The stream gets as many stages as fit."""
@@ -104,7 +109,7 @@ class BackwardTiles(NamedTuple):
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
-        stage = self.stream_rows * (first + second + 8)
+        stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
         stages = min((_shared_limit() - used) // stage, 4)
         if stages < 2:
             raise ValueError(f"{self} does not fit in shared memory")
@@ -121,28 +126,40 @@ class _Option(NamedTuple):
     groups: int
     keys: int
     overlap: bool = True
+    q_stages: int = 2
 
 
-_FORWARD_OPTIONS = {
+_FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
     64: (_Option(1.0, 4, 64), _Option(1.04, 3, 128), _Option(1.05, 4, 96, False), _Option(1.25, 2, 128)),
     96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
     128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
-    192: (_Option(1.0, 2, 96),),
-    256: (_Option(1.0, 2, 64),),
+    160: (_Option(1.0, 2, 96),),
+    192: (_Option(1.0, 2, 96, q_stages=1),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
+_FORWARD_OPTIONS_WITH_EXTRAS: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 4, 64, False), _Option(1.2, 2, 128)),
+    128: (_Option(1.0, 3, 64, False), _Option(1.1, 2, 128)),
+    256: (_Option(1.0, 2, 64, False, 1),),
+}
+_FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 4, 64, False),),
+    128: (_Option(1.0, 3, 64, False, 1),),
+    256: (_Option(1.0, 2, 64, False, 1),),
 }
 
 _JOB_OVERHEAD_KEYS = 96
 
 
 @functools.cache
-def forward_candidates(head_dim: int, value_dim: int) -> dict[ForwardTiles, float]:
-    widest, slab = max(head_dim, value_dim), slab_for(head_dim, value_dim)
-    options = _row(_FORWARD_OPTIONS, widest)
-    q_stages = 2 if widest <= 160 else 1
+def forward_candidates(head_dim: int, value_dim: int, flags: Flags = PLAIN) -> dict[ForwardTiles, float]:
+    table = _FORWARD_OPTIONS_WITH_EXTRAS if flags.per_score else _FORWARD_OPTIONS
+    options = _row(_FORWARD_OPTIONS_WITH_BIAS if flags.bias else table, max(head_dim, value_dim))
+    sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
     return {
-        ForwardTiles(head_dim, value_dim, slab, groups, keys, q_stages, overlap, overlap and groups > 1): cost
-        for cost, groups, keys, overlap in options
+        ForwardTiles(*sizes, groups, keys, q_stages, overlap, overlap and groups > 1, flags=flags): cost
+        for cost, groups, keys, overlap, q_stages in options
     }
 
 
@@ -169,7 +186,7 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
-    costs = forward_candidates(problem.head_dim, problem.value_dim)
+    costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False))
     return min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
 
 
@@ -191,8 +208,11 @@ _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
 """For the pass that makes dV, and for those that make dK and dQ."""
 
 
-def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[BackwardTiles, ...]:
-    base, widest = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim)), max(head_dim, value_dim)
+def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN) -> tuple[BackwardTiles, ...]:
+    base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
+    widest, short = max(head_dim, value_dim), short and not flags.bias
+    if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
+        return base, base._replace(over_keys=False, gradient2=False)
     if widest > 128:
         values, others = _row(_WIDE_BACKWARD, widest)
         keys = base._replace(gradient2=False, **others)
@@ -200,10 +220,13 @@ def backward_passes(head_dim: int, value_dim: int, short: bool) -> tuple[Backwar
     fused = base._replace(
         fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
     )
+    if flags.per_score:
+        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64))
     return (fused._replace(parts=2) if head_dim > 96 else fused,)
 
 
 def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
     # Each further tile of keys rounds dQ once more, and a whole head is a coarse job.
     many_heads = (problem.sequences or problem.batch) * problem.kv_heads >= 3 * problem.device.multiprocessors
-    return backward_passes(problem.head_dim, problem.value_dim, problem.max_kv_len <= (384 if many_heads else 256))
+    short = problem.max_kv_len <= (384 if many_heads else 256)
+    return backward_passes(problem.head_dim, problem.value_dim, short, Flags.of(problem, True))

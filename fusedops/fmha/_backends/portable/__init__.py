@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._adapters import adapted_backward, adapted_forward
 from ..._capabilities import Backend, Capabilities
+from ..._extras import ApplySinks
 from ..._mask import Mask
 from ..._problem import Backward, Forward, Grads, Outputs, Problem, Saved
 from . import dense, gathered, looped
@@ -53,4 +56,10 @@ def _plan_backward(problem: Problem) -> Backward:
     return run
 
 
-BACKEND = Backend("torch", Capabilities(), Capabilities(), _plan_forward, _plan_backward)
+BACKEND = Backend(
+    "torch",
+    Capabilities(),
+    Capabilities(),
+    functools.partial(adapted_forward, (ApplySinks,), _plan_forward),
+    functools.partial(adapted_backward, (ApplySinks,), _plan_backward),
+)

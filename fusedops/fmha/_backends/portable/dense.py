@@ -27,6 +27,8 @@ def _fused_causal(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Setting
         not q.is_cpu
         or q.dtype not in _FUSED_DTYPES
         or settings.dropout
+        or mask.softcap
+        or mask.slopes is not None
         or settings.scale < 1e-30
         or not 0 < q.shape[3] == v.shape[3]
     ):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._extras import draw_seed, dropout_threshold
+
 _ODD_64 = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 _ODD_32 = (0x2C1B3C6D, 0x297A2D39)
 
@@ -24,7 +26,7 @@ class Dropout(NamedTuple):
 
     @classmethod
     def draw(cls, p: float, device: torch.device) -> Dropout:
-        return cls(p, torch.randint(1 << 62, (2,), device=device))
+        return cls(p, draw_seed(device))
 
     def fork(self, salt: int) -> Dropout:
         """An independent pattern, for another part of the same call."""
@@ -38,5 +40,5 @@ class Dropout(NamedTuple):
         key = _mix(self.seed[1] + torch.arange(keys.start, keys.stop, device=device)).int()
         bits = (row ^ key).mul_(_ODD_32[0])
         bits = bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(_ODD_32[1])
-        kept = bits >= min(round(self.p * 2**32) - 2**31, 2**31 - 1)
+        kept = bits >= dropout_threshold(self.p) - 2**31
         return kept.to(dtype).mul_(1 / (1 - self.p) if self.p < 1 else 0)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..._extras import slopes_by_sequence
 from ..._mask import Mask, row_keys
 from ..._problem import Grads, Saved
 from . import tiled
@@ -36,6 +37,11 @@ class _Slots:
         keys = row_keys(self.seqs, band, self.rows)
         self.first, self.end = keys.first, keys.end.masked_fill(~self.real, 0)
 
+        self.softcap, self.slopes = mask.softcap, None
+        if mask.slopes is not None:
+            self.slopes = slopes_by_sequence(mask.slopes, count, tiled.work_dtype(q))[self.sequence, :, None, None]
+            self.diagonal = keys.position + (self.seqs.key_spans()[1] - starts.diff())[keys.sequence]
+
         self.reach = packing.max_kv_len
         if band.left is not None and band.right is not None:
             self.reach = min(self.reach, band.left + band.right + height)
@@ -54,8 +60,8 @@ class _Slots:
         whole[self.rows.masked_fill(~self.real, self.q_rows)] = x
         return whole[None, :-1]
 
-    def steps(self) -> Iterator[tuple[int, Tensor, Mask]]:
-        """For each step: its number, the rows of K for each slot, and which of them each query sees."""
+    def steps(self) -> Iterator[tuple[int, Tensor, Tensor, Mask]]:
+        """For each step: its number, the rows of K for each slot, which of them each query sees, and that as a mask."""
         seqs, start = self.seqs, self.seqs.key_spans()[0].long()[self.sequence, None]
         for done in range(0, self.reach, self.width):
             key = self.first[:, :1] + torch.arange(done, min(done + self.width, self.reach), device=start.device)
@@ -65,7 +71,12 @@ class _Slots:
                 size = seqs.packing.page_size
                 page = seqs.page_table[self.sequence[:, None], (row // size).clamp(0, seqs.page_table.shape[1] - 1)]
                 row = page.long() * size + row % size
-            yield done, row.clamp(0, self.kv_rows - 1), Mask(bias=visible[:, None])
+            bias = visible[:, None]
+            if self.slopes is not None:
+                bias = torch.where(
+                    bias, -self.slopes * (key[:, None] - self.diagonal[..., None]).abs()[:, None], -torch.inf
+                )
+            yield done, row.clamp(0, self.kv_rows - 1), visible, Mask(bias=bias, softcap=self.softcap)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -73,8 +84,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
     queries = slots.take(q).to(tiled.work_dtype(q))
     out = queries.new_zeros(*queries.shape[:3], v.shape[3])
     lse = queries.new_full((*queries.shape[:3], 1), -torch.inf)
-    for step, rows, visible in slots.steps():
-        part, part_lse = tiled.forward(queries, k[0, rows], v[0, rows], visible, settings.fork(step))
+    for step, rows, _, step_mask in slots.steps():
+        part, part_lse = tiled.forward(queries, k[0, rows], v[0, rows], step_mask, settings.fork(step))
         part_lse = part_lse.transpose(1, 2).unsqueeze(-1)
         share = torch.sigmoid(part_lse - lse).masked_fill_(part_lse == -torch.inf, 0)
         out, lse = out.mul_(1 - share).addcmul_(part, share), torch.logaddexp(lse, part_lse)
@@ -89,13 +100,12 @@ def backward(saved: Saved, settings: Settings) -> Grads:
     heads = q.shape[2] if settings.gradient_per_head else k.shape[2]
     dq = torch.zeros_like(queries)
     dk, dv = (x.new_zeros(x.shape[1], heads, x.shape[3], dtype=dtype) for x in (k, v))
-    for step, rows, visible in slots.steps():
+    for step, rows, visible, step_mask in slots.steps():
         grads = tiled.backward(
-            Saved(queries, k[0, rows], v[0, rows], visible, out, lse, d_out, d_lse), settings.fork(step)
+            Saved(queries, k[0, rows], v[0, rows], step_mask, out, lse, d_out, d_lse), settings.fork(step)
         )
         dq += grads.q
-        assert visible.bias is not None
-        unseen = ~visible.bias.any(2).view(*rows.shape, 1, 1)
+        unseen = ~visible.any(1).view(*rows.shape, 1, 1)
         for total, part in ((dk, grads.k), (dv, grads.v)):
             total.index_add_(0, rows.flatten(), part.masked_fill_(unseen, 0).flatten(0, 1))
     return Grads(slots.put(dq, 0), dk[None], dv[None])

@@ -20,8 +20,18 @@ class _Run:
     q_len: int
     kv_start: int
     kv_len: int
-    count: int = 1
+    sequences: list[int]
     paged_rows: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.sequences)
+
+    def mask(self, whole: Mask) -> Mask:
+        slopes = whole.slopes
+        if slopes is not None and slopes.ndim == 2 and len(slopes) > 1:
+            slopes = slopes[self.sequences]
+        return Mask(whole.band, softcap=whole.softcap, slopes=slopes)
 
     def queries(self, x: Tensor) -> Tensor:
         return x[0].narrow(0, self.q_start, self.count * self.q_len).unflatten(0, (self.count, self.q_len))
@@ -65,18 +75,18 @@ def _runs(seqs: Sequences, q_rows: int, kv_rows: int) -> Iterator[_Run]:
         if not (q_len and kv_len):
             continue
         if seqs.page_table is not None:
-            yield _Run(q_start, q_len, 0, kv_len, paged_rows=_paged_rows(seqs, b, kv_start, kv_len, kv_rows))
+            yield _Run(q_start, q_len, 0, kv_len, [b], _paged_rows(seqs, b, kv_start, kv_len, kv_rows))
         elif run and (q_start, q_len, kv_start, kv_len) == (
             run.q_start + run.count * run.q_len,
             run.q_len,
             run.kv_start + run.count * run.kv_len,
             run.kv_len,
         ):
-            run.count += 1
+            run.sequences.append(b)
         else:
             if run:
                 yield run
-            run = _Run(q_start, q_len, kv_start, kv_len)
+            run = _Run(q_start, q_len, kv_start, kv_len, [b])
     if run:
         yield run
 
@@ -87,7 +97,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
     lse = q.new_full((1, q.shape[2], q.shape[1]), -torch.inf, dtype=tiled.work_dtype(q))
     for run in _runs(mask.seqs, q.shape[1], k.shape[1]):
         part, part_lse = dense.forward(
-            run.queries(q), run.keys(k), run.keys(v), Mask(mask.band), settings.fork(run.q_start)
+            run.queries(q), run.keys(k), run.keys(v), run.mask(mask), settings.fork(run.q_start)
         )
         run.queries(out).copy_(part)
         run.lse(lse).copy_(part_lse)
@@ -102,7 +112,7 @@ def backward(saved: Saved, settings: Settings) -> Grads:
     dk, dv = (x.new_zeros(1, x.shape[1], heads, x.shape[3], dtype=tiled.work_dtype(q)) for x in (k, v))
     for run in _runs(mask.seqs, q.shape[1], k.shape[1]):
         part = Saved(
-            run.queries(q), run.keys(k), run.keys(v), Mask(mask.band), run.queries(saved.out), run.lse(saved.lse),
+            run.queries(q), run.keys(k), run.keys(v), run.mask(mask), run.queries(saved.out), run.lse(saved.lse),
             run.queries(saved.d_out), None if saved.d_lse is None else run.lse(saved.d_lse),
         )  # fmt: skip
         grads = dense.backward(part, settings.fork(run.q_start))

@@ -72,6 +72,11 @@ class _Tiles:
     def times(self, x: Tensor, matrix: Tensor) -> Tensor:
         return (self.grouped(x, self.kv_heads) @ matrix).view(*x.shape[:3], matrix.shape[3])
 
+    def _ahead(self, rows: range, keys: range, shift: int) -> Tensor:
+        """How far each key lies past each row's diagonal."""
+        corner, device = keys.start - rows.start - shift, self.q.device
+        return torch.arange(corner, corner + len(keys), device=device) - torch.arange(len(rows), device=device)[:, None]
+
     def _outside_band(self, rows: range, keys: range) -> Tensor | None:
         band = self.mask.band
         corner = keys.start - rows.start - band.shift(self.q_len, self.kv_len)
@@ -79,14 +84,11 @@ class _Tiles:
         right = math.inf if band.right is None else band.right
         if corner - len(rows) + 1 >= -left and corner + len(keys) - 1 <= right:
             return None
-        ahead = (
-            torch.arange(corner, corner + len(keys), device=self.q.device)
-            - torch.arange(len(rows), device=self.q.device)[:, None]
-        )
+        ahead = self._ahead(rows, keys, band.shift(self.q_len, self.kv_len))
         return (ahead < -min(left, 1 << 40)) | (ahead > min(right, 1 << 40))
 
-    def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor]]:
-        """For each tile that the band reaches: its keys, K, V, and the scores with -inf where hidden."""
+    def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor | None, Tensor]]:
+        """For each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores with -inf where hidden."""
         for keys in _cut(self.mask.band.keys(rows, self.q_len, self.kv_len), self.width):
             k, v, hidden, bias = self.take(self.k, keys), self.take(self.v, keys), self._outside_band(rows, keys), None
             if self.mask.bias is not None:
@@ -97,10 +99,16 @@ class _Tiles:
                 unseen = hidden.all(2)
                 unseen = unseen if unseen.shape[1] == 1 else unseen.unflatten(1, (self.kv_heads, -1)).all(2)
                 k, v = k.masked_fill(unseen[..., None], 0), v.masked_fill(unseen[..., None], 0)
-            s = self.times(q, k.mT).mul_(self.settings.scale)
+            s, capped = self.times(q, k.mT).mul_(self.settings.scale), None
+            if self.mask.softcap:
+                capped = s.div_(self.mask.softcap).tanh_()
+                s = capped * self.mask.softcap
+            if self.mask.slopes is not None:
+                distance = self._ahead(rows, keys, self.kv_len - self.q_len).abs()
+                s -= self.mask.slopes.to(self.dtype)[..., None, None] * distance
             if bias is not None and bias.dtype != torch.bool:
                 s += bias
-            yield keys, k, v, s if hidden is None else s.masked_fill_(hidden, -torch.inf)
+            yield keys, k, v, capped, s if hidden is None else s.masked_fill_(hidden, -torch.inf)
 
     def dropout(self, rows: range, keys: range) -> Tensor | None:
         dropout = self.settings.dropout
@@ -115,7 +123,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
         queries = tiles.take(q, rows)
         top = queries.new_full((*queries.shape[:3], 1), -torch.inf)
         total, result = torch.zeros_like(top), queries.new_zeros(*queries.shape[:3], v.shape[3])
-        for keys, _, values, s in tiles.scores(queries, rows):
+        for keys, _, values, _, s in tiles.scores(queries, rows):
             previous, top = top, torch.maximum(top, s.amax(-1, keepdim=True))
             base = top.masked_fill(top == -torch.inf, 0)
             weights, shrink = s.sub_(base).exp_(), (previous - base).exp_()
@@ -166,21 +174,23 @@ def backward(saved: Saved, settings: Settings) -> Grads:
             d_out, delta = d_out / excess, delta / excess
 
         d_queries = torch.zeros_like(queries)
-        for keys, key_tile, values, s in tiles.scores(queries, rows):
+        for keys, key_tile, values, capped, s in tiles.scores(queries, rows):
             weights, d_weights = s.sub_(lse).exp_(), tiles.times(d_out, values.mT)
             kept = weights
             if (factors := tiles.dropout(rows, keys)) is not None:
                 d_weights *= factors
                 kept = factors.mul_(weights)
             d_scores = d_weights.sub_(delta).mul_(weights)
+            if d_bias is not None:
+                part = _bias_tile(d_bias, rows, keys)
+                part += d_scores.sum_to_size(part.shape)
+            if capped is not None:
+                d_scores *= 1 - capped.square_()
             d_queries += tiles.times(d_scores, key_tile)
             for total, left, right in ((dv, kept, d_out), (dk, d_scores, queries)):
                 _rows(total, 1, keys).add_(
                     (tiles.grouped(left, grad_heads).mT @ tiles.grouped(right, grad_heads)).transpose(1, 2)
                 )
-            if d_bias is not None:
-                part = _bias_tile(d_bias, rows, keys)
-                part += d_scores.sum_to_size(part.shape)
         _rows(dq, 1, rows).copy_(d_queries.mul_(settings.scale).transpose(1, 2))
     return Grads(
         dq, dk.mul_(settings.scale), dv, None if d_bias is None or mask.bias is None else d_bias.to(mask.bias.dtype)

@@ -1,10 +1,10 @@
-"""Limits that several borrowed kernels share."""
+"""Limits that several backends share."""
 
 from __future__ import annotations
 
 import torch
 
-from ..._problem import Problem
+from .._problem import Problem
 
 
 def grid_fits(problem: Problem) -> str | None:
@@ -22,4 +22,16 @@ def hides_no_packed_keys(problem: Problem) -> str | None:
 def bias_dtype_matches(problem: Problem) -> str | None:
     if problem.bias is not None and problem.bias.dtype not in (problem.dtype, torch.bool):
         return f"takes a bias that is boolean or {problem.dtype} like the inputs, not {problem.bias.dtype}"
+    return None
+
+
+def bias_sum_is_ordered(problem: Problem) -> str | None:
+    if problem.deterministic and problem.bias_is_broadcast and problem.bias and problem.bias.needs_gradient:
+        return "adds up the gradient of a broadcast bias in no fixed order"
+    return None
+
+
+def key_sums_are_ordered(problem: Problem) -> str | None:
+    if problem.deterministic and problem.keys_may_overlap:
+        return "adds up the gradients of overlapping keys in no fixed order"
     return None
