@@ -11,10 +11,16 @@ from pathlib import Path
 
 import torch
 
-from . import attention, cases, floors, host, indexing, peers, results, sparse24, training
+from . import attention, cases, extras, floors, host, indexing, peers, results, sparse24, training
 
 SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(attention.bursts, shapes) for name, shapes in cases.SUITES.items()},
+    **{
+        f"triton-{name}": functools.partial(attention.bursts, cases.SUITES[name], ("triton", "FA2"))
+        for name in ("long", "vision")
+    },
+    "extras": extras.against_peers,
+    "modifiers": extras.against_plain,
     "sustained": attention.sustained,
     "deterministic": attention.deterministic,
     "host": lambda: itertools.chain(host.warm_calls(), host.first_calls()),

@@ -40,9 +40,11 @@ def _calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Ca
     exact = _reference(case, [*inputs, d_out])
     forward: dict[str, Call] = {}
     backward: dict[str, Call] = {}
-    for name, attention in peers.contenders(case).items():
-        if names is not None and name not in names:
-            continue
+    contenders = peers.contenders(case)
+    if names is not None:
+        contenders["triton"] = peers.ours(case, "triton")
+        contenders = {name: contenders[name] for name in names if name in contenders}
+    for name, attention in contenders.items():
         leaves = [x.detach().requires_grad_() for x in inputs]
         results: list[Tensor] = []
         try:
@@ -65,9 +67,9 @@ def _calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Ca
     return forward, backward
 
 
-def bursts(cases: Sequence[Case]) -> Iterator[Row]:
+def bursts(cases: Sequence[Case], names: Sequence[str] | None = None) -> Iterator[Row]:
     for case in cases:
-        for direction, calls, share in zip(("forward", "backward"), _calls(case), (1, 2.5), strict=True):
+        for direction, calls, share in zip(("forward", "backward"), _calls(case, names), (1, 2.5), strict=True):
             yield Row(direction, str(case), device_us(calls), case.flops * share)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 FP16, BF16 = torch.float16, torch.bfloat16
+_NAMES = {FP16: "fp16", BF16: "bf16", torch.float32: "fp32"}
 
 
 class Case(NamedTuple):
@@ -33,7 +34,7 @@ class Case(NamedTuple):
         dim = f"{self.dim}/{self.value_dim}" if self.value_dim else self.dim
         shape = f"{self.title} H{heads} K{dim}" if self.title else f"{self.batch}x{length}x{heads}x{dim}"
         mask = f" window {self.window}" if self.window else " causal" * self.causal
-        return f"{shape} {'fp16' if self.dtype == FP16 else 'bf16'}{mask}"
+        return f"{shape} {_NAMES[self.dtype]}{mask}"
 
     def tensors(self) -> list[Tensor]:
         """q, k, v and the output's gradient."""

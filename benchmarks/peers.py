@@ -29,7 +29,7 @@ def xformers() -> ModuleType | None:
         return None
 
 
-def _fusedops(case: Case, backend: str | None) -> Attention:
+def ours(case: Case, backend: str | None) -> Attention:
     mask = case.mask(fusedops.fmha.attn_bias)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def pytorch_attention(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Tens
     return F.scaled_dot_product_attention(q, k, v, **arguments).transpose(1, 2)
 
 
-def _pytorch(case: Case, backend: SDPBackend) -> Attention:
+def pytorch(case: Case, backend: SDPBackend) -> Attention:
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
             return pytorch_attention(q, k, v, is_causal=case.causal, enable_gqa=bool(case.kv_heads))
@@ -90,12 +90,12 @@ class _GroupedFlash3(torch.autograd.Function):
 
 def contenders(case: Case) -> dict[str, Attention]:
     """Ours come first: `hopper` forced, then dispatch left to itself."""
-    found = {"hopper": _fusedops(case, "hopper"), "auto": _fusedops(case, None)}
+    found = {"hopper": ours(case, "hopper"), "auto": ours(case, None)}
     if xops := xformers():
         found["FA3"] = _flash3(case, xops)
     if case.lengths or case.window:
         return found | {"FA2": _flash2_ragged(case)}
     return found | {
-        "cuDNN": _pytorch(case, SDPBackend.CUDNN_ATTENTION),
-        "FA2": _pytorch(case, SDPBackend.FLASH_ATTENTION),
+        "cuDNN": pytorch(case, SDPBackend.CUDNN_ATTENTION),
+        "FA2": pytorch(case, SDPBackend.FLASH_ATTENTION),
     }

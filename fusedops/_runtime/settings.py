@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 FAMILIES = {
-    "fmha": ("hopper", "triton", "cudnn", "flash2", "cutlass", "torch"),
+    "fmha": ("hopper", "triton", "flash3", "cudnn", "flash2", "cutlass", "ck", "torch"),
     "sparse24": ("hopper", "cusparselt", "torch"),
     "indexing": ("triton", "torch"),
     "layers": ("triton", "torch"),

@@ -46,8 +46,8 @@ def objections(name: str, device: Device, dtypes: tuple[torch.dtype, ...] = ()) 
 
 
 def select(family: str, device: Device, dtypes: tuple[torch.dtype, ...], scoped: str) -> Selection:
-    """On AMD GPUs the kernels have never run, so there, as in the interpreter, they serve only when asked for."""
-    preference = ("triton", "torch") if device.arch else ("torch", "triton")
+    """Triton's interpreter serves only when asked for."""
+    preference = ("triton", "torch") if device.kind in ("cuda", "rocm") else ("torch", "triton")
     override = settings.resolve(family, scoped)
     return Selection.among(f"{family} on {device}", preference, override, lambda name: objections(name, device, dtypes))
 

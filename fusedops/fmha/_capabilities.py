@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -98,6 +98,11 @@ class Backend:
     """The lowest and highest NVIDIA compute capability; None runs on any device."""
     missing: Callable[[Device], str | None] = lambda device: None
     """What else it needs and does not find, such as a package."""
+    extension: Backend | None = None
+    """An optional package that serves, under the same name, calls that this cannot."""
+
+    def extended_by(self, extension: Backend) -> Backend:
+        return replace(self, extension=extension)
 
     def unavailable(self, device: Device) -> str | None:
         if self.archs is None or (device.kind == "cuda" and self.archs[0] <= device.arch <= self.archs[1]):
@@ -105,7 +110,17 @@ class Backend:
         cards = " to ".join(f"sm{arch}" for arch in dict.fromkeys(self.archs))
         return f"needs an NVIDIA GPU ({cards}), not {device}"
 
+    def _own_objections(self, problem: Problem, backward: bool) -> list[str]:
+        return (self.backward if backward else self.forward).objections(problem, backward)
+
     def objections(self, problem: Problem, backward: bool) -> list[str]:
         if reason := self.unavailable(problem.device):
             return [reason]
-        return (self.backward if backward else self.forward).objections(problem, backward)
+        reasons = self._own_objections(problem, backward)
+        if reasons and self.extension is not None and not self.extension._own_objections(problem, backward):
+            absent = self.extension.unavailable(problem.device)
+            return [*reasons, f"an extension would, but {absent}"] if absent else []
+        return reasons
+
+    def serving(self, problem: Problem, backward: bool) -> Backend:
+        return self.extension if self.extension is not None and self._own_objections(problem, backward) else self

@@ -117,13 +117,21 @@ class Plan:
 
     def _plan_forward(self, name: str) -> Forward:
         problem, dtype = self.problem, self._options.output_dtype
-        kernel = empty.plan_forward(problem) if problem.is_empty else BACKENDS[name].plan_forward(problem)
+        kernel = (
+            empty.plan_forward(problem)
+            if problem.is_empty
+            else BACKENDS[name].serving(problem, False).plan_forward(problem)
+        )
         if not self._layout.is_canonical:
             kernel = self._layout.forward(kernel)
         return kernel if dtype in (None, problem.out_dtype) else functools.partial(_cast_output, kernel, dtype)
 
     def _plan_backward(self, problem: Problem, name: str) -> Backward:
-        kernel = empty.plan_backward(problem) if problem.is_empty else BACKENDS[name].plan_backward(problem)
+        kernel = (
+            empty.plan_backward(problem)
+            if problem.is_empty
+            else BACKENDS[name].serving(problem, True).plan_backward(problem)
+        )
         return kernel if self._layout.is_canonical else self._layout.backward(kernel)
 
     def backward(self, saved: Saved) -> Grads:

@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+import torch
+
 from ._problem import Problem
 
 # Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
 # it builds a plan for every new shape.
-_CAUTIOUS = ("flash2", "cutlass", "cudnn", "hopper", "triton", "torch")
+_CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch", "ck")
 
-_ORDERS = {
-    (90, "general"): ("hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
-    # A few queries on a long cache need the keys split over the multiprocessors, as flash2 does.
-    (90, "decode"): ("flash2", "triton", "hopper", "cudnn", "cutlass", "torch"),
+_HOPPER = {
+    "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch"),
+    "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
+    # A few queries on a long cache need the keys split over the multiprocessors.
+    "decode": ("flash2", "triton", "hopper", "flash3", "cudnn", "cutlass", "torch"),
 }
+
+use_flash3 = True
 
 
 def regime(problem: Problem, backward: bool) -> str:
-    return "decode" if not backward and problem.max_q_len <= 16 and problem.max_kv_len >= 512 else "general"
+    if not backward:
+        return "decode" if problem.max_q_len <= 16 and problem.max_kv_len >= 512 else "general"
+    # FlashAttention-3 leads on full cards, at the head sizes that it is tuned for.
+    tuned = problem.head_dim in (128, 192, 256) or (problem.head_dim == 64 and problem.band.right is None)
+    busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
+    plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
+    return "long backward" if tuned and busy and plain and min(problem.q_len, problem.kv_len) > 512 else "general"
+
+
+def _first(name: str, order: tuple[str, ...]) -> tuple[str, ...]:
+    return (name, *(other for other in order if other != name))
 
 
 def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
-    if problem.device.kind not in ("cuda", "rocm"):  # Triton's interpreter serves only when asked for
-        return ("torch", *_CAUTIOUS[:-1])
-    return _ORDERS.get((problem.device.arch, regime(problem, backward)), _CAUTIOUS)
+    """`ck` has never run on real hardware, so it follows `torch`, which takes everything."""
+    device = problem.device
+    if device.kind not in ("cuda", "rocm"):  # Triton's interpreter serves only when asked for
+        return _first("torch", _CAUTIOUS)
+    if device.arch == 90:
+        return tuple(name for name in _HOPPER[regime(problem, backward)] if use_flash3 or name != "flash3")
+    # Nor has the flash-attn package, which `flash2` would need for these.
+    untried = problem.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
+    return _first("triton", _CAUTIOUS) if untried else _CAUTIOUS

@@ -1,4 +1,4 @@
-"""xFormers' names for AMD's Composable Kernel. They import, and are never available."""
+"""xFormers' names for AMD's Composable Kernel. They select the `ck` backend."""
 
 from .common import AttentionBwOpBase, AttentionFwOpBase
 

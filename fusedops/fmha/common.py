@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime.device import Device
 from .._runtime.settings import scoped_names
 from . import _call, _validate, attn_bias
 from ._backends import BACKENDS
@@ -163,9 +164,9 @@ class AttentionOpBase:
         if record is not None:
             cls.OPERATOR = cls.apply  # type: ignore[attr-defined]
             cls._declare(record.backward if cls._IS_BACKWARD else record.forward)
-            if record.archs is None:
+            if record.name == "torch":
                 cls.SUPPORTED_DEVICES = {"cpu", "cuda"}
-            else:
+            elif record.archs is not None:
                 cls.CUDA_MINIMUM_COMPUTE_CAPABILITY, cls.CUDA_MAXIMUM_COMPUTE_CAPABILITY = (
                     divmod(arch, 10) for arch in record.archs
                 )
@@ -182,7 +183,9 @@ class AttentionOpBase:
     def is_available(cls) -> bool:
         """Whether this installation has the kernel, whatever the device."""
         record = BACKENDS.get(cls._BACKEND or "torch")
-        return record is not None and (record.archs is None or torch.version.cuda is not None)
+        if record is None or (record.archs is not None and torch.version.cuda is None):
+            return False
+        return not record.missing(Device("rocm") if torch.version.hip else Device("cuda", arch=90))
 
     @classmethod
     def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:

@@ -5,31 +5,29 @@ from __future__ import annotations
 import torch
 
 from .._runtime.device import describe
-from . import cutlass, flash, flash3
+from . import _preference, ck, cutlass, flash, flash3
 from ._backends import BACKENDS
-from ._plan import BACKWARD, BOTH_PASSES, FORWARD, describe_call, select
+from ._plan import BACKWARD, BOTH_PASSES, FORWARD, PLANS, describe_call, select
 from .common import AttentionBwOpBase, AttentionFwOpBase, Inputs
 
 __all__ = ["_dispatch_bw", "_dispatch_fw", "_get_use_fa3", "_set_use_fa3", "fa3_available"]
 
 _FORWARD_OPS: dict[str, type[AttentionFwOpBase]] = {
     name: type("FwOp", (AttentionFwOpBase,), {"NAME": f"{name}F"}, backend=name) for name in BACKENDS
-} | {op._BACKEND: op for op in (cutlass.FwOp, flash.FwOp, flash3.FwOp)}
+} | {op._BACKEND: op for op in (ck.FwOp, cutlass.FwOp, flash.FwOp, flash3.FwOp)}
 _BACKWARD_OPS: dict[str, type[AttentionBwOpBase]] = {
     name: type("BwOp", (AttentionBwOpBase,), {"NAME": f"{name}B"}, backend=name) for name in BACKENDS
-} | {op._BACKEND: op for op in (cutlass.BwOp, flash.BwOp, flash3.BwOp)}
-
-_use_fa3 = True
+} | {op._BACKEND: op for op in (ck.BwOp, cutlass.BwOp, flash.BwOp, flash3.BwOp)}
 
 
 def _set_use_fa3(use_flash_attention3: bool) -> None:
-    """Only recorded: dispatch never picks FlashAttention-3. FUSEDOPS_DISABLE=hopper avoids our own kernels."""
-    global _use_fa3
-    _use_fa3 = use_flash_attention3
+    """Whether dispatch may pick the `flash3` backend by itself. FUSEDOPS_DISABLE=hopper avoids our own kernels."""
+    _preference.use_flash3 = use_flash_attention3
+    PLANS.clear()
 
 
 def _get_use_fa3() -> bool:
-    return _use_fa3
+    return _preference.use_flash3
 
 
 def fa3_available() -> bool:

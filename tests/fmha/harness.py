@@ -1,5 +1,6 @@
 """The reference that every backend is held to."""
 
+import contextlib
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,10 @@ import torch
 import fusedops
 
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+with contextlib.suppress(ImportError):
+    import xformers.ops  # noqa: F401 (its wheel registers FlashAttention-3)
 
 
 class Target(NamedTuple):
@@ -52,7 +57,7 @@ TARGETS = [
     pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.hopper),
     *(
         pytest.param(Target(name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu)
-        for name in ("torch", "flash2", "cudnn", "cutlass")
+        for name in ("torch", "flash2", "flash3", "cudnn", "cutlass")
     ),
 ]
 every_target = pytest.mark.parametrize("target", TARGETS)

@@ -10,7 +10,7 @@ import torch
 import fusedops
 from fusedops import fmha
 from fusedops import memory_efficient_attention as attention
-from fusedops._runtime import selection
+from fusedops._runtime import selection, settings
 from fusedops._runtime.device import Device
 from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
@@ -30,6 +30,8 @@ CARDS = {
 
 @pytest.fixture
 def explain(monkeypatch):
+    monkeypatch.setattr(settings, "triton_is_interpreted", lambda: False)
+
     def on(card, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
         monkeypatch.setattr(_plan, "describe", lambda device: CARDS[card])
         q, k = (
@@ -51,24 +53,25 @@ def bias(kv_len=512, dtype=BF16, learned=False):
         ("H100", {}, "hopper", "hopper"),
         ("H100", {"dim": 20, "dtype": FP16}, "hopper", "hopper"),
         ("H100", {"q_len": 1, "kv_len": 4096}, "flash2", "hopper"),
-        ("H100", {"p": 0.1}, "flash2", "flash2"),
-        ("H100", {"dtype": FP32}, "cutlass", "cutlass"),
-        ("H100", {"dim": 512}, "cutlass", "cutlass"),
+        ("H100", {"p": 0.1}, "hopper", "hopper"),
+        ("H100", {"softcap": 30}, "hopper", "hopper"),
+        ("H100", {"dtype": FP32}, "triton", "triton"),
+        ("H100", {"dim": 512, "dtype": FP16}, "triton", "triton"),
+        ("H100", {"dim": 520}, "cutlass", "cutlass"),
         ("H100", {"dtype": FP64}, "torch", "torch"),
-        ("H100", {"scale": 0.0}, "torch", "torch"),
-        ("H100", {"mask": bias()}, "cudnn", "cudnn"),
-        ("H100", {"mask": bias(learned=True)}, "cudnn", "cutlass"),
-        ("H100", {"mask": bias(learned=True), "p": 0.5}, "cutlass", "cutlass"),
-        ("H100", {"mask": bias(192), "kv_len": 192}, "cudnn", "cutlass"),
-        ("H100", {"mask": bias(dtype=FP32)}, "torch", "torch"),
+        ("H100", {"scale": 0.0, "dtype": FP16}, "triton", "triton"),
+        ("H100", {"mask": bias(learned=True), "p": 0.5}, "hopper", "hopper"),
+        ("H100", {"mask": bias(dtype=FP16), "dim": 256, "dtype": FP16}, "hopper", "triton"),
+        ("H100", {"mask": bias(dtype=FP32), "dtype": FP16}, "triton", "triton"),
+        ("A100", {"softcap": 30, "dtype": FP16}, "triton", "triton"),
         ("A100", {}, "flash2", "flash2"),
-        ("A100", {"heads": 65536}, "torch", "torch"),
+        ("A100", {"heads": 65536, "dtype": FP16}, "triton", "triton"),
         ("A100", {"mask": masks.LowerTriangularMask(), "q_len": 2048}, "cutlass", "cutlass"),
         ("RTX 4090", {"dim": 224}, "flash2", "cutlass"),
         ("T4", {"dtype": FP16}, "cutlass", "cutlass"),
         ("T4", {}, "torch", "torch"),
-        ("future", {}, "torch", "torch"),
-        ("MI300", {}, "torch", "torch"),
+        ("future", {"dtype": FP16}, "triton", "triton"),
+        ("MI300", {"dtype": FP16}, "triton", "triton"),
     ],
 )
 def test_choice(explain, card, call, forward, backward):
@@ -78,13 +81,13 @@ def test_choice(explain, card, call, forward, backward):
 
 def test_deterministic_mode_rules_out_atomic_sums(explain, deterministic):
     verdict = explain("A100")
-    assert (verdict.forward, verdict.backward) == ("flash2", "cutlass")
+    assert (verdict.forward, verdict.backward) == ("flash2", "triton")
     assert "flash2: does not take deterministic mode" in str(verdict)
 
 
 def test_overrides_from_weakest_to_strongest(explain, monkeypatch):
-    monkeypatch.setenv("FUSEDOPS_DISABLE", "Hopper, flash2")
-    assert explain("H100").forward == "cudnn"
+    monkeypatch.setenv("FUSEDOPS_DISABLE", "Hopper, flash2, flash3")
+    assert explain("H100").forward == "triton"
     monkeypatch.setenv("FUSEDOPS_BACKEND", " HOPPER , torch")
     assert explain("H100").forward == "torch"
     monkeypatch.setenv("FUSEDOPS_FMHA_BACKEND", "cutlass")
@@ -105,7 +108,7 @@ def test_dropout_needs_one_backend(explain):
 
 def test_a_forced_backend_never_falls_back(monkeypatch):
     attention(X, X, X)
-    with pytest.raises(ValueError, match=r"op=.*\n.*ck: is not part of fusedops"):
+    with pytest.raises(ValueError, match=r"op=.*\n.*ck: needs an AMD GPU"):
         attention(X, X, X, op=fusedops.MemoryEfficientAttentionCkOp)
     with pytest.raises(ValueError, match="backward pass"):
         attention(X.clone().requires_grad_(), X, X, op=(None, fmha.flash.BwOp))
@@ -117,7 +120,7 @@ def test_a_forced_backend_never_falls_back(monkeypatch):
 
 
 def test_everything_disabled(monkeypatch):
-    monkeypatch.setenv("FUSEDOPS_DISABLE", "torch")
+    monkeypatch.setenv("FUSEDOPS_DISABLE", "torch, triton")
     with pytest.raises(NotImplementedError, match=r"^No operator found for"):
         attention(X, X, X)
 

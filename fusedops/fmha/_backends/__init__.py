@@ -1,6 +1,16 @@
 """The attention backends, by name."""
 
 from . import generic, hopper, portable
-from .borrowed import cudnn, cutlass, flash2
+from .borrowed import ck, cudnn, cudnn_graphs, cutlass, flash2, flash3, flash_package
 
-BACKENDS = {module.BACKEND.name: module.BACKEND for module in (hopper, generic, cudnn, flash2, cutlass, portable)}
+_ALL = (
+    hopper.BACKEND,
+    generic.BACKEND,
+    flash3.BACKEND,
+    cudnn.BACKEND.extended_by(cudnn_graphs.BACKEND),
+    flash2.BACKEND.extended_by(flash_package.BACKEND),
+    cutlass.BACKEND,
+    ck.BACKEND,
+    portable.BACKEND,
+)
+BACKENDS = {backend.name: backend for backend in _ALL}

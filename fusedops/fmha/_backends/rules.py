@@ -35,3 +35,10 @@ def key_sums_are_ordered(problem: Problem) -> str | None:
     if problem.deterministic and problem.keys_may_overlap:
         return "adds up the gradients of overlapping keys in no fixed order"
     return None
+
+
+def accumulator_fits(problem: Problem) -> str | None:
+    rows = problem.batch * (problem.q_len + 128 * max(problem.sequences, 1))
+    if rows * problem.heads * (problem.head_dim + -problem.head_dim % 32) >= 1 << 31:
+        return "indexes its gradient of query with 32 bits, and this one is too large"
+    return None

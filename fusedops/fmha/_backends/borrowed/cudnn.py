@@ -24,7 +24,7 @@ class _AlignInOrder(adapters.Align):
         return super().fits(operand, shape) and strides == sorted(strides, reverse=True)
 
 
-_STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, _AlignInOrder)
+STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, _AlignInOrder)
 
 
 def _plan_forward(problem: Problem) -> Forward:
@@ -85,10 +85,10 @@ BACKEND = Backend(
     "cudnn",
     Capabilities(_FEATURES, HALF, 128, _RULES),
     Capabilities(_FEATURES, HALF, 128, (*_RULES, _key_count_fits_backward)),
-    functools.partial(adapters.adapted_forward, (*_STEPS, GuardBias), _plan_forward),
+    functools.partial(adapters.adapted_forward, (*STEPS, GuardBias), _plan_forward),
     functools.partial(
         adapters.adapted_backward,
-        (*_STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient, GuardBias),
+        (*STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient, GuardBias),
         _plan_backward,
     ),
     archs=(80, 121),

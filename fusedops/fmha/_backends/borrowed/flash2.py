@@ -14,7 +14,8 @@ from ..._mask import FULL, Mask
 from ..._problem import Backward, Forward, Grads, Outputs, Problem, Saved
 from .. import rules
 
-_STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows)
+STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows)
+BACKWARD_STEPS = (*STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient)
 
 
 def _band_arguments(problem: Problem) -> dict[str, float | int | None]:
@@ -25,21 +26,35 @@ def _band_arguments(problem: Problem) -> dict[str, float | int | None]:
     return {"scale": problem.scale, "window_size_left": left, "window_size_right": right}
 
 
-def _lengths(problem: Problem) -> tuple[int, int]:
+def window(problem: Problem) -> tuple[int, int]:
+    """As the packages take it, with -1 for no bound."""
+    left, right = (_band_arguments(problem)[f"window_size_{side}"] for side in ("left", "right"))
+    return -1 if left is None else int(left), -1 if right is None else int(right)
+
+
+def canonical_lse(problem: Problem, lse: Tensor) -> Tensor | None:
+    """The kernel marks both an empty row and a NaN one with +inf."""
+    marked = -torch.inf if problem.may_have_empty_rows else torch.nan
+    return lse.nan_to_num_(torch.nan, marked, -torch.inf) if problem.needs_lse else None
+
+
+def own_lse(problem: Problem, lse: Tensor) -> Tensor:
+    return compact(lse.nan_to_num(torch.nan, torch.inf, torch.inf) if problem.may_have_empty_rows else lse)
+
+
+def lengths(problem: Problem) -> tuple[int, int]:
     # With one query in the longest sequence, the kernel assumes one in every sequence.
     ragged = problem.packing is not None and problem.sequences != problem.q_len
     return max(problem.max_q_len, 2 if ragged else 1), max(problem.max_kv_len, 1)
 
 
 def _plan_forward(problem: Problem) -> Forward:
-    band, lengths = _band_arguments(problem), _lengths(problem)
-    # The kernel marks both an empty row and a NaN one with an LSE of +inf.
-    marked = -torch.inf if problem.may_have_empty_rows else torch.nan
+    band, longest = _band_arguments(problem), lengths(problem)
     attention = torch.ops.aten._flash_attention_forward.default
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
         if (seqs := mask.seqs) is None:
-            out, lse, state, *_ = attention(q, k, v, None, None, *lengths, problem.dropout, False, False, **band)
+            out, lse, state, *_ = attention(q, k, v, None, None, *longest, problem.dropout, False, False, **band)
         else:
             out, lse, state, *_ = attention(
                 q[0],
@@ -47,7 +62,7 @@ def _plan_forward(problem: Problem) -> Forward:
                 v[0],
                 seqs.q_start,
                 seqs.kv_start,
-                *lengths,
+                *longest,
                 problem.dropout,
                 False,
                 False,
@@ -55,27 +70,26 @@ def _plan_forward(problem: Problem) -> Forward:
                 **band,
             )
             out, lse = out[None], lse[None]
-        lse = lse.nan_to_num_(torch.nan, marked, -torch.inf) if problem.needs_lse else None
-        return out.contiguous(), lse, (state.view(torch.int64),) if problem.dropout else ()
+        return out.contiguous(), canonical_lse(problem, lse), (state.view(torch.int64),) if problem.dropout else ()
 
     return run
 
 
 def _plan_backward(problem: Problem) -> Backward:
-    band, lengths = _band_arguments(problem), _lengths(problem)
+    band, longest = _band_arguments(problem), lengths(problem)
     attention = torch.ops.aten._flash_attention_backward.default
 
     def run(saved: Saved) -> Grads:
-        lse = saved.lse.nan_to_num(torch.nan, torch.inf, torch.inf) if problem.may_have_empty_rows else saved.lse
-        tensors = [compact(saved.d_out), saved.q, saved.k, saved.v, compact(saved.out), compact(lse)]
+        lse = own_lse(problem, saved.lse)
+        tensors = [compact(saved.d_out), saved.q, saved.k, saved.v, compact(saved.out), lse]
         state = saved.dropout_state[0].view(torch.uint64) if problem.dropout else lse.new_empty(2, dtype=torch.uint64)
         if (seqs := saved.mask.seqs) is None:
-            return Grads(*attention(*tensors, None, None, *lengths, problem.dropout, False, state, state, **band))
+            return Grads(*attention(*tensors, None, None, *longest, problem.dropout, False, state, state, **band))
         grads = attention(
             *(x[0] for x in tensors),
             seqs.q_start,
             seqs.kv_start,
-            *lengths,
+            *longest,
             problem.dropout,
             False,
             state,
@@ -99,13 +113,6 @@ def _band_fits(problem: Problem) -> str | None:
     return None
 
 
-def _accumulator_fits(problem: Problem) -> str | None:
-    rows = problem.batch * (problem.q_len + 128 * max(problem.sequences, 1))
-    if rows * problem.heads * (problem.head_dim + -problem.head_dim % 32) >= 1 << 31:
-        return "indexes its gradient of query with 32 bits, and this one is too large"
-    return None
-
-
 def _shared_memory_fits(problem: Problem) -> str | None:
     small = problem.device.arch not in (80, 90, 100, 103)
     if small and problem.head_dim > 192 and (problem.head_dim <= 224 or problem.dropout):
@@ -114,22 +121,20 @@ def _shared_memory_fits(problem: Problem) -> str | None:
 
 
 _BANDS = {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW}
-_RULES = (rules.grid_fits, rules.hides_no_packed_keys, _band_fits)
+RULES = (rules.grid_fits, rules.hides_no_packed_keys, _band_fits)
 
 BACKEND = Backend(
     "flash2",
     Capabilities(
-        frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}), HALF, 256, _RULES
+        frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}), HALF, 256, RULES
     ),
     Capabilities(
         frozenset({*_BANDS, Feature.PACKED, Feature.DROPOUT}),
         HALF,
         256,
-        (*_RULES, _accumulator_fits, _shared_memory_fits),
+        (*RULES, rules.accumulator_fits, _shared_memory_fits),
     ),
-    functools.partial(adapters.adapted_forward, _STEPS, _plan_forward),
-    functools.partial(
-        adapters.adapted_backward, (*_STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient), _plan_backward
-    ),
+    functools.partial(adapters.adapted_forward, STEPS, _plan_forward),
+    functools.partial(adapters.adapted_backward, BACKWARD_STEPS, _plan_backward),
     archs=(80, 121),
 )

@@ -1,0 +1,202 @@
+"""The adapters of kernels that cannot run here, against stand-ins that follow their documented interfaces."""
+
+import itertools
+import types
+
+import pytest
+import torch
+
+import fusedops
+from fusedops._runtime.device import Device
+from fusedops.fmha import _plan
+from fusedops.fmha import attn_bias as masks
+from fusedops.fmha._backends.borrowed import packages
+
+from .harness import FP16, Target, assert_close_to_plain, check, dense_bias, plain_attention
+from .test_conformance import BANDS, cache_masks, check_with_nan_in_unseen_keys
+from .test_hazards import test_dropout_has_one_pattern_in_both_passes as check_dropout
+
+CK, FLASH = Target("ck", "cpu"), Target("flash2", "cpu")
+CK_FORWARD = """efficient_attention_forward_ck(Tensor query, Tensor key, Tensor value, Tensor? attn_bias,
+Tensor? seqstart_q, Tensor? seqstart_k, int? max_seqlen_q, float dropout_p, bool compute_logsumexp,
+int custom_mask_type, float? scale, Tensor? seqlen_k, int? window_size, Tensor? block_tables, int? page_size)
+-> (Tensor, Tensor?, int, int)"""
+CK_BACKWARD = """efficient_attention_backward_ck(Tensor grad_out, Tensor query, Tensor key, Tensor value,
+Tensor? attn_bias, Tensor? seqstart_q, Tensor? seqstart_k, int? max_seqlen_q, int? max_seqlen_k, Tensor? seqlen_k,
+Tensor logsumexp, Tensor output, float dropout_p, int rng_seed, int rng_offset, int custom_mask_type, float? scale,
+int? window_size) -> (Tensor, Tensor, Tensor, Tensor)"""
+
+
+def spans(q_starts, kv_starts, counts=None, table=None, page=None):
+    """For each sequence, its rows of q and of k."""
+    for n, (top, bottom) in enumerate(itertools.pairwise(q_starts.tolist())):
+        start = 0 if table is not None and len(kv_starts) == len(q_starts) else int(kv_starts[n])
+        rows = torch.arange(start, kv_starts[n + 1] if counts is None else start + counts[n])
+        yield slice(top, bottom), rows if table is None else table[n, rows // page] * page + rows % page
+
+
+def band(q_len, kv_len, left, right, bottom_right):
+    ahead = torch.arange(kv_len) - torch.arange(q_len)[:, None] - (kv_len - q_len) * bottom_right
+    return (ahead >= (-(1 << 30) if left < 0 else -left)) & (ahead <= (1 << 30 if right < 0 else right))
+
+
+class Kernel:
+    """Attention and its gradients from a given output and LSE, in float32, one sequence at a time."""
+
+    def __init__(self, q, k, v, sequences, window, scale, bias=None, p=0.0, seed=0, softcap=0.0):
+        assert all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 for x in (q, k, v))
+        self.tensors, self.window, self.scale, self.bias, self.softcap = (q, k, v), window, scale, bias, softcap
+        self.sequences = list(sequences or [(slice(None), torch.arange(k.shape[1]))])
+        self.generator, self.p = torch.Generator().manual_seed(seed), p
+
+    def parts(self):
+        q, k, v = self.tensors
+        for rows, keys in self.sequences:
+            group = q.shape[2] // k.shape[2]
+            own = [
+                x.float().transpose(1, 2)
+                for x in (q[:, rows], *(y[:, keys].repeat_interleave(group, 2) for y in (k, v)))
+            ]
+            s = own[0] @ own[1].mT * self.scale
+            capped = (s / self.softcap).tanh() if self.softcap else s * 0
+            s = (capped * self.softcap if self.softcap else s) + (0 if self.bias is None else self.bias.detach())
+            kept = (torch.rand(s.shape, generator=self.generator) >= self.p) / (1 - self.p)
+            yield rows, keys, *own, s.masked_fill(~band(*s.shape[2:], *self.window), -torch.inf), kept, 1 - capped**2
+
+    def forward(self):
+        q, _, v = self.tensors
+        out, lse = q.new_empty(*q.shape[:3], v.shape[3]), torch.empty(q.shape[0], q.shape[2], q.shape[1])
+        for rows, _, _, _, values, s, kept, _ in self.parts():
+            out[:, rows], lse[..., rows] = (s.softmax(-1).nan_to_num() * kept @ values).transpose(1, 2), s.logsumexp(-1)
+        return out, lse.nan_to_num(torch.nan, torch.inf, torch.inf)
+
+    def backward(self, grad, out, lse):
+        assert grad.is_contiguous() and lse.is_contiguous()
+        dq, dk, dv = (torch.zeros(x.shape) for x in self.tensors)
+        for rows, keys, queries, key_rows, values, s, kept, steepness in self.parts():
+            weights, d_out = (s - lse[..., rows, None]).exp(), grad[:, rows].float().transpose(1, 2)
+            ds = weights * (d_out @ values.mT * kept - (d_out * out[:, rows].transpose(1, 2)).sum(-1, keepdim=True))
+            dq[:, rows] = (ds * steepness @ key_rows * self.scale).transpose(1, 2)
+            for total, part in ((dk, (ds * steepness).mT @ queries * self.scale), (dv, (weights * kept).mT @ d_out)):
+                total[:, keys] = part.transpose(1, 2).unflatten(2, (total.shape[2], -1)).sum(3)
+        return [x.to(grad.dtype) for x in (dq, dk, dv, ds)]
+
+
+def ck_window(kind, size):
+    return size - 1 if size else -1, 0 if kind else -1, kind == 2
+
+
+def ck_forward(q, k, v, bias, q_starts, kv_starts, longest, p, with_lse, kind, scale, counts, size, table, page):
+    assert bias is None or (bias.dtype == q.dtype and bias.stride(-1) == 1 and bias.shape[:2] == (len(q), q.shape[2]))
+    assert q_starts is None or (longest and (len(kv_starts) == len(q_starts) or table is not None))
+    seed = int(torch.randint(1 << 30, ())) if p else 0
+    sequences = None if q_starts is None else spans(q_starts, kv_starts, counts, table, page)
+    out, lse = Kernel(q, k, v, sequences, ck_window(kind, size), scale, bias, p, seed + 7).forward()
+    return out, lse if with_lse else None, seed, 7
+
+
+def ck_backward(
+    grad, q, k, v, bias, q_starts, kv_starts, _, longest, counts, lse, out, p, seed, offset, kind, scale, size
+):
+    assert q.is_contiguous() and (q_starts is None or (longest and bias is None))
+    sequences = None if q_starts is None else spans(q_starts, kv_starts, counts)
+    *grads, d_bias = Kernel(q, k, v, sequences, ck_window(kind, size), scale, bias, p, seed + offset).backward(
+        grad, out, lse
+    )
+    return *grads, d_bias if bias is not None and bias.requires_grad else torch.empty(0)
+
+
+def flash_package():
+    def kernel(q, k, v, starts, softmax_scale, window_size_left, window_size_right, softcap, causal, **_):
+        assert not causal
+        q, k, v = (x[None] if starts else x for x in (q, k, v))
+        return Kernel(
+            q,
+            k,
+            v,
+            starts and spans(*starts),
+            (window_size_left, window_size_right, True),
+            softmax_scale,
+            softcap=softcap,
+        )
+
+    def forward(q, k, v, *starts, **options):
+        return *(x[0] if starts else x for x in kernel(q, k, v, starts, **options).forward()), None, None
+
+    def backward(grad, q, k, v, out, lse, dq, dk, dv, *starts, **options):
+        grads = kernel(q, k, v, starts, **options).backward(*(x[None] if starts else x for x in (grad, out, lse)))
+        for to, gradient in zip((dq, dk, dv), grads, strict=False):
+            to.copy_(gradient.view(to.shape))
+
+    functions = {f"_flash_attn_{kind}{f.__name__}": f for f in (forward, backward) for kind in ("", "varlen_")}
+    return types.SimpleNamespace(_wrapped_flash_attn_forward=forward, **functions)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    _plan.PLANS.clear()
+    yield lambda device: monkeypatch.setattr(_plan, "describe", lambda _: device)
+    _plan.PLANS.clear()
+
+
+@pytest.fixture
+def amd(card):
+    if hasattr(torch.ops.xformers, "efficient_attention_forward_ck"):
+        pytest.skip("the real operator is registered")
+    card(Device("rocm", 0, "MI300"))
+    with torch.library._scoped_library("xformers", "FRAGMENT") as library:
+        for schema, function in ((CK_FORWARD, ck_forward), (CK_BACKWARD, ck_backward)):
+            library.impl(library.define(schema.replace("\n", " ")), function, "CPU")
+        yield
+
+
+@pytest.mark.parametrize("name", ["full", "causal", "bottom-right", "window"])
+def test_ck_bands_with_grouped_heads(amd, name):
+    got = check(CK, *CK.inputs(2, 130, 150, 4, 20, FP16, kv_heads=2, value_dim=16), BANDS[name], lse_gradient=True)
+    assert len(got) == 5
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 43, 51), (51,)], ids=str)
+def test_ck_bias(amd, shape):
+    bias = CK.randn(*shape, dtype=FP16).requires_grad_()
+    assert len(check(CK, *CK.inputs(2, 43, 51, 3, 32, FP16), BANDS["causal"].add_bias(bias))) == 6
+
+
+def test_ck_packed(amd):
+    mask = masks.BlockDiagonalMask.from_seqlens([30, 0, 9, 41]).make_local_attention(7)
+    assert len(check(CK, *CK.inputs(1, 80, 80, 2, 16, FP16), mask)) == 5
+
+
+@pytest.mark.parametrize("kind", ["padded", "padded causal", "gappy", "gappy causal"])
+def test_ck_caches(amd, kind):
+    check_with_nan_in_unseen_keys(CK, *CK.inputs(1, 9, 512, 2, 16, FP16), cache_masks([1, 5, 1, 2], 128, "cpu")[kind])
+
+
+@pytest.mark.parametrize("kind", ["paged causal", "paged gappy"])
+def test_ck_pages(amd, kind):
+    (q, k, v), mask = CK.inputs(1, 9, 512, 2, 16, FP16), cache_masks([1, 5, 1, 2], 128, "cpu")[kind]
+    exact = plain_attention(q.double(), k.double(), v.double(), dense_bias(mask, q, k))[0]
+    out = fusedops.memory_efficient_attention_forward(q, k, v, mask, op=fusedops.fmha.ck.FwOp)
+    assert_close_to_plain("out", out, exact, exact, 0)
+
+
+@pytest.mark.parametrize("kind", ["dense", "packed"])
+def test_ck_dropout(amd, kind):
+    check_dropout(CK, kind)
+
+
+def test_ck_serves_only_when_asked_for(amd):
+    verdict = fusedops.explain(*CK.inputs(1, 8, 8, 1, 8, FP16))
+    assert verdict.forward != "ck" and "ck: able, but not preferred" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    "mask", [BANDS["causal"], BANDS["two-sided"], masks.BlockDiagonalCausalMask.from_seqlens([150, 50])]
+)
+def test_flash_package(card, monkeypatch, mask):
+    card(Device("cuda", 0, "A100", 80, 108))
+    q, k, v = FLASH.inputs(1, 200, 200, 4, 16, FP16, kv_heads=2)
+    monkeypatch.setattr(packages, "optional", lambda name: "is not installed")
+    assert "but flash-attn is not installed" in str(fusedops.explain(q, k, v, mask, softcap=2))
+    monkeypatch.setattr(packages, "optional", lambda name: flash_package())
+    assert len(check(FLASH, q, k, v, mask, softcap=2)) == 5
