@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import attention, cases, extras, floors, host, indexing, peers, results, sparse24, training
+from . import attention, cases, decode, extras, floors, fp8, host, indexing, peers, results, sparse24, training
 
 SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(attention.bursts, shapes) for name, shapes in cases.SUITES.items()},
@@ -21,6 +21,9 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     },
     "extras": extras.against_peers,
     "modifiers": extras.against_plain,
+    "decode": decode.rows,
+    "fp8": fp8.times,
+    "fp8-error": fp8.errors,
     "sustained": attention.sustained,
     "deterministic": attention.deterministic,
     "host": lambda: itertools.chain(host.warm_calls(), host.first_calls()),

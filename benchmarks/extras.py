@@ -58,7 +58,7 @@ def _rows(
     backward: dict[str, Call] = {}
     for name, attention in contenders.items():
         try:
-            out, wanted = attention(*leaves), [*leaves, *learned * (name != "plain")]  # type: ignore[operator]
+            out, wanted = attention(*leaves), leaves if name == "plain" else [*leaves, *learned]
             call = functools.partial(torch.autograd.grad, out, wanted, d_out, retain_graph=True)
             results = (out.detach(), *call())
         except RuntimeError as refusal:
@@ -81,11 +81,14 @@ def _rows(
 
 
 def against_peers() -> Iterator[Row]:
-    """The bias is a contiguous batch x heads x length x length."""
+    """The bias is batch x heads x length x length, with rows padded to 16 bytes as xFormers demands, or "unaligned"."""
     for case in (Case(32, 197, 16, 64, FP16), Case(4, 4096, 16, 40, FP16), Case(2, 4096, 8, 128, FP16)):
-        bias = torch.randn(case.batch, case.heads, case.length, case.length, dtype=FP16, device="cuda")
-        for kind in ("bias", "bias+grad", f"p={_P}", "fp32"):
-            mask = bias.detach().requires_grad_("grad" in kind) if "bias" in kind else None
+        bias = torch.randn(
+            case.batch, case.heads, case.length, case.length + -case.length % 8, dtype=FP16, device="cuda"
+        )
+        for kind in ("bias", "bias+grad", f"p={_P}", "fp32", *["unaligned bias"] * (case.length % 8 > 0)):
+            mask = bias[..., : case.length].detach().requires_grad_("grad" in kind) if "bias" in kind else None
+            mask = mask.contiguous() if mask is not None and "unaligned" in kind else mask
             p, backend = _P * kind.startswith("p="), "triton" if kind == "fp32" else "hopper"
             exact = case._replace(dtype=torch.float32) if kind == "fp32" else case
             contenders = {backend: _ours(backend, mask, p)}
@@ -94,7 +97,8 @@ def against_peers() -> Iterator[Row]:
                 str(exact) if kind == "fp32" else f"{case} {kind}",
                 [mask] if mask is not None and mask.requires_grad else [],
             )
-            yield from _rows(title, exact, contenders, _ours("torch", mask), learned, (p / (1 - p)) ** 0.5)
+            for row in _rows(title, exact, contenders, _ours("torch", mask), learned, (p / (1 - p)) ** 0.5):
+                yield row._replace(direction=f"unaligned {row.direction}") if "unaligned" in kind else row
 
 
 def _flex(
@@ -112,8 +116,9 @@ def _flex(
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out, aux = flex.flex_attention(q, k, v, modify, causal, return_aux=flex.AuxRequest(lse=True))
-        if sinks is not None and aux.lse is not None:
+        results: Any = flex.flex_attention(q, k, v, modify, causal, return_aux=flex.AuxRequest(lse=True))
+        out, aux = results
+        if sinks is not None:
             out = (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
         return out.transpose(1, 2)
 

@@ -16,7 +16,17 @@ from . import peers
 FOLDER = Path(__file__).with_name("results")
 WITH_TORCH_UNBIND = "fusedops with torch.unbind"
 OURS = ("hopper", "triton", "torch", "auto", WITH_TORCH_UNBIND)
-YARDSTICKS = ("copy", "plain PyTorch", "cuBLAS, dense", "cuSPARSELt, default", "FlexAttention")
+YARDSTICKS = (
+    "copy",
+    "plain PyTorch",
+    "cuBLAS, dense",
+    "cuSPARSELt, default",
+    "FlexAttention",
+    "with quantising",
+    "our bf16",
+    "rounded to FP8",
+    "unrotated",
+)
 """Shown beside a row, but not what its ratio is taken against."""
 
 

@@ -18,6 +18,7 @@ from .fmha import (
     memory_efficient_attention_forward_requires_grad,
     memory_efficient_attention_partial,
     merge_attentions,
+    quantize_fp8,
 )
 from .fmha._explain import explain
 from .indexing import index_select_cat, scaled_index_add
@@ -82,6 +83,7 @@ __all__ = [
     "memory_efficient_attention_forward_requires_grad",
     "memory_efficient_attention_partial",
     "merge_attentions",
+    "quantize_fp8",
     "reuse_pruned_weights",
     "rmsnorm",
     "rope_padded",

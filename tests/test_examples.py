@@ -57,6 +57,12 @@ def test_code_in_the_docs(page):
         exec(block, names)
 
 
+def test_generation_from_pages_equals_a_plain_loop():
+    command = [sys.executable, "examples/generate.py", "--steps", "30"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "all 300 tokens equal" in printed
+
+
 def test_the_tables_in_the_docs_are_the_saved_results():
     for page in report.PAGES:
         assert report.render(page.read_text()) == page.read_text()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_stacked"}
+ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_parts"}
 OTHERS = {"invert", "add", "add_backward", "sum_rows", "select", "select_backward", "gate", "rope"}
 
 

@@ -6,7 +6,8 @@
 // its `tiles` counts the others, and its first word is a zeroed job counter.
 struct alignas(16) TableRow {
   int q_start, q_len, kv_start, kv_len;
-  int first_tile, tiles, sequence, unused;
+  int first_tile, tiles, sequence;
+  int keys_after;  // that no query sees, and kv_len leaves out
 };
 
 // Row i of a sequence sees keys i + shift - left to i + shift + right. No bound exceeds 2^29.
@@ -29,7 +30,7 @@ struct Schedule {
 
 struct Job {
   int batch, sequence, head, tile, tiles;
-  int q_start, q_len, kv_start, kv_len;
+  int q_start, q_len, kv_start, kv_len, keys_after;
 };
 
 // Where a sequence's row 0 lies in a tensor map (see hopper/operands.py). A packed sequence ends
@@ -49,7 +50,7 @@ DEVICE Job locate(const Schedule& s, u32 index) {
   u32 heads = s.heads * s.batch;
   if (s.table) {
     const TableRow row = s.table[1 + index / s.heads];
-    job = {0, row.sequence, 0, 0, row.tiles, row.q_start, row.q_len, row.kv_start, row.kv_len};
+    job = {0, row.sequence, 0, 0, row.tiles, row.q_start, row.q_len, row.kv_start, row.kv_len, row.keys_after};
     index -= row.first_tile * s.heads, heads = s.heads;
   }
   const u32 tiles = job.tiles, from_end = heads * tiles - 1 - index, last = min(s.last_section_tiles / tiles, heads);

@@ -5,7 +5,7 @@ constexpr int THREADS = 1024, BUCKETS = 128;
 
 struct Params {
   TableRow* table;
-  const int *q_start, *kv_start;
+  const int *q_start, *kv_start;  // pages have no kv_start
   const int* kv_len;  // null if each sequence's keys end where the next one's start
   int sequences, q_rows, kv_rows;
   int capacity;       // rows of the table after its header
@@ -19,10 +19,10 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 // the last real one, so that they too are written. Lengths are clipped to the tensors.
 DEVICE TableRow describe(const Params& p, int b) {
   const int n = p.sequences;
-  int q_start = clamp(p.q_start[min(b, n)], 0, p.q_rows), q_end = q_start, kv_start = 0, kv_len = 0;
+  int q_start = clamp(p.q_start[min(b, n)], 0, p.q_rows), q_end = q_start, kv_start = 0, kv_len = 0, keys_after = 0;
   if (b < n) {
     q_end = p.q_start[b + 1];
-    kv_start = clamp(p.kv_start[b], 0, p.kv_rows);
+    if (p.kv_start) kv_start = clamp(p.kv_start[b], 0, p.kv_rows);
     kv_len = p.kv_len ? p.kv_len[b] : p.kv_start[b + 1] - kv_start;
   } else if (b == n) {
     q_end = p.q_rows;
@@ -34,10 +34,10 @@ DEVICE TableRow describe(const Params& p, int b) {
   if (b < n) {
     // Keys that no query sees are cut off. They lie at the end away from the band's anchor, so it stays put.
     const int end = p.band.seen_keys(q_len, kv_len), first = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, end);
-    kv_start += first, kv_len = end - first;
+    keys_after = kv_len - end, kv_start += first, kv_len = end - first;
   }
   const int tiles = p.tile_rows ? ceil_div(p.over_keys ? kv_len : q_len, p.tile_rows) : q_len + kv_len > 0;
-  return {q_start, q_len, kv_start, kv_len, 0, tiles, b, 0};
+  return {q_start, q_len, kv_start, kv_len, 0, tiles, b, keys_after};
 }
 
 // Four buckets for each doubling of the length that a job walks; the longest has the lowest.

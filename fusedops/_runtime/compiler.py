@@ -12,7 +12,7 @@ from .selection import KernelUnavailable
 
 _OPTIONS = (
     "-std=c++20",
-    "--diag-suppress=177",  # the host defines the same constants for kernels that use only some
+    "--diag-suppress=177,128",  # a variant leaves some constants and some code unused
     "--use_fast_math",
     "--device-as-default-execution-space",
     "--ptxas-options=-v",
@@ -51,8 +51,8 @@ def _sources() -> dict[str, bytes]:
     package = Path(__file__).parent.parent
     root = package / "_csrc" if (package / "_csrc").is_dir() else package.parent / "csrc"
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in sorted(root.rglob("*.cu*"))}
-    generated = {"generated/wgmma.cuh": wgmma.header(), "generated/wgmma_sparse.cuh": wgmma.sparse_header()}
-    return files | {name: text.encode() for name, text in generated.items()}
+    generated = {"wgmma": wgmma.header(), "wgmma_sparse": wgmma.sparse_header(), "wgmma_fp8": wgmma.fp8_header()}
+    return files | {f"generated/{name}.cuh": text.encode() for name, text in generated.items()}
 
 
 @functools.cache

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 
 
-def _function(name: str, template: str, parameters: str, n: int, shape: str, operands: str, inputs: str) -> str:
+def _function(
+    name: str, template: str, parameters: str, n: int, shape: str, operands: str, inputs: str, element: str = "ELEMENT"
+) -> str:
     """`operands` refers to the `inputs` as {1}, {2} and so on."""
     count = n // 2
     slots = [f"%{count + i}" for i in range(7)]
@@ -14,7 +16,7 @@ def _function(name: str, template: str, parameters: str, n: int, shape: str, ope
     return (
         f"template <{template}> DEVICE void {name}(float (&d)[{count}], {parameters}, bool accumulate) {{\n"
         f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, {slots[0]}, 0; wgmma.mma_async.{shape}.f32." '
-        f'ELEMENT "." ELEMENT " {{{accumulators}}}, {operands.format(*slots)};}}" '
+        f'{element} "." {element} " {{{accumulators}}}, {operands.format(*slots)};}}" '
         f': {outputs} : "r"((int)accumulate), {inputs});\n}}\n'
     )
 
@@ -53,3 +55,13 @@ def header() -> str:
 def sparse_header() -> str:
     """The same with a 2:4 `a`. Selector 0 reads the `meta` of a quad's first two lanes, and 1 that of the others."""
     return "#pragma once\n" + "".join(_sparse(n) for n in range(16, 257, 16))
+
+
+@functools.cache
+def fp8_header() -> str:
+    """The same for e4m3, which sums over 32 columns and cannot transpose."""
+    operands = ("{1}, {2}, p, 1, 1", '"l"(a), "l"(b)', '"e4m3"')
+    return "#pragma once\n" + "".join(
+        _function("wgmma_fp8", "int = 0", "u64 a, u64 b", n, f"sync.aligned.m64n{n}k32", *operands)
+        for n in range(16, 257, 16)
+    )

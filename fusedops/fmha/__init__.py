@@ -14,6 +14,7 @@ from ._api import (
     memory_efficient_attention_partial,
 )
 from ._merge import merge_attentions
+from ._quantize import quantize_fp8
 from .attn_bias import VARLEN_BIASES, AttentionBias, BlockDiagonalMask, LowerTriangularMask
 from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase, Context, Gradients, Inputs
 from .dispatch import _get_use_fa3, _set_use_fa3
@@ -84,5 +85,6 @@ __all__ = [
     "memory_efficient_attention_forward_requires_grad",
     "memory_efficient_attention_partial",
     "merge_attentions",
+    "quantize_fp8",
     "triton_splitk",
 ]

@@ -12,6 +12,7 @@ from .._runtime.tracing import needs_operator
 from . import _autograd, _operators, _validate
 from ._mask import FULL, NO_MASK, Mask
 from ._plan import BOTH_PASSES, FORWARD, Options, plan_for
+from ._quantized import ScaledTensor, unwrap
 from .attn_bias._base import AttentionBias, lower_by_materializing
 
 
@@ -67,6 +68,8 @@ def prepare(
             mask = Mask(mask.band, mask.seqs, _autocast(mask.bias, dtype))
     if extras[0] is not None or extras[1] is not None or extras[2] is not None:
         mask = _with_extras(mask, *extras)
+    if ScaledTensor in (type(q), type(k), type(v)):
+        q, k, v, mask = unwrap(q, k, v, mask)
     if type(p) is not float:
         p = _number("p", p)
     if scale is not None and type(scale) is not float:
@@ -100,6 +103,8 @@ def attend(
     passes, bias_gradient = gradients_wanted(q, k, v, mask)
     options = Options(p, scale, output_dtype, ops[0], ops[1], scoped_names(), passes, needs_lse, bias_gradient)
     if needs_operator(q, k, v):
+        if mask.scales is not None:
+            raise NotImplementedError("a ScaledTensor cannot be traced; call attention on it outside compiled code")
         return _operators.forward(q, k, v, mask, options)
     plan = plan_for(q, k, v, mask, options)
     if passes == FORWARD:

@@ -98,6 +98,8 @@ class Backend:
     """The lowest and highest NVIDIA compute capability; None runs on any device."""
     missing: Callable[[Device], str | None] = lambda device: None
     """What else it needs and does not find, such as a package."""
+    takes_quantized: Callable[[Problem], bool] = lambda problem: False
+    """Whether its forward pass reads these quantised inputs as they are. If not, it gets them dequantised."""
     extension: Backend | None = None
     """An optional package that serves, under the same name, calls that this cannot."""
 

@@ -6,6 +6,7 @@ heads that share them, and a bias of four dimensions, each full or 1.
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ._adapters import Adapter, Inputs
@@ -14,10 +15,13 @@ from ._problem import Grads, Saved
 
 
 class Layout(Adapter):
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> None:
+        bias, scales = mask.bias, mask.scales
         self.rank = q.ndim
         self.head_shape = q.shape[2:-1]
         self.expanded = self.rank > 3 and q.shape[-2] == k.shape[-2] > 1 and k.stride(-2) == v.stride(-2) == 0
+        if scales is not None and k.dtype != torch.int32:  # their heads may differ in scale
+            self.expanded = False
         self.is_canonical = self.rank == 4 and not self.expanded and (bias is None or bias.ndim == 4)
 
     def _fold(self, x: Tensor) -> Tensor:
@@ -41,6 +45,8 @@ class Layout(Adapter):
         return self._fold(q), self._fold_keys(k), self._fold_keys(v)
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
+        if mask.scales is not None and k.dtype == torch.int32:
+            mask = mask._replace(scales=(q, self._fold_keys(mask.scales[1]), self._fold_keys(mask.scales[2])))
         return *self.operands(q, k, v), mask if mask.bias is None else mask._replace(bias=self.fold_bias(mask.bias))
 
     def outputs(self, out: Tensor, lse: Tensor | None, mask: Mask) -> tuple[Tensor, Tensor | None]:

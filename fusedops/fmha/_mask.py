@@ -86,6 +86,9 @@ class Mask(NamedTuple):
     slopes: Tensor | None = None
     """ALiBi's, for each head, or for each sequence and head."""
     sinks: Tensor | None = None
+    scales: tuple[Tensor, Tensor, Tensor] | None = None
+    """Of FP8 q, k and v, as `[batch or sequences, length, heads]`. For a cache of FP8 codes, its coefficient words
+    follow a placeholder."""
 
 
 NO_MASK = Mask()

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._runtime.settings import scoped_names
+from .._runtime.tracing import needs_operator
 from . import _validate
+from ._fused import uses_triton
+
+_MOST_CHUNKS = 32
+_KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _chunks(name: str, given: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -39,6 +45,13 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], write_lse: bool) -> N
                 raise ValueError(f"write_lse must be true when {name} requires a gradient")
 
 
+def _kernel_serves(chunks: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    if needs_operator(*chunks) or (torch.is_grad_enabled() and any(x.requires_grad for x in chunks)):
+        return False
+    fits = chunks[0].numel() > 0 and chunks[0].shape[-1] <= 1024 and dtype in _KERNEL_DTYPES
+    return fits and all(x.dtype in _KERNEL_DTYPES for x in chunks) and uses_triton(chunks[0], scoped_names())
+
+
 def merge_attentions(
     attn_split: Tensor | Sequence[Tensor],
     lse_split: Tensor | Sequence[Tensor],
@@ -56,6 +69,21 @@ def merge_attentions(
     outs, lses = _chunks("attn_split", attn_split), _chunks("lse_split", lse_split)
     _check(outs, lses, write_lse)
     _validate.check_output_dtype(output_dtype)
+    stacks = [x for x in (attn_split, lse_split) if isinstance(x, Tensor)]
+    if (len(stacks) == 2 or len(outs) <= _MOST_CHUNKS) and _kernel_serves(
+        [*outs, *lses], output_dtype or outs[0].dtype
+    ):
+        from ._backends.generic.helpers import merge
+
+        results = (
+            outs[0].new_empty(outs[0].shape, dtype=output_dtype),
+            lses[0].new_empty(lses[0].shape) if write_lse else None,
+        )
+        if len(stacks) == 2:
+            merge(*results, stacks[:1], stacks[1:], len(outs))
+        else:
+            merge(*results, outs, lses, 1)
+        return results
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in (*outs, *lses)) else torch.float32
 
     stacked = torch.stack([lse.to(dtype) for lse in lses])

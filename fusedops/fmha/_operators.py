@@ -71,7 +71,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, v, p, output_dtype = arguments[1], arguments[3], arguments[13], arguments[15]
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=output_dtype or default_output_dtype(q.dtype))
+    value_dim = (q if v.dtype == torch.int32 else v).shape[-1]
+    out = q.new_empty((*q.shape[:-1], value_dim), dtype=output_dtype or default_output_dtype(q.dtype))
     lse_shape = (q.shape[0], *(q.shape[2:-1] or (1,)), q.shape[1])
     lse = q.new_empty(lse_shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
     return out, lse, q.new_empty(2 if p else 0, dtype=torch.int64)

@@ -18,7 +18,8 @@ from ._backends import BACKENDS, empty
 from ._layout import Layout
 from ._mask import Mask
 from ._preference import preference
-from ._problem import Backward, Bias, Forward, Grads, Operand, Outputs, Problem, Saved
+from ._problem import Backward, Bias, Forward, Grads, Operand, Outputs, Problem, Saved, Scale
+from ._quantized import Dequantize
 
 NO_PASS, FORWARD, BACKWARD, BOTH_PASSES = range(4)
 
@@ -46,7 +47,7 @@ def _allow_tf32() -> bool:
 
 def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Problem, Layout]:
     _validate.check_call(q, k, v, mask, options.p, options.scale, options.output_dtype)
-    layout = Layout(q, k, v, mask.bias)
+    layout = Layout(q, k, v, mask)
     q, k, v = layout.operands(q, k, v)
     batch, q_len, heads, head_dim = q.shape
     band, packing = mask.band, None if mask.seqs is None else mask.seqs.packing
@@ -54,8 +55,10 @@ def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options)
         band = band.simplified(q_len, k.shape[1])
     elif packing.same_lengths:
         band = band._replace(bottom_right=False)
+    cached = k.dtype == torch.int32
     problem = Problem(
-        describe(q.device), q.dtype, batch, q_len, k.shape[1], heads, k.shape[2], head_dim, v.shape[3],
+        describe(q.device), q.dtype, batch, q_len, k.shape[1], heads, k.shape[2], head_dim,
+        head_dim if cached else v.shape[3],
         operands=tuple(Operand(x.stride(), x.data_ptr() % 16 == 0) for x in (q, k, v)),
         scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
         band=band,
@@ -72,9 +75,17 @@ def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options)
         slopes_per_sequence=mask.slopes is not None and mask.slopes.numel() > heads,
         sinks=mask.sinks is not None,
         table_width=0 if mask.seqs is None or mask.seqs.page_table is None else mask.seqs.page_table.shape[1],
+        scales=None if cached or mask.scales is None else tuple(Scale(*x.shape) for x in mask.scales),
+        cache_groups=0 if not cached else 1 if mask.scales else k.shape[3] - head_dim // 8,
+        cache_is_fp8=cached and mask.scales is not None,
         allow_tf32=q.dtype == torch.float32 and _allow_tf32(),
     )  # fmt: skip
     return problem, layout
+
+
+def _as_seen_by(name: str, problem: Problem) -> Problem:
+    """In the forward pass."""
+    return problem if BACKENDS[name].takes_quantized(problem) else Dequantize(problem).inner or problem
 
 
 def select(problem: Problem, options: Options, backward: bool) -> Selection:
@@ -92,9 +103,8 @@ def select(problem: Problem, options: Options, backward: bool) -> Selection:
         if name not in BACKENDS:
             return ["is not part of fusedops"]
         passes = (False, True) if both else (backward,)
-        return list(
-            dict.fromkeys(reason for direction in passes for reason in BACKENDS[name].objections(problem, direction))
-        )
+        found = (BACKENDS[name].objections(problem if back else _as_seen_by(name, problem), back) for back in passes)
+        return list(dict.fromkeys(reason for reasons in found for reason in reasons))
 
     override = settings.Override((op,), "op=") if op else settings.resolve("fmha", options.scoped)
     subject = f"the {'backward' if backward else 'forward'} pass of attention with {problem}"
@@ -117,11 +127,10 @@ class Plan:
 
     def _plan_forward(self, name: str) -> Forward:
         problem, dtype = self.problem, self._options.output_dtype
-        kernel = (
-            empty.plan_forward(problem)
-            if problem.is_empty
-            else BACKENDS[name].serving(problem, False).plan_forward(problem)
-        )
+        seen = _as_seen_by(name, problem)
+        kernel = (empty if problem.is_empty else BACKENDS[name].serving(seen, False)).plan_forward(seen)
+        if seen is not problem:
+            kernel = Dequantize(problem).forward(kernel)
         if not self._layout.is_canonical:
             kernel = self._layout.forward(kernel)
         return kernel if dtype in (None, problem.out_dtype) else functools.partial(_cast_output, kernel, dtype)
@@ -166,13 +175,14 @@ _deterministic = torch._C._get_deterministic_algorithms
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Plan:
     """The key holds everything that validation and planning read."""
-    band, seqs, bias, softcap, slopes, sinks = mask
+    band, seqs, bias, softcap, slopes, sinks, scales = mask
     try:
         key = (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
             q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
             q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
             band, options, _environment(), _deterministic(), q.dtype is torch.float32 and _allow_tf32(),
+            scales and tuple(map(form, scales)),
             softcap, None if slopes is None else form(slopes), None if sinks is None else form(sinks),
             None if bias is None else form(bias),
             None if seqs is None else (seqs.packing, *[None if x is None else x.shape for x in seqs[1:]]),

@@ -13,8 +13,7 @@ _CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch"
 _HOPPER = {
     "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch"),
     "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
-    # A few queries on a long cache need the keys split over the multiprocessors.
-    "decode": ("flash2", "triton", "hopper", "flash3", "cudnn", "cutlass", "torch"),
+    "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch"),
 }
 
 use_flash3 = True
@@ -22,7 +21,7 @@ use_flash3 = True
 
 def regime(problem: Problem, backward: bool) -> str:
     if not backward:
-        return "decode" if problem.max_q_len <= 16 and problem.max_kv_len >= 512 else "general"
+        return "quantized cache" if problem.cache_groups else "general"
     # FlashAttention-3 leads on full cards, at the head sizes that it is tuned for.
     tuned = problem.head_dim in (128, 192, 256) or (problem.head_dim == 64 and problem.band.right is None)
     busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
@@ -43,4 +42,4 @@ def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
         return tuple(name for name in _HOPPER[regime(problem, backward)] if use_flash3 or name != "flash3")
     # Nor has the flash-attn package, which `flash2` would need for these.
     untried = problem.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
-    return _first("triton", _CAUTIOUS) if untried else _CAUTIOUS
+    return _first("triton", _CAUTIOUS) if untried or problem.cache_groups else _CAUTIOUS

@@ -46,6 +46,26 @@ def broadcast_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
     return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 
 
+class Scale(NamedTuple):
+    """The shape of a contiguous scale. Each size is full or 1, but a query's heads may be those of the keys."""
+
+    sequences: int
+    rows: int
+    heads: int
+
+    @property
+    def by_row(self) -> bool:
+        return self.rows > 1
+
+    @property
+    def strides(self) -> Strides:
+        return broadcast_strides(self, (self.rows * self.heads, self.heads, 1))
+
+    def row_strides(self, problem: Problem, rows: int) -> Strides:
+        """After `scales_by_row`."""
+        return (Scale(1, rows, self.heads) if problem.packing is not None and self.sequences > 1 else self).strides
+
+
 class Problem(NamedTuple):
     device: Device
     dtype: torch.dtype
@@ -83,6 +103,12 @@ class Problem(NamedTuple):
     table_width: int = 0
     """The pages of a sequence in a page table."""
     allow_tf32: bool = False
+    scales: tuple[Scale, ...] | None = None
+    fp8_pairs: bool = False
+    """Each element of q and k is two FP8 numbers."""
+    cache_groups: int = 0
+    """If K and V are codes in int32 words: how many coefficients a row has."""
+    cache_is_fp8: bool = False
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._mask import PAGED, PAGED_GAPPY, Mask, Sequences
+from ._mask import PACKED, PADDED, PAGED, PAGED_GAPPY, Mask, Sequences
 
 _LAYOUTS = {3: "[batch, length, dim]", 4: "[batch, length, heads, dim]", 5: "[batch, length, groups, heads, dim]"}
 
@@ -28,7 +28,9 @@ def check_call(
     _check_shapes(q, k, v)
     if not q.device == k.device == v.device:
         raise ValueError(f"query, key and value must be on one device, got {q.device}, {k.device} and {v.device}")
-    if not q.dtype == k.dtype == v.dtype:
+    if _is_cache(q, k, v):
+        _check_cache(q, k, v, mask)
+    elif not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"query, key and value must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.is_floating_point():
         raise TypeError(f"query, key and value must have a floating-point dtype, got {q.dtype}")
@@ -42,6 +44,49 @@ def check_call(
     if mask.seqs is not None:
         _check_sequences(mask.seqs, q, k)
     _check_extras(mask, q)
+    if mask.scales is not None and not _is_cache(q, k, v):
+        _check_scales(q, k, mask)
+
+
+def _is_cache(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return k.dtype == v.dtype == torch.int32 and q.dtype in (torch.float16, torch.bfloat16)
+
+
+def _check_cache(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> None:
+    dim = q.shape[-1]
+    widths = [dim // 4] if mask.scales else [dim // 8 + groups for groups in (1, 2, 4, 8)]
+    if dim % 8 or not dim or k.shape[-1] != v.shape[-1] or k.shape[-1] not in widths:
+        raise ValueError(
+            f"int32 key and value hold {'FP8' if mask.scales else 'int4'} codes, so for head size {dim}, a multiple "
+            f"of 8, both need a last size among {widths}; got {k.shape[-1]} and {v.shape[-1]}"
+        )
+    for name, x in zip(
+        ("k_fp8_scale_shift", "v_fp8_scale_shift"), mask.scales[1:] if mask.scales else (), strict=False
+    ):
+        if (x.shape[:-1], x.dtype, x.device) != (k.shape[:-1], torch.int32, k.device):
+            raise ValueError(f"{name} must be int32 of shape {list(k.shape[:-1])} on {k.device}")
+    if q.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("query requires a gradient, but attention on a quantised cache has no backward")
+
+
+def _check_scales(q: Tensor, k: Tensor, mask: Mask) -> None:
+    if q.dtype != torch.float8_e4m3fn:
+        raise TypeError(f"a ScaledTensor must hold float8_e4m3fn, got {q.dtype}")
+    sequences = q.shape[0] if mask.seqs is None else mask.seqs.q_start.numel() - 1
+    for name, x, scale in zip(("query", "key", "value"), (q, k, k), mask.scales or (), strict=True):
+        (count, rows, heads), own_heads = scale.shape, math.prod(x.shape[2:-1])
+        whole = count in (1, sequences if rows == 1 else q.shape[0]) and rows in (1, x.shape[1])
+        if not (whole and heads and own_heads % heads == 0 and (x is q or heads in (1, own_heads))):
+            raise ValueError(
+                f"the scale of {name} must be a scalar, [{sequences}, {own_heads}] or "
+                f"[{q.shape[0]}, {x.shape[1]}, {own_heads}], got {list(scale.squeeze(1).shape)}"
+            )
+        if scale.device != q.device:
+            raise ValueError(f"the scale of {name} is on {scale.device}, but query is on {q.device}")
+        if count > 1 and x is not q and mask.seqs is not None and mask.seqs.packing.layout not in (PACKED, PADDED):
+            raise ValueError(
+                f"sequences may share the keys of this cache, so the scale of {name} cannot go by sequence"
+            )
 
 
 def _check_extras(mask: Mask, q: Tensor) -> None:
@@ -78,7 +123,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise fail("the batch sizes differ")
     if k.shape[1] != v.shape[1]:
         raise fail("key and value have different lengths")
-    if q.shape[-1] != k.shape[-1]:
+    if q.shape[-1] != k.shape[-1] and not _is_cache(q, k, v):
         raise fail("query and key have different head sizes")
     if k.shape[2:-1] != v.shape[2:-1]:
         raise fail("key and value have different numbers of heads")

@@ -16,9 +16,20 @@ from ._backends import BACKENDS
 from ._capabilities import Capabilities, Feature
 from ._plan import BACKWARD, BOTH_PASSES, FORWARD, Options, describe_call, plan_for
 from ._problem import Saved, default_output_dtype
+from ._quantized import ScaledTensor, pack_fp8_tensorwise_per_head
 from .attn_bias import AttentionBias
 
-__all__ = ["AttentionBwOpBase", "AttentionFwOpBase", "AttentionOp", "AttentionOpBase", "Context", "Gradients", "Inputs"]
+__all__ = [
+    "AttentionBwOpBase",
+    "AttentionFwOpBase",
+    "AttentionOp",
+    "AttentionOpBase",
+    "Context",
+    "Gradients",
+    "Inputs",
+    "ScaledTensor",
+    "pack_fp8_tensorwise_per_head",
+]
 
 
 @dataclass

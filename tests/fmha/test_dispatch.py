@@ -52,7 +52,7 @@ def bias(kv_len=512, dtype=BF16, learned=False):
     [
         ("H100", {}, "hopper", "hopper"),
         ("H100", {"dim": 20, "dtype": FP16}, "hopper", "hopper"),
-        ("H100", {"q_len": 1, "kv_len": 4096}, "flash2", "hopper"),
+        ("H100", {"q_len": 1, "kv_len": 4096}, "hopper", "hopper"),
         ("H100", {"p": 0.1}, "hopper", "hopper"),
         ("H100", {"softcap": 30}, "hopper", "hopper"),
         ("H100", {"dtype": FP32}, "triton", "triton"),

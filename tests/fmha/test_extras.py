@@ -62,12 +62,13 @@ def test_nan_in_keys_that_only_the_bias_and_the_band_together_hide(target):
 
 
 @ours
-@pytest.mark.parametrize("kind", ["packed", "packed window", "padded causal", "gappy"])
+@pytest.mark.parametrize("kind", ["packed", "packed causal", "packed window", "padded causal", "gappy"])
 @pytest.mark.parametrize("q_lengths", [[1, 1, 1, 1], [9, 0, 3, 30], [130, 100, 3, 20]], ids=str)
 def test_sequences(target, kind, q_lengths):
     if kind.startswith("packed"):
         mask = masks.BlockDiagonalMask.from_seqlens(q_lengths, [140, 105, 7, 132])
         mask = mask.make_local_attention_from_bottomright(33) if "window" in kind else mask
+        mask = mask.make_causal() if "causal" in kind else mask
     else:
         mask = cache_masks(q_lengths, 96, target.device)[kind]
     check(target, *target.inputs(1, sum(q_lengths), 384, 4, 64, FP16, kv_heads=2), mask, **extras(target, 4, KINDS, 4))

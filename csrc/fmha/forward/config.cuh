@@ -14,6 +14,12 @@ struct Params {
   int heads_per_kv;
   float scale_log2;
   Extras extras;
+  const int* pages;  // if PAGE_ROWS: how many keys one copy brings, which divides the page size
+  int page_size, table_width;
+  // If FP8: Q and K hold pairs of FP8 numbers. Their scales may be null, and a query's serves `heads_per_scale`.
+  const float *q_scales, *k_scales;
+  int q_scale_strides[3], k_scale_strides[2], heads_per_scale;
+  int last_sequence, unused;  // the table lists leftover rows as a sequence after it
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -34,13 +40,14 @@ constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QT
 struct Extent { int rows, key_tiles, diagonal, keys; };  // `diagonal` is the key on row 0's diagonal
 struct Target { int batch, head, row, kv_head; };
 struct Source { Origin q, kv; };
-struct Place { int sequence, first_key, diagonal, unused; };  // for ALiBi, whose `diagonal` this is, and dropout
+struct Place { int sequence, first_key, diagonal, unused; };  // `diagonal` is ALiBi's
+constexpr bool HAS_PLACE = ALIBI || DROPOUT || PAGE_ROWS || FP8;
 
 template <class Word> DEVICE Word read_word(u32 address) { return __builtin_bit_cast(Word, load_shared(address)); }
 template <class Word> DEVICE void write_word(u32 address, Word word) { store_shared(address, __builtin_bit_cast(int4, word)); }
 constexpr int TARGET_OFFSET = 16, SOURCE_OFFSET = 32, PLACE_OFFSET = 48;
 
-using JobQueue = Ring<8, ALIBI || DROPOUT ? 64 : 48>;
+using JobQueue = Ring<8, HAS_PLACE ? 64 : 48>;
 using KRing = Ring<K_STAGES, KTile::BYTES + BIAS * BiasTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 // Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.

@@ -13,7 +13,24 @@ DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   Source source{origin(s, job.batch, s.q_rows, job.q_start, job.q_len), origin(s, job.batch, s.kv_rows, job.kv_start, seen)};
   source.q.row += row, source.kv.row += first;
   write_word(address + SOURCE_OFFSET, source);
-  if constexpr (ALIBI || DROPOUT) write_word(address + PLACE_OFFSET, Place{job.sequence, first, row + job.kv_len - job.q_len - first});
+  if constexpr (HAS_PLACE) write_word(address + PLACE_OFFSET, Place{job.sequence, first, row + job.kv_len + job.keys_after - job.q_len - first});
+}
+
+// Fills a stage from pages. Each copy is clipped where the keys end, as that of a packed sequence is.
+template <class TileType, class RingType> DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u32 job, int tile) {
+  constexpr int ROWS = larger(PAGE_ROWS, 1);
+  const int keys = read_word<Extent>(job).keys, head = read_word<Target>(job + TARGET_OFFSET).kv_head, all = p.schedule.kv_rows;
+  const int* pages = p.pages + (i64)read_word<Place>(job + PLACE_OFFSET).sequence * p.table_width;
+  u32 page = (u32)(tile * KEYS) / p.page_size, within = tile * KEYS - page * p.page_size;
+  int number = __ldg(pages + page);
+  ring.await_empty();
+  barrier_expect(ring.full(), TileType::BYTES);
+  NO_UNROLL for (int first = 0; first < KEYS; first += ROWS) {
+    const int count = clamp(keys - tile * KEYS - first, 0, ROWS), row = min((u32)number * p.page_size, (u32)(all - p.page_size)) + within;
+    if ((within += ROWS) == p.page_size) within = 0, number = __ldg(pages + min(++page, p.table_width - 1));
+    TileType::load(ring.buffer() + first * TileType::ROW_BYTES, map, ring.full(), all - count, head, row + count);
+  }
+  ring.advance();
 }
 
 // The next job is claimed this many key tiles before the end of the current one's loads.
@@ -29,13 +46,17 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     const int tiles = extent.key_tiles, blocks = ceil_div(extent.rows, 64);
     auto load_k = [&](int t) {
       KRing& ring = shared.k;
+      if constexpr (PAGE_ROWS > 0) return load_pages<KTile>(p, ring, p.k, shared.jobs.buffer(), t);
       ring.await_empty();
       barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
       KTile::load(ring.buffer(), p.k, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
       if constexpr (BIAS) BiasTile::load(ring.buffer() + KTile::BYTES, p.bias, ring.full(), target.row, target.head, target.batch, t * KEYS);
       ring.advance();
     };
-    auto load_v = [&](int t) { shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer); };
+    auto load_v = [&](int t) {
+      if constexpr (PAGE_ROWS > 0) load_pages<VTile>(p, shared.v, p.v, shared.jobs.buffer(), t);
+      else shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
+    };
     auto claim_next = [&] { if (p.schedule.counter) barrier_arrive(shared.hungry); };
 
     if (tiles < CLAIM_AHEAD) claim_next();

@@ -55,7 +55,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
   auto shape = [&](Scores& s, int tile) { modifiers.to_scores(s, p, tile, shared.k.buffer()), edges.apply(s, band, tile); };
   auto exact = [&](Scores& s) {
     if constexpr (BIAS) softmax.natural(s, factor);
-    else softmax.exact(s, p.scale_log2, factor);
+    else softmax.exact(s, modifiers.scale, factor);
   };
   auto rescale = [&] { UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] *= factor[half_of(i)]; };
   {
@@ -96,7 +96,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
     if constexpr (LAZY) {
       // The branch also keeps ptxas from hoisting the wait below above the exponentials.
       float part[2] = {INFINITY, INFINITY};
-      if (softmax.steady) softmax.lazy(s, p.scale_log2, part);
+      if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
       const bool fits = Softmax::within(part, Softmax::LIMIT);
       if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
 

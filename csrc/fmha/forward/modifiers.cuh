@@ -1,18 +1,31 @@
 // The extras as one block of 64 queries meets them.
 #pragma once
 #include "fmha/forward/products.cuh"
+#include "fmha/forward/softmax.cuh"
 
 struct Modifiers {
   int block, diagonal;
   float slope;
   u32 row_words[2];
   Stream keys;
+  Scale scale;
 
-  DEVICE Modifiers(const Params& p, u32 job, int block) : block(block) {
-    if constexpr (ALIBI || DROPOUT) {
+  DEVICE Modifiers(const Params& p, u32 job, int block) : block(block), scale{p.scale_log2, p.scale_log2} {
+    if constexpr (HAS_PLACE) {
       const Target target = read_word<Target>(job + TARGET_OFFSET);
       const Place place = read_word<Place>(job + PLACE_OFFSET);
-      if constexpr (ALIBI) slope = p.extras.slope(target.batch + place.sequence, target.head), diagonal = uniform(place.diagonal) + 64 * block;
+      if constexpr (ALIBI) slope = p.extras.slope(target.batch + min(place.sequence, p.last_sequence), target.head), diagonal = uniform(place.diagonal) + 64 * block;
+      if (FP8 && p.q_scales) {
+        const i64 sequence = target.batch + min(place.sequence, p.last_sequence);
+        const float of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
+        const float* of_rows = p.q_scales + sequence * p.q_scale_strides[0] + (u32)target.head / p.heads_per_scale * p.q_scale_strides[2];
+        UNROLL for (int r = 0; r < 2; ++r) {
+          const i64 row = min(target.row + 64 * block + upper_row() + 8 * r, p.schedule.q_rows - 1);
+          // The maximum is taken before scaling: zero must stay positive, and a negative scale cannot work.
+          const float both = of_keys * of_rows[row * p.q_scale_strides[1]] * p.scale_log2;
+          scale.of_row[r] = both >= 0 ? fmaxf(both, 1e-37f) : __int_as_float(0x7fffffff);
+        }
+      }
       if constexpr (DROPOUT) {
         const u32 row = (u32)(target.batch * p.schedule.heads + target.head) * p.schedule.q_rows + target.row + 64 * block + upper_row();
         UNROLL for (int r = 0; r < 2; ++r) row_words[r] = Stream::of_queries(p.extras).word(row + 8 * r);

@@ -1,7 +1,9 @@
 // The two matrix products of the forward pass.
 #pragma once
 #include "common/product.cuh"
+#include "common/warp_product.cuh"
 #include "fmha/forward/config.cuh"
+#include "generated/wgmma_fp8.cuh"
 
 using Scores = float[KEYS / 2];
 using Weights = u32[KEYS / 4];
@@ -10,7 +12,15 @@ using Output = float[VALUE_DIM / 2];
 struct Queries : Rows<QTile, HEAD_DIM, Q_IN_REGISTERS> {
   using Rows::Rows;
 
-  DEVICE void issue_scores(Scores& s, u32 keys) const { issue_times_transposed<KTile>(s, keys); }
+  DEVICE void issue_scores(Scores& s, u32 keys) const {
+    if constexpr (FP8) {
+      wgmma_fence();
+      UNROLL for (int i = 0; i < STEPS; ++i) wgmma_fp8(s, QTile::over_columns(tile, i), KTile::over_columns(keys, i), i > 0);
+      wgmma_commit();
+    } else {
+      issue_times_transposed<KTile>(s, keys);
+    }
+  }
 
   // The same scores by one warp alone, for when its softmax must start a tile again. A wgmma would
   // need all four warps to agree, and so a barrier in every iteration.
@@ -23,15 +33,9 @@ struct Queries : Rows<QTile, HEAD_DIM, Q_IN_REGISTERS> {
       const u32 first = keys + KTile::offset(thread % 8 + thread / 16 % 2 * 8, 2 * step + thread / 8 % 2);
       UNROLL for (int n = 0; n < KEYS / 16; ++n) {
         load_matrices(b, first + n * 16 * KTile::ROW_BYTES);
-        warp_product(s + 8 * n, a, b), warp_product(s + 8 * n + 4, a, b + 2);
+        warp_product<FP8>(s + 8 * n, a, b), warp_product<FP8>(s + 8 * n + 4, a, b + 2);
       }
     }
-  }
-
- private:
-  static DEVICE void warp_product(float* d, const u32* a, const u32* b) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
   }
 };
 

@@ -10,6 +10,8 @@
 #pragma once
 #include "common/sm90.cuh"
 
+struct Scale { float of_row[2]; };
+
 struct Softmax {
   static constexpr float LIMIT = 0x1p15f, REACH = 0x1p100f;
   // Beyond this, the rounding of `reference` itself could push a fused multiply-add out of range.
@@ -20,18 +22,18 @@ struct Softmax {
   bool steady = false;    // in the whole warp, `lazy` may be used
 
   // Leaves in `factor` what earlier weights must be multiplied by.
-  template <int N> DEVICE void exact(float (&s)[N], float scale, float (&factor)[2]) {
+  template <int N> DEVICE void exact(float (&s)[N], Scale scale, float (&factor)[2]) {
     float base[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(reference[r], __fmul_rn(row_max(s, r), scale));
+      const float top = fmaxf(reference[r], __fmul_rn(row_max(s, r), scale.of_row[r]));
       base[r] = top == -INFINITY ? 0.f : top;
       factor[r] = fast_exp2(reference[r] - base[r]);
       reference[r] = top;
     }
     steady = __all_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < LARGE);
     if (!steady) {
-      UNROLL for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale);
-      scale = 1;
+      UNROLL for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
+      scale = {1, 1};
     }
     float part[2];
     exponentiate(s, scale, base, part);
@@ -49,7 +51,7 @@ struct Softmax {
     }
   }
 
-  template <int N> DEVICE void lazy(float (&s)[N], float scale, float (&part)[2]) const { exponentiate(s, scale, reference, part); }
+  template <int N> DEVICE void lazy(float (&s)[N], Scale scale, float (&part)[2]) const { exponentiate(s, scale, reference, part); }
   static DEVICE bool within(const float (&part)[2], float bound) { return __all_sync(ALL_LANES, part[0] + part[1] <= bound); }
   DEVICE void accept(const float (&part)[2]) { sum[0] += part[0], sum[1] += part[1]; }
 
@@ -71,9 +73,9 @@ struct Softmax {
     return quad_max(fmaxf(even, odd));
   }
 
-  template <int N> static DEVICE void exponentiate(float (&s)[N], float scale, const float (&base)[2], float (&part)[2]) {
+  template <int N> static DEVICE void exponentiate(float (&s)[N], Scale scale, const float (&base)[2], float (&part)[2]) {
     UNROLL for (int i = 0; i < N; ++i) {
-      s[i] = fast_exp2(fmaf(s[i], scale, -base[half_of(i)]));
+      s[i] = fast_exp2(fmaf(s[i], scale.of_row[half_of(i)], -base[half_of(i)]));
       part[half_of(i)] = i == 0 || i == 2 ? s[i] : part[half_of(i)] + s[i];
     }
   }

@@ -16,6 +16,7 @@ from .arguments import NO_BOUND
 from .tiles import tiles_for
 
 _DTYPES = (*HALF, torch.float32)
+_CACHE_DIMS = (16, 32, 64, 128, 256, 512)
 
 
 def _plan_forward(problem: Problem) -> Forward:
@@ -34,6 +35,8 @@ class _Align(adapters.Align):
     """Offsets within a tile have 32 bits."""
 
     def fits(self, operand: adapters.Operand, shape: tuple[int, ...]) -> bool:
+        if self.problem.cache_groups and operand is not self.problem.operands[0]:  # read word by word
+            return operand.strides[3] == 1
         return super().fits(operand, shape) and operand.strides[1] < 1 << 23
 
 
@@ -76,5 +79,8 @@ BACKEND = Backend(
     ),
     functools.partial(adapters.adapted_forward, _STEPS, _plan_forward),
     functools.partial(adapters.adapted_backward, _STEPS, _plan_backward),
+    takes_quantized=lambda problem: (
+        problem.cache_groups > 0 and problem.bias is None and problem.head_dim in _CACHE_DIMS
+    ),
     missing=triton_choice.unavailable,
 )

@@ -50,8 +50,10 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
         problem.band.bottom_right, tiles, problem.table_width, problem.heads * problem.slopes_per_sequence,
         page * problem.table_width or problem.kv_len, splits,
     )  # fmt: skip
+    q, k, v = problem.operands
     return (
-        *(in_chunks(operand.strides, problem.dtype) for operand in problem.operands),
+        in_chunks(q.strides, problem.dtype),
+        *(x.strides if problem.cache_groups else in_chunks(x.strides, problem.dtype) for x in (k, v)),
         None if problem.bias is None else problem.bias.strides,
         opaque(sizes),
         problem.scale,
@@ -73,7 +75,7 @@ def _precision(problem: Problem) -> str:
     """Float32 is split into parts that tensor cores multiply exactly, unless PyTorch allows TF32."""
     if problem.dtype != torch.float32 or not problem.device.arch:
         return "ieee"
-    return "tf32" if problem.allow_tf32 else "tf32x3"
+    return "tf32" if problem.allow_tf32 else "bf16x6"
 
 
 def constants(problem: Problem) -> dict[str, Any]:

@@ -34,25 +34,32 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
     together = problem.heads // problem.kv_heads if decoding else 1
     rows = max(problem.max_q_len, 1) * together
     if decoding:
-        tile = tile._replace(rows=min(max(power_of_two(rows), 16), tile.rows), warps=4)
+        tile = tile._replace(rows=min(max(power_of_two(rows), 16), tile.rows), keys=min(tile.keys, 64), warps=4)
+    if problem.cache_groups:
+        tile = tile._replace(keys=min(tile.keys, 32), stages=1)
     tiles = ceil_div(rows, tile.rows)
     programs = tiles * (problem.sequences or problem.batch) * problem.heads // together
     splits = _splits(problem, programs) if decoding else 1
     device, numbers = problem.device.torch_index, arguments.numbers(problem, tiles, splits)
-    constants = arguments.constants(problem) | tile.constants() | {"GROUPED": together > 1}
+    constants = (
+        arguments.constants(problem) | tile.constants() | {"GROUPED": together > 1, "GROUPS": problem.cache_groups}
+    )
     launch = Launch(forward.attention_forward, programs * splits, device, **constants)
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape, count = (problem.batch, problem.heads, problem.q_len), problem.batch * problem.q_len * problem.heads
-    combine = Launch(merge.merge_stacked, count, device, DIM=problem.value_dim, PARTS=16, num_warps=2, debug=False)
+    combine = Launch(
+        merge.merge_parts, count, device, DIM=problem.value_dim, PARTS=16, ROWS=1, num_warps=2, debug=False
+    )
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
         results = out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
         seed = draw_seed(q.device) if problem.dropout else None
         if splits > 1:
             results = lse.new_empty(splits, *out_shape), lse.new_empty(splits, *lse_shape)
-        launch(*results, *arguments.tensors(q, k, v, mask, seed), *numbers)
+        coefficients = [(x, x.stride()) for x in mask.scales[1:]] if mask.scales else [(None, None)] * 2
+        launch(*results, *coefficients, *arguments.tensors(q, k, v, mask, seed), *numbers)
         if splits > 1:
-            combine(out, lse, *results, splits, count, problem.q_len, problem.heads)
+            combine(out, lse, results[:1], results[1:], splits, count, problem.q_len, problem.heads)
         return out, lse, () if seed is None else (seed,)
 
     return run
@@ -76,7 +83,9 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
     count = ceil_div(problem.max_kv_len, tiles.dkv.keys)
     dkv_numbers = (heads, out_strides, *arguments.numbers(problem, count))
     options = constants | tiles.dkv.constants() | {"ADDED": problem.keys_may_overlap}
-    over_keys = Launch(backward.attention_dkv, count * sequences * heads, device, **options)
+    over_keys = [
+        Launch(backward.attention_dkv, count * sequences * heads, device, **options) for _ in range(1 + tiles.apart)
+    ]
     all_seen = len(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len)) == problem.kv_len
     if problem.packing is not None:
         all_seen = not (problem.uses_cache or problem.hides_packed_keys)
@@ -96,7 +105,8 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
             d_bias = new_bias(q, bias_shape, dtype=torch.float32 if summed else bias.dtype)
         inputs = arguments.tensors(q, k, v, mask, saved.dropout_state[0] if problem.dropout else None)
         over_queries(dq, d_bias, deltas, excesses, out, d_out, lse, d_lse, *inputs, *dq_numbers)
-        over_keys(dk, dv, deltas, excesses, d_out, lse, *inputs, *dkv_numbers)
+        for launch, targets in zip(over_keys, [(dk, None), (None, dv)] if tiles.apart else [(dk, dv)], strict=True):
+            launch(*targets, deltas, excesses, d_out, lse, *inputs, *dkv_numbers)
         d_sinks = None if mask.sinks is None else sink_gradient(mask.sinks, lse, deltas)
         d_bias = None if d_bias is None or bias is None else d_bias.to(bias.dtype)
         return Grads(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_sinks)

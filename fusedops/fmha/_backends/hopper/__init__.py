@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 
+import torch
+
 from ... import _adapters as adapters
 from ..._capabilities import HALF, Backend, Capabilities, Feature
-from ..._problem import Problem
+from ..._mask import PAGED
+from ..._problem import Forward, Problem
 from .. import rules
-from . import backward, forward, guard
+from . import backward, decode, forward, fp8, guard
 
 
 def _indices_fit(problem: Problem) -> str | None:
@@ -31,19 +34,37 @@ def _bias_fits_backward(problem: Problem) -> str | None:
     return None
 
 
-_FEATURES = frozenset(Feature) - {Feature.PAGED, Feature.EXTREMES}
+def _pages_fit(problem: Problem) -> str | None:
+    if problem.packing is None or not problem.table_width:
+        return None
+    if problem.packing.page_size % 16:
+        return f"takes pages of a multiple of 16 keys, not {problem.packing.page_size}"
+    if not decode.suits(problem) and (problem.packing.layout != PAGED or problem.band.left is not None):
+        return "takes more than 16 queries only on pages that are seen from their first key"
+    return None
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    return (decode.plan if decode.suits(problem) else forward.plan)(problem)
+
+
+_FEATURES = frozenset(Feature) - {Feature.EXTREMES}
 _RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches)
 _STEPS = (adapters.PadHeads, adapters.Align)
 
 BACKEND = Backend(
     "hopper",
-    Capabilities(_FEATURES, HALF, 256, _RULES),
+    Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn), 256, (*_RULES, _pages_fit)),
     Capabilities(
-        _FEATURES, HALF, 256, (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward)
+        _FEATURES - {Feature.PAGED},
+        HALF,
+        256,
+        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward),
     ),
-    functools.partial(adapters.adapted_forward, (*_STEPS, guard.GuardValues), forward.plan),
+    functools.partial(adapters.adapted_forward, (*_STEPS, fp8.WidenValues, guard.GuardValues), _plan_forward),
     functools.partial(
         adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
     ),
     archs=(90, 90),
+    takes_quantized=fp8.takes,
 )

@@ -30,12 +30,35 @@ class _Params(C.Structure):
         ("heads_per_kv", C.c_int),
         ("scale_log2", C.c_float),
         ("extras", Extras),
+        ("pages", C.c_void_p),
+        *((name, C.c_int) for name in ("page_size", "table_width")),
+        *((name, C.c_void_p) for name in ("q_scales", "k_scales")),
+        ("q_scale_strides", C.c_int * 3),
+        ("k_scale_strides", C.c_int * 2),
+        *((name, C.c_int) for name in ("heads_per_scale", "last_sequence", "unused")),
     )
 
 
 def variant(dtype: torch.dtype, tiles: ForwardTiles) -> Variant:
     constants: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *tiles.constants())
     return Variant("fmha/forward/kernel.cu", "fusedops_fmha_forward", constants)
+
+
+def _params(problem: Problem, jobs: Jobs) -> _Params:
+    params = _Params(
+        schedule=jobs.schedule,
+        heads_per_kv=problem.heads // problem.kv_heads,
+        scale_log2=extras.scale_log2(problem),
+        extras=Extras.of(problem),
+        page_size=0 if problem.packing is None else problem.packing.page_size,
+        table_width=problem.table_width,
+        last_sequence=max(problem.sequences - 1, 0),
+    )
+    if problem.scales is not None:
+        of_q, of_k, _ = problem.scales
+        params.q_scale_strides, params.k_scale_strides = of_q.strides, of_k.strides[::2]
+        params.heads_per_scale = problem.heads // of_q.heads
+    return params
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
@@ -63,30 +86,28 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     maps = {
         name: map_layout(shape, operand.strides, packed, rows, tiles.slab)
         for name, shape, operand, rows in zip(
-            "qkv", shapes, problem.operands, (64, tiles.keys, tiles.keys), strict=True
+            "qkv", shapes, problem.operands, (64, *[tiles.page_rows or tiles.keys] * 2), strict=True
         )
     }
     if problem.bias is not None:
         maps["bias"] = extras.bias_layout(problem, job_rows)
     start = launch.Launch(
         kernel,
-        _Params(
-            schedule=jobs.schedule, heads_per_kv=group, scale_log2=extras.scale_log2(problem), extras=Extras.of(problem)
-        ),
+        _params(problem, jobs),
         blocks=min(jobs.most, problem.device.multiprocessors * tiles.blocks_per_sm),
         threads=128 * (tiles.groups + 1),
-        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS),
+        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS, "pages", "q_scales", "k_scales"),
         maps=maps,
-        dependent=packed or problem.bias is not None,
+        dependent=packed or problem.bias is not None or tiles.fp8,
     )
 
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
 
-    plain = tiles.flags == extras.PLAIN
+    plain = tiles.flags == extras.PLAIN and not (tiles.page_rows or problem.scales)
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        out = q.new_empty(out_shape)
+        out = v.new_empty(out_shape)
         lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
         stream = launch.current_stream(index)
         if plain:
@@ -95,7 +116,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             start(stream, results, (q.data_ptr(), k.data_ptr(), v.data_ptr()))
             return out, lse, ()
         seed = draw_seed(q.device) if problem.dropout else None
-        held = extras.tensors(mask, seed)
+        held = (*extras.tensors(mask, seed), mask.seqs and mask.seqs.page_table, *(mask.scales or ())[:2])
         table, counter, _held = jobs.prepare(mask, stream)
         pointers = (*extras.addresses(out, lse), table, counter, *extras.addresses(*held))
         start(stream, pointers, extras.addresses(q, k, v, mask.bias)[: len(maps)])

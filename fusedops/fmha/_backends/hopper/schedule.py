@@ -135,7 +135,7 @@ class Jobs:
                 None,
                 problem.sequences,
                 problem.q_len,
-                problem.kv_len,
+                problem.table_width * problem.packing.page_size or problem.kv_len,
                 tiles,
                 tile_rows,
                 over_keys,
@@ -156,7 +156,8 @@ class Jobs:
         if self._table is not None and (seqs := mask.seqs) is not None:
             table = torch.empty(self._table_ints, dtype=torch.int32, device=self._device)
             address, lengths = table.data_ptr(), 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
-            self._table(stream, (address, seqs.q_start.data_ptr(), seqs.kv_start.data_ptr(), lengths))
+            starts = seqs.kv_start.data_ptr() if seqs.page_table is None else 0
+            self._table(stream, (address, seqs.q_start.data_ptr(), starts, lengths))
             return address, 0 if self._counters is None else address, table
         if self._counters is None:
             return 0, 0, None

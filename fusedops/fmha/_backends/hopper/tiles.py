@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple, TypeVar
 
 from ...._runtime.arithmetic import ceil_div
@@ -64,6 +65,8 @@ class ForwardTiles(NamedTuple):
     q_in_registers: bool = False
     blocks_per_sm: int = 1
     flags: Flags = PLAIN
+    page_rows: int = 0
+    fp8: bool = False
 
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
@@ -139,14 +142,14 @@ _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
 _FORWARD_OPTIONS_WITH_EXTRAS: dict[int, tuple[_Option, ...]] = {
-    64: (_Option(1.0, 4, 64, False), _Option(1.2, 2, 128)),
-    128: (_Option(1.0, 3, 64, False), _Option(1.1, 2, 128)),
-    256: (_Option(1.0, 2, 64, False, 1),),
+    64: (_Option(1.0, 4, 64), _Option(1.15, 2, 128)),
+    128: (_Option(1.0, 2, 128),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
 }
 _FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
-    64: (_Option(1.0, 4, 64, False),),
-    128: (_Option(1.0, 3, 64, False, 1),),
-    256: (_Option(1.0, 2, 64, False, 1),),
+    64: (_Option(1.0, 4, 64), _Option(1.08, 2, 128)),
+    128: (_Option(1.0, 2, 128, q_stages=1),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
 }
 
 _JOB_OVERHEAD_KEYS = 96
@@ -187,7 +190,9 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
     costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False))
-    return min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
+    tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
+    page_size = 0 if problem.packing is None else problem.packing.page_size
+    return tiles._replace(page_rows=page_size and math.gcd(page_size, tiles.keys), fp8=problem.fp8_pairs)
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
@@ -212,6 +217,7 @@ def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = P
     base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
     widest, short = max(head_dim, value_dim), short and not flags.bias
     if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
+        base = base._replace(take_turns=True)
         return base, base._replace(over_keys=False, gradient2=False)
     if widest > 128:
         values, others = _row(_WIDE_BACKWARD, widest)
@@ -220,8 +226,10 @@ def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = P
     fused = base._replace(
         fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
     )
-    if flags.per_score:
-        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64))
+    if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
+        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), take_turns=False)
+    elif flags.per_score and not short:
+        fused = fused._replace(fixed_in_registers=0)
     return (fused._replace(parts=2) if head_dim > 96 else fused,)
 
 

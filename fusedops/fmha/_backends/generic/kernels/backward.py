@@ -129,8 +129,10 @@ def attention_dq(
             )
             t += 1
         # Under a merged LSE the weights may rightly add up to less than 1.
-        excess = tl.where(rounded, tl.log2(tl.maximum(sums[:, None], 1)), 0)
-        tl.store(excesses + row, excess, real)
+        tl.store(excesses + row, tl.where(rounded, tl.log2(tl.maximum(sums[:, None], 1)), 0), real)
+        # Read back, because Triton 3.6 fails to change the layout of a loop's result on sm80.
+        tl.debug_barrier()
+        excess = tl.load(excesses + row, real, 0)
 
     total, held = tl.zeros((ROWS, PADDED), tl.float32), (query, d_out, lse, delta, excess)
     for t in span(inner_begin, inner_end):
@@ -150,6 +152,8 @@ def _key_step(totals, tile, head, held, place, rows, extras, sizes, SHAPE: tl.co
     ROWS: tl.constexpr = SHAPE[2]
     SCALED: tl.constexpr = SHAPE[3]
     PRECISION: tl.constexpr = SHAPE[4]
+    WITH_DK: tl.constexpr = SHAPE[5]
+    WITH_DV: tl.constexpr = SHAPE[6]
     key, value = held
     n, batch, j, seen, q_first, queries, shift, diagonal = place
     i = tile * ROWS + tl.arange(0, ROWS)
@@ -170,14 +174,20 @@ def _key_step(totals, tile, head, held, place, rows, extras, sizes, SHAPE: tl.co
     d_out = c.load(
         c.rows_at(rows[2], rows[3], batch, q_first + tile * ROWS, head, ROWS), live, VALUE_DIM, value.shape[1]
     )
-    d_weights, used = tl.dot(value, d_out.T, input_precision=PRECISION), weights
-    if extras[5] is not None:
-        keep = c.kept(extras[5], row[None, :], j, extras[6])
-        d_weights, used = tl.where(keep, d_weights * extras[7], 0), tl.where(keep, weights, 0)
-    dv = tl.dot(used.to(d_out.dtype), d_out, totals[1], input_precision=PRECISION)
-    delta = tl.load(rows[5] + row, live, 0) if EDGE else tl.load(rows[5] + row)
-    d_scores = weights * (d_weights - delta[None, :]) * steepness
-    return tl.dot(d_scores.to(query.dtype), query, totals[0], input_precision=PRECISION), dv
+    dk, dv = totals
+    keep = None if extras[5] is None else c.kept(extras[5], row[None, :], j, extras[6])
+    if WITH_DK:
+        d_weights = tl.dot(value, d_out.T, input_precision=PRECISION)
+    if WITH_DV:
+        used = weights if keep is None else tl.where(keep, weights, 0)
+        dv = tl.dot(used.to(d_out.dtype), d_out, dv, input_precision=PRECISION)
+    if WITH_DK:
+        if keep is not None:
+            d_weights = tl.where(keep, d_weights * extras[7], 0)
+        delta = tl.load(rows[5] + row, live, 0) if EDGE else tl.load(rows[5] + row)
+        d_scores = weights * (d_weights - delta[None, :]) * steepness
+        dk = tl.dot(d_scores.to(query.dtype), query, dk, input_precision=PRECISION)
+    return dk, dv
 
 
 @triton.jit
@@ -196,10 +206,10 @@ def attention_dkv(
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LAYOUT: tl.constexpr, PAGE: tl.constexpr, SCALED: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ADDED: tl.constexpr,
 ):  # fmt: skip
-    """Writes only the keys that some query sees. With ADDED, sequences may share keys."""
+    """Writes only the keys that some query sees. With ADDED, sequences may share keys. `dk` or `dv` may be None."""
     PADDED: tl.constexpr = max(triton.next_power_of_2(DIM), 16)
     VALUE_PADDED: tl.constexpr = max(triton.next_power_of_2(VALUE_DIM), 16)
-    SHAPE: tl.constexpr = (DIM, VALUE_DIM, ROWS, SCALED, PRECISION)
+    SHAPE: tl.constexpr = (DIM, VALUE_DIM, ROWS, SCALED, PRECISION, dk is not None, dv is not None)
     tiles, together = size(sizes, c.TILES), size(sizes, c.HEADS) // gradient_heads
     first, job = tl.program_id(0) % tiles * KEYS, tl.program_id(0) // tiles
     n, gradient_head = job // gradient_heads, job % gradient_heads
@@ -237,5 +247,7 @@ def attention_dkv(
             tile = c.edge_tile(t, low // ROWS, inner_begin, inner_end)
             totals = _key_step(totals, tile, head, (key, value), place, rows, extras, sizes, SHAPE, True)
     index = (tl.cast(batch, tl.int64) * size(sizes, c.KV_ROWS) + where) * gradient_heads + gradient_head
-    _write(dk, index, totals[0] * scale, seen, DIM, ADDED)
-    _write(dv, index, totals[1] * keep_scale, seen, VALUE_DIM, ADDED)
+    if dk is not None:
+        _write(dk, index, totals[0] * scale, seen, DIM, ADDED)
+    if dv is not None:
+        _write(dv, index, totals[1] * keep_scale, seen, VALUE_DIM, ADDED)

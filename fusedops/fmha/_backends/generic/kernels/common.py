@@ -102,6 +102,28 @@ def keys_at(x, strides, batch, first, head, rows, COUNT: tl.constexpr):
 
 
 @triton.jit
+def load_codes(words, strides, coefficients, batch, rows, head, live, DIM: tl.constexpr, GROUPS: tl.constexpr):
+    """Keys of a quantised cache, as float32. `coefficients` is None for int4, whose rows start with GROUPS of them."""
+    batch, rows, head = tl.cast(batch, tl.int64), rows.to(tl.int64)[:, None], head.to(tl.int64)
+    starts, present = words + (batch * strides[0] + rows * strides[1] + head * strides[2]), live[:, None]
+    if coefficients[0] is None:
+        pairs = tl.load(starts + tl.arange(0, GROUPS)[None, :], present, 0)
+        packed = tl.load(starts + GROUPS + tl.arange(0, DIM // 8)[None, :], present, 0)
+        codes = ((packed[:, :, None] >> 4 * tl.arange(0, 8)) & 15).to(tl.float32)
+    else:
+        steps = coefficients[1]
+        pairs = tl.load(coefficients[0] + (batch * steps[0] + rows * steps[1] + head * steps[2]), present, 0)
+        octets = tl.load(starts + tl.arange(0, DIM // 4)[None, :], present, 0)[:, :, None] >> 8 * tl.arange(0, 4)
+        # By way of float16, which has the same bits and 8 more in its exponent's bias. Any GPU can do that.
+        codes = ((octets & 128) << 8 | (octets & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        codes = tl.where(octets & 127 == 127, float("nan"), codes * 256)
+    scale = pairs.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    shift = (pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    grouped = tl.reshape(codes, (rows.shape[0], GROUPS, DIM // GROUPS))
+    return tl.reshape(grouped * scale[:, :, None] + shift[:, :, None], (rows.shape[0], DIM))
+
+
+@triton.jit
 def reach(first, last, before, after, length, BLOCK: tl.constexpr):
     """For rows whose diagonals run from `first` to `last`: the columns that some see, and the tiles that all do."""
     low, high = tl.maximum(first - before, 0), tl.maximum(tl.minimum(last + after + 1, length), 0)

@@ -15,14 +15,18 @@ def _step(state, tile, query, place, keys, extras, sizes, SHAPE: tl.constexpr, E
     PAGE: tl.constexpr = SHAPE[3]
     SCALED: tl.constexpr = SHAPE[4]
     PRECISION: tl.constexpr = SHAPE[5]
+    GROUPS: tl.constexpr = SHAPE[6]
     out, top, total = state
     n, batch, head, kv_head, i, row, real, kv_first, low, high, shift, diagonal = place
     j = tile * KEYS + tl.arange(0, KEYS)
     live = (j >= low) & (j < high) if EDGE else None
     rows = None if keys[4] is None else c.paged_rows(keys[4], n, kv_first + j, live, sizes, PAGE)
-    key = c.load(
-        c.keys_at(keys[0], keys[1], batch, kv_first + tile * KEYS, kv_head, rows, KEYS), live, DIM, query.shape[1]
-    )
+    if GROUPS:
+        where, inside = kv_first + j if rows is None else rows, (j >= low) & (j < high)
+        key = c.load_codes(keys[0], keys[1], keys[5], batch, where, kv_head, inside, DIM, GROUPS).to(query.dtype)
+    else:
+        starts = c.keys_at(keys[0], keys[1], batch, kv_first + tile * KEYS, kv_head, rows, KEYS)
+        key = c.load(starts, live, DIM, query.shape[1])
     s = tl.dot(query, key.T, input_precision=PRECISION)
     if SCALED:
         present = real & live[None, :] if EDGE else real
@@ -39,23 +43,28 @@ def _step(state, tile, query, place, keys, extras, sizes, SHAPE: tl.constexpr, E
     total = total * shrink + tl.sum(weights, 1)
     if extras[5] is not None:
         weights = tl.where(c.kept(extras[5], row, j[None, :], extras[6]), weights, 0)
-    value = c.load(
-        c.keys_at(keys[2], keys[3], batch, kv_first + tile * KEYS, kv_head, rows, KEYS), live, VALUE_DIM, out.shape[1]
-    )
+    if GROUPS:
+        value = c.load_codes(keys[2], keys[3], keys[6], batch, where, kv_head, inside, DIM, GROUPS).to(query.dtype)
+    else:
+        starts = c.keys_at(keys[2], keys[3], batch, kv_first + tile * KEYS, kv_head, rows, KEYS)
+        value = c.load(starts, live, VALUE_DIM, out.shape[1])
     return tl.dot(weights.to(value.dtype), value, out * shrink[:, None], input_precision=PRECISION), new_top, total
 
 
 @triton.jit(do_not_specialize_on_alignment=c.VARYING)
 def attention_forward(
-    results, lses, q, k, v, bias, q_start, kv_start, kv_len, pages, slopes, sinks, seed,
+    results, lses, k_coefficients, v_coefficients, q, k, v, bias, q_start, kv_start, kv_len, pages, slopes, sinks, seed,
     q_strides, k_strides, v_strides, bias_strides, sizes, scale, softcap, drop_below, keep_scale,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LAYOUT: tl.constexpr, PAGE: tl.constexpr, SCALED: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUPED: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUPED: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
-    """`results` and `lses` are contiguous, with a first dimension for the splits."""
+    """`results` and `lses` are contiguous, with a first dimension for the splits.
+
+    With GROUPS, K and V are quantised, their strides count words, and the coefficients are a tensor and its strides.
+    """
     PADDED: tl.constexpr = max(triton.next_power_of_2(DIM), 16)
     VALUE_PADDED: tl.constexpr = max(triton.next_power_of_2(VALUE_DIM), 16)
-    SHAPE: tl.constexpr = (DIM, VALUE_DIM, KEYS, PAGE, SCALED, PRECISION)
+    SHAPE: tl.constexpr = (DIM, VALUE_DIM, KEYS, PAGE, SCALED, PRECISION, GROUPS)
     heads, group, tiles, splits = (
         size(sizes, c.HEADS),
         size(sizes, c.GROUP),
@@ -91,7 +100,7 @@ def attention_forward(
     row = (tl.cast(batch, tl.int64) * heads + head) * q_rows + q_first + i
     place = (n, batch, head, kv_head, i, row, real, kv_first, low, high, shift, length - queries)
     keys, extras = (
-        (k, k_strides, v, v_strides, pages),
+        (k, k_strides, v, v_strides, pages, k_coefficients, v_coefficients),
         (
             scale,
             softcap,

@@ -1,0 +1,57 @@
+// Decoding: few queries on a long cache. The host defines the names in capitals that this file does
+// not: see hopper/decode.py.
+//
+// A unit is one key head with up to ROWS of its (token, query head) pairs, so K and V are read once.
+// The key tiles of all sequences are laid end to end and cut into equal shares, from the lengths on
+// the device. Each unit has a block for each share, and the blocks of a share run side by side, so
+// that together they read whole rows of the cache. A sequence that spans shares is merged afterwards.
+#pragma once
+#include "fmha/backward/operand.cuh"
+#include "fmha/extras.cuh"
+#include "fmha/schedule.cuh"
+
+// The sequence that starts in a share and ends in a later one.
+struct alignas(16) Split { int pieces, batch, q_start, q_len; };
+
+struct Params {
+  Strided q, k, v;
+  u16* out;         // contiguous [batch, q_rows, heads, VALUE_DIM]
+  float* lse;       // contiguous [batch, heads, q_rows], or null
+  Split* splits;    // one for each share
+  float* partials;  // [share][continued, started][unit][ROWS][PARTIAL_FLOATS]
+  const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
+  Extras extras;
+  Band band;
+  int sequences, q_rows, kv_rows;
+  int positions;    // the rows of K, or of a sequence's pages
+  int page_size, table_width, ends_given;  // with `ends_given`, kv_len holds where the keys end
+  int heads, heads_per_kv, row_blocks, units, shares;
+  float scale_log2;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr int ROWS = 16 * ROW_TILES, KEYS = 64;
+constexpr int PARTIAL_FLOATS = VALUE_DIM + 4;  // the normalised output, then the LSE in base 2
+
+DEVICE float* partial_row(const Params& p, int share, bool started, int unit, int row) {
+  return p.partials + ((((i64)share * 2 + started) * p.units + unit) * ROWS + row) * PARTIAL_FLOATS;
+}
+
+// Row `row` of a unit.
+struct Query {
+  int token, head;
+  DEVICE Query(const Params& p, int unit, int row) {
+    const u32 index = (u32)unit % p.row_blocks * ROWS + row;
+    token = index / p.heads_per_kv, head = (u32)unit / p.row_blocks * p.heads_per_kv + index % p.heads_per_kv;
+  }
+};
+
+// Writes four columns of a finished row.
+DEVICE void write_result(const Params& p, int batch, int row, int head, int column, float4 x, float lse) {
+  *(uint2*)(p.out + (((i64)batch * p.q_rows + row) * p.heads + head) * VALUE_DIM + column) = {pack(x.x, x.y), pack(x.z, x.w)};
+  if (p.lse && column == 0) p.lse[((i64)batch * p.heads + head) * p.q_rows + row] = lse * LN_2;
+}
+
+DEVICE float4 add_scaled(float4 sum, float4 x, float weight) {
+  return {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z), fmaf(x.w, weight, sum.w)};
+}

@@ -1,0 +1,188 @@
+// One piece at a time: tiles of K and V stream through shared memory, and each warp multiplies 16 of
+// the unit's rows by its slice of the keys with `mma.sync`, whose small tiles waste little on few rows.
+#include "common/warp_product.cuh"
+#include "fmha/decode/shares.cuh"
+#include "fmha/forward/softmax.cuh"
+
+constexpr int WARPS = larger(ROW_TILES, 4), THREADS = 32 * WARPS;
+constexpr int SLICES = WARPS / ROW_TILES, SLICE_KEYS = KEYS / SLICES, LOADED_KEYS = KEYS / WARPS;
+
+// Rows are 16 bytes longer than a multiple of 32, which spreads them over the banks.
+template <int Dim> struct Half {
+  static constexpr int STEPS = ceil_div(Dim, 16), ROW_BYTES = 32 * STEPS + 16, BYTES = KEYS * ROW_BYTES;
+
+  // Copies the warp's keys. Those outside `low` to `high`, counted from its first, become zeros unread.
+  static DEVICE void load(u32 to, const u16* from, i64 stride, int low, int high, u64 policy) {
+    constexpr int CHUNKS = 2 * STEPS;
+    UNROLL for (int i = 0; i < ceil_div(LOADED_KEYS * CHUNKS, 32); ++i) {
+      const u32 lane = lane_index(), index = 32 * i + lane;
+      const int row = 32 % CHUNKS ? index / CHUNKS : 32 / CHUNKS * i + lane / CHUNKS, chunk = (32 % CHUNKS ? index : lane) % CHUNKS;
+      if (LOADED_KEYS * CHUNKS % 32 && row >= LOADED_KEYS) break;
+      const bool present = row >= low && row < high && chunk < Dim / 8;
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                   ::"r"(to + row * ROW_BYTES + 16 * chunk), "l"(from + row * stride + 8 * chunk), "r"(present ? 16 : 0), "l"(policy) : "memory");
+    }
+  }
+};
+using K = Half<HEAD_DIM>;
+using V = Half<VALUE_DIM>;
+constexpr int STAGE_BYTES = K::BYTES + V::BYTES;
+// Afterwards the stages hold each warp's sums, references and totals.
+constexpr int SUM_FLOATS = 16 * V::STEPS + 8, REFERENCE = 16 * V::STEPS, TOTAL = REFERENCE + 1;
+static_assert(SHARED_BYTES == larger(STAGES * STAGE_BYTES, WARPS * 16 * SUM_FLOATS * 4));
+
+class Loader {
+  const Params& p;
+  const Sequence& s;
+  const int* pages;
+  int kv_head, tile, end, page;
+  u32 shared, stage = 0;
+  u64 policy;
+
+  DEVICE int first_key() const { return s.origin + tile * KEYS + threadIdx.x / 32 * LOADED_KEYS; }
+  // An entry past the sequence's end may hold anything.
+  DEVICE void look_up() { if constexpr (PAGED) page = first_key() < s.high ? pages[(u32)(s.kv_start + first_key()) / p.page_size] : 0; }
+
+ public:
+  DEVICE Loader(const Params& p, const Sequence& s, const Piece& piece, int kv_head, u32 shared)
+      : p(p), s(s), pages(p.pages + (i64)piece.sequence * p.table_width), kv_head(kv_head), tile(piece.begin), end(piece.end), shared(shared) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    look_up();
+  }
+
+  // Commits a group even past the end, so that the groups count tiles.
+  DEVICE void next() {
+    if (tile < end) {
+      const int first = first_key(), own = threadIdx.x / 32 * LOADED_KEYS;
+      int row = s.kv_start + first;
+      if constexpr (PAGED) row = clamp(page, 0, (u32)p.kv_rows / p.page_size - 1) * p.page_size + (u32)row % p.page_size;
+      const u32 to = shared + stage * STAGE_BYTES;
+      ++tile, look_up();
+      K::load(to + own * K::ROW_BYTES, p.k.at(s.batch, row, kv_head), p.k.row_stride, s.low - first, s.high - first, policy);
+      V::load(to + K::BYTES + own * V::ROW_BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, s.low - first, s.high - first, policy);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    stage = stage == STAGES - 1 ? 0 : stage + 1;
+  }
+};
+
+// Adds up the slices of each row, and writes it or leaves it for the merge.
+DEVICE void finish(const Params& p, const Sequence& s, const Piece& piece, int share, int unit, const float* sums) {
+  for (int i = threadIdx.x; i < ROWS * VALUE_DIM / 4; i += THREADS) {
+    const int row = i / (VALUE_DIM / 4), column = i % (VALUE_DIM / 4) * 4;
+    const Query query(p, unit, row);
+    if (query.token >= s.q_len) break;
+    const float* own = sums + row * SUM_FLOATS;
+    const float sink = SINKS && piece.begin == 0 ? p.extras.sinks[query.head] * LOG2_E : -INFINITY;
+    float top = sink;
+    UNROLL for (int slice = 0; slice < SLICES; ++slice) top = fmaxf(top, own[slice * ROWS * SUM_FLOATS + REFERENCE]);
+    const float base = top == -INFINITY ? 0.f : top;
+    float total = fast_exp2(sink - base);
+    float4 x{};
+    UNROLL for (int slice = 0; slice < SLICES; ++slice, own += ROWS * SUM_FLOATS) {
+      const float weight = fast_exp2(own[REFERENCE] - base);
+      total += own[TOTAL] * weight, x = add_scaled(x, *(const float4*)(own + column), weight);
+    }
+    x = add_scaled({}, x, total == 0 ? 0.f : __fdividef(1.f, total));
+    const float lse = top + __log2f(total);
+    if (piece.pieces == 1) {
+      write_result(p, s.batch, s.q_start + query.token, query.head, column, x, lse);
+    } else {
+      float* to = partial_row(p, share, piece.begin == 0, unit, row);
+      *(float4*)(to + column) = x;
+      if (column == 0) to[VALUE_DIM] = lse;
+    }
+  }
+}
+
+DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int unit, char* memory) {
+  const u32 shared = shared_address(memory), warp = threadIdx.x / 32, lane = lane_index();
+  const int slice = warp / ROW_TILES, upper = warp % ROW_TILES * 16 + lane / 4;
+  Loader loader(p, s, piece, (u32)unit / p.row_blocks, shared);
+  NO_UNROLL for (int i = 0; i < STAGES - 1; ++i) loader.next();
+
+  u32 q[K::STEPS][4];
+  int low[2], high[2];
+  float slope[2], diagonal[2];
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const Query query(p, unit, upper + 8 * r);
+    const bool real = query.token < s.q_len;
+    const u32* from = (const u32*)p.q.at(s.batch, s.q_start + query.token, query.head) + lane % 4;
+    UNROLL for (int i = 0; i < 2 * K::STEPS; ++i) q[i / 2][i % 2 * 2 + r] = real && i < HEAD_DIM / 8 ? from[4 * i] : 0;
+    const int own = query.token + p.band.shift(s.q_len, s.kv_len);
+    low[r] = max(own - p.band.left, s.low), high[r] = min(own + p.band.right + 1, s.high);
+    if constexpr (ALIBI) slope[r] = p.extras.slope(piece.sequence, query.head), diagonal[r] = query.token + s.kv_len - s.q_len;
+  }
+
+  float o[8 * V::STEPS] = {};
+  Softmax softmax;
+  NO_UNROLL for (int tile = piece.begin, stage = 0; tile < piece.end; ++tile, stage = stage == STAGES - 1 ? 0 : stage + 1) {
+    // With one row tile, a warp reads only what it loaded itself, and can refill a stage sooner.
+    if constexpr (ROW_TILES == 1) __syncwarp(), loader.next();
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1 - (ROW_TILES > 1)) : "memory");
+    if constexpr (ROW_TILES == 1) __syncwarp();
+    else __syncthreads(), loader.next();
+
+    const u32 keys = shared + stage * STAGE_BYTES + (slice * SLICE_KEYS + lane / 16 * 8 + lane % 8) * K::ROW_BYTES + lane / 8 % 2 * 16;
+    float scores[SLICE_KEYS / 2] = {};
+    UNROLL for (int step = 0; step < K::STEPS; ++step) UNROLL for (int n = 0; n < SLICE_KEYS / 16; ++n) {
+      u32 b[4];
+      load_matrices(b, keys + 16 * n * K::ROW_BYTES + 32 * step);
+      warp_product(scores + 8 * n, q[step], b), warp_product(scores + 8 * n + 4, q[step], b + 2);
+    }
+
+    const int first = s.origin + tile * KEYS + slice * SLICE_KEYS;
+    if constexpr (SOFTCAP) apply_softcap(scores, p.extras);
+    if constexpr (ALIBI)
+      UNROLL for (int i = 0; i < SLICE_KEYS / 2; ++i)
+        scores[i] += slope[half_of(i)] * fabsf(diagonal[half_of(i)] - (first + (int)(lane % 4 * 2) + column_of(i)));
+    hide_before(scores, low[0] - first, low[1] - first, -INFINITY), hide_from(scores, high[0] - first, high[1] - first, -INFINITY);
+    float factor[2];
+    softmax.exact(scores, {p.scale_log2, p.scale_log2}, factor);
+    if (__any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1)) UNROLL for (int i = 0; i < 8 * V::STEPS; ++i) o[i] *= factor[half_of(i)];
+
+    u32 weights[SLICE_KEYS / 4];
+    pack(weights, scores);
+    const u32 values = shared + stage * STAGE_BYTES + K::BYTES + (slice * SLICE_KEYS + lane % 16) * V::ROW_BYTES + lane / 16 * 16;
+    UNROLL for (int n = 0; n < SLICE_KEYS / 16; ++n) UNROLL for (int step = 0; step < V::STEPS; ++step) {
+      u32 b[4];
+      load_matrices_transposed(b, values + 16 * n * V::ROW_BYTES + 32 * step);
+      warp_product(o + 8 * step, weights + 4 * n, b), warp_product(o + 8 * step + 4, weights + 4 * n, b + 2);
+    }
+  }
+
+  __syncthreads();
+  UNROLL for (int r = 0; r < 2; ++r) {
+    float* to = (float*)memory + (slice * ROWS + upper + 8 * r) * SUM_FLOATS;
+    UNROLL for (int i = 0; i < 2 * V::STEPS; ++i) *(float2*)(to + 8 * i + lane % 4 * 2) = {o[4 * i + 2 * r], o[4 * i + 2 * r + 1]};
+    const float total = quad_sum(softmax.sum[r]);
+    if (lane % 4 == 0) to[REFERENCE] = softmax.reference[r], to[TOTAL] = total;
+  }
+  __syncthreads();
+}
+
+// The replays of a CUDA graph may leave rows after the last sequence.
+DEVICE void clear_leftover_rows(const Params& p, int kv_head) {
+  constexpr int COLUMNS = VALUE_DIM / 4;
+  NO_UNROLL for (int row = max(p.q_start[p.sequences], 0); row < p.q_rows; ++row)
+    NO_UNROLL for (int i = threadIdx.x; i < p.heads_per_kv * COLUMNS; i += THREADS)
+      write_result(p, 0, row, kv_head * p.heads_per_kv + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char memory[];
+  const int share = blockIdx.x / p.units, unit = blockIdx.x % p.units;
+  await_previous_kernel();
+  admit_next_kernel();
+  Split split{};
+  each_piece(p, share, [&](const Piece& piece) {
+    const Sequence s(p, piece.sequence);
+    if (piece.begin == 0 && piece.pieces > 1) split = {piece.pieces, s.batch, s.q_start, s.q_len};
+    if (Query(p, unit, 0).token >= s.q_len) return;
+    attend(p, s, piece, unit, memory);
+    finish(p, s, piece, share, unit, (const float*)memory);
+    __syncthreads();
+  });
+  if (p.splits && unit == 0 && threadIdx.x == 0) p.splits[share] = split;
+  if (p.q_start && share == p.shares - 1 && unit % p.row_blocks == 0) clear_leftover_rows(p, unit / p.row_blocks);
+}

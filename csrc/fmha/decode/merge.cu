@@ -1,0 +1,53 @@
+// Merges the pieces of each sequence that spans shares, in a fixed order. A block takes one row at a
+// time, with its warps on different pieces.
+#include "fmha/decode/config.cuh"
+
+constexpr int WARPS = 4, BLOCKS_PER_UNIT = 4, AT_ONCE = 8, ROUNDS = ceil_div(VALUE_DIM, 128);
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
+  __shared__ float4 sums[WARPS][ROUNDS][32];
+  __shared__ float tops[WARPS], totals[WARPS];
+  const int job = blockIdx.x / BLOCKS_PER_UNIT, share = job / p.units, unit = job % p.units, warp = threadIdx.x / 32, lane = lane_index();
+  await_previous_kernel();
+  const int4 word = __ldcg((const int4*)p.splits + share);
+  const Split split = __builtin_bit_cast(Split, word);
+
+  NO_UNROLL for (int row = blockIdx.x % BLOCKS_PER_UNIT; row < ROWS; row += BLOCKS_PER_UNIT) {
+    const Query query(p, unit, row);
+    if (query.token >= split.q_len) return;
+    float top = -INFINITY, total = 0;
+    float4 x[ROUNDS] = {};
+    auto add = [&](float lse, float count, const float4* part) {
+      const float raised = fmaxf(top, lse), base = raised == -INFINITY ? 0.f : raised;
+      const float shrink = fast_exp2(top - base), weight = fast_exp2(lse - base);
+      top = raised, total = total * shrink + count * weight;
+      UNROLL for (int r = 0; r < ROUNDS; ++r) x[r] = add_scaled(add_scaled({}, x[r], shrink), part[r], weight);
+    };
+    NO_UNROLL for (int first = warp; first < split.pieces; first += WARPS * AT_ONCE) {
+      float lse[AT_ONCE];
+      float4 part[AT_ONCE][ROUNDS];
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
+        const int piece = first + WARPS * i;
+        const float* from = partial_row(p, share + piece, piece == 0, unit, row);
+        lse[i] = piece < split.pieces ? __ldcg(from + VALUE_DIM) : -INFINITY;
+        UNROLL for (int r = 0; r < ROUNDS; ++r)
+          part[i][r] = piece < split.pieces && 128 * r + 4 * lane < VALUE_DIM ? __ldcg((const float4*)from + 32 * r + lane) : float4{};
+      }
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) add(lse[i], 1, part[i]);
+    }
+    __syncthreads();
+    UNROLL for (int r = 0; r < ROUNDS; ++r) sums[warp][r][lane] = x[r];
+    if (lane == 0) tops[warp] = top, totals[warp] = total;
+    __syncthreads();
+    if (warp) continue;
+    UNROLL for (int other = 1; other < WARPS; ++other) {
+      float4 part[ROUNDS];
+      UNROLL for (int r = 0; r < ROUNDS; ++r) part[r] = sums[other][r][lane];
+      add(tops[other], totals[other], part);
+    }
+    UNROLL for (int r = 0; r < ROUNDS; ++r)
+      if (128 * r + 4 * lane < VALUE_DIM)
+        write_result(p, split.batch, split.q_start + query.token, query.head, 128 * r + 4 * lane,
+                     add_scaled({}, x[r], total == 0 ? 0.f : __fdividef(1.f, total)), top + __log2f(total));
+  }
+}

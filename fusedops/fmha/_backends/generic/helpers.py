@@ -1,0 +1,34 @@
+"""Launches the kernels that merge and quantise. Importing this imports Triton."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...._runtime.arithmetic import ceil_div, power_of_two
+from ...._runtime.triton_launch import launch
+from .kernels.merge import merge_parts
+from .kernels.quantize import quantize_rows
+
+
+def merge(out: Tensor, lse: Tensor | None, outs: Sequence[Tensor], lses: Sequence[Tensor], parts: int) -> None:
+    """Each of `outs` and `lses` holds `parts` stacked results."""
+    length, dim, at_once = out.shape[1], out.shape[-1], min(power_of_two(parts), 8)
+    count, rows = out.numel() // dim, max(1024 // (power_of_two(dim) * at_once), 1)
+    tensors = (tuple(x.contiguous() for x in each) for each in (outs, lses))
+    sizes = (parts, count, length, count // (len(out) * length))
+    launch(merge_parts, ceil_div(count, rows), out, out, lse, *tensors, *sizes, DIM=dim, PARTS=at_once, ROWS=rows)
+
+
+def quantize(x: Tensor, rotation: Tensor | None, by_row: bool, tiny: float) -> tuple[Tensor, Tensor]:
+    batch, length, heads, dim = x.shape
+    out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(x.shape[:3] if by_row else (batch, heads), dtype=torch.float32)
+    sizes, rows = None if by_row else torch.zeros_like(scales), 64 if dim < 256 or rotation is None else 128
+    for target in (out,) if by_row else (None, out):
+        arguments = (target, scales, sizes, x, rotation, x.stride()[:3], length, heads)
+        options = {"DIM": dim, "ROWS": rows, "TINY": tiny, "num_warps": rows // 16, "debug": False}
+        launch(quantize_rows, batch * ceil_div(length, rows) * heads, x, *arguments, **options)
+    return out, scales
