@@ -33,7 +33,7 @@ def _cudnn(tensors: Sequence[Tensor], causal: bool, largest_output: float) -> tu
     factors = [
         torch.full((1, 1, 1, 1), x, device="cuda") for x in (*sizes, 1 / 448, 448.0, 448 / largest_output, 0.0, 0.0)
     ]
-    graph = cudnn.pygraph(io_data_type=_FP8, intermediate_data_type=torch.float32, compute_data_type=torch.float32)
+    graph = cudnn.pygraph("fp8", cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT, cudnn.data_type.FLOAT)
     inputs = [graph.tensor(dim=x.shape, stride=x.stride(), data_type=x.dtype) for x in (*data, *factors[:6])]
     result, _, *maxima = graph.sdpa_fp8(
         *inputs, generate_stats=False, attn_scale=out.shape[3] ** -0.5, use_causal_mask=causal

@@ -26,6 +26,7 @@ struct Params {
   int positions;    // the rows of K, or of a sequence's pages
   int page_size, table_width, ends_given;  // with `ends_given`, kv_len holds where the keys end
   int heads, heads_per_kv, row_blocks, units, shares;
+  int merge_blocks, least_share;  // the blocks that merge a unit, and the fewest tiles that a share is worth
   float scale_log2;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);

@@ -2,17 +2,17 @@
 // time, with its warps on different pieces.
 #include "fmha/decode/config.cuh"
 
-constexpr int WARPS = 4, BLOCKS_PER_UNIT = 4, AT_ONCE = 8, ROUNDS = ceil_div(VALUE_DIM, 128);
+constexpr int WARPS = 4, AT_ONCE = 8, ROUNDS = ceil_div(VALUE_DIM, 128);
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
   __shared__ float4 sums[WARPS][ROUNDS][32];
   __shared__ float tops[WARPS], totals[WARPS];
-  const int job = blockIdx.x / BLOCKS_PER_UNIT, share = job / p.units, unit = job % p.units, warp = threadIdx.x / 32, lane = lane_index();
+  const int job = blockIdx.x / p.merge_blocks, share = job / p.units, unit = job % p.units, warp = threadIdx.x / 32, lane = lane_index();
   await_previous_kernel();
   const int4 word = __ldcg((const int4*)p.splits + share);
   const Split split = __builtin_bit_cast(Split, word);
 
-  NO_UNROLL for (int row = blockIdx.x % BLOCKS_PER_UNIT; row < ROWS; row += BLOCKS_PER_UNIT) {
+  NO_UNROLL for (int row = blockIdx.x % p.merge_blocks; row < ROWS; row += p.merge_blocks) {
     const Query query(p, unit, row);
     if (query.token >= split.q_len) return;
     float top = -INFINITY, total = 0;
@@ -27,13 +27,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
       float lse[AT_ONCE];
       float4 part[AT_ONCE][ROUNDS];
       UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        const int piece = first + WARPS * i;
+        // No load is conditional, so that all are in flight at once.
+        const int piece = min(first + WARPS * i, split.pieces - 1);
         const float* from = partial_row(p, share + piece, piece == 0, unit, row);
-        lse[i] = piece < split.pieces ? __ldcg(from + VALUE_DIM) : -INFINITY;
-        UNROLL for (int r = 0; r < ROUNDS; ++r)
-          part[i][r] = piece < split.pieces && 128 * r + 4 * lane < VALUE_DIM ? __ldcg((const float4*)from + 32 * r + lane) : float4{};
+        lse[i] = __ldcg(from + VALUE_DIM);
+        UNROLL for (int r = 0; r < ROUNDS; ++r) part[i][r] = __ldcg((const float4*)from + min(32 * r + lane, VALUE_DIM / 4 - 1));
       }
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) add(lse[i], 1, part[i]);
+      __syncwarp();
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) add(first + WARPS * i < split.pieces ? lse[i] : -INFINITY, 1, part[i]);
     }
     __syncthreads();
     UNROLL for (int r = 0; r < ROUNDS; ++r) sums[warp][r][lane] = x[r];

@@ -2,8 +2,8 @@
 #pragma once
 #include "fmha/decode/config.cuh"
 
-// Starting a sequence costs about this many tiles, and a share is not worth less than LEAST_SHARE.
-constexpr int OVERHEAD = 1, LEAST_SHARE = 2;
+// Starting a sequence costs about this many tiles.
+constexpr int OVERHEAD = 1;
 
 // Lengths are clipped to the tensors.
 struct Sequence {
@@ -35,7 +35,7 @@ template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit 
   auto cost = [&](int n) { return n < p.sequences ? Sequence(p, n).cost() : 0; };
   u32 total = 0;
   _Pragma("unroll 4") for (int n = lane; n < p.sequences; n += 32) total += cost(n);
-  const u32 size = max((__reduce_add_sync(ALL_LANES, total) + p.shares - 1) / p.shares, (u32)LEAST_SHARE), from = share * size;
+  const u32 size = max((__reduce_add_sync(ALL_LANES, total) + p.shares - 1) / p.shares, (u32)p.least_share), from = share * size;
 
   u32 passed = 0;
   NO_UNROLL for (int first = 0; first < p.sequences && passed < from + size; first += 32) {

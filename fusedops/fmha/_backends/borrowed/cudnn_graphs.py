@@ -44,10 +44,11 @@ class Graph:
 
     def __init__(self, problem: Problem) -> None:
         self.api, self._index, self._tensors = packages.module("cudnn"), problem.device.ordinal, list[Any]()
+        types = self.api.data_type
         self.graph = self.api.pygraph(
-            io_data_type=problem.dtype,
-            intermediate_data_type=torch.float32,
-            compute_data_type=torch.float32,
+            io_data_type=types.HALF if problem.dtype == torch.float16 else types.BFLOAT16,
+            intermediate_data_type=types.FLOAT,
+            compute_data_type=types.FLOAT,
             handle=_handle(self._index),
         )
 

@@ -18,7 +18,8 @@ from .operands import ELEMENTS, Strided
 from .schedule import Band
 
 _MOST_QUERIES, _LEAST_KEYS = 16, 192
-_KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 4, 128
+_KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
+_STAGES, _BLOCKS, _EVICT, _PREFETCH = 8, 2, "evict_first", ""
 _SHARED_BYTES_PER_PROCESSOR = 224 << 10
 _POINTERS = ("out", "lse", "splits", "partials", "q_start", "kv_start", "kv_len", "pages")
 
@@ -30,7 +31,19 @@ class _Params(C.Structure):
         ("extras", Extras),
         ("band", Band),
         *((name, C.c_int) for name in ("sequences", "q_rows", "kv_rows", "positions", "page_size", "table_width")),
-        *((name, C.c_int) for name in ("ends_given", "heads", "heads_per_kv", "row_blocks", "units", "shares")),
+        *(
+            (name, C.c_int)
+            for name in (
+                "ends_given",
+                "heads",
+                "heads_per_kv",
+                "row_blocks",
+                "units",
+                "shares",
+                "merge_blocks",
+                "least_share",
+            )
+        ),
         ("scale_log2", C.c_float),
     )
 
@@ -52,7 +65,7 @@ def variants(
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
     stage = _KEYS * (2 * round_up(head_dim, 16) + 2 * round_up(value_dim, 16) + 32)
-    stages = min(_SHARED_BYTES_PER_PROCESSOR // _blocks_per_processor(head_dim, value_dim, row_tiles) // stage, 8)
+    stages = min(_SHARED_BYTES_PER_PROCESSOR // _blocks_per_processor(head_dim, value_dim, row_tiles) // stage, _STAGES)
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
     common = (
         ("ELEMENT", ELEMENTS[dtype]),
@@ -60,7 +73,14 @@ def variants(
         ("VALUE_DIM", value_dim),
         ("ROW_TILES", row_tiles),
     )
-    own = (("HEAD_DIM", head_dim), ("PAGED", paged), ("STAGES", stages), ("SHARED_BYTES", max(stages * stage, sums)))
+    own = (
+        ("HEAD_DIM", head_dim),
+        ("PAGED", paged),
+        ("EVICT", _EVICT),
+        ("PREFETCH", _PREFETCH),
+        ("STAGES", stages),
+        ("SHARED_BYTES", max(stages * stage, sums)),
+    )
     return (
         Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants())),
         Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", common),
@@ -78,7 +98,7 @@ def plan(problem: Problem) -> Forward:
     row_tiles = min(power_of_two(ceil_div(rows, 16)), 8)
     row_blocks = ceil_div(rows, 16 * row_tiles)
     units, sizes = problem.kv_heads * row_blocks, (problem.head_dim, problem.value_dim, row_tiles)
-    resident = problem.device.multiprocessors * _blocks_per_processor(*sizes)
+    resident = problem.device.multiprocessors * _blocks_per_processor(*sizes) * _BLOCKS // 2
     shares = max(min(resident // units, sequences * (ceil_div(problem.max_kv_len, _KEYS) + 1) // _LEAST_SHARE), 1)
 
     q_strides, k_strides, v_strides = (Strided.of(operand.strides) for operand in problem.operands)
@@ -87,6 +107,7 @@ def plan(problem: Problem) -> Forward:
         q_rows=problem.q_len, kv_rows=problem.kv_len, positions=page_size * problem.table_width or problem.kv_len,
         page_size=page_size, table_width=problem.table_width, ends_given=layout in (PACKED, PAGED_GAPPY),
         heads=problem.heads, heads_per_kv=group, row_blocks=row_blocks, units=units, shares=shares,
+        merge_blocks=min(rows, _MERGE_BLOCKS), least_share=_LEAST_SHARE,
         scale_log2=extras.scale_log2(problem),
     )  # fmt: skip
     kernel, merging = (
@@ -99,7 +120,7 @@ def plan(problem: Problem) -> Forward:
     merge = launch.Launch(
         merging,
         params,
-        blocks=(shares - 1) * units * _MERGE_BLOCKS,
+        blocks=(shares - 1) * units * params.merge_blocks,
         threads=_MERGE_THREADS,
         pointers=_POINTERS[:4],
         dependent=True,
