@@ -19,7 +19,7 @@ template <int Dim> struct Half {
       const int row = 32 % CHUNKS ? index / CHUNKS : 32 / CHUNKS * i + lane / CHUNKS, chunk = (32 % CHUNKS ? index : lane) % CHUNKS;
       if (LOADED_KEYS * CHUNKS % 32 && row >= LOADED_KEYS) break;
       const bool present = row >= low && row < high && chunk < Dim / 8;
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint" PREFETCH " [%0], [%1], 16, %2, %3;"
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                    ::"r"(to + row * ROW_BYTES + 16 * chunk), "l"(from + row * stride + 8 * chunk), "r"(present ? 16 : 0), "l"(policy) : "memory");
     }
   }
@@ -46,7 +46,7 @@ class Loader {
  public:
   DEVICE Loader(const Params& p, const Sequence& s, const Piece& piece, int kv_head, u32 shared)
       : p(p), s(s), pages(p.pages + (i64)piece.sequence * p.table_width), kv_head(kv_head), tile(piece.begin), end(piece.end), shared(shared) {
-    asm("createpolicy.fractional.L2::" EVICT ".b64 %0, 1.0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     look_up();
   }
 

@@ -2,9 +2,6 @@
 #pragma once
 #include "fmha/decode/config.cuh"
 
-// Starting a sequence costs about this many tiles.
-constexpr int OVERHEAD = 1;
-
 // Lengths are clipped to the tensors.
 struct Sequence {
   int batch, q_start, q_len, kv_start, kv_len;
@@ -22,7 +19,6 @@ struct Sequence {
     origin = PAGED ? low - (kv_start + low) % 16 : low;
     tiles = q_len ? max(ceil_div(high - origin, KEYS), 1) : 0;
   }
-  DEVICE int cost() const { return tiles ? tiles + OVERHEAD : 0; }
 };
 
 struct Piece {
@@ -32,9 +28,9 @@ struct Piece {
 
 template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit visit) {
   const int lane = lane_index();
-  auto cost = [&](int n) { return n < p.sequences ? Sequence(p, n).cost() : 0; };
+  auto cost = [&](int n) { return n < p.sequences ? Sequence(p, n).tiles : 0; };
   u32 total = 0;
-  _Pragma("unroll 4") for (int n = lane; n < p.sequences; n += 32) total += cost(n);
+  NO_UNROLL for (int n = lane; n < p.sequences; n += 32) total += cost(n);
   const u32 size = max((__reduce_add_sync(ALL_LANES, total) + p.shares - 1) / p.shares, (u32)p.least_share), from = share * size;
 
   u32 passed = 0;
@@ -45,7 +41,7 @@ template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit 
       const u32 earlier = __shfl_up_sync(ALL_LANES, after, gap);
       if (lane >= gap) after += earlier;
     }
-    const u32 begin = passed + after - own, end = begin + own - OVERHEAD;
+    const u32 begin = passed + after - own, end = begin + own;
     passed += __shfl_sync(ALL_LANES, after, 31);
     NO_UNROLL for (u32 mine = __ballot_sync(ALL_LANES, own && begin < from + size && end > from); mine; mine &= mine - 1) {
       const int source = __ffs(mine) - 1;

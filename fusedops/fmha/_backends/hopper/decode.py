@@ -19,7 +19,7 @@ from .schedule import Band
 
 _MOST_QUERIES, _LEAST_KEYS = 16, 192
 _KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
-_STAGES, _BLOCKS, _EVICT, _PREFETCH = 8, 2, "evict_first", ""
+_STAGES, _BLOCKS = 8, 2
 _SHARED_BYTES_PER_PROCESSOR = 224 << 10
 _POINTERS = ("out", "lse", "splits", "partials", "q_start", "kv_start", "kv_len", "pages")
 
@@ -76,8 +76,6 @@ def variants(
     own = (
         ("HEAD_DIM", head_dim),
         ("PAGED", paged),
-        ("EVICT", _EVICT),
-        ("PREFETCH", _PREFETCH),
         ("STAGES", stages),
         ("SHARED_BYTES", max(stages * stage, sums)),
     )
@@ -85,6 +83,17 @@ def variants(
         Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants())),
         Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", common),
     )
+
+
+def _shares(room: int, sequences: int, tiles: int) -> int:
+    """A few fewer than there is room for, if sequences of equal length then start where shares do."""
+    most = max(min(room, sequences * tiles // _LEAST_SHARE), 1)
+    even = (
+        n
+        for n in range(most, most * 7 // 8, -1)
+        if sequences % n == 0 or (n % sequences == 0 and tiles * sequences % n == 0)
+    )
+    return next(even, most)
 
 
 def plan(problem: Problem) -> Forward:
@@ -99,7 +108,7 @@ def plan(problem: Problem) -> Forward:
     row_blocks = ceil_div(rows, 16 * row_tiles)
     units, sizes = problem.kv_heads * row_blocks, (problem.head_dim, problem.value_dim, row_tiles)
     resident = problem.device.multiprocessors * _blocks_per_processor(*sizes) * _BLOCKS // 2
-    shares = max(min(resident // units, sequences * (ceil_div(problem.max_kv_len, _KEYS) + 1) // _LEAST_SHARE), 1)
+    shares = _shares(resident // units, sequences, ceil_div(problem.max_kv_len, _KEYS))
 
     q_strides, k_strides, v_strides = (Strided.of(operand.strides) for operand in problem.operands)
     params = _Params(
