@@ -1,5 +1,8 @@
 """Fused operators for PyTorch, with the names of `xformers.ops`."""
 
+import importlib
+from types import ModuleType
+
 from . import fmha, indexing, sp24, sparse24
 from ._runtime.settings import backend
 from .fmha import (
@@ -21,6 +24,7 @@ from .fmha import (
     quantize_fp8,
 )
 from .fmha._explain import explain
+from .fmha._sdpa import scaled_dot_product_attention
 from .indexing import index_select_cat, scaled_index_add
 from .layers import rmsnorm, swiglu_op
 from .layers._masked_matmul import masked_matmul
@@ -49,6 +53,13 @@ from .sparse24 import (
 __version__ = "0.1.0"
 
 AttentionMask = AttentionBias
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("compat", "distributed"):
+        raise AttributeError(f"module 'fusedops' has no attribute {name!r}")
+    return importlib.import_module(f"fusedops.{name}")
+
 
 __all__ = [
     "AttentionBias",
@@ -87,6 +98,7 @@ __all__ = [
     "reuse_pruned_weights",
     "rmsnorm",
     "rope_padded",
+    "scaled_dot_product_attention",
     "scaled_index_add",
     "sp24",
     "sparse24",

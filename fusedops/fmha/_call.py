@@ -102,11 +102,19 @@ def attend(
     q, k, v, mask, p, scale = prepare(q, k, v, attn_bias, p, scale, extras)
     passes, bias_gradient = gradients_wanted(q, k, v, mask)
     options = Options(p, scale, output_dtype, ops[0], ops[1], scoped_names(), passes, needs_lse, bias_gradient)
+    if type(q) is not Tensor and any(type(x).__name__ == "DTensor" for x in (q, k, v)):
+        from . import _dtensor
+
+        return _dtensor.attend(q, k, v, mask, lambda q, k, v, mask: _run(q, k, v, mask, options))
+    return _run(q, k, v, mask, options)
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Tensor, Any]:
     if needs_operator(q, k, v):
         if mask.scales is not None:
             raise NotImplementedError("a ScaledTensor cannot be traced; call attention on it outside compiled code")
         return _operators.forward(q, k, v, mask, options)
     plan = plan_for(q, k, v, mask, options)
-    if passes == FORWARD:
+    if options.passes == FORWARD:
         return plan.forward(q, k, v, mask)[:2]
-    return _autograd.apply(plan, mask, needs_lse, q, k, v, mask.bias, mask.sinks)
+    return _autograd.apply(plan, mask, options.needs_lse, q, k, v, mask.bias, mask.sinks)

@@ -35,6 +35,12 @@ def test_each_alone(target, kind, dim, lengths, band):
 
 
 @ours
+@pytest.mark.parametrize("softcap", [6.0, 30.0, 1e6])
+def test_caps_that_most_scores_stay_below(target, softcap):
+    check(target, *target.inputs(1, 150, 200, 2, 64, FP16), softcap=softcap)
+
+
+@ours
 @pytest.mark.parametrize("dim", [40, 96, 128, 256])
 @pytest.mark.parametrize("lengths", [(61, 77), (330, 520)], ids=str)
 def test_all_with_a_learned_bias_and_grouped_heads(target, dim, lengths):

@@ -1,5 +1,6 @@
 // One piece at a time: tiles of K and V stream through shared memory, and each warp multiplies 16 of
 // the unit's rows by its slice of the keys with `mma.sync`, whose small tiles waste little on few rows.
+#include "common/tile.cuh"
 #include "common/warp_product.cuh"
 #include "fmha/decode/shares.cuh"
 #include "fmha/forward/softmax.cuh"
@@ -7,9 +8,8 @@
 constexpr int WARPS = larger(ROW_TILES, 4), THREADS = 32 * WARPS;
 constexpr int SLICES = WARPS / ROW_TILES, SLICE_KEYS = KEYS / SLICES, LOADED_KEYS = KEYS / WARPS;
 
-// Rows are 16 bytes longer than a multiple of 32, which spreads them over the banks.
-template <int Dim> struct Half {
-  static constexpr int STEPS = ceil_div(Dim, 16), ROW_BYTES = 32 * STEPS + 16, BYTES = KEYS * ROW_BYTES;
+template <int Dim> struct Half : Tile<KEYS, Dim, 64> {
+  static constexpr int STEPS = ceil_div(Dim, 16);
 
   // Copies the warp's keys. Those outside `low` to `high`, counted from its first, become zeros unread.
   static DEVICE void load(u32 to, const u16* from, i64 stride, int low, int high, u64 policy) {
@@ -20,7 +20,7 @@ template <int Dim> struct Half {
       if (LOADED_KEYS * CHUNKS % 32 && row >= LOADED_KEYS) break;
       const bool present = row >= low && row < high && chunk < Dim / 8;
       asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                   ::"r"(to + row * ROW_BYTES + 16 * chunk), "l"(from + row * stride + 8 * chunk), "r"(present ? 16 : 0), "l"(policy) : "memory");
+                   ::"r"(to + Half::offset(threadIdx.x / 32 * LOADED_KEYS + row, chunk)), "l"(from + row * stride + 8 * chunk), "r"(present ? 16 : 0), "l"(policy) : "memory");
     }
   }
 };
@@ -53,13 +53,13 @@ class Loader {
   // Commits a group even past the end, so that the groups count tiles.
   DEVICE void next() {
     if (tile < end) {
-      const int first = first_key(), own = threadIdx.x / 32 * LOADED_KEYS;
+      const int first = first_key();
       int row = s.kv_start + first;
       if constexpr (PAGED) row = clamp(page, 0, (u32)p.kv_rows / p.page_size - 1) * p.page_size + (u32)row % p.page_size;
       const u32 to = shared + stage * STAGE_BYTES;
       ++tile, look_up();
-      K::load(to + own * K::ROW_BYTES, p.k.at(s.batch, row, kv_head), p.k.row_stride, s.low - first, s.high - first, policy);
-      V::load(to + K::BYTES + own * V::ROW_BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, s.low - first, s.high - first, policy);
+      K::load(to, p.k.at(s.batch, row, kv_head), p.k.row_stride, s.low - first, s.high - first, policy);
+      V::load(to + K::BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, s.low - first, s.high - first, policy);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     stage = stage == STAGES - 1 ? 0 : stage + 1;
@@ -123,11 +123,11 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
     if constexpr (ROW_TILES == 1) __syncwarp();
     else __syncthreads(), loader.next();
 
-    const u32 keys = shared + stage * STAGE_BYTES + (slice * SLICE_KEYS + lane / 16 * 8 + lane % 8) * K::ROW_BYTES + lane / 8 % 2 * 16;
+    const u32 keys = shared + stage * STAGE_BYTES + slice * SLICE_KEYS * K::ROW_BYTES, values = keys + K::BYTES;
     float scores[SLICE_KEYS / 2] = {};
     UNROLL for (int step = 0; step < K::STEPS; ++step) UNROLL for (int n = 0; n < SLICE_KEYS / 16; ++n) {
       u32 b[4];
-      load_matrices(b, keys + 16 * n * K::ROW_BYTES + 32 * step);
+      load_matrices(b, keys + 16 * n * K::ROW_BYTES + K::offset(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
       warp_product(scores + 8 * n, q[step], b), warp_product(scores + 8 * n + 4, q[step], b + 2);
     }
 
@@ -143,10 +143,9 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
 
     u32 weights[SLICE_KEYS / 4];
     pack(weights, scores);
-    const u32 values = shared + stage * STAGE_BYTES + K::BYTES + (slice * SLICE_KEYS + lane % 16) * V::ROW_BYTES + lane / 16 * 16;
     UNROLL for (int n = 0; n < SLICE_KEYS / 16; ++n) UNROLL for (int step = 0; step < V::STEPS; ++step) {
       u32 b[4];
-      load_matrices_transposed(b, values + 16 * n * V::ROW_BYTES + 32 * step);
+      load_matrices_transposed(b, values + 16 * n * V::ROW_BYTES + V::offset(lane % 16, 2 * step + lane / 16));
       warp_product(o + 8 * step, weights + 4 * n, b), warp_product(o + 8 * step + 4, weights + 4 * n, b + 2);
     }
   }

@@ -114,7 +114,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       shared.k.release();
     } else {
       __syncwarp(), shared.k.release();
-      exact(s);
+      if (p.heads_per_kv) exact(s);  // always; the branch is there as above
       if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
       if (__any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1)) rescale();
     }

@@ -19,8 +19,6 @@ from .schedule import Band
 
 _MOST_QUERIES, _LEAST_KEYS = 16, 192
 _KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
-_STAGES, _BLOCKS = 8, 2
-_SHARED_BYTES_PER_PROCESSOR = 224 << 10
 _POINTERS = ("out", "lse", "splits", "partials", "q_start", "kv_start", "kv_len", "pages")
 
 
@@ -57,15 +55,17 @@ def suits(problem: Problem) -> bool:
 
 
 def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int) -> int:
-    return 2 if head_dim + value_dim <= 256 and row_tiles <= 4 else 1
+    """About 64 KB in flight on each multiprocessor is fastest. Narrow heads and many rows need more warps."""
+    widest = max(head_dim, value_dim)
+    return 2 if widest <= 64 or (widest <= 128 and row_tiles == 4) else 1
 
 
 def variants(
     dtype: torch.dtype, head_dim: int, value_dim: int, row_tiles: int, paged: bool, flags: Flags
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
-    stage = _KEYS * (2 * round_up(head_dim, 16) + 2 * round_up(value_dim, 16) + 32)
-    stages = min(_SHARED_BYTES_PER_PROCESSOR // _blocks_per_processor(head_dim, value_dim, row_tiles) // stage, _STAGES)
+    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
+    stages = 2 if row_tiles == 1 else 3
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
     common = (
         ("ELEMENT", ELEMENTS[dtype]),
@@ -107,7 +107,7 @@ def plan(problem: Problem) -> Forward:
     row_tiles = min(power_of_two(ceil_div(rows, 16)), 8)
     row_blocks = ceil_div(rows, 16 * row_tiles)
     units, sizes = problem.kv_heads * row_blocks, (problem.head_dim, problem.value_dim, row_tiles)
-    resident = problem.device.multiprocessors * _blocks_per_processor(*sizes) * _BLOCKS // 2
+    resident = problem.device.multiprocessors * _blocks_per_processor(*sizes)
     shares = _shares(resident // units, sequences, ceil_div(problem.max_kv_len, _KEYS))
 
     q_strides, k_strides, v_strides = (Strided.of(operand.strides) for operand in problem.operands)

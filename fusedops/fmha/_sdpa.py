@@ -1,0 +1,71 @@
+"""Attention with the signature and layout of PyTorch's."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import _validate
+from ._api import memory_efficient_attention
+from .attn_bias import LowerTriangularMask
+
+_CAUSAL = LowerTriangularMask()
+
+
+def _folded(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """With one batch dimension."""
+    return (
+        x
+        if x.shape[:-3] == batch and x.ndim == 4
+        else x.expand(*batch, *x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
+    )
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention` on fusedops' backends.
+
+    Tensors are `[..., heads, length, dim]`, and their leading dimensions broadcast. `is_causal` aligns at
+    the top left, and may be combined with `attn_mask`. The result lies in memory with the heads after the length.
+    """
+    _validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
+
+    def fail(cause: str) -> ValueError:
+        return ValueError(
+            f"{cause}: query is {list(query.shape)}, key is {list(key.shape)}, value is {list(value.shape)}"
+        )
+
+    rank = max(query.ndim, key.ndim, value.ndim)
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise fail("query, key and value need at least 2 dimensions")
+    q, k, v = (x[(None,) * (3 - x.ndim)] if x.ndim < 3 else x for x in (query, key, value))
+    heads, kv_heads = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3]) if k.shape[-3] != v.shape[-3] else k.shape[-3]
+    if not enable_gqa and not all(x.shape[-3] in (1, kv_heads if heads == 1 else heads) for x in (k, v)):
+        raise fail("the heads differ, and enable_gqa is not set")
+    if heads == 1 and not enable_gqa:
+        q = q.expand(*q.shape[:-3], kv_heads, -1, -1)
+    k, v = (x if x.shape[-3] == kv_heads else x.repeat_interleave(kv_heads // x.shape[-3], -3) for x in (k, v))
+
+    batch = tuple(q.shape[:-3])
+    if not batch == k.shape[:-3] == v.shape[:-3]:
+        try:
+            batch = tuple(torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3]))
+        except RuntimeError:
+            raise fail("the batch dimensions do not broadcast") from None
+    if attn_mask is not None and len(batch) > 1 and attn_mask.ndim > 3:
+        attn_mask = _folded(attn_mask, batch)
+    bias = attn_mask if not is_causal else _CAUSAL if attn_mask is None else _CAUSAL.add_bias(attn_mask)
+    q, k, v = (_folded(x, batch).transpose(1, 2) for x in (q, k, v))
+    out = memory_efficient_attention(q, k, v, bias, dropout_p, scale).transpose(1, 2)
+    return out if rank == 4 else out[0, 0] if rank == 2 else out.view(*batch, *out.shape[1:])

@@ -1,0 +1,1 @@
+"""Attention for other libraries: `transformers` and `diffusers`. Neither is imported until its module is."""

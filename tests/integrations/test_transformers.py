@@ -1,0 +1,176 @@
+"""Models give what their eager attention does."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fusedops
+from fusedops.integrations import _structure
+from fusedops.integrations import transformers as integration
+
+transformers = pytest.importorskip("transformers")
+integration.register()
+
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 99, "initializer_range": 0.2, "pad_token_id": 0}
+RANDOM = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+
+
+def random_model(kind, device):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **RANDOM[kind])
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="fusedops").to(device).eval()
+
+
+def pretrained(loader, name):
+    try:
+        return loader.from_pretrained(name, attn_implementation="fusedops").eval()
+    except OSError as error:
+        pytest.skip(f"{name} could not be downloaded: {error}")
+
+
+def both(model, run):
+    ours = run()
+    model.set_attn_implementation("eager")
+    eager = run()
+    model.set_attn_implementation("fusedops")
+    return ours, eager
+
+
+def assert_same_results(model, real=..., **inputs):
+    """Outputs at the `real` positions, and the gradients that follow from them."""
+
+    def run():
+        out = model(**inputs)[0][real]
+        weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
+        grads = torch.autograd.grad(out, list(model.parameters()), weights, allow_unused=True)
+        return out.detach(), [grad for grad in grads if grad is not None]
+
+    (out, grads), (expected, wanted) = both(model, run)
+    assert (out - expected).norm() < 1e-4 * expected.norm()
+    largest = max(grad.norm() for grad in wanted)
+    assert all((a - b).norm() < 1e-3 * b.norm() + 1e-6 * largest for a, b in zip(grads, wanted, strict=True))
+
+
+@pytest.fixture
+def masks_seen(monkeypatch):
+    seen, attention = [], integration.memory_efficient_attention
+    spy = lambda q, k, v, bias, *rest, **options: seen.append(bias.mask) or attention(q, k, v, bias, *rest, **options)  # noqa: E731
+    monkeypatch.setattr(integration, "memory_efficient_attention", spy)
+    return seen
+
+
+def padding(side, device):
+    real = torch.arange(14, device=device) < torch.tensor([14, 9, 3], device=device)[:, None]
+    return {"none": real | True, "right": real, "left": real.flip(1), "holes": real.roll(7, 1) | real}[side]
+
+
+@pytest.mark.parametrize("kind", RANDOM)
+@pytest.mark.parametrize("side", ["none", "right", "left", "holes"])
+def test_padding(device, kind, side, masks_seen):
+    real, tokens = padding(side, device), torch.randint(1, 99, (3, 14), device=device)
+    assert_same_results(random_model(kind, device), real, input_ids=tokens, attention_mask=real.long())
+    assert masks_seen and (side == "holes" or all(mask.bias is None for mask in masks_seen))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_packing(device, kind, masks_seen):
+    positions = torch.tensor([[*range(9), *range(1), *range(4)], [*range(2), *range(12)]], device=device)
+    tokens = torch.randint(1, 99, (2, 14), device=device)
+    assert_same_results(random_model(kind, device), input_ids=tokens, position_ids=positions, use_cache=False)
+    assert all(mask.seqs.q_start.tolist() == [0, 9, 10, 14, 16, 28] for mask in masks_seen)
+
+
+def test_packing_by_lengths_alone(device):
+    model, tokens = random_model("llama", device), torch.randint(1, 99, (1, 14), device=device)
+    starts, positions = torch.tensor([0, 9, 14]), torch.tensor([[*range(9), *range(5)]], device=device)
+    packed = model(tokens, position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
+    torch.testing.assert_close(packed[:, 9:], model(tokens[:, 9:]).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", RANDOM)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(device, kind, cache):
+    model, tokens = random_model(kind, device), torch.randint(1, 99, (3, 14), device=device)
+    options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    assert torch.equal(
+        *both(model, lambda: model.generate(tokens, attention_mask=padding("left", device).long(), **options))
+    )
+
+
+def test_compiled():
+    model, real, tokens = random_model("mistral", "cpu"), padding("right", "cpu"), torch.randint(1, 99, (3, 14))
+    torch._dynamo.reset()
+    outs = (
+        f(tokens, real.long(), use_cache=False)[0]
+        for f in (model, torch.compile(model, fullgraph=True, backend="aot_eager"))
+    )
+    torch.testing.assert_close(*outs, atol=1e-4, rtol=1e-4)
+
+
+def test_gpt2(device):
+    model = pretrained(transformers.AutoModelForCausalLM, "openai-community/gpt2").to(device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        "openai-community/gpt2", padding_side="left", pad_token="<|endoftext|>"
+    )
+    inputs = tokenizer(["The capital of France is", "One, two,"], padding=True, return_tensors="pt").to(device)
+    assert_same_results(model, inputs.attention_mask.bool(), **inputs)
+    assert torch.equal(*both(model, lambda: model.generate(**inputs, max_new_tokens=8, do_sample=False)))
+
+
+def test_bert(device):
+    model, real = (
+        pretrained(transformers.AutoModel, "google-bert/bert-base-uncased").to(device),
+        padding("right", device),
+    )
+    assert_same_results(model, input_ids=torch.randint(1000, 9000, (3, 14), device=device), attention_mask=real.long())
+
+
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
+def test_vision(device, name):
+    model = pretrained(transformers.AutoModel, name).to(device)
+    assert_same_results(model, pixel_values=torch.randn(1, 3, 224, 224, device=device))
+
+
+def call(mask=None, **keywords):
+    q, k, v = torch.randn(3, 2, 4, 6, 8, generator=torch.Generator().manual_seed(0))
+    return integration._attention(torch.nn.Module(), q, k, v, mask, **keywords)[0], q, k, v
+
+
+def test_position_bias_window_and_sinks_for_each_token():
+    bias, sinks = torch.randn(1, 4, 6, 6), torch.randn(2, 4, 6, 1)
+    out, q, k, v = call(position_bias=bias, sliding_window=3, sinks=sinks)
+    scores = (q @ k.mT / 8**0.5 + bias).where(torch.ones(6, 6).tril().triu(-2).bool(), -torch.inf)
+    torch.testing.assert_close(out, (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v).transpose(1, 2))
+
+
+@pytest.mark.parametrize("keyword", [{"output_attentions": True}, {"indices": torch.zeros(1)}], ids=str)
+def test_a_keyword_is_never_dropped(keyword):
+    with pytest.raises(NotImplementedError, match=next(iter(keyword))):
+        call(**keyword)
+
+
+def test_a_model_may_compute_with_its_mask():
+    mask = integration._mask(2, 6, 6)
+    assert torch.equal(mask[:, :, 2:].float(), torch.ones(2, 1, 6, 6).tril()[:, :, 2:])
+    mask.fill_(True)
+    torch.testing.assert_close(call(mask)[0], call(is_causal=False)[0])
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=3, max_size=3), min_size=1, max_size=2)
+)
+def test_a_recognised_mask_shows_the_same_keys(runs):
+    first, end = torch.tensor(runs).unbind(2)
+    visible = (torch.arange(4) >= first[..., None]) & (torch.arange(4) < end[..., None])
+    mask = _structure.recognize(*_structure.intervals(visible.split(2, 1)), 4, "cpu")
+    if mask is not None:
+        q, v = torch.zeros(len(runs), 3, 4), torch.eye(4).repeat(len(runs), 1, 1)
+        q, v = (x if mask.seqs is None else x.flatten(0, 1)[None] for x in (q, v))
+        out = fusedops.memory_efficient_attention(q, v, v, _structure.Lowered(mask))
+        assert torch.equal(out.view(visible.shape) > 0, visible)

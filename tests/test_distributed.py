@@ -1,0 +1,111 @@
+"""Several gloo ranks on loopback give what one process does."""
+
+import copy
+import datetime
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import fusedops
+from fusedops import memory_efficient_attention as attention
+from fusedops.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def context_parallelism():
+    for how, causal, kv_heads in itertools.product(("ring", "all to all"), (False, True), (4, 2, 1)):
+        *whole, d_out = leaves((2, 24, 4, 8), (2, 24, kv_heads, 8), (2, 24, kv_heads, 6), (2, 24, 4, 6))
+        mask, balanced = fusedops.LowerTriangularMask() if causal else None, causal and how == "ring"
+        *own, own_d_out = (shard_sequence(x.detach(), balanced=balanced).requires_grad_() for x in (*whole, d_out))
+        options = {"softcap": 3.0} | ({} if how == "ring" else {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4)})
+        out = (
+            ring_attention(*own, causal=causal, **options)
+            if how == "ring"
+            else all_to_all_attention(*own, mask, **options)
+        )
+        expected = attention(*whole, mask, **options)
+        got = [gather_sequence(x, balanced=balanced) for x in (out, *torch.autograd.grad(out, own, own_d_out))]
+        assert_close(got, [expected, *torch.autograd.grad(expected, whole, d_out)])
+    x = torch.ones(1, 3, 3, 8)
+    with pytest.raises(ValueError, match="even length"):
+        ring_attention(x, x, x, causal=True)
+    with pytest.raises(ValueError, match="3 heads"):
+        all_to_all_attention(x, x, x)
+
+
+def dtensors():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    for placements in ([Shard(0), Shard(2)], [Shard(2), Replicate()], [Shard(0), Shard(0)]):
+        *whole, bias, sinks = leaves((4, 5, 8, 8), (4, 7, 4, 8), (4, 7, 4, 8), (8, 5, 7), (8,))
+        sharded = [distribute_tensor(x.detach(), mesh, placements).requires_grad_() for x in whole]
+        options = {"sinks": sinks, "alibi_slopes": torch.rand(4, 8)}
+        out, lse = fusedops.memory_efficient_attention_partial(*sharded, bias, **options)
+        expected = fusedops.memory_efficient_attention_partial(*whole, bias, **options)
+        assert list(out.placements) == placements
+        assert_close((out.full_tensor(), lse.full_tensor()), expected)
+        grads = torch.autograd.grad(out.full_tensor().square().sum(), [*sharded, bias, sinks])
+        wanted = torch.autograd.grad(expected[0].square().sum(), [*whole, bias, sinks])
+        assert_close([*(grad.full_tensor() for grad in grads[:3]), *grads[3:]], list(wanted))
+    by_length = distribute_tensor(torch.ones(2, 4, 2, 8), mesh, [Shard(1), Replicate()])
+    with pytest.raises(ValueError, match="batch or the heads"):
+        attention(by_length, by_length, by_length)
+
+
+class Block(nn.Module):
+    """Attention, a 2:4 layer and both indexing operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.scale = fusedops.Sparse24Linear(16, 48), nn.Parameter(torch.rand(16))
+
+    def forward(self, x):
+        index = torch.arange(0, len(x), 2)
+        kept = fusedops.index_select_cat([x.flatten(1)], [index]).view(-1, *x.shape[1:])
+        update = attention(*fusedops.unbind(self.qkv(kept).unflatten(2, (3, 2, 8)), 2)).flatten(2)
+        return fusedops.scaled_index_add(x.clone(), index, update, self.scale)
+
+
+def data_parallelism():
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    def trained(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(x).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
+
+    model, x = nn.Sequential(Block(), Block()).double(), torch.randn(8, 5, 16, dtype=torch.float64)
+    ddp, fsdp = nn.parallel.DistributedDataParallel(copy.deepcopy(model)), copy.deepcopy(model)
+    for module in (*fsdp, fsdp):
+        fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    expected = trained(model, x)
+    for parallel in (ddp, fsdp):
+        assert_close(trained(parallel, shard_sequence(x, dim=0)), expected)
+
+
+def worker(rank, ranks, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
+    for check in (context_parallelism, dtensors, data_parallelism):
+        torch.manual_seed(0)
+        check()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks(ranks, tmp_path):
+    torch.multiprocessing.spawn(worker, (ranks, tmp_path / "store"), ranks)
