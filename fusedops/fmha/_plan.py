@@ -111,12 +111,16 @@ def select(problem: Problem, options: Options, backward: bool) -> Selection:
     return Selection.among(subject, preference(problem, backward and not both), override, objections)
 
 
+def _placement(*tensors: Tensor | None) -> list[object]:
+    return [x is None or (x.stride(), x.data_ptr() % 16) for x in tensors]
+
+
 class Plan:
     forward: Forward
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> None:
         self.problem, self._layout = describe_call(q, k, v, mask, options)
-        self._options = options
+        self._options, self._placement = options, _placement(q, k, v, mask.bias)
         self._backwards: dict[tuple[bool, bool], Backward] = {}
         self._backward_selection = None
         if options.passes & BACKWARD:
@@ -145,6 +149,8 @@ class Plan:
 
     def backward(self, saved: Saved) -> Grads:
         """Planned at its first use, when it is known whether the LSE has a gradient."""
+        if _placement(saved.q, saved.k, saved.v, saved.mask.bias) != self._placement:  # a hook offloaded them
+            return plan_for(saved.q, saved.k, saved.v, saved.mask, self._options).backward(saved)
         problem = self.problem
         kind = (
             saved.d_lse is not None,

@@ -57,11 +57,11 @@ class _StructuredMask(Tensor):
 
 
 def _mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **options: Any) -> Tensor | None:
-    from transformers import masking_utils as masks
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
     def dense(first: int = 0, rows: int = q_length) -> Tensor:
         whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        mask = masks.sdpa_mask(batch_size, min(rows, q_length - first), kv_length, q_offset + first, **whole)
+        mask = sdpa_mask(batch_size, min(rows, q_length - first), kv_length, q_offset + first, **whole)
         assert mask is not None
         return mask
 
@@ -69,15 +69,15 @@ def _mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **o
     device = torch.device(options.get("device", "cpu"))
     captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if torch.compiler.is_compiling() or captured or isinstance(q_offset, Tensor) or device.type == "meta":
-        return masks.sdpa_mask(batch_size, q_length, kv_length, q_offset, **options)
+        return sdpa_mask(batch_size, q_length, kv_length, q_offset, **options)
 
-    function, structure = options.get("mask_function", masks.causal_mask_function), None
+    function, structure = options.get("mask_function", causal_mask_function), None
     if options.get("attention_mask") is None:
-        if function is masks.bidirectional_mask_function:
+        if function is bidirectional_mask_function:
             if options.get("allow_is_bidirectional_skip"):
                 return None
             structure = Mask()
-        elif function is masks.causal_mask_function and q_offset + q_length == options.get("kv_offset", 0) + kv_length:
+        elif function is causal_mask_function and q_offset + q_length == options.get("kv_offset", 0) + kv_length:
             structure = Mask(CAUSAL._replace(bottom_right=True))
     if structure is None and batch_size * q_length * kv_length:
         rows = max(_ELEMENTS_AT_ONCE // (batch_size * kv_length), 1)

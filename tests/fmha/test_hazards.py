@@ -73,6 +73,8 @@ def test_huge_equal_scores(target, lengths):
     q, k, v = (torch.full_like(x, 133120) for x in target.inputs(1, *lengths, 1, 64))
     if lengths[0] > 1 and target.backend not in ("hopper", "triton", "torch"):
         pytest.skip("only a single key is asked of borrowed kernels")
+    if target.backend == "flash3":
+        pytest.skip("FlashAttention-3 gives NaN on such scores")
     torch.testing.assert_close(attend(target, q, k, v), q)
 
 
@@ -149,6 +151,15 @@ def test_layouts_of_the_output_gradient(target, length):
     transposed = target.randn(1, 2, length, 8).transpose(1, 2)
     for d_out in (None, shifted, transposed, q.new_ones(()).expand(q.shape), q[:, :1].expand(q.shape)):
         check(target, q, k, v, d_out=d_out)
+
+
+def test_saved_tensors_that_come_back_in_another_layout(target):
+    qkv, bias = target.randn(2, 70, 3, 2, 64).requires_grad_(), target.randn(70, 77)[:, 7:]
+    for mask in (None, bias):
+        expected = torch.autograd.grad(attend(target, *qkv.unbind(2), mask).square().sum(), qkv)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+            out = attend(target, *qkv.unbind(2), mask)
+        torch.testing.assert_close(torch.autograd.grad(out.square().sum(), qkv), expected, atol=2e-2, rtol=2e-2)
 
 
 def test_only_the_bias_needs_a_gradient(target):

@@ -51,7 +51,7 @@ def test_dropout(kind):
 def test_nan_stays_in_its_sequence():
     q, mask = CPU.randn(1, 30, 1, 8, dtype=FP32), masks.BlockDiagonalMask.from_seqlens([7, 20, 3])
     q[0, 0] = torch.nan
-    out = _call.attend(q.requires_grad_(), q, q, mask, 0.0, None, ("", ""), None, False)[0]
+    out = _call.attend(q.requires_grad_(), q, q, mask, 0.0, None, ("", ""), None, False, _call.NO_EXTRAS)[0]
     assert out[0, 7:].isfinite().all() and torch.autograd.grad(out.sum(), q)[0][0, 7:].isfinite().all()
 
 

@@ -1,7 +1,7 @@
 """The `flash3` backend: FlashAttention-3, through `torch.ops.flash_attn_3`.
 
-Builds leave out features at will, so this uses only those that every known one has. It takes no
-cache, whose unused values the kernel would read.
+Builds leave out features at will, so this uses only those that every known one has. It takes only dense
+batches, because the kernel reads V past the end of a sequence, and lets a NaN there through.
 """
 
 from __future__ import annotations
@@ -23,20 +23,14 @@ from . import flash2, packages
 
 def _arguments(problem: Problem) -> dict[str, Any]:
     left, right = flash2.window(problem)
-    lengths = {"max_seqlen_q": problem.max_q_len, "max_seqlen_k": problem.max_kv_len} if problem.packing else {}
-    return {"softmax_scale": problem.scale, "window_size_left": left, "window_size_right": right, **lengths}
+    return {"softmax_scale": problem.scale, "window_size_left": left, "window_size_right": right}
 
 
 def _plan_forward(problem: Problem) -> Forward:
     attention = functools.partial(torch.ops.flash_attn_3.fwd, num_splits=1, **_arguments(problem))
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        if (seqs := mask.seqs) is None:
-            out, lse, *_ = attention(q, k, v)
-        else:
-            out, lse = (
-                x[None] for x in attention(q[0], k[0], v[0], cu_seqlens_q=seqs.q_start, cu_seqlens_k=seqs.kv_start)[:2]
-            )
+        out, lse, *_ = attention(q, k, v)
         return out.contiguous(), flash2.canonical_lse(problem, lse), ()
 
     return run
@@ -47,17 +41,13 @@ def _plan_backward(problem: Problem) -> Backward:
 
     def run(saved: Saved) -> Grads:
         grads = [x.new_empty(x.shape) for x in saved[:3]]
-        tensors = [compact(saved.d_out), *saved[:3], compact(saved.out), compact(saved.lse), *grads]
-        if (seqs := saved.mask.seqs) is None:
-            attention(*tensors)
-        else:
-            attention(*(x[0] for x in tensors), seqs.q_start, seqs.kv_start)
+        attention(compact(saved.d_out), *saved[:3], compact(saved.out), compact(saved.lse), *grads)
         return Grads(*grads)
 
     return run
 
 
-_FEATURES = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.PACKED})
+_FEATURES = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW})
 
 BACKEND = Backend(
     "flash3",

@@ -62,4 +62,5 @@ BACKEND = Backend(
     Capabilities(),
     functools.partial(adapted_forward, (ApplySinks,), _plan_forward),
     functools.partial(adapted_backward, (ApplySinks,), _plan_backward),
+    takes_quantized=lambda problem: not (problem.scales or problem.cache_groups),
 )
