@@ -1,4 +1,4 @@
-"""Attention with a bias, dropout or float32 beside the peers, and with softcap, ALiBi or sinks beside its plain form."""
+"""A bias, dropout and float32 beside the peers; softcap, ALiBi and sinks beside plain attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md and the README from the saved rows: `python -m benchmarks.report`."""
+"""Rewrites the generated tables of the docs, from the saved rows and the code: `python -m benchmarks.report`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,31 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from . import floors, results
+from . import floors, reference, results
 from .results import Row
 
-PAGES = [Path(__file__).parent.parent / name for name in ("docs/performance.md", "README.md")]
-_SUMMARISED = ("long", "vision", "packed", "sweep", "varied", "deterministic", "host", "cpu", "sparse24", "indexing")
+PAGES = [
+    Path(__file__).parent.parent / name
+    for name in ("docs/performance.md", "docs/backends.md", "docs/api.md", "README.md")
+]
+_SUMMARISED = (
+    "long",
+    "vision",
+    "packed",
+    "sweep",
+    "varied",
+    "deterministic",
+    "host",
+    "cpu",
+    "extras",
+    "modifiers",
+    "triton-long",
+    "triton-vision",
+    "decode",
+    "fp8",
+    "sparse24",
+    "indexing",
+)
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -31,12 +51,31 @@ def _summary() -> str:
 
 
 def _headline() -> str:
-    titles = {"long": "1k to 16k tokens", "vision": "vision models", "packed": "packed sequences and windows"}
+    titles = {
+        "long": "1k to 16k tokens",
+        "vision": "vision models",
+        "packed": "packed sequences and windows",
+        "extras": "a bias, dropout or float32",
+    }
     lines = (
-        [title, *(f"{each.mean:.2f} ({each.worst:.2f})" for each in floors.summaries(suite, results.load(suite)[1]))]
+        [
+            title,
+            *(
+                f"{each.mean:.2f} ({each.worst:.2f})"
+                for each in floors.summaries(suite, results.load(suite)[1])
+                if each.floor
+            ),
+        ]
         for suite, title in titles.items()
     )
     return _table(("Shapes", "Forward", "Backward"), lines)
+
+
+def _by_column(row: Row) -> dict[str, str]:
+    own = next(name for name in results.OURS if name in row.us)
+    return {
+        "fusedops" if name == own else name: f"{us:.0f}" for name, us in row.us.items() if name == own or name != "auto"
+    }
 
 
 def _suite(suite: str, *directions: str) -> str:
@@ -45,17 +84,18 @@ def _suite(suite: str, *directions: str) -> str:
     cases: dict[str, list[Row]] = {}
     for row in rows:
         cases.setdefault(row.case, []).append(row)
-    names = list(dict.fromkeys(name for row in rows for name in row.us if name != "auto" or "hopper" not in row.us))
+    named = {id(row): _by_column(row) for row in rows}
+    names = list(dict.fromkeys(name for each in named.values() for name in each))
 
     def cells(case: str, pair: list[Row]) -> list[str]:
-        columns = [[f"{row.us[name]:.0f}" if name in row.us else "-" for row in pair] for name in names]
+        columns = [[named[id(row)].get(name, "-") for row in pair] for name in names]
         columns.append([f"{row.best_peer / row.ours:.2f}" if row.best_peer else "-" for row in pair])
         columns += [[f"{row.flops / row.ours / 1e6:.0f}" for row in pair]] * bool(rows[0].flops)
         return [case, *(" / ".join(column) for column in columns)]
 
     header = [
         "Case",
-        *("fusedops" if name in results.OURS[:-1] else name for name in names),
+        *names,
         "Ratio",
         *["TFLOP/s"] * bool(rows[0].flops),
     ]
@@ -68,16 +108,21 @@ def _suite(suite: str, *directions: str) -> str:
 
 
 def render(page: str) -> str:
-    """Fills each `<!-- NAME -->` ... `<!-- end -->` block with the summary, or a suite's table.
+    """Fills each `<!-- NAME -->` ... `<!-- end -->` block with its table.
 
     Words after a suite's name select its rows by direction.
     """
 
     def fill(block: re.Match[str]) -> str:
-        special = {"summary": _summary, "headline": _headline}.get(block[1])
-        return f"<!-- {block[1]} -->\n\n{special() if special else _suite(*block[1].split())}\n\n<!-- end -->"
+        name, *words = block[1].split()
+        if name in ("support", "names"):
+            header, *lines = getattr(reference, name)(*words)
+            table = _table(header, lines)
+        else:
+            table = _summary() if name == "summary" else _headline() if name == "headline" else _suite(name, *words)
+        return f"<!-- {block[1]} -->\n\n{table}\n\n<!-- end -->"
 
-    return re.sub(r"<!-- ([\w -]+?) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+    return re.sub(r"<!-- ([\w .-]+?) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":

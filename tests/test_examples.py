@@ -48,7 +48,16 @@ def test_sparse_mlp_learns(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/attention.md", "docs/backends.md", "docs/indexing.md", "docs/sparsity.md"]
+    "page",
+    [
+        "README.md",
+        "docs/attention.md",
+        "docs/backends.md",
+        "docs/indexing.md",
+        "docs/sparsity.md",
+        "docs/inference.md",
+        "docs/integrations.md",
+    ],
 )
 def test_code_in_the_docs(page):
     blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}

@@ -114,7 +114,7 @@ def ring_attention(
 ) -> Tensor:
     """This rank's rows of attention over the keys of all ranks, whose tensors must have the same shapes.
 
-    With `causal`, the tokens must be laid out by `shard_sequence(..., balanced=True)`, which gives every rank equal work.
+    With `causal`, the tokens must be laid out by `shard_sequence(..., balanced=True)`, for equal work.
     """
     q, k, v, _, _, scale = prepare(query, key, value, None, 0.0, scale)
     check_shards(q, k, v, scale)

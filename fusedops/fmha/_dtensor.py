@@ -35,7 +35,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, local: Local) -> tuple[T
             )
 
     def own(x: Tensor | None, batch: int | None, heads: int | None) -> Any:
-        """`batch` and `heads` are where `x` has those dimensions. Where it broadcasts, its gradient is a partial sum."""
+        """`batch` and `heads` are where `x` has those dimensions. A broadcast gets a partial gradient."""
         if x is None:
             return None
         where = [{0: batch, 2: heads, None: None}[dim] for dim in dims]

@@ -33,7 +33,8 @@ def _flatten(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> t
         indices = (seqs.q_start, seqs.kv_start, seqs.kv_len, seqs.page_table)
     return (
         q, k, v, mask.bias, *indices, mask.slopes, mask.sinks, geometry, mask.softcap, options.p, options.scale,
-        options.output_dtype, options.forward_op, options.backward_op, options.scoped, options.passes, options.bias_gradient,
+        options.output_dtype, options.forward_op, options.backward_op, options.scoped,
+        options.passes, options.bias_gradient,
     )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from .common import Inputs
 
 @dataclass
 class InputsFp8(Inputs):
-    """`key` and `value` are FP8 bytes viewed as int32. Each row has an int32 with a float16 scale, and shift above it."""
+    """`key` and `value` are FP8 bytes viewed as int32. Each row has an int32 of a float16 scale and shift."""
 
     k_fp8_scale_shift: Tensor | None = None
     v_fp8_scale_shift: Tensor | None = None

@@ -12,7 +12,7 @@ __all__ = ["AttnProcessor"]
 
 
 class AttnProcessor:
-    """For models whose default processor is `AttnProcessor2_0`. Others take the `xformers` backend, through `compat`."""
+    """For models whose default is `AttnProcessor2_0`. Others take the `xformers` backend, through `compat`."""
 
     def __call__(
         self,

@@ -39,6 +39,8 @@ def rms_norm_add(x: Tensor, y: Tensor, weight: Tensor | None, eps: float = 1e-6)
 
 
 class RMSNorm(nn.Module):
+    """Divides by the root mean square of the last dimension, and multiplies by a weight."""
+
     def __init__(self, dim: int, include_weight: bool = True, eps: float = 1e-6) -> None:
         super().__init__()
         self.eps = eps

@@ -8,7 +8,18 @@ from hypothesis import strategies as st
 import fusedops
 from fusedops.fmha import attn_bias as masks
 
-from .harness import FP16, FP32, FP64, TARGETS, alibi_bias, assert_close_to_plain, check, dense_bias, plain_attention
+from .harness import (
+    FP16,
+    FP32,
+    FP64,
+    TARGETS,
+    alibi_bias,
+    assert_close_to_plain,
+    check,
+    dense_bias,
+    every_target,
+    plain_attention,
+)
 from .test_conformance import ARRANGEMENTS, BANDS, arrange, cache_masks
 
 ours = pytest.mark.parametrize(
@@ -32,6 +43,12 @@ def extras(target, heads, kinds=KINDS, sequences=None, dtype=FP16):
 def test_each_alone(target, kind, dim, lengths, band):
     q, k, v = target.inputs(2, *lengths, 2, dim, FP16)
     check(target, q, k, v, BANDS[band], **extras(target, 2, [kind], 2), lse_gradient=kind == "sinks")
+
+
+@every_target
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_backend_that_takes_one_applies_it(target, kind):
+    check(target, *target.inputs(1, 40, 50, 2, 64, FP16), **extras(target, 2, [kind]))
 
 
 @ours

@@ -6,6 +6,8 @@ import pytest
 
 from fusedops._runtime import compiler
 from fusedops._runtime.selection import KernelUnavailable
+from fusedops.fmha._backends.hopper import backward_pass, decode, forward, fp8, guard, tiles
+from fusedops.fmha._backends.hopper.extras import ADDED, STORED, Flags
 from fusedops.fmha._backends.hopper.variants import variants
 
 from .harness import BF16, FP16
@@ -32,6 +34,41 @@ def test_no_spill_and_no_serialised_wgmma(sizes):
         if found := re.findall(r"[1-9]\d* bytes (?:spill|stack)|C75\d\d|warning", report):
             faults[str(variant)] = found
     assert not faults
+
+
+EVERYTHING = Flags(True, True, True, True, True, STORED)
+
+
+def with_extras(dim, flags):
+    found = [forward.variant(BF16, each) for each in tiles.forward_candidates(dim, dim, flags)]
+    if dim <= 128 or not flags.bias:
+        passes = {each for short in (False, True) for each in tiles.backward_passes(dim, dim, short, flags)}
+        found += [backward_pass.variant(BF16, each, backward_pass.UNSHARED, False) for each in passes]
+    return found
+
+
+def test_extras_pages_and_fp8_compile_without_serialised_wgmma():
+    try:
+        compiler.nvrtc_version()
+    except KernelUnavailable as error:
+        pytest.skip(str(error))
+    plain = next(iter(tiles.forward_candidates(64, 128)))
+    for variant in (
+        *with_extras(128, EVERYTHING),
+        *with_extras(40, Flags(bias=True, bias_gradient=ADDED)),
+        *(forward.variant(BF16, plain._replace(**change)) for change in ({"fp8": True}, {"page_rows": 16})),
+        *decode.variants(FP16, 40, 24, 8, True, Flags(True, True, True)),
+        guard.variant(FP16, True),
+        fp8.variant(64),
+    ):
+        assert not re.findall(r"C75\d\d|warning", compiler.compile_variant(variant)[1]), variant
+
+
+def test_every_head_size_fits_with_extras():
+    for dim in range(8, 257, 8):
+        decoding = [decode.variants(BF16, dim, dim, rows, False, Flags())[0] for rows in (1, 8)]
+        for each in (*with_extras(dim, EVERYTHING), *with_extras(dim, Flags(dropout=True)), *decoding):
+            assert dict(each.constants)["SHARED_BYTES"] <= 227 << 10
 
 
 def test_every_head_size_fits_in_shared_memory():

@@ -1,4 +1,4 @@
-"""The `ck` backend: AMD's Composable Kernel, as a ROCm build of xFormers registers it. It has never run on AMD hardware."""
+"""The `ck` backend: Composable Kernel, from a ROCm build of xFormers. It has never run on AMD hardware."""
 
 from __future__ import annotations
 

@@ -137,7 +137,21 @@ def _dtype_fits(problem: Problem) -> str | None:
     return "takes bfloat16 only from sm80 on" if problem.dtype == torch.bfloat16 and problem.device.arch < 80 else None
 
 
-_FEATURES = frozenset(Feature) - {Feature.PAGED, Feature.EXTREMES}
+_FEATURES = frozenset(
+    {
+        Feature.CAUSAL,
+        Feature.BOTTOM_RIGHT,
+        Feature.WINDOW,
+        Feature.PACKED,
+        Feature.PADDED,
+        Feature.GAPPY,
+        Feature.BIAS,
+        Feature.BIAS_GRADIENT,
+        Feature.DROPOUT,
+        Feature.VALUE_DIM,
+        Feature.DETERMINISM,
+    }
+)
 _RULES = (
     rules.grid_fits,
     rules.hides_no_packed_keys,

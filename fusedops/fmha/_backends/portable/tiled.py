@@ -88,7 +88,7 @@ class _Tiles:
         return (ahead < -min(left, 1 << 40)) | (ahead > min(right, 1 << 40))
 
     def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor | None, Tensor]]:
-        """For each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores with -inf where hidden."""
+        """For each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores, -inf if hidden."""
         for keys in _cut(self.mask.band.keys(rows, self.q_len, self.kv_len), self.width):
             k, v, hidden, bias = self.take(self.k, keys), self.take(self.v, keys), self._outside_band(rows, keys), None
             if self.mask.bias is not None:

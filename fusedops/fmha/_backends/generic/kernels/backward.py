@@ -75,8 +75,9 @@ def _query_step(total, tile, held, place, keys, extras, d_bias, sizes, SHAPE: tl
 
 @triton.jit(do_not_specialize_on_alignment=c.VARYING)
 def attention_dq(
-    dq, d_bias, deltas, excesses, outs, d_outs, lses, d_lses, q, k, v, bias, q_start, kv_start, kv_len, pages, slopes, sinks, seed,
-    d_bias_strides, out_strides, q_strides, k_strides, v_strides, bias_strides, sizes, scale, softcap, drop_below, keep_scale,
+    dq, d_bias, deltas, excesses, outs, d_outs, lses, d_lses, q, k, v, bias, q_start, kv_start, kv_len, pages,
+    slopes, sinks, seed, d_bias_strides, out_strides, q_strides, k_strides, v_strides, bias_strides, sizes,
+    scale, softcap, drop_below, keep_scale,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LAYOUT: tl.constexpr, PAGE: tl.constexpr, SCALED: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ADDED: tl.constexpr,
 ):  # fmt: skip
@@ -202,7 +203,8 @@ def _write(to, index, tile, seen, DIM: tl.constexpr, ADDED: tl.constexpr):
 @triton.jit(do_not_specialize=["gradient_heads"], do_not_specialize_on_alignment=c.VARYING)
 def attention_dkv(
     dk, dv, deltas, excesses, d_outs, lses, q, k, v, bias, q_start, kv_start, kv_len, pages, slopes, sinks, seed,
-    gradient_heads, out_strides, q_strides, k_strides, v_strides, bias_strides, sizes, scale, softcap, drop_below, keep_scale,
+    gradient_heads, out_strides, q_strides, k_strides, v_strides, bias_strides, sizes,
+    scale, softcap, drop_below, keep_scale,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LAYOUT: tl.constexpr, PAGE: tl.constexpr, SCALED: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ADDED: tl.constexpr,
 ):  # fmt: skip

@@ -1,0 +1,45 @@
+"""Draws every row's ratio from the saved results: `python -m benchmarks.charts`. Needs matplotlib."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from . import results
+
+_GROUPS = {
+    "long, forward": ("long", "forward"),
+    "long, backward": ("long", "backward"),
+    "vision, forward": ("vision", "forward"),
+    "vision, backward": ("vision", "backward"),
+    "packed, forward": ("packed", "forward"),
+    "packed, backward": ("packed", "backward"),
+    "bias, dropout, float32, forward": ("extras", "forward"),
+    "bias, dropout, float32, backward": ("extras", "backward"),
+    "decoding": ("decode", "full"),
+    "FP8": ("fp8", "forward"),
+    "2:4 pruning": ("sparse24", "prune"),
+    "2:4 product": ("sparse24", "product"),
+    "indexing": ("indexing", "both"),
+}
+
+
+def main() -> None:
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours; a dot for each shape")
+    for height, (suite, direction) in enumerate(_GROUPS.values()):
+        ratios = [
+            row.best_peer / row.ours for row in results.load(suite)[1] if row.direction == direction and row.best_peer
+        ]
+        axes.scatter(ratios, [height] * len(ratios), 22, ["C0" if ratio >= 1 else "C3" for ratio in ratios], alpha=0.6)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(_GROUPS)), _GROUPS)
+    axes.set_xticks([0.75, 1, 1.5, 2, 3, 4], ["0.75", "1", "1.5", "2", "3", "4"])
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    figure.savefig(Path(__file__).parent.parent / "docs/images/ratios.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
