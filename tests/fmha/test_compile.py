@@ -16,7 +16,9 @@ from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, TARGETS, Target, every_target
 
-every_gpu_target = pytest.mark.parametrize("target", TARGETS[1:])
+every_gpu_target = pytest.mark.parametrize(
+    "target", [pytest.param(*each.values, id=each.id, marks=[*each.marks, pytest.mark.gpu]) for each in TARGETS[1:]]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -63,14 +63,15 @@ def test_empty_inputs(target, shape):
 def test_row_of_the_lowest_finite_bias(target, dtype):
     q, k, v = target.inputs(1, 3, 3, 1, 4, dtype)
     bias = target.randn(1, 1, 3, 3, dtype=dtype)
-    bias[..., 0, :] = bias[..., 1, 1] = torch.finfo(dtype).min
+    bias[..., 0, :] = bias[..., 1, 1] = torch.finfo(bias.dtype).min
     out = check(target, q, k, v, bias)[0]
     torch.testing.assert_close(out[:, 0], v.mean(1))
 
 
 @pytest.mark.parametrize("lengths", [(1, 1), (70, 400)], ids=str)
 def test_huge_equal_scores(target, lengths):
-    q, k, v = (torch.full_like(x, 133120) for x in target.inputs(1, *lengths, 1, 64))
+    dtype = FP32 if target.interpreted else BF16
+    q, k, v = (torch.full_like(x, 133120) for x in target.inputs(1, *lengths, 1, 64, dtype))
     if lengths[0] > 1 and target.backend not in ("hopper", "triton", "torch"):
         pytest.skip("only a single key is asked of borrowed kernels")
     if target.backend == "flash3":
@@ -114,7 +115,7 @@ def test_scale_of_zero_or_less(target, scale):
     out = check(target, q, k, v, masks.LowerTriangularMask(), scale)[0]
     if scale == 0:
         means = v.float().cumsum(1) / torch.arange(1, 41, device=v.device)[:, None, None]
-        torch.testing.assert_close(out, means.to(BF16))
+        torch.testing.assert_close(out, means.to(q.dtype))
 
 
 @pytest.mark.parametrize("kv_len", [3, 8, 500])
