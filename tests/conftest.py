@@ -7,6 +7,8 @@ from hypothesis import settings
 
 import fusedops
 
+from . import emulator
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 
@@ -26,6 +28,16 @@ def pytest_runtest_setup(item):
         torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     ):
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def emulation(request, tmp_path_factory):
+    if request.node.get_closest_marker("emulated"):
+        folder = tmp_path_factory.getbasetemp()
+        with emulator.hopper(folder.parent if hasattr(request.config, "workerinput") else folder):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(autouse=True)

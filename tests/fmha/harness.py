@@ -1,6 +1,7 @@
 """The reference that every backend is held to."""
 
 import contextlib
+import os
 from typing import NamedTuple
 
 import pytest
@@ -39,11 +40,11 @@ class Target(NamedTuple):
 
     def passes(self, q, k, v, mask=None, **arguments):
         """Skips the test unless the backend declares the forward pass; says whether it declares the backward."""
-        if (
-            self.interpreted
-            and q.shape[0] * q.shape[2:-1].numel() * (q.shape[1] // 64 + 1) * (k.shape[1] // 64 + 1) > 24
-        ):
+        tiles = q.shape[0] * q.shape[2:-1].numel() * (q.shape[1] // 64 + 1) * (k.shape[1] // 64 + 1)
+        if self.interpreted and tiles > 24:
             pytest.skip("too large for Triton's interpreter")
+        if self == EMULATED and tiles > 2000:
+            pytest.skip("too large for the emulator")
         with fusedops.backend(self.backend):
             verdict = fusedops.explain(q, k, v, mask, **arguments)
         if verdict.forward is None:
@@ -51,10 +52,13 @@ class Target(NamedTuple):
         return verdict.backward is not None
 
 
+EMULATED = Target("hopper", "cpu")
 TARGETS = [
     pytest.param(Target("torch", "cpu"), id="torch-cpu"),
     pytest.param(Target("triton", "cuda" if torch.cuda.is_available() else "cpu"), id="triton"),
-    pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.hopper),
+    pytest.param(EMULATED, id="hopper", marks=pytest.mark.emulated)
+    if os.environ.get("EMULATE_HOPPER")
+    else pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.hopper),
     *(
         pytest.param(Target(name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu)
         for name in ("torch", "flash2", "flash3", "cudnn", "cutlass")

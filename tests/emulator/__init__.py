@@ -1,0 +1,82 @@
+"""Runs the `hopper` attention backend on CPU tensors, with its real host code and its real kernel source.
+
+It checks indices, layouts, masks and barrier protocols. It says nothing of speed, of memory fences, or of blocks
+that wait for each other, since they run one after the other. A kernel that passes here has still not run on a GPU.
+"""
+
+import contextlib
+import ctypes as C
+import functools
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from fusedops._runtime import driver, launch
+from fusedops._runtime.device import Device
+from fusedops.fmha import _plan
+from fusedops.fmha._backends.hopper import schedule
+
+from . import build
+
+CARD = Device("cuda", 0, "emulated", 90, multiprocessors=6)
+
+
+class Kernel:
+    def __init__(self, folder, variant, device):
+        self.name, self.device = variant.entry, device
+        self.shared_bytes = dict(variant.constants).get("SHARED_BYTES", 0)
+        self.library = C.CDLL(build.library(variant, folder))
+        self.function = self.library.launch
+        self.function.restype = C.c_char_p
+
+    def symbol(self, name):
+        return C.addressof(C.c_int.in_dll(self.library, name)), 4
+
+
+class Driver:
+    def cuCtxGetCurrent(self, context):
+        return 0
+
+    def cuTensorMapEncodeTiled(self, into, dtype, rank, address, sizes, strides, box, *options):
+        assert address.value % 16 == 0 and all(stride % 16 == 0 for stride in strides) and max(box) <= 256
+        fields = (C.c_int64 * 12)(address.value, *sizes, *strides[:3], *box)
+        C.memmove(into, fields, C.sizeof(fields))
+
+    def cuTensorMapReplaceAddress(self, into, address):
+        C.memmove(into, C.byref(address), 8)
+
+    def cuLaunchKernelEx(self, config, function, arguments, extra):
+        config = config._obj
+        fault = function(config.grid[0], config.block[0], config.shared_bytes, C.c_void_p(arguments[0]))
+        assert fault is None, fault.decode()
+
+
+@functools.cache
+def has_compiler():
+    probe = {"input": b"_Float16 x;", "capture_output": True}
+    return (
+        shutil.which("g++")
+        and not subprocess.run(["g++", "-std=c++20", "-fsyntax-only", "-xc++", "-"], **probe).returncode
+    )
+
+
+@contextlib.contextmanager
+def hopper(folder, card=CARD):
+    """`folder` keeps the compiled kernels."""
+    if not has_compiler():
+        pytest.skip("emulating a GPU needs g++ 12 or later")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_plan, "describe", lambda _: card)
+        patch.setattr(driver, "library", Driver)
+        patch.setattr(driver, "primary_context", lambda _: C.c_void_p())
+        patch.setattr(launch, "load", functools.partial(Kernel, folder))
+        patch.setattr(launch, "current_stream", lambda _: 0)
+        patch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: False, raising=False)
+        patch.setattr(schedule.Jobs, "_device", property(lambda _: "cpu", lambda *_: None), raising=False)
+        _plan.PLANS.clear()
+        try:
+            yield
+        finally:
+            _plan.PLANS.clear()

@@ -1,0 +1,58 @@
+// Barriers in shared memory, and copies. A copy's target is NaN from when it is issued until it lands.
+#pragma once
+#include "products.h"
+
+namespace emulator {
+
+struct Barrier {
+  uint32_t count : 11, pending : 11, phase : 1;
+  int32_t bytes;
+
+  static Barrier& at(uint32_t address) { return *(Barrier*)shared_at(address, 8); }
+  void arrive(int expected_bytes) { require(pending, "one arrival too many"), --pending, add(expected_bytes); }
+  void add(int more) {
+    if ((bytes += more) == 0 && pending == 0) pending = count, phase ^= 1;
+  }
+};
+
+// As the stand-in driver encodes it.
+struct Map { int64_t address, sizes[4], strides[3], box[4]; };
+
+static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, std::array<int64_t, 4> at) {
+  const uint32_t width = 2 * map.box[0], bytes = width * map.box[1];
+  require(to % (8 * width) == 0, "a box is not aligned to its swizzle");
+  poison(shared_at(to, bytes), bytes);
+  block.in_flight.push_back([=, &barrier = Barrier::at(barrier_address)] {
+    for (uint32_t i = 0; i < bytes / 2; ++i) {
+      const int64_t place[4] = {at[0] + i % map.box[0], at[1] + i / map.box[0], at[2], at[3]};
+      int64_t from = map.address;
+      bool inside = true;
+      for (int d = 0; d < 4; ++d) inside &= place[d] >= 0 && place[d] < map.sizes[d], from += place[d] * (d ? map.strides[d - 1] : 2);
+      *(uint16_t*)(shared + swizzle(to + 2 * i, width)) = inside ? *(const uint16_t*)from : 0;
+    }
+    barrier.add(-bytes);
+  });
+}
+
+static void copy_async(uint32_t address, const void* from, uint32_t bytes, uint32_t present) {
+  char* to = shared_at(address, bytes);
+  poison(to, bytes);
+  self().copies.open.push_back([=] { memset(to, 0, bytes), memcpy(to, from, present); });
+}
+
+// Lane 8 * m + r names row r of matrix m.
+template <class... Words> static void move_matrices(bool store, bool transposed, uint32_t address, Words&&... words) {
+  const auto row_of = gather(address);
+  int matrix = 0;
+  for (uint16_t* pair : {(uint16_t*)&words...}) {
+    for (int i = 0; i < 2; ++i) {
+      const int major = lane() / 4, minor = lane() % 4 * 2 + i;
+      uint16_t& cell = ((uint16_t*)shared_at(row_of(8 * matrix + (transposed ? minor : major)), 16))[transposed ? major : minor];
+      (store ? cell : pair[i]) = store ? pair[i] : cell;
+    }
+    ++matrix;
+  }
+  __syncwarp();
+}
+
+}  // namespace emulator

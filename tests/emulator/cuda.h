@@ -1,0 +1,71 @@
+// What CUDA C++ adds to C++, as far as our kernels use it.
+#pragma once
+#include <math.h>
+
+#include <type_traits>
+
+#include "threads.h"
+#undef INFINITY
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __expf expf
+#define __logf logf
+#define __log2f log2f
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(8) int2 { int x, y; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+
+template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+
+constexpr float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
+constexpr float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+constexpr int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+constexpr unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+
+template <class T> T __ldg(const T* from) { return *from; }
+template <class T> T __ldcg(const T* from) { return *from; }
+template <class T> T __ldcs(const T* from) { return *from; }
+template <class T> void __stcs(T* to, T value) { *to = value; }
+template <class T> T atomicAdd(T* to, std::type_identity_t<T> value) {
+  const T before = *to;
+  return *to += value, before;
+}
+inline unsigned atomicInc(unsigned* to, unsigned last) {
+  const unsigned before = *to;
+  return *to = before >= last ? 0 : before + 1, before;
+}
+
+inline size_t __cvta_generic_to_shared(const void* p) { return (const char*)p - emulator::shared; }
+inline void* __cvta_shared_to_generic(size_t address) { return emulator::shared + address; }
+
+inline void __syncthreads() { emulator::meet(emulator::block.named[0], emulator::block.threads.size()); }
+inline void __syncwarp() { emulator::gather(0); }
+template <class T> T __shfl_sync(unsigned, T x, int from) { return emulator::gather(x)(from); }
+template <class T> T __shfl_xor_sync(unsigned, T x, int flip) { return emulator::gather(x)(emulator::lane() ^ flip); }
+template <class T> T __shfl_up_sync(unsigned, T x, unsigned gap) {
+  return emulator::gather(x)(emulator::lane() - (emulator::lane() >= gap ? gap : 0));
+}
+inline unsigned __reduce_add_sync(unsigned, unsigned x) {
+  const auto of = emulator::gather(x);
+  unsigned sum = 0;
+  for (int i = 0; i < 32; ++i) sum += of(i);
+  return sum;
+}
+inline unsigned __ballot_sync(unsigned all, bool vote) { return __reduce_add_sync(all, (unsigned)vote << emulator::lane()); }
+inline bool __all_sync(unsigned all, bool vote) { return __ballot_sync(all, vote) == all; }
+inline bool __any_sync(unsigned all, bool vote) { return __ballot_sync(all, vote); }

@@ -1,0 +1,106 @@
+// Number formats, and the tensor cores' products in their register and shared-memory layouts.
+#pragma once
+#include <array>
+
+#include "cuda.h"
+
+namespace emulator {
+
+enum Format { F16, BF16, E4M3 };
+constexpr Format ELEMENT_FORMAT = ELEMENT[0] == 'b' ? BF16 : F16;
+
+static float decode(Format format, uint32_t bits) {
+  static const auto halves = [] {
+    std::vector<float> all;
+    for (uint32_t i = 0; i < 1 << 16; ++i) all.push_back(__builtin_bit_cast(_Float16, (uint16_t)i));
+    return all;
+  }();
+  if (format == BF16) return __uint_as_float(bits << 16);
+  if (format == F16) return halves[bits & 0xffff];
+  return (bits & 0x7f) == 0x7f ? NAN : 256 * halves[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
+}
+
+static uint32_t encode(float x) {
+  const uint32_t bits = __float_as_uint(x);
+  if (x != x) return 0x7fff;
+  return ELEMENT_FORMAT == BF16 ? (bits + 0x7fff + bits / 0x10000 % 2) >> 16 : __builtin_bit_cast(uint16_t, (_Float16)x);
+}
+static uint32_t encode(float low, float high) { return encode(low) | encode(high) << 16; }
+static float2 decode_pair(uint32_t bits) { return {decode(ELEMENT_FORMAT, bits), decode(ELEMENT_FORMAT, bits >> 16)}; }
+
+static uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ address / 128 % (width / 16) * 16; }
+
+// The 32 bytes of a row of A or a column of B over which one instruction sums.
+using Line = std::array<uint32_t, 8>;
+
+static float dot(Format format, const Line& a, const Line& b) {
+  float sum = 0;
+  for (int i = 0; i < 8; ++i)
+    for (int shift = 0; shift < 32; shift += format == E4M3 ? 8 : 16) sum += decode(format, a[i] >> shift) * decode(format, b[i] >> shift);
+  return sum;
+}
+
+static Line shared_line(uint64_t descriptor, bool transposed, uint32_t index) {
+  const uint32_t start = descriptor % 0x4000 * 16, leading = (descriptor >> 16) % 0x4000 * 16;
+  const uint32_t stride = (descriptor >> 32) % 0x4000 * 16, width = 256 >> (descriptor >> 62);
+  Line line;
+  if (transposed) {
+    const uint32_t first = start + 2 * index / width * leading + 2 * index % width;
+    for (int k = 0; k < 16; ++k) memcpy((char*)&line + 2 * k, shared + swizzle(first + k / 8 * stride + k % 8 * width, width), 2);
+  } else {
+    for (int k = 0; k < 2; ++k) memcpy(&line[4 * k], shared + swizzle(start + index / 8 * stride + index % 8 * width + 16 * k, width), 16);
+  }
+  return line;
+}
+
+// The thread's two rows of A, from its quad's registers.
+static std::array<Line, 2> register_rows(const uint32_t* a) {
+  const auto of = gather(std::array{a[0], a[1], a[2], a[3]});
+  std::array<Line, 2> rows;
+  for (int half = 0; half < 2; ++half)
+    for (int i = 0; i < 8; ++i) rows[half][i] = of(lane() / 4 * 4 + i % 4)[half + i / 4 * 2];
+  return rows;
+}
+
+static void mma(Format format, std::array<float*, 4> d, std::array<uint32_t, 4> a, std::array<uint32_t, 2> b) {
+  const auto rows = register_rows(a.data());
+  const auto of = gather(b);
+  for (int odd = 0; odd < 2; ++odd) {
+    Line column;
+    for (int i = 0; i < 8; ++i) column[i] = of(4 * (lane() % 4 * 2 + odd) + i % 4)[i / 4];
+    for (int half = 0; half < 2; ++half) *d[2 * half + odd] += dot(format, rows[half], column);
+  }
+}
+
+// Odd warps multiply at once and even ones when they wait, so both a late fill and an early release show.
+static void wgmma(Format format, float* d, int count, std::function<Line(int)> row, uint64_t b, bool transposed, bool accumulate) {
+  const Action multiply = [=] {
+    const Line rows[2] = {row(0), row(1)};
+    for (int i = 0; i < count / 2; ++i) {
+      const Line column = shared_line(b, transposed, i / 2 * 8 + lane() % 4 * 2 + i % 2);
+      for (int half = 0; half < 2; ++half) {
+        float& sum = d[i / 2 * 4 + 2 * half + i % 2];
+        sum = (accumulate ? sum : 0) + dot(format, rows[half], column);
+      }
+    }
+  };
+  if (threadIdx.x / 32 % 2) multiply();
+  else self().products.open.push_back(multiply);
+}
+
+static auto shared_rows(uint64_t a, bool transposed) {
+  return [=](int half) { return shared_line(a, transposed, threadIdx.x / 32 % 4 * 16 + lane() / 4 + 8 * half); };
+}
+
+}  // namespace emulator
+
+template <int TransposeA, int TransposeB, int N> void wgmma(float (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::wgmma(emulator::ELEMENT_FORMAT, d, N, emulator::shared_rows(a, TransposeA), b, TransposeB, accumulate);
+}
+template <int TransposeB, int N> void wgmma(float (&d)[N], const uint32_t* a, uint64_t b, bool accumulate) {
+  const auto rows = emulator::register_rows(a);
+  emulator::wgmma(emulator::ELEMENT_FORMAT, d, N, [=](int half) { return rows[half]; }, b, TransposeB, accumulate);
+}
+template <int N> void wgmma_fp8(float (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::wgmma(emulator::E4M3, d, N, emulator::shared_rows(a, false), b, false, accumulate);
+}

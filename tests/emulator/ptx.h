@@ -1,0 +1,72 @@
+// Each `asm` statement of the kernels becomes `ptx<"its text">(its operands)`.
+#pragma once
+#include <string_view>
+#include <tuple>
+
+#include "copies.h"
+
+template <size_t N> struct Text {
+  char letters[N];
+  constexpr Text(const char (&from)[N]) { for (size_t i = 0; i < N; ++i) letters[i] = from[i]; }
+  constexpr bool has(std::string_view part) const { return std::string_view(letters, N).find(part) != part.npos; }
+};
+
+template <Text T, class... Operands> void ptx(Operands&&... operands) {
+  using namespace emulator;
+  auto all = std::tie(operands...);
+#define ON(part) else if constexpr (T.has(part))
+#define O(i) std::get<i>(all)
+  if constexpr (sizeof(T) == 1 || T.has("fence") || T.has("prefetch") || T.has("griddepcontrol") || T.has("setmaxnreg") || T.has("createpolicy")) {}
+  ON("%%tid.x") O(0) = threadIdx.x;
+  ON("mov.b64") O(0) = (uint32_t)O(1) | (uint64_t)(uint32_t)O(2) << 32;
+  ON("ex2.approx.ftz") O(0) = O(1) < -126 ? 0 : exp2f(O(1));
+  ON("tanh.approx") O(0) = tanhf(O(1));
+  ON("e4m3x2") O(0) = decode(E4M3, O(2)), O(1) = decode(E4M3, O(2) >> 8);
+  ON("cvt.f32.f16 %0, a") O(0) = decode(F16, O(2)), O(1) = decode(F16, O(2) >> 16);
+  ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
+  ON("x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2));
+  ON("x2 %0, %0, %1") O(0) = encode(decode_pair(O(0)).x * decode_pair(O(1)).x, decode_pair(O(0)).y * decode_pair(O(1)).y);
+  ON("0x31f") O(0) = gather(O(1))(O(2) | lane() % 4);
+
+  ON("ld.shared.v4") std::tie(O(0), O(1), O(2), O(3)) = std::tuple_cat(*(std::array<int, 4>*)shared_at(O(4), 16));
+  ON("ld.shared.f32") O(0) = *(float*)shared_at(O(1), 4);
+  ON("st.shared.v4") *(int4*)shared_at(O(0), 16) = {O(1), O(2), O(3), O(4)};
+  ON("st.shared.v2.f32") *(float2*)shared_at(O(0), 8) = {O(1), O(2)};
+  ON("st.shared.f32") *(float*)shared_at(O(0), 4) = O(1);
+  ON("ldmatrix") move_matrices(false, T.has(".trans"), O(4), O(0), O(1), O(2), O(3));
+  ON("stmatrix") move_matrices(true, T.has(".trans"), operands...);
+  ON("ld.acquire") yield(), O(0) = *O(1);
+  ON("st.release") *O(0) = O(1);
+  ON("red.global.add.v2.f32") O(0)[0] += O(1), O(0)[1] += O(2);
+  ON("red.global.add.noftz") [](auto* sums, auto... pairs) {
+    uint32_t* to = (uint32_t*)sums;
+    for (uint32_t pair : {pairs...}) *to = encode(decode_pair(*to).x + decode_pair(pair).x, decode_pair(*to).y + decode_pair(pair).y), ++to;
+  }(operands...);
+
+  ON("@p mbarrier.arrive") { if (__syncwarp(), lane() == 0) Barrier::at(O(0)).arrive(0); }
+  ON("elect.sync") __syncwarp(), O(0) = lane() == 0;
+  ON("mbarrier.init") Barrier::at(O(0)) = {(uint32_t)O(1), (uint32_t)O(1)};
+  ON("cp.async.mbarrier.arrive.noinc") self().copies.commit(), self().copies.wait(0), Barrier::at(O(0)).arrive(0);
+  ON("mbarrier.arrive.expect_tx") Barrier::at(O(0)).arrive(O(1));
+  ON("mbarrier.arrive") Barrier::at(O(0)).arrive(0);
+  ON("mbarrier.try_wait.parity") wait_until([&barrier = Barrier::at(O(0)), parity = O(1)] { return barrier.phase != parity; });
+  ON("bar.sync") meet(block.named[O(0)], O(1));
+  ON("bar.arrive") arrive(block.named[O(0)], O(1));
+
+  ON("cp.async.bulk.tensor.4d") load_box(O(0), *(const Map*)O(1), O(2), {O(3), O(4), O(5), O(6)});
+  ON("cp.reduce.async.bulk") self().copies.open.push_back([to = O(0), from = (float*)shared_at(O(1), O(2)), count = O(2) / 4] {
+    for (uint32_t i = 0; i < count; ++i) to[i] += from[i];
+  });
+  ON("cp.async.ca") copy_async(O(0), O(1), 4, O(2));
+  ON("cp.async.cg") copy_async(O(0), O(1), 16, O(2));
+  ON("cp.async.commit_group") self().copies.commit();
+  ON("cp.async.wait_group") self().copies.wait(O(0));
+  else if constexpr (T.has("cp.async.wait_all") || T.has("cp.async.bulk.wait_group")) self().copies.commit(), self().copies.wait(0);
+
+  ON("wgmma.commit_group") self().products.commit();
+  ON("wgmma.wait_group") self().products.wait(O(0)), __syncwarp();
+  ON("mma.sync") mma(T.has("e4m3") ? E4M3 : ELEMENT_FORMAT, {&O(0), &O(1), &O(2), &O(3)}, {O(4), O(5), O(6), O(7)}, {O(8), O(9)});
+  else static_assert(!sizeof(T), "the emulator lacks this instruction");
+#undef ON
+#undef O
+}

@@ -1,0 +1,54 @@
+"""A sample of the Hopper kernels' tests, on the CPU. With EMULATE_HOPPER=1, `pytest -k hopper` runs all that fit."""
+
+import pytest
+
+from fusedops._runtime import compiler
+from fusedops.fmha import attn_bias as masks
+
+from ..emulator import build
+from . import test_extras, test_inference
+from .harness import EMULATED, FP16, check
+from .test_conformance import BANDS
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.mark.parametrize("band", ["causal", "two-sided"])
+@pytest.mark.parametrize("lengths, dim", [((130, 197), 64), ((270, 400), 64), ((70, 140), 160)], ids=str)
+def test_each_form_of_the_backward(band, lengths, dim):
+    check(EMULATED, *EMULATED.inputs(1, *lengths, 2, dim, FP16, kv_heads=1), BANDS[band])
+
+
+def test_packed_sequences():
+    mask = masks.BlockDiagonalMask.from_seqlens([70, 0, 1, 200], [300, 5, 0, 64]).make_causal()
+    check(EMULATED, *EMULATED.inputs(1, 271, 369, 2, 64, FP16), mask)
+
+
+def test_dropout_with_everything():
+    test_extras.test_dropout_with_everything(EMULATED, 64, "bias", (60, 100))
+
+
+@pytest.mark.parametrize("q_lengths", [[1, 1, 1], [70, 17, 3]], ids=["decoding", "prefill"])
+def test_pages(q_lengths):
+    mask, rows = test_inference.paged(q_lengths, [333, 17, 200], 16, "cpu")
+    test_inference.check_forward(EMULATED, *EMULATED.inputs(1, sum(q_lengths), rows, 2, 64, FP16, kv_heads=1), mask)
+
+
+def test_fp8():
+    test_inference.test_fp8_with_a_scale_for_each_sequence_and_key_head(EMULATED)
+
+
+@pytest.mark.parametrize(
+    "path, right, wrong",
+    [
+        ("fmha/forward/load.cuh", "ring.await_empty();", ""),
+        ("fmha/forward/mainloop.cuh", "shared.q.await_full();", ""),
+        ("fmha/forward/mainloop.cuh", "turns.start();", ""),
+    ],
+)
+def test_the_emulator_notices_a_broken_protocol(monkeypatch, path, right, wrong):
+    broken = compiler._sources() | {path: compiler._sources()[path].replace(right.encode(), wrong.encode())}
+    monkeypatch.setattr(compiler, "_sources", lambda: broken)
+    monkeypatch.setattr(build, "library", build.library.__wrapped__)
+    with pytest.raises(AssertionError, match=r"deadlock|arrival|out: error"):
+        check(EMULATED, *EMULATED.inputs(1, 256, 700, 8, 128, FP16), backward=False)
