@@ -1,4 +1,5 @@
 // Turns FP8 values into contiguous bfloat16, times their scales.
+#include "common/fp8.cuh"
 #include "common/sm90.cuh"
 #include "fmha/backward/operand.cuh"
 
@@ -14,13 +15,6 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int THREADS = 256, CHUNKS = VALUE_DIM / 8, AT_ONCE = 4;
 
-DEVICE u32 widen(u16 pair, float scale) {
-  float low, high;
-  asm("{.reg .b32 both; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {a, b}, both; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-      : "=f"(low), "=f"(high) : "h"(pair));
-  return pack(low * scale, high * scale);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_widen(const __grid_constant__ Params p) {
   admit_next_kernel();
   constexpr int ROWS = THREADS / CHUNKS;
@@ -35,5 +29,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_widen(const 
   }
   UNROLL for (int i = 0; i < AT_ONCE; ++i)
     if (first + i * ROWS < p.count)
-      p.to[(i64)(first + i * ROWS) * CHUNKS + chunk] = {widen(x[i].x, scale[i]), widen(x[i].x >> 16, scale[i]), widen(x[i].y, scale[i]), widen(x[i].y >> 16, scale[i])};
+      p.to[(i64)(first + i * ROWS) * CHUNKS + chunk] = widen(x[i].x, x[i].y, scale[i]);
 }

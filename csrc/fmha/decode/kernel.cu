@@ -1,70 +1,13 @@
 // One piece at a time: tiles of K and V stream through shared memory, and each warp multiplies 16 of
 // the unit's rows by its slice of the keys with `mma.sync`, whose small tiles waste little on few rows.
-#include "common/tile.cuh"
 #include "common/warp_product.cuh"
-#include "fmha/decode/shares.cuh"
+#include "fmha/decode/load.cuh"
 #include "fmha/forward/softmax.cuh"
 
-constexpr int WARPS = larger(ROW_TILES, 4), THREADS = 32 * WARPS;
-constexpr int SLICES = WARPS / ROW_TILES, SLICE_KEYS = KEYS / SLICES, LOADED_KEYS = KEYS / WARPS;
-
-template <int Dim> struct Half : Tile<KEYS, Dim, 64> {
-  static constexpr int STEPS = ceil_div(Dim, 16);
-
-  // Copies the warp's keys. Those outside `low` to `high`, counted from its first, become zeros unread.
-  static DEVICE void load(u32 to, const u16* from, i64 stride, int low, int high, u64 policy) {
-    constexpr int CHUNKS = 2 * STEPS;
-    UNROLL for (int i = 0; i < ceil_div(LOADED_KEYS * CHUNKS, 32); ++i) {
-      const u32 lane = lane_index(), index = 32 * i + lane;
-      const int row = 32 % CHUNKS ? index / CHUNKS : 32 / CHUNKS * i + lane / CHUNKS, chunk = (32 % CHUNKS ? index : lane) % CHUNKS;
-      if (LOADED_KEYS * CHUNKS % 32 && row >= LOADED_KEYS) break;
-      const bool present = row >= low && row < high && chunk < Dim / 8;
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                   ::"r"(to + Half::offset(threadIdx.x / 32 * LOADED_KEYS + row, chunk)), "l"(from + row * stride + 8 * chunk), "r"(present ? 16 : 0), "l"(policy) : "memory");
-    }
-  }
-};
-using K = Half<HEAD_DIM>;
-using V = Half<VALUE_DIM>;
-constexpr int STAGE_BYTES = K::BYTES + V::BYTES;
-// Afterwards the stages hold each warp's sums, references and totals.
+constexpr int SLICES = WARPS / ROW_TILES, SLICE_KEYS = KEYS / SLICES;
+// After a piece, the stages hold each warp's sums, references and totals.
 constexpr int SUM_FLOATS = 16 * V::STEPS + 8, REFERENCE = 16 * V::STEPS, TOTAL = REFERENCE + 1;
 static_assert(SHARED_BYTES == larger(STAGES * STAGE_BYTES, WARPS * 16 * SUM_FLOATS * 4));
-
-class Loader {
-  const Params& p;
-  const Sequence& s;
-  const int* pages;
-  int kv_head, tile, end, page;
-  u32 shared, stage = 0;
-  u64 policy;
-
-  DEVICE int first_key() const { return s.origin + tile * KEYS + threadIdx.x / 32 * LOADED_KEYS; }
-  // An entry past the sequence's end may hold anything.
-  DEVICE void look_up() { if constexpr (PAGED) page = first_key() < s.high ? pages[(u32)(s.kv_start + first_key()) / p.page_size] : 0; }
-
- public:
-  DEVICE Loader(const Params& p, const Sequence& s, const Piece& piece, int kv_head, u32 shared)
-      : p(p), s(s), pages(p.pages + (i64)piece.sequence * p.table_width), kv_head(kv_head), tile(piece.begin), end(piece.end), shared(shared) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    look_up();
-  }
-
-  // Commits a group even past the end, so that the groups count tiles.
-  DEVICE void next() {
-    if (tile < end) {
-      const int first = first_key();
-      int row = s.kv_start + first;
-      if constexpr (PAGED) row = clamp(page, 0, (u32)p.kv_rows / p.page_size - 1) * p.page_size + (u32)row % p.page_size;
-      const u32 to = shared + stage * STAGE_BYTES;
-      ++tile, look_up();
-      K::load(to, p.k.at(s.batch, row, kv_head), p.k.row_stride, s.low - first, s.high - first, policy);
-      V::load(to + K::BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, s.low - first, s.high - first, policy);
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    stage = stage == STAGES - 1 ? 0 : stage + 1;
-  }
-};
 
 // Adds up the slices of each row, and writes it or leaves it for the merge.
 DEVICE void finish(const Params& p, const Sequence& s, const Piece& piece, int share, int unit, const float* sums) {
@@ -119,6 +62,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
   NO_UNROLL for (int tile = piece.begin, stage = 0; tile < piece.end; ++tile, stage = stage == STAGES - 1 ? 0 : stage + 1) {
     // With one row tile, a warp reads only what it loaded itself, and can refill a stage sooner.
     if constexpr (ROW_TILES == 1) __syncwarp(), loader.next();
+    if constexpr (PREFETCH) if (piece.followed && tile == piece.end - 1) prefetch_start(p, piece.sequence + 1, unit);
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1 - (ROW_TILES > 1)) : "memory");
     if constexpr (ROW_TILES == 1) __syncwarp();
     else __syncthreads(), loader.next();
@@ -173,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const
   const int share = blockIdx.x / p.units, unit = blockIdx.x % p.units;
   await_previous_kernel();
   admit_next_kernel();
+  if constexpr (PREFETCH && PAGED) prefetch_table(p);
   Split split{};
   each_piece(p, share, [&](const Piece& piece) {
     const Sequence s(p, piece.sequence);

@@ -24,6 +24,7 @@ struct Sequence {
 struct Piece {
   int sequence, begin, end;  // in tiles
   int pieces;                // of the whole sequence
+  bool followed;             // by another in the share
 };
 
 template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit visit) {
@@ -46,7 +47,8 @@ template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit 
     NO_UNROLL for (u32 mine = __ballot_sync(ALL_LANES, own && begin < from + size && end > from); mine; mine &= mine - 1) {
       const int source = __ffs(mine) - 1;
       const u32 a = __shfl_sync(ALL_LANES, begin, source), b = __shfl_sync(ALL_LANES, end, source);
-      visit(Piece{first + source, (int)(max(a, from) - a), (int)(min(b, from + size) - a), (int)((b - 1) / size - a / size + 1)});
+      visit(Piece{first + source, (int)(max(a, from) - a), (int)(min(b, from + size) - a), (int)((b - 1) / size - a / size + 1),
+                  b < from + size && first + source + 1 < p.sequences});
     }
   }
 }

@@ -1,6 +1,7 @@
 // Attention forward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
 #include "fmha/forward/load.cuh"
 #include "fmha/forward/mainloop.cuh"
+#include "fmha/forward/widen.cuh"
 
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS_PER_SM)
 fusedops_fmha_forward(const __grid_constant__ Params p) {
@@ -20,6 +21,8 @@ fusedops_fmha_forward(const __grid_constant__ Params p) {
       deal_jobs<false, 32>(p.schedule, shared.jobs, shared.hungry, [&](const Job& job, JobQueue& queue) {
         queue.push([&](u32 to) { publish_job(p, job, to); });
       });
+    } else if constexpr (WIDENS) {
+      widen_jobs(p, shared);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

@@ -4,6 +4,7 @@
 #include "fmha/forward/epilogue.cuh"
 #include "fmha/forward/modifiers.cuh"
 
+// In the order of the visit.
 struct TileRange {
   int begin, end;
   DEVICE bool has(int t) const { return t >= begin && t < end; }
@@ -12,12 +13,13 @@ struct TileRange {
 DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
   const int first = max(e.diagonal + block * 64 - band.left, 0);
   const int end = min(e.diagonal + min(block * 64 + 64, e.rows) + band.right, e.keys);
+  if constexpr (REVERSED_KEYS) return first < end ? TileRange{e.key_tiles - ceil_div(end, KEYS), e.key_tiles - first / KEYS} : TileRange{0, 0};
   return first < end ? TileRange{(int)((u32)first / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
 }
 
 // The band as one block of 64 rows meets it. Only the tiles on its edges pay for masking.
 struct Edges {
-  int diagonal, keys;
+  int diagonal, keys, tiles;
 
   DEVICE void apply(Scores& s, const Band& band, int tile) const {
     const int own = diagonal - tile * KEYS, last = keys - tile * KEYS;
@@ -36,13 +38,13 @@ using MathTurns = Turns<GROUPS, TAKE_TURNS>;
 
 // Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
 DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
-  const TileRange last = visible_tiles(band, e, GROUPS - 1);
+  const TileRange last = visible_tiles(band, e, REVERSED_KEYS ? 0 : GROUPS - 1);
   if (!TAKE_TURNS || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
-  return {last.begin + 1, visible_tiles(band, e, 0).end};
+  return {last.begin + 1, visible_tiles(band, e, REVERSED_KEYS ? GROUPS - 1 : 0).end};
 }
 
-// A bias or ALiBi moves the largest score from tile to tile, so there the maximum is always taken.
-constexpr bool LAZY = !BIAS && !ALIBI;
+// A bias, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there the maximum is always taken.
+constexpr bool LAZY = !BIAS && (!ALIBI || REVERSED_KEYS);
 
 // Accumulates `tiles`, which is not empty. K is held until its softmax stands, since that may need
 // the scores again.
@@ -52,7 +54,10 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
   const Queries queries(shared.q.buffer());
   Weights weights;
   float factor[2];
-  auto shape = [&](Scores& s, int tile) { modifiers.to_scores(s, p, tile, shared.k.buffer()), edges.apply(s, band, tile); };
+  auto shape = [&](Scores& s, int step) {
+    const int tile = tile_at(step, edges.tiles);
+    modifiers.to_scores(s, p, tile, shared.k.buffer()), edges.apply(s, band, tile);
+  };
   auto exact = [&](Scores& s) {
     if constexpr (BIAS) softmax.natural(s, factor);
     else softmax.exact(s, modifiers.scale, factor);
@@ -66,7 +71,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
     if constexpr (!BIAS) shared.k.release();
     shape(s, tiles.begin);
     if constexpr (BIAS) __syncwarp(), shared.k.release();
-    exact(s), modifiers.to_weights(s, p, tiles.begin);
+    exact(s), modifiers.to_weights(s, p, tile_at(tiles.begin, edges.tiles));
     pack(weights, s);
   }
   UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
@@ -118,7 +123,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
       if (__any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1)) rescale();
     }
-    modifiers.to_weights(s, p, t);
+    modifiers.to_weights(s, p, tile_at(t, edges.tiles));
     pack(weights, s);
   }
 
@@ -151,7 +156,7 @@ DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
       skip_tiles(tiles.begin);
       shared.q.await_full();
       if (tiles.end) {
-        attend(p, shared, turns, tiles, tiles_in_turn(band, e), Edges{e.diagonal + block * 64, e.keys}, modifiers, o, softmax);
+        attend(p, shared, turns, tiles, tiles_in_turn(band, e), Edges{e.diagonal + block * 64, e.keys, e.key_tiles}, modifiers, o, softmax);
       } else {
         UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
         if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());

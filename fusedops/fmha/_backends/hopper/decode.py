@@ -12,7 +12,7 @@ from ...._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ...._runtime.compiler import Variant
 from ..._mask import PACKED, PAGED, PAGED_GAPPY, Mask
 from ..._problem import Forward, Outputs, Problem
-from . import extras
+from . import extras, trials
 from .extras import Extras, Flags
 from .operands import ELEMENTS, Strided
 from .schedule import Band
@@ -61,7 +61,7 @@ def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int) -> int:
 
 
 def variants(
-    dtype: torch.dtype, head_dim: int, value_dim: int, row_tiles: int, paged: bool, flags: Flags
+    dtype: torch.dtype, head_dim: int, value_dim: int, row_tiles: int, page_size: int, flags: Flags
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
     stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
@@ -75,7 +75,10 @@ def variants(
     )
     own = (
         ("HEAD_DIM", head_dim),
-        ("PAGED", paged),
+        ("PAGED", page_size > 0),
+        ("PAGE_SIZE", page_size * trials.current.constant_page_size),
+        ("PREFETCH", trials.current.prefetch),
+        ("BY_SLAB", trials.current.by_slab),
         ("STAGES", stages),
         ("SHARED_BYTES", max(stages * stage, sums)),
     )
@@ -120,7 +123,7 @@ def plan(problem: Problem) -> Forward:
         scale_log2=extras.scale_log2(problem),
     )  # fmt: skip
     kernel, merging = (
-        launch.load(each, index) for each in variants(problem.dtype, *sizes, page_size > 0, Flags.of(problem, False))
+        launch.load(each, index) for each in variants(problem.dtype, *sizes, page_size, Flags.of(problem, False))
     )
     pointers = (*_POINTERS, "q.data", "k.data", "v.data", *Extras.POINTERS)
     start = launch.Launch(

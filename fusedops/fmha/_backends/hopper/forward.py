@@ -35,7 +35,9 @@ class _Params(C.Structure):
         *((name, C.c_void_p) for name in ("q_scales", "k_scales")),
         ("q_scale_strides", C.c_int * 3),
         ("k_scale_strides", C.c_int * 2),
-        *((name, C.c_int) for name in ("heads_per_scale", "last_sequence", "unused")),
+        *((name, C.c_int) for name in ("heads_per_scale", "last_sequence")),
+        ("v_scale_strides", C.c_int * 3),
+        ("v_scales", C.c_void_p),
     )
 
 
@@ -55,8 +57,9 @@ def _params(problem: Problem, jobs: Jobs) -> _Params:
         last_sequence=max(problem.sequences - 1, 0),
     )
     if problem.scales is not None:
-        of_q, of_k, _ = problem.scales
+        of_q, of_k, of_v = problem.scales
         params.q_scale_strides, params.k_scale_strides = of_q.strides, of_k.strides[::2]
+        params.v_scale_strides = of_v.row_strides(problem, problem.kv_len)
         params.heads_per_scale = problem.heads // of_q.heads
     return params
 
@@ -80,6 +83,8 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     )
 
     shapes = list(problem.shapes)
+    if tiles.widens:
+        shapes[2] = shapes[1]
     if not packed:  # keys that no query sees lie outside the maps, and are never read
         seen = max(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len).stop, 1)
         shapes[1:] = [(batch, seen, heads, dim) for batch, _, heads, dim in shapes[1:]]
@@ -96,7 +101,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         _params(problem, jobs),
         blocks=min(jobs.most, problem.device.multiprocessors * tiles.blocks_per_sm),
         threads=128 * (tiles.groups + 1),
-        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS, "pages", "q_scales", "k_scales"),
+        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS, "pages", "q_scales", "k_scales", "v_scales"),
         maps=maps,
         dependent=packed or problem.bias is not None or tiles.fp8,
     )
@@ -116,7 +121,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             start(stream, results, (q.data_ptr(), k.data_ptr(), v.data_ptr()))
             return out, lse, ()
         seed = draw_seed(q.device) if problem.dropout else None
-        held = (*extras.tensors(mask, seed), mask.seqs and mask.seqs.page_table, *(mask.scales or ())[:2])
+        held = (*extras.tensors(mask, seed), mask.seqs and mask.seqs.page_table, *(mask.scales or ()))
         table, counter, _held = jobs.prepare(mask, stream)
         pointers = (*extras.addresses(out, lse), table, counter, *extras.addresses(*held))
         start(stream, pointers, extras.addresses(q, k, v, mask.bias)[: len(maps)])

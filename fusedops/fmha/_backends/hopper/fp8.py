@@ -18,6 +18,7 @@ from ..._adapters import Adapter, Inputs
 from ..._mask import Mask
 from ..._problem import Operand, Problem
 from ..._quantized import scales_by_row
+from . import trials
 from .extras import addresses
 from .operands import Strided
 
@@ -53,10 +54,17 @@ class WidenValues(Adapter):
         if problem.dtype != torch.float8_e4m3fn:
             return
         q, k, v = (Operand(tuple(stride // 2 for stride in operand.strides)) for operand in problem.operands)
-        operands = (q, k, Operand.contiguous(problem.shapes[2]))
+        self._in_kernel = trials.current.widens
+        operands = (q, k, v if self._in_kernel else Operand.contiguous(problem.shapes[2]))
         self.inner = problem._replace(
-            dtype=torch.bfloat16, head_dim=problem.head_dim // 2, operands=operands, fp8_pairs=True
+            dtype=torch.bfloat16,
+            head_dim=problem.head_dim // 2,
+            operands=operands,
+            fp8_pairs=True,
+            fp8_values=self._in_kernel,
         )
+        if self._in_kernel:
+            return
         count = problem.batch * problem.kv_len * problem.kv_heads
         strides = (0, 0, 0) if problem.scales is None else problem.scales[2].row_strides(problem, problem.kv_len)
         self._launch = launch.Launch(
@@ -68,7 +76,11 @@ class WidenValues(Adapter):
         )
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
-        wide = v.new_empty(v.shape, dtype=torch.bfloat16)
         scales = None if mask.scales is None else scales_by_row(mask.scales[2], mask, v.shape[1], of_keys=True)
+        if self._in_kernel:
+            if mask.scales is not None and scales is not None:
+                mask = mask._replace(scales=(*mask.scales[:2], scales))
+            return q, k, v.view(torch.bfloat16), mask
+        wide = v.new_empty(v.shape, dtype=torch.bfloat16)
         self._launch(launch.current_stream(self.problem.device.ordinal), addresses(v, wide, scales))
         return q, k, wide, mask

@@ -10,6 +10,7 @@ from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants
 from ..._mask import FULL
 from ..._problem import Problem
+from . import trials
 from .extras import PLAIN, Flags
 
 T = TypeVar("T")
@@ -67,6 +68,8 @@ class ForwardTiles(NamedTuple):
     flags: Flags = PLAIN
     page_rows: int = 0
     fp8: bool = False
+    widens: bool = False
+    reversed_keys: bool = False
 
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
@@ -74,7 +77,7 @@ class ForwardTiles(NamedTuple):
         used = (
             self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
         )
-        k_row += 128 * self.groups * self.flags.bias
+        k_row += 128 * self.groups * self.flags.bias + k_row * self.widens
         room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
         k_stages = min((room - v_stages * v_row) // k_row, 8)
@@ -190,9 +193,18 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
     costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False))
+    if problem.fp8_values:
+        costs = {tiles: cost for tiles, cost in costs.items() if tiles.keys % 64 == 0}
     tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
+    if shape := trials.current.forward_shape:
+        tiles = tiles._replace(groups=shape[0], keys=shape[1], q_stages=shape[2])
     page_size = 0 if problem.packing is None else problem.packing.page_size
-    return tiles._replace(page_rows=page_size and math.gcd(page_size, tiles.keys), fp8=problem.fp8_pairs)
+    return tiles._replace(
+        page_rows=page_size and math.gcd(page_size, tiles.keys),
+        fp8=problem.fp8_pairs,
+        widens=problem.fp8_values,
+        reversed_keys=trials.current.reversed_keys and problem.alibi and problem.band.right == 0,
+    )
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
