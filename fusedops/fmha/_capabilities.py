@@ -104,7 +104,8 @@ class Backend:
     """An optional package that serves, under the same name, calls that this cannot."""
 
     def extended_by(self, extension: Backend) -> Backend:
-        return replace(self, extension=extension)
+        """Only the extension may read quantised inputs."""
+        return replace(self, extension=extension, takes_quantized=extension.takes_quantized)
 
     def unavailable(self, device: Device) -> str | None:
         if self.archs is None or (device.kind == "cuda" and self.archs[0] <= device.arch <= self.archs[1]):

@@ -78,6 +78,7 @@ def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options)
         scales=None if cached or mask.scales is None else tuple(Scale(*x.shape) for x in mask.scales),
         cache_groups=0 if not cached else 1 if mask.scales else k.shape[3] - head_dim // 8,
         cache_is_fp8=cached and mask.scales is not None,
+        forced=bool(options.forward_op or settings.resolve("fmha", options.scoped).forced),
         allow_tf32=q.dtype == torch.float32 and _allow_tf32(),
     )  # fmt: skip
     return problem, layout

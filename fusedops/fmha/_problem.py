@@ -111,6 +111,8 @@ class Problem(NamedTuple):
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
     cache_is_fp8: bool = False
+    forced: bool = False
+    """An override names the backends. Only then do borrowed FP8 kernels run, which round the weights to FP8."""
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -92,6 +92,11 @@ def scales_by_row(scale: Tensor, mask: Mask, rows: int, of_keys: bool) -> Tensor
     ]
 
 
+def scale_of_head(scale: Tensor, batch: int, heads: int) -> Tensor:
+    """`[batch, heads]`, from a scale that is the same in every row."""
+    return scale[:, 0, :, None].expand(batch, -1, heads // scale.shape[2]).flatten(1)
+
+
 def _coefficients(words: Tensor) -> tuple[Tensor, ...]:
     return (
         words.clone(memory_format=torch.contiguous_format)
