@@ -39,6 +39,13 @@ def context_parallelism():
         ring_attention(x, x, x, causal=True)
     with pytest.raises(ValueError, match="3 heads"):
         all_to_all_attention(x, x, x)
+    x = torch.ones(1, 4, 4, 16)
+    for function in (ring_attention, all_to_all_attention):
+        with pytest.raises(TypeError, match="ScaledTensors"):
+            function(*fusedops.quantize_fp8(x, x, x))
+        if dist.get_rank() == 0:  # alone, so anything sent would never be received
+            with pytest.raises(ValueError, match="softcap"):
+                function(x, x, x, softcap=-1)
 
 
 def dtensors():

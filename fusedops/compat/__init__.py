@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import multiprocessing.spawn
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
@@ -56,6 +57,22 @@ def _module(name: str, is_package: bool, **attributes: Any) -> ModuleType:
     return module
 
 
+class _InstalledOnArrival:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, ()
+
+
+def _reach_spawned_processes() -> None:
+    """Such a process unpickles this data before it imports the main script again."""
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"fusedops": _InstalledOnArrival()}
+    if sys.platform != "win32":  # a fork server would import the script without that data
+        from multiprocessing import forkserver
+
+        preloaded = getattr(getattr(forkserver, "_forkserver", None), "_preload_modules", ())
+        forkserver.set_forkserver_preload([name for name in preloaded if name != "__main__"])
+
+
 def install() -> None:
     """Call it before anything imports xFormers or looks for it, as diffusers does when it is imported."""
     if (present := sys.modules.get("xformers")) is not None:
@@ -78,3 +95,4 @@ def install() -> None:
                 modules[f"xformers.ops.{short}{name.removeprefix(real)}"] = module
     sys.modules.update(modules, xformers=_module("xformers", True, **facts, **children))
     sys.meta_path.insert(0, _Finder())
+    _reach_spawned_processes()

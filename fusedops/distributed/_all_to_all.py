@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..fmha import AttentionBias, memory_efficient_attention
-from ._sharding import Group, check_shards
+from ._sharding import Group, checked_shards
 
 
 class _Exchange(torch.autograd.Function):
@@ -46,15 +46,14 @@ def all_to_all_attention(
     `attn_bias` describes the whole sequence, and `alibi_slopes` and `sinks` all heads; a rank's gradient of
     `sinks` covers its own. The query's heads must divide among the ranks. Too few key heads are repeated.
     """
-    check_shards(query, key, value, scale)
+    query, key, value = checked_shards(query, key, value, scale, (softcap, None, sinks))
     ranks, rank, heads = dist.get_world_size(group), dist.get_rank(group), query.shape[2]
     if heads % ranks:
         raise ValueError(f"query has {heads} heads, which do not divide among {ranks} ranks")
     if isinstance(attn_bias, Tensor) or hasattr(attn_bias, "_bias"):
         raise TypeError("attn_bias must be a mask without a tensor bias")
-    for name, x in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
-        if x is not None and x.shape[-1:] != (heads,):
-            raise ValueError(f"{name} must end in all {heads} heads, got {list(x.shape)}")
+    if alibi_slopes is not None and getattr(alibi_slopes, "shape", ())[-1:] != (heads,):
+        raise ValueError(f"alibi_slopes must be a tensor that ends in all {heads} heads")
     if (repeats := math.lcm(key.shape[2], ranks) // key.shape[2]) > 1:
         key, value = (x.repeat_interleave(repeats, 2) for x in (key, value))
     q, k, v = (_Exchange.apply(x, 2, 1, group) for x in (query, key, value))

@@ -15,8 +15,7 @@ from ..fmha import (
     memory_efficient_attention_partial,
     merge_attentions,
 )
-from ..fmha._call import prepare
-from ._sharding import Group, check_shards
+from ._sharding import Group, checked_shards
 
 _ALL = slice(None)
 
@@ -116,8 +115,7 @@ def ring_attention(
 
     With `causal`, the tokens must be laid out by `shard_sequence(..., balanced=True)`, for equal work.
     """
-    q, k, v, _, _, scale = prepare(query, key, value, None, 0.0, scale)
-    check_shards(q, k, v, scale)
+    q, k, v = checked_shards(query, key, value, scale, (softcap, None, None))
     if causal and (q.shape[1] != k.shape[1] or q.shape[1] % 2):
         raise ValueError(f"causal needs the same even length for query and key, got {q.shape[1]} and {k.shape[1]}")
     return _Ring.apply(q, k, v, causal, group, {"scale": scale, "softcap": softcap})

@@ -7,15 +7,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..fmha import _validate
-from ..fmha._mask import NO_MASK
+from ..fmha._call import Extras, prepare
 
 Group = dist.ProcessGroup | None
 
 
-def check_shards(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> None:
-    _validate.check_call(q, k, v, NO_MASK, 0, scale, None)
+def checked_shards(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: Extras
+) -> tuple[Tensor, ...]:
+    """After autocast. A bad argument must raise before anything is sent."""
+    q, k, v, mask, _, scale = prepare(query, key, value, None, 0.0, scale, extras)
+    if mask.scales is not None:
+        raise TypeError("query, key and value must not be ScaledTensors, whose scales do not travel between ranks")
+    _validate.check_call(q, k, v, mask, 0, scale, None)
     if q.ndim != 4:
         raise ValueError(f"query, key and value must be [batch, length, heads, dim], got {list(q.shape)}")
+    return q, k, v
 
 
 def shard_sequence(x: Tensor, group: Group = None, *, balanced: bool = False, dim: int = 1) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedops import scaled_dot_product_attention
+from fusedops import quantize_fp8, scaled_dot_product_attention
 
 CASES = {
     "plain": ((2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4), None, {"scale": 0.3}),
@@ -40,3 +40,8 @@ def test_compiles():
 def test_bad_shapes(shape, words):
     with pytest.raises(ValueError, match=words):
         scaled_dot_product_attention(torch.ones(2, 4, 5, 8), torch.ones(shape), torch.ones(shape))
+
+
+def test_a_scale_is_not_lost_in_silence():
+    with pytest.raises(TypeError, match="ScaledTensors"):
+        scaled_dot_product_attention(*quantize_fp8(*torch.ones(3, 1, 2, 4, 16)))

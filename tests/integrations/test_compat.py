@@ -36,6 +36,17 @@ fusedops.compat.install()
 print(xops.memory_efficient_attention(*torch.ones(3, 1, 2, 8)).sum().item())
 """
 
+WORKERS = """
+import multiprocessing, sys, xformers.ops
+
+def work():
+    print(xformers.ops.unbind.__name__)
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context(sys.argv[1]).Process(target=work)
+    worker.start(), worker.join()
+"""
+
 THROUGH_THE_SHIM = """
 import diffusers, torch, xformers.ops
 from tests.integrations.test_compat import unet
@@ -73,6 +84,11 @@ def run_script(folder, text, *arguments):
 def test_an_unmodified_script_finds_xformers(tmp_path):
     (tmp_path / "helper.py").touch()
     assert run_script(tmp_path, DETECTION, "--help", "-m") == "16.0"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_its_workers_find_it_too(tmp_path, method):
+    assert run_script(tmp_path, WORKERS, method) == "unbind"
 
 
 def test_the_real_one_is_not_replaced(tmp_path):
