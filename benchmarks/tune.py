@@ -12,9 +12,8 @@ import functools
 import multiprocessing
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -27,12 +26,9 @@ from fusedops.fmha import _call, _plan
 from fusedops.fmha._backends.hopper import backward, backward_pass, forward, tiles
 from fusedops.fmha._problem import Saved
 
-from . import peers
+from . import isolation, peers
 from .cases import Case
 from .timing import device_us
-
-_PATIENCE_SECONDS = 20
-_MAX_RESTARTS = 3
 
 
 def _is_forward(candidate: Any) -> bool:
@@ -93,7 +89,7 @@ class _Bench:
         return device_us({"": call}, rounds=2, count=3)[""], torch.stack(errors).max().item()
 
 
-def _work(jobs: list[tuple[Case, Any]], report: Connection) -> None:
+def _work(jobs: list[isolation.Job]) -> Iterator[None]:
     current = None
     for case, candidate in jobs:
         if current != (case, _is_forward(candidate)):
@@ -113,28 +109,14 @@ def _work(jobs: list[tuple[Case, Any]], report: Connection) -> None:
             print(f"  {_describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{verdict}", flush=True)
         except (ValueError, KernelUnavailable) as refusal:
             print(f"  {_describe(candidate)}: {str(refusal).strip()[-30:]}", flush=True)
-        report.send(None)
+        yield
 
 
 def main(path: str) -> None:
     jobs = [(case, candidate) for case, candidates in runpy.run_path(path)["CANDIDATES"] for candidate in candidates]
     with ThreadPoolExecutor(multiprocessing.cpu_count()) as pool:
         list(pool.map(_precompile, {(case.dtype, candidate): (case, candidate) for case, candidate in jobs}.values()))
-    context = multiprocessing.get_context("spawn")
-    for _ in range(_MAX_RESTARTS + 1):
-        progress, report = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(jobs, report))
-        child.start()
-        report.close()
-        with contextlib.suppress(EOFError):
-            while jobs and progress.poll(_PATIENCE_SECONDS):
-                progress.recv()
-                jobs = jobs[1:]
-        child.kill()
-        if not jobs:
-            return
-        print(f"  {_describe(jobs[0][1])}: HUNG OR FAULTED on {jobs[0][0]}", flush=True)
-        jobs = [job for job in jobs if job[1] != jobs[0][1]]
+    isolation.run(_work, jobs)
 
 
 if __name__ == "__main__":
