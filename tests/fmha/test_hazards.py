@@ -61,6 +61,8 @@ def test_empty_inputs(target, shape):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_row_of_the_lowest_finite_bias(target, dtype):
+    if target.interpreted and dtype == BF16:
+        pytest.skip("the interpreter has no bfloat16, and float16's lowest value does not swallow a score")
     q, k, v = target.inputs(1, 3, 3, 1, 4, dtype)
     bias = target.randn(1, 1, 3, 3, dtype=dtype)
     bias[..., 0, :] = bias[..., 1, 1] = torch.finfo(bias.dtype).min

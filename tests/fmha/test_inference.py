@@ -47,6 +47,8 @@ def paged(q_lengths, kv_lengths, page, device, starts=None):
     [(1, 8, 2, 128), (1, 3, 3, 40), (4, 6, 1, 64), (8, 8, 1, 128), (16, 8, 1, 256), (16, 24, 2, 64), (1, 300, 300, 64)],
 )
 def test_ragged_decoding(target, tokens, heads, kv_heads, dim):
+    if kv_heads > 100 and target.device == "cpu":
+        pytest.skip("more heads than a GPU has room for blocks: needs a GPU")
     lengths = [1500, 16, 0, 700, 65, 1023]
     mask = Padded.from_seqlens([tokens, tokens, 1, max(tokens - 1, 1), 0, tokens], 1536, lengths)
     q, k, v = target.inputs(1, int(mask.q_seqinfo.seqstart[-1]), 6 * 1536, heads, dim, kv_heads=kv_heads)
