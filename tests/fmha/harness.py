@@ -89,13 +89,18 @@ def alibi_bias(slopes, mask, q, k):
     return bias
 
 
+def _product(a, b):
+    """Many CPUs are slow at 16-bit products. They sum in float32 and round once, as this does."""
+    return (a.float() @ b.float()).to(a.dtype) if a.is_cpu and a.element_size() == 2 else a @ b
+
+
 def plain_attention(q, k, v, bias=None, scale=None, kept=None, softcap=None, alibi=None, sinks=None):
     """Textbook attention in the inputs' dtype, for any layout. Returns the output and the LSE."""
     rank = q.ndim
     if rank == 4:
         k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
     q, k, v = (x.movedim(1, -2) for x in (q, k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _product(q, k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * (scores / softcap).tanh()
     if alibi is not None:
@@ -110,7 +115,8 @@ def plain_attention(q, k, v, bias=None, scale=None, kept=None, softcap=None, ali
     scores = scores.masked_fill(empty, 0)
     weights, lse = scores.softmax(-1).masked_fill(empty, 0), scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
     weights = weights[..., : k.shape[-2]]
-    return ((weights if kept is None else weights * kept) @ v).movedim(-2, 1), lse[:, None] if rank == 3 else lse
+    out = _product(weights if kept is None else weights * kept, v)
+    return out.movedim(-2, 1), lse[:, None] if rank == 3 else lse
 
 
 def assert_close_to_plain(name, got, exact, plain, factor):
