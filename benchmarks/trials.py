@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import itertools
 import os
@@ -18,7 +17,6 @@ from torch import Tensor
 import fusedops
 from fusedops._runtime import launch
 from fusedops._runtime.compiler import Variant, cached_cubin
-from fusedops._runtime.selection import KernelUnavailable
 from fusedops.fmha import _call, _plan
 from fusedops.fmha import attn_bias as masks
 from fusedops.fmha._backends.hopper.trials import Trial, trying
@@ -76,7 +74,7 @@ def _decoding_jobs() -> Iterator[isolation.Job]:
 
 def _fp8_jobs() -> Iterator[isolation.Job]:
     for case in LONG[:18]:
-        for shape in (None, *[(2, 64, 2)] * (case.dim > 64)):
+        for shape in (None, *[(2, 64, 2)] * (case.dim == 128)):
             yield Dense(case, fp8=True), Trial(widens=True, forward_shape=shape)
 
 
@@ -96,18 +94,15 @@ def planned(arguments: Arguments, trial: Trial) -> Callable[[], Tensor]:
     return lambda: forward(*arguments)[0]
 
 
-def _precompile(jobs: Sequence[isolation.Job]) -> None:
-    """Plans without loading anything, to learn the variants, and compiles them on all cores."""
-    arguments_of = functools.lru_cache(1)(lambda case: case.arguments("cuda"))
+def variants_of(jobs: Sequence[isolation.Job], device: str) -> set[Variant]:
+    """Found by planning without loading anything."""
+    arguments_of = functools.lru_cache(1)(lambda case: case.arguments(device))
     with mock.patch.object(launch, "load") as load, mock.patch.object(launch, "Launch"):
+        load.return_value.device, load.return_value.symbol.return_value = 0, (0, 4)
         for case, trial in jobs:
             for each in (Trial(), trial):
-                with contextlib.suppress(ValueError):  # the child reports it
-                    planned(arguments_of(case), each)
-    variants: set[Variant] = {call.args[0] for call in load.call_args_list}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for variant in variants:
-            pool.submit(cached_cubin, variant)
+                planned(arguments_of(case), each)
+    return {call.args[0] for call in load.call_args_list}
 
 
 def _work(jobs: list[isolation.Job]) -> Iterator[None]:
@@ -117,15 +112,11 @@ def _work(jobs: list[isolation.Job]) -> Iterator[None]:
         expected = default().float()
         for _, trial in its_jobs:
             name = ", ".join(name if x is True else str(x) for name, x in trial._asdict().items() if x)
-            try:
-                call = planned(arguments, trial)
-            except (ValueError, KernelUnavailable) as refusal:
-                print(f"  {name}: {str(refusal).strip()[-40:]}", flush=True)
-            else:
-                error = (call() - expected).norm() / expected.norm()
-                before, after = device_us({"default": default, "trial": call}).values()
-                verdict = "" if error < 0.01 else f" WRONG {error:.1e}"
-                print(f"  {name}: {before:.1f} to {after:.1f} us, x{before / after:.2f}{verdict}", flush=True)
+            call = planned(arguments, trial)
+            error = (call() - expected).norm() / expected.norm()
+            before, after = device_us({"default": default, "trial": call}).values()
+            verdict = "" if error < 0.01 else f" WRONG {error:.1e}"
+            print(f"  {name}: {before:.1f} to {after:.1f} us, x{before / after:.2f}{verdict}", flush=True)
             yield
 
 
@@ -138,7 +129,9 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("this needs a Hopper GPU")
     jobs = [job for name in names for job in GROUPS[name]()]
-    _precompile(jobs)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for variant in variants_of(jobs, "cuda"):
+            pool.submit(cached_cubin, variant)
     isolation.run(_work, jobs)
 
 

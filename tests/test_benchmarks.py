@@ -39,5 +39,6 @@ def test_jobs_go_on_after_a_fault_and_a_hang(tmp_path, capsys):
     ids=["decode", "fp8", "alibi"],
 )
 def test_each_kind_of_trial_agrees_with_the_default(case, trial):
+    assert trials.variants_of([(case, trial)], "cpu") > trials.variants_of([(case, Trial())], "cpu")
     arguments = case.arguments("cpu")
     torch.testing.assert_close(*(trials.planned(arguments, x)() for x in (trial, Trial())), atol=8e-3, rtol=1.6e-2)
