@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._runtime import settings
 from .._runtime.device import Device, describe
-from .._runtime.plan_cache import PlanCache
+from .._runtime.plan_cache import PlanCache, form
 from .._runtime.selection import Selection
 from ._backends import BACKENDS, PRODUCTS, portable
 
@@ -50,7 +50,5 @@ def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Callable[..., A
 
 def run(step: str, scoped: str, *arguments: Any) -> Any:
     """The first argument is a tensor, with the step's device and dtype."""
-    # All floating-point arguments share the first one's dtype and device.
-    forms = [(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x for x in arguments]
-    key = (step, scoped, _environment(), arguments[0].dtype, arguments[0].device, *forms)
+    key = (step, scoped, _environment(), *[form(x) if isinstance(x, Tensor) else x for x in arguments])
     return (_plans.get(key) or _plans.add(key, _make(step, scoped, arguments)))(*arguments)
