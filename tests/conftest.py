@@ -6,6 +6,9 @@ import torch
 from hypothesis import settings
 
 import fusedops
+from fusedops._runtime import compiler
+from fusedops._runtime.selection import KernelUnavailable
+from fusedops.fmha import _plan
 
 from . import emulator
 
@@ -48,6 +51,22 @@ def seed():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Makes attention plan for the given device."""
+    _plan.PLANS.clear()
+    yield lambda device: monkeypatch.setattr(_plan, "describe", lambda _: device)
+    _plan.PLANS.clear()
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        compiler.nvrtc_version()
+    except KernelUnavailable as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture

@@ -38,11 +38,8 @@ def check(backend, given, real, mask):
 
 
 @pytest.fixture
-def hopper(monkeypatch):
-    monkeypatch.setattr(_plan, "describe", lambda _: Device("cuda", 0, "H100", 90, 132, 91900))
-    _plan.PLANS.clear()
-    yield
-    _plan.PLANS.clear()
+def hopper(card):
+    card(Device("cuda", 0, "H100", 90, 132, 91900))
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from fusedops._runtime import compiler
-from fusedops._runtime.selection import KernelUnavailable
 from fusedops.fmha._backends.hopper import backward_pass, decode, forward, fp8, guard, tiles, trials
 from fusedops.fmha._backends.hopper.extras import ADDED, STORED, Flags
 from fusedops.fmha._backends.hopper.variants import variants
@@ -19,14 +18,6 @@ SIZES = [(dim, dim) for dim in (8, 32, 40, 64, 80, 96, 120, 128, 160, 192, 224, 
     (256, 24),
     (40, 256),
 ]
-
-
-@pytest.fixture
-def nvrtc():
-    try:
-        compiler.nvrtc_version()
-    except KernelUnavailable as error:
-        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)

@@ -8,7 +8,6 @@ import torch
 
 import fusedops
 from fusedops._runtime.device import Device
-from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
 from fusedops.fmha._backends.borrowed import packages
 
@@ -130,13 +129,6 @@ def flash_package():
 
     functions = {f"_flash_attn_{kind}{f.__name__}": f for f in (forward, backward) for kind in ("", "varlen_")}
     return types.SimpleNamespace(_wrapped_flash_attn_forward=forward, **functions)
-
-
-@pytest.fixture
-def card(monkeypatch):
-    _plan.PLANS.clear()
-    yield lambda device: monkeypatch.setattr(_plan, "describe", lambda _: device)
-    _plan.PLANS.clear()
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import torch
 
 import fusedops
 from fusedops._runtime import compiler
-from fusedops._runtime.selection import KernelUnavailable
 from fusedops.fmha._backends.hopper.schedule import TABLE
 
 # Forking after the imports keeps eight processes cheap. Each prints the checksum of the kernel that it got.
@@ -46,12 +45,8 @@ for stage in sys.argv[1:]:
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork")
-def test_every_fault_of_the_cache_ends_in_the_right_kernel(tmp_path):
-
-    try:
-        right = str(zlib.crc32(compiler.compile_variant(TABLE)[0]))
-    except KernelUnavailable as error:
-        pytest.skip(str(error))
+def test_every_fault_of_the_cache_ends_in_the_right_kernel(nvrtc, tmp_path):
+    right = str(zlib.crc32(compiler.compile_variant(TABLE)[0]))
     stages = ["killed", "full", "read-only", "together", "truncate", "together"]
     environment = os.environ | {"FUSEDOPS_CACHE_DIR": str(tmp_path)}
     printed = subprocess.check_output(

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fusedops._runtime import compiler
-from fusedops._runtime.selection import KernelUnavailable
 from fusedops.sparse24._backends import hopper, packing, tiles
 from fusedops.sparse24._format import ALGORITHMS
 
@@ -29,11 +28,7 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.entry)
-def test_no_spill_and_no_serialised_wgmma(variant):
-    try:
-        compiler.nvrtc_version()
-    except KernelUnavailable as error:
-        pytest.skip(str(error))
+def test_no_spill_and_no_serialised_wgmma(nvrtc, variant):
     cubin, report = compiler.compile_variant(variant)
     assert cubin.startswith(b"\x7fELF")
     assert not re.findall(r"[1-9]\d* bytes (?:spill|stack)|C75\d\d|warning", report), variant
