@@ -53,13 +53,12 @@ def _steps(k: Tensor, v: Tensor, causal: bool, group: Group) -> Iterator[tuple[s
     rank, ranks, half = dist.get_rank(group), dist.get_world_size(group), k.shape[1] // 2
     for step in range(ranks):
         following = _pass_on((k, v), group, 0) if step + 1 < ranks else None
-        rows, keys = (
-            (_ALL, _ALL)
-            if not (causal and step)
-            else (_ALL, slice(half))
-            if step <= rank
-            else (slice(half, None), _ALL)
-        )
+        if not (causal and step):
+            rows, keys = _ALL, _ALL
+        elif step <= rank:
+            rows, keys = _ALL, slice(half)
+        else:
+            rows, keys = slice(half, None), _ALL
         yield rows, keys, LowerTriangularMask() if causal and not step else None, k[:, keys], v[:, keys]
         if following is not None:
             k, v = following()

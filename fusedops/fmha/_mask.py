@@ -27,6 +27,11 @@ class Band(NamedTuple):
         stop = kv_len if self.right is None else min(rows.stop + shift + self.right, kv_len)
         return range(start, max(start, stop) if rows else start)
 
+    def hides(self, ahead: Tensor) -> Tensor:
+        """`ahead` is each key's index, less its query's and the shift."""
+        left, right = (1 << 40 if bound is None else min(bound, 1 << 40) for bound in (self.left, self.right))
+        return (ahead < -left) | (ahead > right)
+
     def has_empty_rows(self, q_len: int, kv_len: int) -> bool:
         return not (self.keys(range(1), q_len, kv_len) and self.keys(range(q_len - 1, q_len), q_len, kv_len))
 

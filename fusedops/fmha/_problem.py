@@ -106,8 +106,6 @@ class Problem(NamedTuple):
     scales: tuple[Scale, ...] | None = None
     fp8_pairs: bool = False
     """Each element of q and k is two FP8 numbers."""
-    fp8_values: bool = False
-    """So is each of v, which has half of `value_dim`."""
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
     cache_is_fp8: bool = False

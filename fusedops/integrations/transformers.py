@@ -106,9 +106,7 @@ def _with_bias(mask: Mask, bias: Tensor, q: Tensor, k: Tensor) -> Mask:
     band = mask.band.simplified(q.shape[1], k.shape[1])
     if band not in (Band(), CAUSAL):
         ahead = torch.arange(k.shape[1], device=q.device) - torch.arange(q.shape[1], device=q.device)[:, None]
-        ahead = ahead - band.shift(q.shape[1], k.shape[1])
-        bounds = [1 << 30 if bound is None else bound for bound in band[:2]]
-        band, bias = Band(), bias.where((ahead >= -bounds[0]) & (ahead <= bounds[1]), -torch.inf)
+        band, bias = Band(), bias.where(~band.hides(ahead - band.shift(q.shape[1], k.shape[1])), -torch.inf)
     if mask.bias is not None:
         bias = bias.where(mask.bias, -torch.inf) if mask.bias.dtype == torch.bool else bias + mask.bias
     return Mask(band, None, bias)

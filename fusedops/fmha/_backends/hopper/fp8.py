@@ -57,11 +57,7 @@ class WidenValues(Adapter):
         self._in_kernel = trials.current.widens
         operands = (q, k, v if self._in_kernel else Operand.contiguous(problem.shapes[2]))
         self.inner = problem._replace(
-            dtype=torch.bfloat16,
-            head_dim=problem.head_dim // 2,
-            operands=operands,
-            fp8_pairs=True,
-            fp8_values=self._in_kernel,
+            dtype=torch.bfloat16, head_dim=problem.head_dim // 2, operands=operands, fp8_pairs=True
         )
         if self._in_kernel:
             return

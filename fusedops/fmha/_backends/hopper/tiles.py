@@ -193,7 +193,7 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
     costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False))
-    if problem.fp8_values:
+    if widens := problem.fp8_pairs and trials.current.widens:
         costs = {tiles: cost for tiles, cost in costs.items() if tiles.keys % 64 == 0}
     tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
     if shape := trials.current.forward_shape:
@@ -202,7 +202,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     return tiles._replace(
         page_rows=page_size and math.gcd(page_size, tiles.keys),
         fp8=problem.fp8_pairs,
-        widens=problem.fp8_values,
+        widens=widens,
         reversed_keys=trials.current.reversed_keys and problem.alibi and problem.band.right == 0,
     )
 

@@ -84,8 +84,7 @@ class _Tiles:
         right = math.inf if band.right is None else band.right
         if corner - len(rows) + 1 >= -left and corner + len(keys) - 1 <= right:
             return None
-        ahead = self._ahead(rows, keys, band.shift(self.q_len, self.kv_len))
-        return (ahead < -min(left, 1 << 40)) | (ahead > min(right, 1 << 40))
+        return band.hides(self._ahead(rows, keys, band.shift(self.q_len, self.kv_len)))
 
     def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor | None, Tensor]]:
         """For each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores, -inf if hidden."""
