@@ -110,6 +110,7 @@ DEVICE int read_ticket(const int* counter) {
 DEVICE void call_ticket(int* counter, int ticket) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(ticket) : "memory");
 }
+DEVICE void count_ticket(int* counter) { asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory"); }
 // Orders ordinary accesses to global memory with bulk ones, in both directions.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 

@@ -36,6 +36,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("ldmatrix") move_matrices(false, T.has(".trans"), O(4), O(0), O(1), O(2), O(3));
   ON("stmatrix") move_matrices(true, T.has(".trans"), operands...);
   ON("ld.acquire") yield(), O(0) = *O(1);
+  ON("red.release") ++*O(0);
   ON("st.release") *O(0) = O(1);
   ON("red.global.add.v2.f32") O(0)[0] += O(1), O(0)[1] += O(2);
   ON("red.global.add.noftz") [](auto* sums, auto... pairs) {

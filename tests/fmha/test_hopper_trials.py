@@ -7,10 +7,11 @@ import fusedops
 from fusedops._runtime import launch
 from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
+from fusedops.fmha._backends.hopper import fp8
 from fusedops.fmha._backends.hopper.trials import Trial, trying
 
 from . import test_extras, test_inference
-from .harness import EMULATED, FP16, Target, check
+from .harness import EMULATED, FP16, Target, check, poison_free_memory
 from .test_conformance import BANDS
 
 pytestmark = pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def loaded(emulation, monkeypatch):
 @pytest.mark.parametrize("lengths", [(400, 330), (270, 600)], ids=str)
 def test_reversed_keys(target, loaded, band, lengths):
     slopes = torch.tensor([0.7, -0.4, 0.002], device=target.device)
-    with trying(Trial(reversed_keys=True)):
+    with trying(Trial(reversed_keys=True, shortcut=True)):
         check(target, *target.inputs(1, *lengths, 3, 64, FP16), BANDS[band], backward=False, alibi_slopes=slopes)
     assert "REVERSED_KEYS" in loaded
 
@@ -57,24 +58,27 @@ def test_reversed_keys_keep_their_dropout_pattern(target):
     torch.testing.assert_close(*outs, atol=4e-3, rtol=4e-3)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("packed", [False, True])
-def test_widening_in_the_kernel_changes_no_bit(target, loaded, dim, packed):
-    inputs = fusedops.quantize_fp8(*target.inputs(1 if packed else 2, 200, 450, 2, dim, kv_heads=1))
-    mask = masks.BlockDiagonalMask.from_seqlens([70, 0, 130], [133, 17, 300]) if packed else None
-    mask, outs = mask.make_local_attention_from_bottomright(90) if packed else BANDS["two-sided"], []
-    for widens in (False, True):
-        _plan.PLANS.clear()
-        with trying(Trial(widens=widens, forward_shape=(2, 64, 1))), fusedops.backend("hopper"):
-            outs.append(fusedops.memory_efficient_attention(*inputs, mask))
-        assert ("WIDENS" in loaded) == widens
+@pytest.mark.parametrize("dim, batch, kv_heads", [(64, 1, 4), (128, 3, 2), (256, 3, 1)])
+def test_widening_ahead_changes_no_bit(target, loaded, monkeypatch, dim, batch, kv_heads):
+    inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []
+    for early in (batch * kv_heads, min(kv_heads, 2)):
+        monkeypatch.setattr(fp8, "_early_units", lambda *_, early=early: early)
+        _plan.PLANS.clear(), poison_free_memory(target.device)
+        with trying(Trial(widening_warps=2)), fusedops.backend("hopper"):
+            outs.append(fusedops.memory_efficient_attention(*inputs, BANDS["bottom-right"]))
     assert torch.equal(*outs)
 
 
-def test_widening_with_a_scale_for_each_sequence(target, loaded):
-    with trying(Trial(widens=True)):
-        test_inference.test_fp8_with_a_scale_for_each_sequence_and_key_head(target)
-    assert "WIDENS" in loaded
+@pytest.mark.parametrize("cap", [21.0, 50.0, 1e4])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_softcap_inside_and_beyond_the_polynomial(target, loaded, cap, dim):
+    """In each head, late keys have a logit near one of `peaks`, and so leave the range that the first tile set."""
+    peaks = torch.tensor([0.0, 0.2, 0.4, 0.5, 0.8, 30.0, -0.5, -1.0, -30.0], device=target.device) * min(cap, 50)
+    q, k, v = target.inputs(1, 64, 500, len(peaks), dim, FP16)
+    q[..., 0], k[..., 0], k[:, 300:420:7, :, 0] = dim**0.5, 0, peaks
+    k[:, :300, 6, 0], k[:, 421:, 6, 0] = -0.42 * min(cap, 50), -0.6 * min(cap, 50)
+    with trying(Trial(shortcut=True)):
+        check(target, q, k, v, BANDS["bottom-right"], backward=False, softcap=cap)
 
 
 @pytest.mark.parametrize("tokens, dim, page", [(1, 128, 16), (16, 40, 48)])

@@ -10,14 +10,10 @@
 #include "fmha/extras.cuh"
 #include "fmha/schedule.cuh"
 
-// The sequence that starts in a share and ends in a later one.
-struct alignas(16) Split { int pieces, batch, q_start, q_len; };
-
 struct Params {
   Strided q, k, v;
   u16* out;         // contiguous [batch, q_rows, heads, VALUE_DIM]
   float* lse;       // contiguous [batch, heads, q_rows], or null
-  Split* splits;    // one for each share
   float* partials;  // [share][continued, started][unit][ROWS][PARTIAL_FLOATS]
   const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
   Extras extras;

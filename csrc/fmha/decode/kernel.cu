@@ -118,15 +118,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const
   await_previous_kernel();
   admit_next_kernel();
   if constexpr (PREFETCH && PAGED) prefetch_table(p);
-  Split split{};
   each_piece(p, share, [&](const Piece& piece) {
     const Sequence s(p, piece.sequence);
-    if (piece.begin == 0 && piece.pieces > 1) split = {piece.pieces, s.batch, s.q_start, s.q_len};
     if (Query(p, unit, 0).token >= s.q_len) return;
     attend(p, s, piece, unit, memory);
     finish(p, s, piece, share, unit, (const float*)memory);
     __syncthreads();
   });
-  if (p.splits && unit == 0 && threadIdx.x == 0) p.splits[share] = split;
   if (p.q_start && share == p.shares - 1 && unit % p.row_blocks == 0) clear_leftover_rows(p, unit / p.row_blocks);
 }

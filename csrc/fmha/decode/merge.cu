@@ -1,20 +1,25 @@
 // Merges the pieces of each sequence that spans shares, in a fixed order. A block takes one row at a
 // time, with its warps on different pieces.
-#include "fmha/decode/config.cuh"
+#include "fmha/decode/shares.cuh"
 
-constexpr int WARPS = 4, AT_ONCE = 8, ROUNDS = ceil_div(VALUE_DIM, 128);
+constexpr int WARPS = MERGE_WARPS, AT_ONCE = 8, ROUNDS = ceil_div(VALUE_DIM, 128);
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 16 / WARPS) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
   __shared__ float4 sums[WARPS][ROUNDS][32];
   __shared__ float tops[WARPS], totals[WARPS];
   const int job = blockIdx.x / p.merge_blocks, share = job / p.units, unit = job % p.units, warp = threadIdx.x / 32, lane = lane_index();
+  // The decoding kernel admits this one after its own wait, so the lengths can be read at once.
+  Piece split{};
+  each_piece(p, share, [&](const Piece& piece) { if (piece.begin == 0) split = piece; });
+  const Sequence s(p, split.sequence);
+  // One block always waits, so that this kernel never ends before that one.
+  if (split.pieces < 2 && blockIdx.x) return;
   await_previous_kernel();
-  const int4 word = __ldcg((const int4*)p.splits + share);
-  const Split split = __builtin_bit_cast(Split, word);
+  if (split.pieces < 2) return;
 
   NO_UNROLL for (int row = blockIdx.x % p.merge_blocks; row < ROWS; row += p.merge_blocks) {
     const Query query(p, unit, row);
-    if (query.token >= split.q_len) return;
+    if (query.token >= s.q_len) return;
     float top = -INFINITY, total = 0;
     float4 x[ROUNDS] = {};
     auto add = [&](float lse, float count, const float4* part) {
@@ -48,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) fusedops_fmha_decode
     }
     UNROLL for (int r = 0; r < ROUNDS; ++r)
       if (128 * r + 4 * lane < VALUE_DIM)
-        write_result(p, split.batch, split.q_start + query.token, query.head, 128 * r + 4 * lane,
+        write_result(p, s.batch, s.q_start + query.token, query.head, 128 * r + 4 * lane,
                      add_scaled({}, x[r], total == 0 ? 0.f : __fdividef(1.f, total)), top + __log2f(total));
   }
 }

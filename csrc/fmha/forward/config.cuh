@@ -5,6 +5,10 @@
 #include "common/tile.cuh"
 #include "fmha/extras.cuh"
 #include "fmha/schedule.cuh"
+#include "fmha/widening.cuh"
+
+// A softcapped score in base 2, as an odd polynomial of the raw one. It is accurate up to `reach` in size.
+struct Series { float linear, cubic, quintic, reach; };
 
 struct Params {
   TensorMap q, k, v, bias;
@@ -20,13 +24,13 @@ struct Params {
   const float *q_scales, *k_scales;
   int q_scale_strides[3], k_scale_strides[2], heads_per_scale;
   int last_sequence;  // the table lists leftover rows as a sequence after it
-  int v_scale_strides[3];
-  const float* v_scales;  // if WIDENS, or null
+  Widening widening;
+  Series series;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // A job is up to GROUPS blocks of 64 queries, one for each math warpgroup, over shared keys.
-constexpr int JOB_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS, WIDENING_WARPS = 2 * WIDENS;
+constexpr int JOB_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
 
 using QTile = Tile<64, HEAD_DIM, SLAB>;
 using KTile = Tile<KEYS, HEAD_DIM, SLAB>;
@@ -50,7 +54,7 @@ template <class Word> DEVICE void write_word(u32 address, Word word) { store_sha
 constexpr int TARGET_OFFSET = 16, SOURCE_OFFSET = 32, PLACE_OFFSET = 48;
 
 using JobQueue = Ring<8, HAS_PLACE ? 64 : 48>;
-using KRing = Ring<K_STAGES, (1 + WIDENS) * KTile::BYTES + BIAS * BiasTile::BYTES>;
+using KRing = Ring<K_STAGES, KTile::BYTES + BIAS * BiasTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 // Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.
 // A short sequence occupies only the groups it needs, and the next job starts on the others.
@@ -78,9 +82,9 @@ struct Shared {
   // Spread over the producer's four warps: in a small launch, every step before the first load shows.
   DEVICE void init(int warp) const {
     if (warp == 0) q.init(4);
-    else if (warp == 1) jobs.init(MATH_WARPS + 1 + WIDENING_WARPS);
-    else if (warp == 2) k.init(MATH_WARPS + WIDENING_WARPS);
-    else v.init(MATH_WARPS, larger(WIDENING_WARPS, 1));
+    else if (warp == 1) jobs.init(MATH_WARPS + 1);
+    else if (warp == 2) k.init(MATH_WARPS);
+    else v.init(MATH_WARPS);
     if (threadIdx.x == 96) barrier_init(hungry, 1);
   }
 };

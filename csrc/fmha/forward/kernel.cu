@@ -19,10 +19,11 @@ fusedops_fmha_forward(const __grid_constant__ Params p) {
     } else if (warp == 1) {
       await_previous_kernel();  // everything else follows from a job, and so from this wait
       deal_jobs<false, 32>(p.schedule, shared.jobs, shared.hungry, [&](const Job& job, JobQueue& queue) {
+        if constexpr (FP8) await_widened(p.widening, job.batch, (u32)job.head / p.heads_per_kv);
         queue.push([&](u32 to) { publish_job(p, job, to); });
       });
-    } else if constexpr (WIDENS) {
-      widen_jobs(p, shared);
+    } else if constexpr (FP8) {
+      if (warp < 2 + WIDENING_WARPS) widen_ahead(p.widening);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

@@ -41,6 +41,7 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     shared.jobs.await_full();
     const Extent extent = read_word<Extent>(shared.jobs.buffer());
     if (extent.rows < 0) return;
+    if constexpr (FP8) fence_async_global();  // for V, which ordinary stores wrote
     const Target target = read_word<Target>(shared.jobs.buffer() + TARGET_OFFSET);
     const Source source = read_word<Source>(shared.jobs.buffer() + SOURCE_OFFSET);
     const int tiles = extent.key_tiles, blocks = ceil_div(extent.rows, 64);
@@ -52,13 +53,12 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
       barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
       KTile::load(ring.buffer(), p.k, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
       if constexpr (BIAS) BiasTile::load(ring.buffer() + KTile::BYTES, p.bias, ring.full(), target.row, target.head, target.batch, t * KEYS);
-      if constexpr (WIDENS) KTile::load(ring.buffer() + KTile::BYTES, p.v, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
       ring.advance();
     };
     auto load_v = [&](int step) {
       const int t = tile_at(step, tiles);
       if constexpr (PAGE_ROWS > 0) load_pages<VTile>(p, shared.v, p.v, shared.jobs.buffer(), t);
-      else if constexpr (!WIDENS) shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
+      else shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
     };
     auto claim_next = [&] { if (p.schedule.counter) barrier_arrive(shared.hungry); };
 

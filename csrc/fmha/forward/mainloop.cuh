@@ -78,6 +78,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
 
   NO_UNROLL for (int t = tiles.begin + 1; t < tiles.end; ++t) {
     Scores s;
+    const bool shortcut = modifiers.allows_shortcut(p, softmax, tile_at(t, edges.tiles));
     if constexpr (OVERLAP) {
       const bool turn = TAKE_TURNS && in_turn.has(t);
       shared.k.await_full();
@@ -96,12 +97,14 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       shared.v.release();
       wgmma_wait<0>(), pin(s);
     }
-    shape(s, t);
+    if (!shortcut) modifiers.to_scores(s, p, tile_at(t, edges.tiles), shared.k.buffer());
+    edges.apply(s, band, tile_at(t, edges.tiles));
 
     if constexpr (LAZY) {
       // The branch also keeps ptxas from hoisting the wait below above the exponentials.
       float part[2] = {INFINITY, INFINITY};
-      if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
+      if (shortcut) modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles), part);
+      else if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
       const bool fits = Softmax::within(part, Softmax::LIMIT);
       if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
 

@@ -40,6 +40,33 @@ struct Modifiers {
     if constexpr (BIAS) apply_bias<BiasTile, false, true>(s, p.extras.unit, k_stage + KTile::BYTES, block);
   }
 
+  // Softcap or ALiBi alone can join the exponent, in fewer steps than `to_scores` takes. A hidden score stays -inf.
+  //
+  // The polynomial takes half the load off the special function unit. Beyond its reach it grows faster than tanh:
+  // a score above fails the test of the sums, and one below has too little weight to count.
+  static constexpr bool HAS_SHORTCUT = SHORTCUT && !BIAS && (ALIBI ? REVERSED_KEYS && !SOFTCAP : SOFTCAP);
+
+  DEVICE bool allows_shortcut(const Params& p, const Softmax& softmax, int tile) const {
+    if constexpr (!HAS_SHORTCUT) return false;
+    if constexpr (ALIBI) return softmax.steady && diagonal - tile * KEYS >= KEYS - 1;
+    const float(&both)[2] = softmax.reference;
+    return __all_sync(ALL_LANES, fminf(both[0], both[1]) >= 16 - p.series.reach && fmaxf(both[0], both[1]) <= p.series.reach - 7);
+  }
+
+  DEVICE void take_shortcut(Scores& s, const Params& p, const Softmax& softmax, int tile, float (&part)[2]) const {
+    if constexpr (ALIBI) {
+      const float step = slope * p.scale_log2, distance = diagonal - tile * KEYS + upper_row() - 2 * (int)(thread_here() % 4);
+      const float base[2] = {fmaf(distance, step, -softmax.reference[0]), fmaf(distance + 8, step, -softmax.reference[1])};
+      Softmax::weigh(s, part, [&](int i) { return fmaf(s[i], p.scale_log2, fmaf(step, -column_of(i), base[half_of(i)])); });
+    } else {
+      Softmax::weigh(s, part, [&](int i) {
+        const float square = s[i] * s[i], factor = fmaf(fmaf(square, p.series.quintic, p.series.cubic), square, p.series.linear);
+        return fmaf(s[i], factor, -softmax.reference[half_of(i)]);
+      });
+      if (part[0] + part[1] > fast_exp2(p.series.reach - fmaxf(softmax.reference[0], softmax.reference[1]))) part[0] = INFINITY;
+    }
+  }
+
   // The epilogue scales what is kept.
   DEVICE void to_weights(Scores& s, const Params& p, int tile) const {
     if constexpr (DROPOUT)

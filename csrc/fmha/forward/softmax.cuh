@@ -52,6 +52,13 @@ struct Softmax {
   }
 
   template <int N> DEVICE void lazy(float (&s)[N], Scale scale, float (&part)[2]) const { exponentiate(s, scale, reference, part); }
+  // As `lazy`, where `exponent(i)` has the reference taken off already.
+  template <int N, class Exponent> static DEVICE void weigh(float (&s)[N], float (&part)[2], Exponent exponent) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      s[i] = fast_exp2(exponent(i));
+      part[half_of(i)] = i == 0 || i == 2 ? s[i] : part[half_of(i)] + s[i];
+    }
+  }
   static DEVICE bool within(const float (&part)[2], float bound) { return __all_sync(ALL_LANES, part[0] + part[1] <= bound); }
   DEVICE void accept(const float (&part)[2]) { sum[0] += part[0], sum[1] += part[1]; }
 
@@ -74,9 +81,6 @@ struct Softmax {
   }
 
   template <int N> static DEVICE void exponentiate(float (&s)[N], Scale scale, const float (&base)[2], float (&part)[2]) {
-    UNROLL for (int i = 0; i < N; ++i) {
-      s[i] = fast_exp2(fmaf(s[i], scale.of_row[half_of(i)], -base[half_of(i)]));
-      part[half_of(i)] = i == 0 || i == 2 ? s[i] : part[half_of(i)] + s[i];
-    }
+    weigh(s, part, [&](int i) { return fmaf(s[i], scale.of_row[half_of(i)], -base[half_of(i)]); });
   }
 };

@@ -1,42 +1,38 @@
-// The producer's two spare warps turn each FP8 tile of V, which follows K in its stage, into a stage of V.
+// The producer's spare warps widen the late units of V, in the order in which jobs need them. Pieces are
+// claimed from a counter, so no job waits for a block that is not running.
 #pragma once
-#include "common/fp8.cuh"
 #include "fmha/forward/config.cuh"
 
-static_assert(!WIDENS || (KEYS % 64 == 0 && VALUE_DIM == 2 * HEAD_DIM && !BIAS && !PAGE_ROWS && !REVERSED_KEYS));
+constexpr int PIECE_ROWS = 8192 / larger(VALUE_DIM, 64);
 
-// A thread has whole rows, and so one scale; the swizzle spreads its warp over the banks.
-DEVICE void widen_row(u32 to, u32 from, u32 row, float scale) {
-  NO_UNROLL for (u32 chunk = 0; chunk < HEAD_DIM / 8; chunk += 2) {
-    const int4 narrow[2] = {load_shared(from + KTile::offset(row, chunk)), load_shared(from + KTile::offset(row, chunk + 1))};
-    const u32 first = to + VTile::offset(row, 2 * chunk);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      write_word(first ^ 32 * i, widen(narrow[i].x, narrow[i].y, scale));
-      write_word(first ^ 32 * i + 16, widen(narrow[i].z, narrow[i].w, scale));
-    }
+DEVICE void await_widened(const Widening& w, int batch, int head) {
+  const int late = batch * w.heads + head - w.early;
+  if (late >= 0) while (read_ticket(w.progress + 1 + late) < ceil_div(w.rows, PIECE_ROWS)) {}
+}
+
+DEVICE void widen_piece(const Widening& w, int batch, int head, int first) {
+  constexpr int AT_ONCE = VALUE_DIM > 64 ? 8 : 4, LANES = larger(Widening::CHUNKS / AT_ONCE, 1), LINES = ceil_div(VALUE_DIM, 128);
+  const int lane = lane_index(), end = min(first + PIECE_ROWS, w.rows);
+  NO_UNROLL for (int row = first + lane / LINES; row < end; row += 32 / LINES) {
+    prefetch_line(w.source(batch, row, head) + lane % LINES * 16);
+    if (w.scales) prefetch_line(w.scale(batch, row, head));
+  }
+  NO_UNROLL for (int row = first + lane / LANES; row < end; row += 32 / LANES) {
+    const float scale = w.scales ? __ldg(w.scale(batch, row, head)) : 1;
+    uint2 x[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) x[i] = __ldg(w.source(batch, row, head) + lane % LANES + i * LANES);
+    UNROLL for (int i = 0; i < AT_ONCE; ++i) w.target(batch, row, head)[lane % LANES + i * LANES] = widen(x[i].x, x[i].y, scale);
   }
 }
 
-DEVICE void widen_jobs(const Params& p, Shared shared) {
-  constexpr int ROWS = larger(KEYS / 64, 1);
-  NO_UNROLL for (;; shared.jobs.release()) {
-    shared.jobs.await_full();
-    const Extent extent = read_word<Extent>(shared.jobs.buffer());
-    if (extent.rows < 0) return;
-    const Target target = read_word<Target>(shared.jobs.buffer() + TARGET_OFFSET);
-    const Origin kv = read_word<Source>(shared.jobs.buffer() + SOURCE_OFFSET).kv;
-    const i64 first = p.schedule.table ? kv.row + kv.outer - p.schedule.kv_rows : kv.row;
-    const float* scales = p.v_scales + (i64)target.batch * p.v_scale_strides[0] + first * p.v_scale_strides[1] + target.kv_head * p.v_scale_strides[2];
-    NO_UNROLL for (int t = 0; t < extent.key_tiles; ++t) {
-      float scale[ROWS];
-      UNROLL for (int r = 0; r < ROWS; ++r) {
-        const int key = t * KEYS + 64 * r + threadIdx.x % 64;
-        scale[r] = p.v_scales && key < extent.keys ? scales[(i64)key * p.v_scale_strides[1]] : 1;
-      }
-      shared.k.await_full(), shared.v.await_empty();
-      UNROLL for (int r = 0; r < ROWS; ++r) widen_row(shared.v.buffer(), shared.k.buffer() + KTile::BYTES, 64 * r + threadIdx.x % 64, scale[r]);
-      fence_async(), __syncwarp();
-      barrier_arrive_warp(shared.v.full()), shared.v.advance(), shared.k.release();
-    }
+DEVICE void widen_ahead(const Widening& w) {
+  const u32 pieces = ceil_div(w.rows, PIECE_ROWS);
+  if (w.late) await_previous_kernel();
+  NO_UNROLL while (w.late) {
+    const u32 index = uniform(lane_index() ? 0 : atomicAdd(w.progress, 1)), late = index / pieces, unit = w.early + late;
+    if (late >= w.late) return;
+    widen_piece(w, unit / w.heads, unit % w.heads, index % pieces * PIECE_ROWS);
+    fence_async_global(), __syncwarp();
+    if (lane_index() == 0) count_ticket(w.progress + 1 + late);
   }
 }

@@ -21,20 +21,34 @@ def gate(out, a, b, d_out, d_a, d_b, stride, width, WORK: tl.constexpr, BLOCK: t
 
 
 @triton.jit
+def _cells(place, group, head, columns):
+    return place[0] + place[2] * place[1][0] + group * place[1][1] + head * place[1][2] + columns * place[1][3]
+
+
+@triton.jit
 def _move_heads(
-    to, to_strides, to_row, source, strides, row, group, heads, columns, live, cos, sin, HEADS: tl.constexpr
-):
+    to, source, group, heads, fits, cos, sin,
+    HALF: tl.constexpr, ADJACENT: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr,
+):  # fmt: skip
+    """`to` and `source` are a tensor, its strides and a row. Adjacent pairs move as whole rows, for wide accesses."""
+    columns = tl.arange(0, PAIRS * (1 + ADJACENT))[None, :]
     start = 0
     while start < heads:
         head = (start + tl.arange(0, HEADS)[:, None]).to(tl.int64)
-        inside = live & (head < heads)
-        cells = source + row * strides[0] + group * strides[1] + head * strides[2]
-        a, b = tl.load(cells + columns[0] * strides[3], inside), tl.load(cells + columns[1] * strides[3], inside)
+        inside = fits & (columns < HALF * (1 + ADJACENT)) & (head < heads)
+        cells = _cells(source, group, head, columns)
+        if ADJACENT:
+            a, b = tl.split(tl.reshape(tl.load(cells, inside), HEADS, PAIRS, 2))
+        else:
+            a, b = tl.load(cells, inside), tl.load(cells + HALF * source[1][3], inside)
         if cos is not None:
             a, b = a.to(cos.dtype) * cos - b.to(cos.dtype) * sin, b.to(cos.dtype) * cos + a.to(cos.dtype) * sin
-        cells = to + to_row * to_strides[0] + group * to_strides[1] + head * to_strides[2]
-        tl.store(cells + columns[0] * to_strides[3], a, inside)
-        tl.store(cells + columns[1] * to_strides[3], b, inside)
+        cells = _cells(to, group, head, columns)
+        if ADJACENT:
+            tl.store(cells, tl.reshape(tl.join(a, b), HEADS, 2 * PAIRS), inside)
+        else:
+            tl.store(cells, a, inside)
+            tl.store(cells + HALF * to[1][3], b, inside)
         start += HEADS
 
 
@@ -77,51 +91,11 @@ def rope(
 
     pair = tl.arange(0, PAIRS)[None, :]
     frequency = tl.load(frequencies + pair, pair < HALF)
-    angle, live, row = position.to(frequency.dtype) * frequency, (pair < HALF) & fits, tl.load(kv_start + low) + slot
+    angle, row = position.to(frequency.dtype) * frequency, tl.load(kv_start + low) + slot
     cos, sin = tl.cos(angle), tl.sin(angle)
-    columns = (2 * pair, 2 * pair + 1) if ADJACENT else (pair, pair + HALF)
-    _move_heads(
-        targets[0],
-        target_strides[0],
-        token,
-        sources[0],
-        source_strides[0],
-        token,
-        group,
-        heads[0],
-        columns,
-        live,
-        cos,
-        sin,
-        HEADS,
-    )
-    _move_heads(
-        targets[1],
-        target_strides[1],
-        row,
-        sources[1],
-        source_strides[1],
-        token,
-        group,
-        heads[1],
-        columns,
-        live,
-        cos,
-        sin,
-        HEADS,
-    )
-    _move_heads(
-        targets[2],
-        target_strides[2],
-        row,
-        sources[2],
-        source_strides[2],
-        token,
-        group,
-        heads[2],
-        columns,
-        live,
-        None,
-        None,
-        HEADS,
-    )
+    for t in tl.static_range(3):
+        to, source = (targets[t], target_strides[t], row if t else token), (sources[t], source_strides[t], token)
+        if t < 2:
+            _move_heads(to, source, group, heads[t], fits, cos, sin, HALF, ADJACENT, PAIRS, HEADS)
+        else:
+            _move_heads(to, source, group, heads[t], fits, None, None, HALF, ADJACENT, PAIRS, HEADS)

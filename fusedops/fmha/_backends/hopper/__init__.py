@@ -61,7 +61,7 @@ BACKEND = Backend(
         256,
         (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward),
     ),
-    functools.partial(adapters.adapted_forward, (*_STEPS, fp8.WidenValues, guard.GuardValues), _plan_forward),
+    functools.partial(adapters.adapted_forward, (*_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
     functools.partial(
         adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
     ),

@@ -19,7 +19,7 @@ from .schedule import Band
 
 _MOST_QUERIES, _LEAST_KEYS = 16, 192
 _KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
-_POINTERS = ("out", "lse", "splits", "partials", "q_start", "kv_start", "kv_len", "pages")
+_POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 
 
 class _Params(C.Structure):
@@ -57,6 +57,8 @@ def suits(problem: Problem) -> bool:
 def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int) -> int:
     """About 64 KB in flight on each multiprocessor is fastest. Narrow heads and many rows need more warps."""
     widest = max(head_dim, value_dim)
+    if trials.current.decode_shape:
+        return trials.current.decode_shape[0]
     return 2 if widest <= 64 or (widest <= 128 and row_tiles == 4) else 1
 
 
@@ -66,16 +68,18 @@ def variants(
     """The kernel and its merge."""
     stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
     stages = 2 if row_tiles == 1 else 3
+    if trials.current.decode_shape:
+        stages = trials.current.decode_shape[1]
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
     common = (
         ("ELEMENT", ELEMENTS[dtype]),
         launch.params_bytes(_Params),
         ("VALUE_DIM", value_dim),
         ("ROW_TILES", row_tiles),
+        ("PAGED", page_size > 0),
     )
     own = (
         ("HEAD_DIM", head_dim),
-        ("PAGED", page_size > 0),
         ("PAGE_SIZE", page_size * trials.current.constant_page_size),
         ("PREFETCH", trials.current.prefetch),
         ("BY_SLAB", trials.current.by_slab),
@@ -84,7 +88,7 @@ def variants(
     )
     return (
         Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants())),
-        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", common),
+        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("MERGE_WARPS", trials.current.merge_warps))),
     )
 
 
@@ -133,13 +137,14 @@ def plan(problem: Problem) -> Forward:
         merging,
         params,
         blocks=(shares - 1) * units * params.merge_blocks,
-        threads=_MERGE_THREADS,
-        pointers=_POINTERS[:4],
+        threads=32 * trials.current.merge_warps,
+        pointers=_POINTERS,
         dependent=True,
     )
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
-    scratch_floats = shares * (4 + 2 * units * 16 * row_tiles * (problem.value_dim + 4))
+    scratch_floats = shares * 2 * units * 16 * row_tiles * (problem.value_dim + 4)
+    merges = shares > 1 and not trials.current.no_merge
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
         out, lse = q.new_empty(out_shape), None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
@@ -149,13 +154,12 @@ def plan(problem: Problem) -> Forward:
             extras.tensors(mask, None),
             launch.current_stream(index),
         )
-        results.append(results[2] + 16 * shares)
         lengths = [0] * 4 if mask.seqs is None else extras.addresses(*mask.seqs[1:])
         if layout == PAGED:
             lengths[1] = 0
         start(stream, results + lengths + extras.addresses(q, k, v, *held))
-        if shares > 1:
-            merge(stream, results)
+        if merges:
+            merge(stream, results + lengths)
         return out, lse, ()
 
     return run

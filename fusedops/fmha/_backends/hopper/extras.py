@@ -68,6 +68,22 @@ class Extras(C.Structure):
         )
 
 
+class Series(C.Structure):
+    """The polynomial that stands in for softcap's tanh: see `csrc/fmha/forward/modifiers.cuh`."""
+
+    _fields_ = tuple((name, C.c_float) for name in ("linear", "cubic", "quintic", "reach"))
+    TERMS, END = (1.0, -0.33249288, 0.11944358), 0.45
+    """Its relative error is below 2e-5 up to the end."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> Series:
+        inner, outer = problem.scale / (problem.softcap or math.inf), scale_log2(problem)
+        if not (1e-6 < inner < 1e3 and outer < 1e6):  # the terms must fit float32, and the references be steady
+            return cls()
+        terms = (outer * term * inner ** (2 * i + 1) for i, term in enumerate(cls.TERMS))
+        return cls(*terms, outer * math.tanh(cls.END))
+
+
 def scale_log2(problem: Problem) -> float:
     return (problem.softcap or problem.scale) * math.log2(math.e)
 

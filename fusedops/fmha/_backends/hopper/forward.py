@@ -13,8 +13,8 @@ from ...._runtime.driver import TensorMap
 from ...._runtime.launch import params_bytes
 from ..._extras import draw_seed
 from ..._mask import FULL, Mask
-from ..._problem import Forward, Outputs, Problem
-from . import extras
+from ..._problem import Forward, Operand, Outputs, Problem
+from . import extras, fp8
 from .extras import Extras
 from .operands import ELEMENTS, map_layout
 from .schedule import Jobs, Schedule, section_tiles
@@ -36,8 +36,8 @@ class _Params(C.Structure):
         ("q_scale_strides", C.c_int * 3),
         ("k_scale_strides", C.c_int * 2),
         *((name, C.c_int) for name in ("heads_per_scale", "last_sequence")),
-        ("v_scale_strides", C.c_int * 3),
-        ("v_scales", C.c_void_p),
+        ("widening", fp8.Widening),
+        ("series", extras.Series),
     )
 
 
@@ -52,14 +52,14 @@ def _params(problem: Problem, jobs: Jobs) -> _Params:
         heads_per_kv=problem.heads // problem.kv_heads,
         scale_log2=extras.scale_log2(problem),
         extras=Extras.of(problem),
+        series=extras.Series.of(problem),
         page_size=0 if problem.packing is None else problem.packing.page_size,
         table_width=problem.table_width,
         last_sequence=max(problem.sequences - 1, 0),
     )
     if problem.scales is not None:
-        of_q, of_k, of_v = problem.scales
+        of_q, of_k, _ = problem.scales
         params.q_scale_strides, params.k_scale_strides = of_q.strides, of_k.strides[::2]
-        params.v_scale_strides = of_v.row_strides(problem, problem.kv_len)
         params.heads_per_scale = problem.heads // of_q.heads
     return params
 
@@ -82,26 +82,27 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         dynamic=uneven,
     )
 
-    shapes = list(problem.shapes)
-    if tiles.widens:
-        shapes[2] = shapes[1]
+    params, shapes, operands = _params(problem, jobs), list(problem.shapes), list(problem.operands)
+    widen = fp8.Widener(problem, jobs.schedule, tiles.widening_warps > 0) if tiles.fp8 else None
+    if widen is not None:
+        params.widening, operands[2] = widen.params, Operand.contiguous(shapes[2])
     if not packed:  # keys that no query sees lie outside the maps, and are never read
         seen = max(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len).stop, 1)
         shapes[1:] = [(batch, seen, heads, dim) for batch, _, heads, dim in shapes[1:]]
     maps = {
         name: map_layout(shape, operand.strides, packed, rows, tiles.slab)
         for name, shape, operand, rows in zip(
-            "qkv", shapes, problem.operands, (64, *[tiles.page_rows or tiles.keys] * 2), strict=True
+            "qkv", shapes, operands, (64, *[tiles.page_rows or tiles.keys] * 2), strict=True
         )
     }
     if problem.bias is not None:
         maps["bias"] = extras.bias_layout(problem, job_rows)
     start = launch.Launch(
         kernel,
-        _params(problem, jobs),
+        params,
         blocks=min(jobs.most, problem.device.multiprocessors * tiles.blocks_per_sm),
         threads=128 * (tiles.groups + 1),
-        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS, "pages", "q_scales", "k_scales", "v_scales"),
+        pointers=("out", "lse", *Jobs.POINTERS, *Extras.POINTERS, "pages", "q_scales", "k_scales", *fp8.LATE_POINTERS),
         maps=maps,
         dependent=packed or problem.bias is not None or tiles.fp8,
     )
@@ -109,7 +110,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
 
-    plain = tiles.flags == extras.PLAIN and not (tiles.page_rows or problem.scales)
+    plain = tiles.flags == extras.PLAIN and not (tiles.page_rows or tiles.fp8)
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
         out = v.new_empty(out_shape)
@@ -121,7 +122,10 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             start(stream, results, (q.data_ptr(), k.data_ptr(), v.data_ptr()))
             return out, lse, ()
         seed = draw_seed(q.device) if problem.dropout else None
-        held = (*extras.tensors(mask, seed), mask.seqs and mask.seqs.page_table, *(mask.scales or ()))
+        held = (*extras.tensors(mask, seed), mask.seqs and mask.seqs.page_table, *(mask.scales or (None, None))[:2])
+        if widen is not None:
+            v, more = widen(v, mask, stream)
+            held += more
         table, counter, _held = jobs.prepare(mask, stream)
         pointers = (*extras.addresses(out, lse), table, counter, *extras.addresses(*held))
         start(stream, pointers, extras.addresses(q, k, v, mask.bias)[: len(maps)])

@@ -12,27 +12,31 @@ import torch
 from torch import Tensor
 
 from ...._runtime import launch
-from ...._runtime.arithmetic import ceil_div
+from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Variant
 from ..._adapters import Adapter, Inputs
 from ..._mask import Mask
 from ..._problem import Operand, Problem
 from ..._quantized import scales_by_row
-from . import trials
 from .extras import addresses
 from .operands import Strided
+from .schedule import Schedule
 
 _THREADS, _AT_ONCE = 256, 4
+_LEAST_READERS, _LEAST_EARLY_BYTES = 384, 4 << 20
 
 
-class _Params(C.Structure):
+class Widening(C.Structure):
     _fields_ = (
         ("source", Strided),
-        *((name, C.c_void_p) for name in ("to", "scales")),
+        *((name, C.c_void_p) for name in ("to", "scales", "progress")),
         ("scale_strides", C.c_int64 * 3),
-        ("count", C.c_int64),
-        *((name, C.c_int) for name in ("rows", "heads")),
+        *((name, C.c_int) for name in ("rows", "heads", "early", "late")),
     )
+
+
+_POINTERS = ("source.data", "to", "scales", "progress")
+LATE_POINTERS = tuple(f"widening.{name}" for name in _POINTERS)
 
 
 def takes(problem: Problem) -> bool:
@@ -44,39 +48,57 @@ def takes(problem: Problem) -> bool:
 
 
 def variant(value_dim: int) -> Variant:
-    constants = (("ELEMENT", "bf16"), ("VALUE_DIM", value_dim), launch.params_bytes(_Params))
+    constants = (("ELEMENT", "bf16"), ("VALUE_DIM", value_dim), launch.params_bytes(Widening))
     return Variant("fmha/widen.cu", "fusedops_fmha_widen", constants)
 
 
-class WidenValues(Adapter):
+class InPairs(Adapter):
+    """The output takes its dtype from V."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        if problem.dtype != torch.float8_e4m3fn:
-            return
-        q, k, v = (Operand(tuple(stride // 2 for stride in operand.strides)) for operand in problem.operands)
-        self._in_kernel = trials.current.widens
-        operands = (q, k, v if self._in_kernel else Operand.contiguous(problem.shapes[2]))
-        self.inner = problem._replace(
-            dtype=torch.bfloat16, head_dim=problem.head_dim // 2, operands=operands, fp8_pairs=True
-        )
-        if self._in_kernel:
-            return
-        count = problem.batch * problem.kv_len * problem.kv_heads
-        strides = (0, 0, 0) if problem.scales is None else problem.scales[2].row_strides(problem, problem.kv_len)
-        self._launch = launch.Launch(
-            launch.load(variant(problem.value_dim), problem.device.ordinal),
-            _Params(Strided.of(v.strides), None, None, strides, count, problem.kv_len, problem.kv_heads),
-            blocks=ceil_div(count * problem.value_dim // 8, _THREADS * _AT_ONCE),
-            threads=_THREADS,
-            pointers=("source.data", "to", "scales"),
-        )
+        if problem.dtype == torch.float8_e4m3fn:
+            q, k, v = (Operand(tuple(stride // 2 for stride in operand.strides)) for operand in problem.operands)
+            self.inner = problem._replace(
+                dtype=torch.bfloat16, head_dim=problem.head_dim // 2, operands=(q, k, v), fp8_pairs=True
+            )
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
+        return q, k, v.view(torch.bfloat16), mask
+
+
+def _early_units(problem: Problem, schedule: Schedule) -> int:
+    """Those of the first jobs, or all if the forward kernel would use them up faster than it can widen them."""
+    units, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
+    middle = problem.band.keys(range(problem.q_len // 2, problem.q_len // 2 + 1), problem.q_len, problem.kv_len)
+    if problem.packing is not None or group * problem.q_len * len(middle) < _LEAST_READERS * problem.kv_len:
+        return units
+    jobs = max(problem.device.multiprocessors, schedule.section_tiles)
+    early = max(ceil_div(jobs, schedule.tiles * group), _LEAST_EARLY_BYTES // (problem.kv_len * problem.value_dim))
+    return min(early if early < problem.kv_heads else round_up(early, problem.kv_heads), units)
+
+
+class Widener:
+    """Launches `csrc/fmha/widen.cu`."""
+
+    def __init__(self, problem: Problem, schedule: Schedule, ahead: bool) -> None:
+        units = problem.batch * problem.kv_heads
+        early = _early_units(problem, schedule) if ahead else units
+        strides = (0, 0, 0) if problem.scales is None else problem.scales[2].row_strides(problem, problem.kv_len)
+        source, sizes = Strided.of(problem.operands[2].strides), (problem.kv_len, problem.kv_heads, early, units - early)
+        self.params = Widening(source, None, None, None, strides, *sizes)
+        self._shape, self._late = problem.shapes[2], units - early
+        self._launch = launch.Launch(
+            launch.load(variant(problem.value_dim), problem.device.ordinal),
+            self.params,
+            blocks=ceil_div(early * problem.kv_len * problem.value_dim // 8, _THREADS * _AT_ONCE),
+            threads=_THREADS,
+            pointers=_POINTERS,
+        )
+
+    def __call__(self, v: Tensor, mask: Mask, stream: int) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """V in bfloat16, and the tensors that `LATE_POINTERS` name."""
         scales = None if mask.scales is None else scales_by_row(mask.scales[2], mask, v.shape[1], of_keys=True)
-        if self._in_kernel:
-            if mask.scales is not None and scales is not None:
-                mask = mask._replace(scales=(*mask.scales[:2], scales))
-            return q, k, v.view(torch.bfloat16), mask
-        wide = v.new_empty(v.shape, dtype=torch.bfloat16)
-        self._launch(launch.current_stream(self.problem.device.ordinal), addresses(v, wide, scales))
-        return q, k, wide, mask
+        wide, progress = v.new_empty(self._shape), v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None
+        self._launch(stream, addresses(v, wide, scales, progress))
+        return wide, (v, wide, scales, progress)

@@ -68,7 +68,8 @@ class ForwardTiles(NamedTuple):
     flags: Flags = PLAIN
     page_rows: int = 0
     fp8: bool = False
-    widens: bool = False
+    widening_warps: int = 0
+    shortcut: bool = False
     reversed_keys: bool = False
 
     def constants(self) -> Constants:
@@ -77,7 +78,7 @@ class ForwardTiles(NamedTuple):
         used = (
             self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
         )
-        k_row += 128 * self.groups * self.flags.bias + k_row * self.widens
+        k_row += 128 * self.groups * self.flags.bias
         room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
         k_stages = min((room - v_stages * v_row) // k_row, 8)
@@ -193,16 +194,15 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
     costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False))
-    if widens := problem.fp8_pairs and trials.current.widens:
-        costs = {tiles: cost for tiles, cost in costs.items() if tiles.keys % 64 == 0}
     tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
     if shape := trials.current.forward_shape:
-        tiles = tiles._replace(groups=shape[0], keys=shape[1], q_stages=shape[2])
+        tiles = tiles._replace(groups=shape[0], keys=shape[1], q_stages=shape[2], overlap=shape[3], take_turns=shape[3])
     page_size = 0 if problem.packing is None else problem.packing.page_size
     return tiles._replace(
         page_rows=page_size and math.gcd(page_size, tiles.keys),
         fp8=problem.fp8_pairs,
-        widens=widens,
+        widening_warps=trials.current.widening_warps,
+        shortcut=trials.current.shortcut,
         reversed_keys=trials.current.reversed_keys and problem.alibi and problem.band.right == 0,
     )
 

@@ -13,10 +13,13 @@ from typing import NamedTuple
 class Trial(NamedTuple):
     reversed_keys: bool = False
     """A causal forward with ALiBi starts at the diagonal, so that it can keep its first maximum."""
-    widens: bool = False
-    """The forward kernel widens FP8 values itself, in place of a pass before it."""
-    forward_shape: tuple[int, int, int] | None = None
-    """Its groups, keys and stages of Q."""
+    shortcut: bool = False
+    widening_warps: int = 0
+    forward_shape: tuple[int, int, int, bool] | None = None
+    """Its groups, keys, stages of Q and overlap."""
+    decode_shape: tuple[int, int] | None = None
+    merge_warps: int = 4
+    no_merge: bool = False
     prefetch: bool = False
     """Decoding brings the page table and the start of its next sequence to L2."""
     by_slab: bool = False
