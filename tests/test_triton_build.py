@@ -20,4 +20,5 @@ def test_kernels_compile_for(arch):
         env=os.environ | {"TRITON_INTERPRET": "0"},
         text=True,
     )
-    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION)
+    with_fp8 = {"quantize_rows"} if arch in ("90", "100", "120") else set()
+    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION) | with_fp8

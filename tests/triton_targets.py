@@ -13,7 +13,7 @@ import fusedops
 from fusedops._runtime import triton_choice, triton_launch
 from fusedops._runtime.device import Device
 from fusedops.fmha import _plan
-from fusedops.fmha._backends.generic import tiles
+from fusedops.fmha._backends.generic import helpers, tiles
 from fusedops.indexing._backends import fused
 
 
@@ -59,6 +59,11 @@ def paged_decoding():
     )
 
 
+def quantizing(dim):
+    x = torch.empty(1, 8192, 16, dim, dtype=torch.bfloat16)
+    helpers.quantize(x, torch.empty(dim, dim, dtype=x.dtype), True, 1e-12)
+
+
 def main(backend, arch, *flags):
     target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, 64 if backend == "hip" else 32)
     card = Device("absent", arch=target.arch if backend == "cuda" else 0, multiprocessors=100)
@@ -82,6 +87,8 @@ def main(backend, arch, *flags):
                     attention(dtype, dim, False), attention(dtype, dim, True)
         else:
             attention(torch.bfloat16, 128, True), paged_decoding()
+        if card.arch >= 89:
+            quantizing(256 if tiles.shared_limit(card) > 200 << 10 else 128)
         if "--indexing" in flags:
             indexing_and_layers()
 

@@ -8,11 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launch import current_stream
-
 
 def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
     return kernel[grid](*arguments, **constants)
+
+
+def _launcher(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A function, and the arguments that it takes between the stream and the kernel's own."""
+    import triton
+
+    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+    known = triton.__version__.startswith("3.6.") and type(run).__name__ == "CudaLauncher"
+    if known and not (run.global_scratch_size or run.profile_scratch_size):  # its wrapper only allocates those
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
+    return run, (compiled.function, *metadata)
 
 
 def launch(kernel: Any, programs: int, on: Tensor, *arguments: Any, **constants: Any) -> None:
@@ -32,13 +41,22 @@ class Launch:
         self._constants = {"debug": True, "sanitize_overflow": False} | constants
         self._compiled: Any = None
 
+    def warm_stream(self) -> int | None:
+        """The stream for `again`, or None if that cannot be used."""
+        warm = self._compiled is not None and torch._C._cuda_getDevice() == self._device
+        return torch._C._cuda_getCurrentRawStream(self._device) if warm else None
+
+    def again(self, stream: int, arguments: tuple[Any, ...]) -> None:
+        """Also takes addresses in place of tensors, which saves a call to the driver for each."""
+        run, handles, last = self._compiled
+        run(self._programs, 1, 1, stream, *handles, *arguments, *last)
+
     def __call__(self, *arguments: Any) -> None:
-        if self._compiled is not None and torch._C._cuda_getDevice() == self._device:
-            run, handles, last = self._compiled
-            run(self._programs, 1, 1, current_stream(self._device), *handles, *arguments, *last)
+        if (stream := self.warm_stream()) is not None:
+            self.again(stream, arguments)
         elif self._programs:
             with torch.cuda.device(self._device):
                 compiled = _start(self._kernel, (self._programs,), arguments, self._constants)
             if compiled is not None:  # the interpreter compiles nothing
                 last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
-                self._compiled = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), last
+                self._compiled = *_launcher(compiled), last

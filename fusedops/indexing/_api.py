@@ -15,10 +15,6 @@ from .._runtime.tracing import needs_operator, share_storage
 from . import _calls, _validate
 
 
-def _apart_from(input: Tensor, x: Tensor) -> Tensor:
-    return x.clone() if share_storage(input, x) else x
-
-
 def scaled_index_add(
     input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None = None, alpha: float = 1.0
 ) -> Tensor:
@@ -41,18 +37,15 @@ def scaled_index_add(
         input.requires_grad or source.requires_grad or (scaling is not None and scaling.requires_grad)
     )
     _validate.check_writable(input, tracked)
-    arguments = (
-        input,
-        index,
-        _apart_from(input, source),
-        None if scaling is None else _apart_from(input, scaling),
-        float(alpha),
-        scoped_names(),
-    )
+    if share_storage(input, source):
+        source = source.clone()
+    if scaling is not None and share_storage(input, scaling):
+        scaling = scaling.clone()
+    arguments = (input, index, source, scaling, float(alpha), scoped_names())
     if tracked:
         return _calls.Add.apply(*arguments)
     _calls.add_(*arguments)
-    torch.autograd.graph.increment_version(input)
+    torch._C._increment_version((input,))
     return input
 
 

@@ -12,7 +12,8 @@ from . import _plans, _validate
 
 def add_(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float, scoped: str) -> None:
     plan = _plans.add(input, index, source, scaling, scoped)
-    _validate.check_range("index", index, input.shape[0])
+    if index.is_cpu:
+        _validate.check_range("index", index, input.shape[0])
     plan(input, index, source, scaling, alpha)
 
 

@@ -26,8 +26,8 @@ def _check_index(name: str, index: Tensor, rows: int, device: torch.device) -> N
 
 
 def check_range(name: str, index: Tensor, rows: int) -> None:
-    """Only where values can be read without a sync. On a GPU the kernels assert instead."""
-    if index.is_cpu and index.numel():
+    """For the CPU, where values can be read without a sync. On a GPU the kernels assert instead."""
+    if index.numel():
         low, high = map(int, index.aminmax())
         if low < 0 or high >= rows:
             raise IndexError(f"{name} holds {low if low < 0 else high}, which is not among the {rows} rows")

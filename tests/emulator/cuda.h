@@ -40,6 +40,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 template <class T> T __ldg(const T* from) { return *from; }
 template <class T> T __ldcg(const T* from) { return *from; }
 template <class T> T __ldcs(const T* from) { return *from; }
+template <class T> void __stcg(T* to, T value) { *to = value; }
 template <class T> void __stcs(T* to, T value) { *to = value; }
 template <class T> T atomicAdd(T* to, std::type_identity_t<T> value) {
   const T before = *to;

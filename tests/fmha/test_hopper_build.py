@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fusedops._runtime import compiler
-from fusedops.fmha._backends.hopper import backward_pass, decode, forward, fp8, guard, tiles, trials
+from fusedops.fmha._backends.hopper import backward_pass, decode, forward, fp8, guard, tiles
 from fusedops.fmha._backends.hopper.extras import ADDED, STORED, Flags
 from fusedops.fmha._backends.hopper.variants import variants
 
@@ -38,7 +38,7 @@ EVERYTHING = Flags(True, True, True, True, True, STORED)
 
 
 def with_extras(dim, flags):
-    found = [forward.variant(BF16, each) for each in tiles.forward_candidates(dim, dim, flags)]
+    found = [forward.variant(BF16, each) for each in tiles.forward_candidates(dim, dim, flags, causal=True)]
     if dim <= 128 or not flags.bias:
         passes = {each for short in (False, True) for each in tiles.backward_passes(dim, dim, short, flags)}
         found += [backward_pass.variant(BF16, each, backward_pass.UNSHARED, False) for each in passes]
@@ -51,6 +51,11 @@ def test_extras_pages_and_fp8_compile_without_serialised_wgmma(nvrtc):
         *with_extras(128, EVERYTHING),
         *with_extras(40, Flags(bias=True, bias_gradient=ADDED)),
         *(forward.variant(BF16, plain._replace(**change)) for change in ({"fp8": True}, {"page_rows": 16})),
+        *(
+            forward.variant(BF16, next(iter(tiles.forward_candidates(dim, dim, flags, causal=True))))
+            for dim in (64, 128)
+            for flags in (Flags(softcap=True), Flags(alibi=True))
+        ),
         *decode.variants(FP16, 40, 24, 8, 16, Flags(True, True, True)),
         guard.variant(FP16, True),
         fp8.variant(64),
@@ -58,23 +63,15 @@ def test_extras_pages_and_fp8_compile_without_serialised_wgmma(nvrtc):
         assert not re.findall(r"C75\d\d|warning", compiler.compile_variant(variant)[1]), variant
 
 
-def test_trials_compile_without_serialised_wgmma(nvrtc):
-    with trials.trying(trials.Trial(prefetch=True, by_slab=True, constant_page_size=True)):
-        decoding = decode.variants(BF16, 128, 128, 1, 16, Flags())[0]
-    for variant in (
-        decoding,
-        forward.variant(BF16, next(iter(tiles.forward_candidates(64, 128)))._replace(fp8=True, widens=True)),
-        forward.variant(
-            BF16, next(iter(tiles.forward_candidates(64, 64, Flags(alibi=True))))._replace(reversed_keys=True)
-        ),
-    ):
-        assert not re.findall(r"C75\d\d|warning", compiler.compile_variant(variant)[1]), variant
-
-
 def test_every_head_size_fits_with_extras():
     for dim in range(8, 257, 8):
         decoding = [decode.variants(BF16, dim, dim, rows, 0, Flags())[0] for rows in (1, 8)]
-        for each in (*with_extras(dim, EVERYTHING), *with_extras(dim, Flags(dropout=True)), *decoding):
+        for each in (
+            *with_extras(dim, EVERYTHING),
+            *with_extras(dim, Flags(dropout=True)),
+            *with_extras(dim, Flags(softcap=True)),
+            *decoding,
+        ):
             assert dict(each.constants)["SHARED_BYTES"] <= 227 << 10
 
 

@@ -216,6 +216,18 @@ def test_rotation_keeps_scores_and_tames_outliers(device, dim):
     assert error(True) < 0.6 * error(False) < 0.03
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim, length", [(16, 70), (64, 2100), (128, 2100), (256, 2100), (256, 9000)])
+def test_the_quantising_kernel_agrees_with_plain_operations(dim, length):
+    inputs = (torch.randn(3, 2, length, 8, dim, device="cuda") * torch.rand(length, 8, 1, device="cuda")).bfloat16()
+    with fusedops.backend("torch"):
+        expected = fusedops.quantize_fp8(*inputs)
+    for got, want in zip(fusedops.quantize_fp8(*inputs), expected, strict=True):
+        torch.testing.assert_close(got.scale, want.scale, atol=0, rtol=1e-5)
+        torch.testing.assert_close(got.float(), want.float(), atol=2**-9, rtol=2**-3)  # one step, at a tie
+        assert (got.float() != want.float()).float().mean() < 0.01
+
+
 def test_bad_quantised_inputs():
     q, words = torch.ones(1, 2, 2, 64).half(), torch.ones(1, 4, 2, 11, dtype=torch.int32)
     with pytest.raises(ValueError, match=r"int4 codes.*\[9, 10, 12, 16\]"):

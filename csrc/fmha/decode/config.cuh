@@ -6,6 +6,7 @@
 // the device. Each unit has a block for each share, and the blocks of a share run side by side, so
 // that together they read whole rows of the cache. A sequence that spans shares is merged afterwards.
 #pragma once
+#include "common/divisor.cuh"
 #include "fmha/backward/operand.cuh"
 #include "fmha/extras.cuh"
 #include "fmha/schedule.cuh"
@@ -16,30 +17,35 @@ struct Params {
   float* lse;       // contiguous [batch, heads, q_rows], or null
   float* partials;  // [share][continued, started][unit][ROWS][PARTIAL_FLOATS]
   const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
+  Divisor units, shares, heads_per_kv, page_size;
   Extras extras;
   Band band;
   int sequences, q_rows, kv_rows;
   int positions;    // the rows of K, or of a sequence's pages
-  int page_size, table_width, ends_given;  // with `ends_given`, kv_len holds where the keys end
-  int heads, heads_per_kv, row_blocks, units, shares;
+  int last_page, table_width, ends_given;  // with `ends_given`, kv_len holds where the keys end
+  int heads, row_blocks;
   int merge_blocks, least_share;  // the blocks that merge a unit, and the fewest tiles that a share is worth
   float scale_log2;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr int ROWS = 16 * ROW_TILES, KEYS = 64;
-constexpr int PARTIAL_FLOATS = VALUE_DIM + 4;  // the normalised output, then the LSE in base 2
+constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
 
 DEVICE float* partial_row(const Params& p, int share, bool started, int unit, int row) {
-  return p.partials + ((((i64)share * 2 + started) * p.units + unit) * ROWS + row) * PARTIAL_FLOATS;
+  return p.partials + ((((i64)share * 2 + started) * p.units.value + unit) * ROWS + row) * PARTIAL_FLOATS;
 }
+
+// Only the largest tile of rows can leave a key head more than one unit.
+DEVICE u32 key_head(const Params& p, u32 unit) { return ROW_TILES < 8 ? unit : unit / p.row_blocks; }
+DEVICE u32 row_block(const Params& p, u32 unit) { return ROW_TILES < 8 ? 0 : unit % p.row_blocks; }
 
 // Row `row` of a unit.
 struct Query {
   int token, head;
   DEVICE Query(const Params& p, int unit, int row) {
-    const u32 index = (u32)unit % p.row_blocks * ROWS + row;
-    token = index / p.heads_per_kv, head = (u32)unit / p.row_blocks * p.heads_per_kv + index % p.heads_per_kv;
+    const u32 index = row_block(p, unit) * ROWS + row;
+    token = p.heads_per_kv.quotient(index), head = key_head(p, unit) * p.heads_per_kv.value + p.heads_per_kv.remainder(index);
   }
 };
 

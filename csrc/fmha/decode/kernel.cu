@@ -28,12 +28,12 @@ DEVICE void finish(const Params& p, const Sequence& s, const Piece& piece, int s
     }
     x = add_scaled({}, x, total == 0 ? 0.f : __fdividef(1.f, total));
     const float lse = top + __log2f(total);
-    if (piece.pieces == 1) {
+    if (piece.end - piece.begin == s.tiles) {
       write_result(p, s.batch, s.q_start + query.token, query.head, column, x, lse);
     } else {
       float* to = partial_row(p, share, piece.begin == 0, unit, row);
-      *(float4*)(to + column) = x;
-      if (column == 0) to[VALUE_DIM] = lse;
+      __stcg((float4*)(to + column), x);
+      if (column < 8) __stcg((float4*)(to + VALUE_DIM + column), float4{lse, lse, lse, lse});
     }
   }
 }
@@ -41,7 +41,7 @@ DEVICE void finish(const Params& p, const Sequence& s, const Piece& piece, int s
 DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int unit, char* memory) {
   const u32 shared = shared_address(memory), warp = threadIdx.x / 32, lane = lane_index();
   const int slice = warp / ROW_TILES, upper = warp % ROW_TILES * 16 + lane / 4;
-  Loader loader(p, s, piece, (u32)unit / p.row_blocks, shared);
+  Loader loader(p, s, piece, key_head(p, unit), shared);
   NO_UNROLL for (int i = 0; i < STAGES - 1; ++i) loader.next();
 
   u32 q[K::STEPS][4];
@@ -62,7 +62,6 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
   NO_UNROLL for (int tile = piece.begin, stage = 0; tile < piece.end; ++tile, stage = stage == STAGES - 1 ? 0 : stage + 1) {
     // With one row tile, a warp reads only what it loaded itself, and can refill a stage sooner.
     if constexpr (ROW_TILES == 1) __syncwarp(), loader.next();
-    if constexpr (PREFETCH) if (piece.followed && tile == piece.end - 1) prefetch_start(p, piece.sequence + 1, unit);
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1 - (ROW_TILES > 1)) : "memory");
     if constexpr (ROW_TILES == 1) __syncwarp();
     else __syncthreads(), loader.next();
@@ -107,23 +106,23 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
 // The replays of a CUDA graph may leave rows after the last sequence.
 DEVICE void clear_leftover_rows(const Params& p, int kv_head) {
   constexpr int COLUMNS = VALUE_DIM / 4;
+  const int group = p.heads_per_kv.value;
   NO_UNROLL for (int row = max(p.q_start[p.sequences], 0); row < p.q_rows; ++row)
-    NO_UNROLL for (int i = threadIdx.x; i < p.heads_per_kv * COLUMNS; i += THREADS)
-      write_result(p, 0, row, kv_head * p.heads_per_kv + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY);
+    NO_UNROLL for (int i = threadIdx.x; i < group * COLUMNS; i += THREADS)
+      write_result(p, 0, row, kv_head * group + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
-  const int share = blockIdx.x / p.units, unit = blockIdx.x % p.units;
+  const int share = p.units.quotient(blockIdx.x), unit = p.units.remainder(blockIdx.x);
   await_previous_kernel();
   admit_next_kernel();
-  if constexpr (PREFETCH && PAGED) prefetch_table(p);
-  each_piece(p, share, [&](const Piece& piece) {
-    const Sequence s(p, piece.sequence);
-    if (Query(p, unit, 0).token >= s.q_len) return;
+  if constexpr (PAGED) prefetch_table(p);
+  each_piece(p, share, [&](const Sequence& s, const Piece& piece) {
+    if (row_block(p, unit) && Query(p, unit, 0).token >= s.q_len) return;
     attend(p, s, piece, unit, memory);
     finish(p, s, piece, share, unit, (const float*)memory);
     __syncthreads();
   });
-  if (p.q_start && share == p.shares - 1 && unit % p.row_blocks == 0) clear_leftover_rows(p, unit / p.row_blocks);
+  if (p.q_start && share == p.shares.value - 1 && !row_block(p, unit)) clear_leftover_rows(p, key_head(p, unit));
 }

@@ -1,4 +1,5 @@
-// Finds the pieces of sequences that fall into a block's share. Every warp does so for itself.
+// Finds the pieces of sequences that fall into a block's share. Every warp does so for itself. Memory idles
+// until the first piece is known, so the way there is kept short.
 #pragma once
 #include "fmha/decode/config.cuh"
 
@@ -7,48 +8,59 @@ struct Sequence {
   int batch, q_start, q_len, kv_start, kv_len;
   int low, high;  // the keys that some query sees
   int origin;     // where the first tile starts: on 16 positions, so that a warp's rows lie in one page
-  int tiles;      // at least 1 if there are queries, which must be written
+  int tiles;      // at least 1 if there are queries, which must be written; 0 past the last sequence
 
   DEVICE Sequence(const Params& p, int n) : batch(n), q_start(0), q_len(p.q_rows), kv_start(0), kv_len(p.kv_rows) {
     if (p.q_start) {
-      batch = 0, q_start = clamp(p.q_start[n], 0, p.q_rows), q_len = clamp(p.q_start[n + 1], q_start, p.q_rows) - q_start;
-      if (p.kv_start) kv_start = clamp(p.kv_start[n], 0, p.positions);
-      kv_len = clamp((p.kv_len ? p.kv_len[n] : p.kv_start[n + 1]) - (p.ends_given ? kv_start : 0), 0, p.positions - kv_start);
+      const int i = min(n, p.sequences - 1), first = p.q_start[i], next = p.q_start[i + 1], length = p.kv_len[i];
+      if (p.kv_start) kv_start = clamp(p.kv_start[i], 0, p.positions);
+      batch = 0, q_start = clamp(first, 0, p.q_rows), q_len = clamp(next, q_start, p.q_rows) - q_start;
+      kv_len = clamp(length - (p.ends_given ? kv_start : 0), 0, p.positions - kv_start);
     }
     high = p.band.seen_keys(q_len, kv_len), low = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, high);
-    origin = PAGED ? low - (kv_start + low) % 16 : low;
-    tiles = q_len ? max(ceil_div(high - origin, KEYS), 1) : 0;
+    origin = PAGED ? low - (u32)(kv_start + low) % 16 : low;
+    tiles = q_len && n < p.sequences ? max((u32)(high - origin + KEYS - 1) / KEYS, 1u) : 0;
+  }
+
+  DEVICE Sequence of_lane(int lane) const {
+    Sequence s = *this;
+    auto fetch = [&](auto&... x) { ((x = __shfl_sync(ALL_LANES, x, lane)), ...); };
+    fetch(s.batch, s.q_start, s.q_len, s.kv_start, s.kv_len, s.low, s.high, s.origin, s.tiles);
+    return s;
   }
 };
 
 struct Piece {
   int sequence, begin, end;  // in tiles
-  int pieces;                // of the whole sequence
-  bool followed;             // by another in the share
+  u32 share_size;
 };
 
 template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit visit) {
   const int lane = lane_index();
-  auto cost = [&](int n) { return n < p.sequences ? Sequence(p, n).tiles : 0; };
-  u32 total = 0;
-  NO_UNROLL for (int n = lane; n < p.sequences; n += 32) total += cost(n);
-  const u32 size = max((__reduce_add_sync(ALL_LANES, total) + p.shares - 1) / p.shares, (u32)p.least_share), from = share * size;
+  if (const int n = 32 * threadIdx.x; p.q_start && n < p.sequences) {
+    prefetch_line(p.q_start + n), prefetch_line(p.kv_len + n);
+    if (p.kv_start) prefetch_line(p.kv_start + n);
+  }
+  Sequence own(p, lane);
+  u32 total = own.tiles;
+  NO_UNROLL for (int first = 32; first < p.sequences; first += 32) total += Sequence(p, first + lane).tiles;
+  const u32 size = max(p.shares.quotient(__reduce_add_sync(ALL_LANES, total) + p.shares.value - 1), (u32)p.least_share);
+  const u32 from = share * size, to = from + size;
 
-  u32 passed = 0;
-  NO_UNROLL for (int first = 0; first < p.sequences && passed < from + size; first += 32) {
-    const u32 own = cost(first + lane);
-    u32 after = own;
+  NO_UNROLL for (u32 first = 0, passed = 0;; own = Sequence(p, first + lane)) {
+    u32 after = own.tiles;
     UNROLL for (int gap = 1; gap < 32; gap *= 2) {
       const u32 earlier = __shfl_up_sync(ALL_LANES, after, gap);
       if (lane >= gap) after += earlier;
     }
-    const u32 begin = passed + after - own, end = begin + own;
-    passed += __shfl_sync(ALL_LANES, after, 31);
-    NO_UNROLL for (u32 mine = __ballot_sync(ALL_LANES, own && begin < from + size && end > from); mine; mine &= mine - 1) {
+    const u32 end = passed + after, begin = end - own.tiles;
+    passed = __shfl_sync(ALL_LANES, end, 31);
+    NO_UNROLL for (u32 mine = __ballot_sync(ALL_LANES, own.tiles && begin < to && end > from); mine; mine &= mine - 1) {
       const int source = __ffs(mine) - 1;
-      const u32 a = __shfl_sync(ALL_LANES, begin, source), b = __shfl_sync(ALL_LANES, end, source);
-      visit(Piece{first + source, (int)(max(a, from) - a), (int)(min(b, from + size) - a), (int)((b - 1) / size - a / size + 1),
-                  b < from + size && first + source + 1 < p.sequences});
+      const Sequence s = own.of_lane(source);
+      const u32 start = __shfl_sync(ALL_LANES, begin, source);
+      visit(s, Piece{(int)first + source, (int)(max(start, from) - start), (int)min((u32)s.tiles, to - start), size});
     }
+    if ((first += 32) >= p.sequences || passed >= to) return;
   }
 }

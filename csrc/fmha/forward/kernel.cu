@@ -23,7 +23,7 @@ fusedops_fmha_forward(const __grid_constant__ Params p) {
         queue.push([&](u32 to) { publish_job(p, job, to); });
       });
     } else if constexpr (FP8) {
-      if (warp < 2 + WIDENING_WARPS) widen_ahead(p.widening);
+      widen_ahead(p.widening);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

@@ -49,7 +49,7 @@ constexpr bool LAZY = !BIAS && (!ALIBI || REVERSED_KEYS);
 // Accumulates `tiles`, which is not empty. K is held until its softmax stands, since that may need
 // the scores again.
 DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange tiles, TileRange in_turn, Edges edges,
-                   const Modifiers& modifiers, Output& o, Softmax& softmax) {
+                   Modifiers modifiers, Output& o, Softmax& softmax) {
   const Band& band = p.schedule.band;
   const Queries queries(shared.q.buffer());
   Weights weights;
@@ -69,16 +69,16 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
     queries.issue_scores(s, shared.k.buffer());
     wgmma_wait<0>(), pin(s);
     if constexpr (!BIAS) shared.k.release();
-    shape(s, tiles.begin);
+    modifiers.combine_scales(p), shape(s, tiles.begin);
     if constexpr (BIAS) __syncwarp(), shared.k.release();
-    exact(s), modifiers.to_weights(s, p, tile_at(tiles.begin, edges.tiles));
+    exact(s), modifiers.review(p, softmax), modifiers.to_weights(s, p, tile_at(tiles.begin, edges.tiles));
     pack(weights, s);
   }
   UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
 
   NO_UNROLL for (int t = tiles.begin + 1; t < tiles.end; ++t) {
     Scores s;
-    const bool shortcut = modifiers.allows_shortcut(p, softmax, tile_at(t, edges.tiles));
+    const bool shortcut = modifiers.allows_shortcut(softmax, tile_at(t, edges.tiles));
     if constexpr (OVERLAP) {
       const bool turn = TAKE_TURNS && in_turn.has(t);
       shared.k.await_full();
@@ -105,19 +105,19 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       float part[2] = {INFINITY, INFINITY};
       if (shortcut) modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles), part);
       else if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
-      const bool fits = Softmax::within(part, Softmax::LIMIT);
+      const bool fits = Softmax::within(part, modifiers.limit);
       if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
 
       if (__builtin_expect(fits, true)) {
         softmax.accept(part);
       } else {
-        if (Softmax::within(part, Softmax::REACH)) {
+        if (!(SOFTCAP && shortcut) && Softmax::within(part, Softmax::REACH)) {
           softmax.catch_up(s, part, factor);
         } else {
           if (softmax.steady) queries.recompute_scores(s, shared.k.buffer()), shape(s, t);
           exact(s);
         }
-        rescale();
+        rescale(), modifiers.review(p, softmax);
       }
       shared.k.release();
     } else {

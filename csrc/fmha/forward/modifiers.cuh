@@ -9,6 +9,9 @@ struct Modifiers {
   u32 row_words[2];
   Stream keys;
   Scale scale;
+  float of_keys = 1;
+  bool within_reach = false;
+  float limit = Softmax::LIMIT;  // of a tile's sums
 
   DEVICE Modifiers(const Params& p, u32 job, int block) : block(block), scale{p.scale_log2, p.scale_log2} {
     if constexpr (HAS_PLACE) {
@@ -17,13 +20,11 @@ struct Modifiers {
       if constexpr (ALIBI) slope = p.extras.slope(target.batch + min(place.sequence, p.last_sequence), target.head), diagonal = uniform(place.diagonal) + 64 * block;
       if (FP8 && p.q_scales) {
         const i64 sequence = target.batch + min(place.sequence, p.last_sequence);
-        const float of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
+        of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
         const float* of_rows = p.q_scales + sequence * p.q_scale_strides[0] + (u32)target.head / p.heads_per_scale * p.q_scale_strides[2];
         UNROLL for (int r = 0; r < 2; ++r) {
           const i64 row = min(target.row + 64 * block + upper_row() + 8 * r, p.schedule.q_rows - 1);
-          // The maximum is taken before scaling: zero must stay positive, and a negative scale cannot work.
-          const float both = of_keys * of_rows[row * p.q_scale_strides[1]] * p.scale_log2;
-          scale.of_row[r] = both >= 0 ? fmaxf(both, 1e-37f) : __int_as_float(0x7fffffff);
+          scale.of_row[r] = of_rows[row * p.q_scale_strides[1]];
         }
       }
       if constexpr (DROPOUT) {
@@ -31,6 +32,15 @@ struct Modifiers {
         UNROLL for (int r = 0; r < 2; ++r) row_words[r] = Stream::of_queries(p.extras).word(row + 8 * r);
         keys = Stream::of_keys(p.extras).from(place.first_key);
       }
+    }
+  }
+
+  // Apart from their loads, so that the first product runs in between.
+  DEVICE void combine_scales(const Params& p) {
+    if (FP8 && p.q_scales) {
+      pin(scale.of_row);
+      // The maximum is taken before scaling: zero must stay positive, and a negative scale cannot work.
+      UNROLL for (float& x : scale.of_row) x = x * of_keys * p.scale_log2, x = x >= 0 ? fmaxf(x, 1e-37f) : __int_as_float(0x7fffffff);
     }
   }
 
@@ -42,15 +52,22 @@ struct Modifiers {
 
   // Softcap or ALiBi alone can join the exponent, in fewer steps than `to_scores` takes. A hidden score stays -inf.
   //
-  // The polynomial takes half the load off the special function unit. Beyond its reach it grows faster than tanh:
-  // a score above fails the test of the sums, and one below has too little weight to count.
-  static constexpr bool HAS_SHORTCUT = SHORTCUT && !BIAS && (ALIBI ? REVERSED_KEYS && !SOFTCAP : SOFTCAP);
+  // Seven scores in eight take a polynomial, since the special function unit is busy with the exponentials. Beyond its
+  // reach it outgrows tanh: a score above fails the test of the sums, and one below has too little weight to count.
+  static constexpr bool HAS_SHORTCUT = !BIAS && (ALIBI ? REVERSED_KEYS && !SOFTCAP : SOFTCAP);
 
-  DEVICE bool allows_shortcut(const Params& p, const Softmax& softmax, int tile) const {
-    if constexpr (!HAS_SHORTCUT) return false;
-    if constexpr (ALIBI) return softmax.steady && diagonal - tile * KEYS >= KEYS - 1;
-    const float(&both)[2] = softmax.reference;
-    return __all_sync(ALL_LANES, fminf(both[0], both[1]) >= 16 - p.series.reach && fmaxf(both[0], both[1]) <= p.series.reach - 7);
+  // Called whenever the references have moved.
+  DEVICE void review(const Params& p, const Softmax& softmax) {
+    if constexpr (HAS_SHORTCUT && SOFTCAP) {
+      const float(&both)[2] = softmax.reference;
+      const float room = p.series.reach - fmaxf(both[0], both[1]);
+      within_reach = __all_sync(ALL_LANES, room >= 7 && fminf(both[0], both[1]) >= 16 - p.series.reach);
+      limit = within_reach ? fminf(fast_exp2(room), Softmax::LIMIT) : Softmax::LIMIT;
+    }
+  }
+
+  DEVICE bool allows_shortcut(const Softmax& softmax, int tile) const {
+    return HAS_SHORTCUT && (SOFTCAP ? within_reach : softmax.steady && diagonal - tile * KEYS >= KEYS - 1);
   }
 
   DEVICE void take_shortcut(Scores& s, const Params& p, const Softmax& softmax, int tile, float (&part)[2]) const {
@@ -60,10 +77,10 @@ struct Modifiers {
       Softmax::weigh(s, part, [&](int i) { return fmaf(s[i], p.scale_log2, fmaf(step, -column_of(i), base[half_of(i)])); });
     } else {
       Softmax::weigh(s, part, [&](int i) {
+        if (i % 8 == 1) return fmaf(capped(s[i], p.extras), p.scale_log2, -softmax.reference[half_of(i)]);
         const float square = s[i] * s[i], factor = fmaf(fmaf(square, p.series.quintic, p.series.cubic), square, p.series.linear);
         return fmaf(s[i], factor, -softmax.reference[half_of(i)]);
       });
-      if (part[0] + part[1] > fast_exp2(p.series.reach - fmaxf(softmax.reference[0], softmax.reference[1]))) part[0] = INFINITY;
     }
   }
 

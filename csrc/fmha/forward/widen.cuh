@@ -3,7 +3,7 @@
 #pragma once
 #include "fmha/forward/config.cuh"
 
-constexpr int PIECE_ROWS = 8192 / larger(VALUE_DIM, 64);
+constexpr int PIECE_ROWS = 8192 / VALUE_DIM;
 
 DEVICE void await_widened(const Widening& w, int batch, int head) {
   const int late = batch * w.heads + head - w.early;

@@ -54,20 +54,27 @@ def _following(x: Tensor, follows: bool = True) -> dict[str, bool]:
     return {"OVERLAP": True, "launch_pdl": True} if follows and _can_overlap(x) else {"OVERLAP": False}
 
 
-def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> Callable[[tuple[Tensor, ...]], Tensor] | None:
-    """None if the indices are short enough to be searched on the spot."""
-    if max(index.shape[0] for index in indices) <= kernels.SEARCH.value:
-        return None
-    offsets, starts = _starts(rows), _starts(ceil_div(count, _INVERT_ROWS) for count in rows)
-    constants = {"ROWS": _INVERT_ROWS, "STEP": _INVERT_STEP, "OVERLAP": _can_overlap(indices[0]), "num_warps": 16}
-    launch, sizes = Launch(kernels.invert, starts[-1], indices[0].get_device(), **constants), _described(indices, rows)
+class _Inverter:
+    def __init__(self, indices: Sequence[Tensor], rows: Sequence[int]) -> None:
+        offsets, starts = _starts(rows), _starts(ceil_div(count, _INVERT_ROWS) for count in rows)
+        constants = {"ROWS": _INVERT_ROWS, "STEP": _INVERT_STEP, "OVERLAP": _can_overlap(indices[0]), "num_warps": 16}
+        self._launch = Launch(kernels.invert, starts[-1], indices[0].get_device(), **constants)
+        self._sizes, self._words = (*_described(indices, rows), offsets, starts), 2 * offsets[-1]
 
-    def invert(indices: tuple[Tensor, ...]) -> Tensor:
-        inverse = indices[0].new_empty(2 * offsets[-1], dtype=torch.int32)
-        launch(inverse, indices, *sizes, offsets, starts)
+    def __call__(self, indices: tuple[Tensor, ...]) -> Tensor:
+        self._launch(inverse := indices[0].new_empty(self._words, dtype=torch.int32), indices, *self._sizes)
         return inverse
 
-    return invert
+    def again(self, stream: int, index: int) -> int:
+        """For addresses. The caller frees the result, which comes from PyTorch's allocator without a tensor's cost."""
+        inverse = torch._C._cuda_cudaCachingAllocator_raw_alloc(4 * self._words, stream)
+        self._launch.again(stream, (inverse, (index,), *self._sizes))
+        return inverse
+
+
+def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> _Inverter | None:
+    """None if the indices are short enough to be searched on the spot."""
+    return _Inverter(indices, rows) if max(index.shape[0] for index in indices) > kernels.SEARCH.value else None
 
 
 def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
@@ -88,7 +95,13 @@ def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | Non
     sizes = (input.stride(), source.stride(), _stride(index), _stride(scaling), len(input), length, height, width)
 
     def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
-        launch(input, source, index, scaling, invert and invert((index,)), alpha, *sizes)
+        if (stream := launch.warm_stream()) is None:
+            return launch(input, source, index, scaling, invert and invert((index,)), alpha, *sizes)
+        positions, factors = index.data_ptr(), None if scaling is None else scaling.data_ptr()
+        inverse = None if invert is None else invert.again(stream, positions)
+        launch.again(stream, (input.data_ptr(), source.data_ptr(), positions, factors, inverse, alpha, *sizes))
+        if inverse is not None:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(inverse)
 
     return add
 

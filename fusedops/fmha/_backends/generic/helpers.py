@@ -22,13 +22,23 @@ def merge(out: Tensor, lse: Tensor | None, outs: Sequence[Tensor], lses: Sequenc
     launch(merge_parts, ceil_div(count, rows), out, out, lse, *tensors, *sizes, DIM=dim, PARTS=at_once, ROWS=rows)
 
 
+def _quantizing_options(x: Tensor, rotated: bool) -> dict[str, int]:
+    """A rotation is shared by as many tiles as leave about one program for each multiprocessor."""
+    batch, length, heads, dim = x.shape
+    if not rotated:
+        return {"ROWS": min(4096 // dim, 64), "TILES": 1}
+    counts = (n for n in (16, 4) if n <= (4 if dim < 256 else 16) and batch * heads * (length // (64 * n)) >= 128)
+    return {"ROWS": 64, "TILES": next(counts, 1), "num_stages": 3 if dim < 256 else 2}
+
+
 def quantize(x: Tensor, rotation: Tensor | None, by_row: bool, tiny: float) -> tuple[Tensor, Tensor]:
     batch, length, heads, dim = x.shape
     out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(x.shape[:3] if by_row else (batch, heads), dtype=torch.float32)
-    sizes, rows = None if by_row else torch.zeros_like(scales), 64 if dim < 256 or rotation is None else 128
+    sizes = None if by_row else torch.zeros_like(scales)
+    options = _quantizing_options(x, rotation is not None)
+    programs = batch * ceil_div(length, options["ROWS"] * options["TILES"]) * heads
     for target in (out,) if by_row else (None, out):
         arguments = (target, scales, sizes, x, rotation, x.stride()[:3], length, heads)
-        options = {"DIM": dim, "ROWS": rows, "TINY": tiny, "num_warps": rows // 16, "debug": False}
-        launch(quantize_rows, batch * ceil_div(length, rows) * heads, x, *arguments, **options)
+        launch(quantize_rows, programs, x, *arguments, DIM=dim, TINY=tiny, debug=False, **options)
     return out, scales

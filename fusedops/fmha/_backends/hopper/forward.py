@@ -83,7 +83,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     )
 
     params, shapes, operands = _params(problem, jobs), list(problem.shapes), list(problem.operands)
-    widen = fp8.Widener(problem, jobs.schedule, tiles.widening_warps > 0) if tiles.fp8 else None
+    widen = fp8.Widener(problem, jobs.schedule) if tiles.fp8 else None
     if widen is not None:
         params.widening, operands[2] = widen.params, Operand.contiguous(shapes[2])
     if not packed:  # keys that no query sees lie outside the maps, and are never read

@@ -1,6 +1,6 @@
 """FP8 on the forward kernel.
 
-Q and K are multiplied in FP8, and pass for 16-bit tensors of half the head size. V is first widened to
+Q and K are multiplied in FP8, and pass for 16-bit tensors of half the head size. V is widened to
 bfloat16: 8-bit `wgmma` could not read it row-major, and would round the weights to 3 bits and the sums to 14.
 """
 
@@ -23,7 +23,9 @@ from .operands import Strided
 from .schedule import Schedule
 
 _THREADS, _AT_ONCE = 256, 4
-_LEAST_READERS, _LEAST_EARLY_BYTES = 384, 4 << 20
+_LEAST_EARLY_BYTES = 4 << 20
+_LEAST_READERS = {64: 400, 128: 480, 256: 640}
+"""How many queries must see a key for the forward kernel's widening to keep ahead of its jobs."""
 
 
 class Widening(C.Structure):
@@ -71,7 +73,8 @@ def _early_units(problem: Problem, schedule: Schedule) -> int:
     """Those of the first jobs, or all if the forward kernel would use them up faster than it can widen them."""
     units, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
     middle = problem.band.keys(range(problem.q_len // 2, problem.q_len // 2 + 1), problem.q_len, problem.kv_len)
-    if problem.packing is not None or group * problem.q_len * len(middle) < _LEAST_READERS * problem.kv_len:
+    readers = group * problem.q_len * len(middle) / problem.kv_len
+    if problem.packing is not None or readers < _LEAST_READERS[problem.value_dim]:
         return units
     jobs = max(problem.device.multiprocessors, schedule.section_tiles)
     early = max(ceil_div(jobs, schedule.tiles * group), _LEAST_EARLY_BYTES // (problem.kv_len * problem.value_dim))
@@ -81,11 +84,13 @@ def _early_units(problem: Problem, schedule: Schedule) -> int:
 class Widener:
     """Launches `csrc/fmha/widen.cu`."""
 
-    def __init__(self, problem: Problem, schedule: Schedule, ahead: bool) -> None:
-        units = problem.batch * problem.kv_heads
-        early = _early_units(problem, schedule) if ahead else units
+    def __init__(self, problem: Problem, schedule: Schedule) -> None:
+        units, early = problem.batch * problem.kv_heads, _early_units(problem, schedule)
         strides = (0, 0, 0) if problem.scales is None else problem.scales[2].row_strides(problem, problem.kv_len)
-        source, sizes = Strided.of(problem.operands[2].strides), (problem.kv_len, problem.kv_heads, early, units - early)
+        source, sizes = (
+            Strided.of(problem.operands[2].strides),
+            (problem.kv_len, problem.kv_heads, early, units - early),
+        )
         self.params = Widening(source, None, None, None, strides, *sizes)
         self._shape, self._late = problem.shapes[2], units - early
         self._launch = launch.Launch(
@@ -99,6 +104,9 @@ class Widener:
     def __call__(self, v: Tensor, mask: Mask, stream: int) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """V in bfloat16, and the tensors that `LATE_POINTERS` name."""
         scales = None if mask.scales is None else scales_by_row(mask.scales[2], mask, v.shape[1], of_keys=True)
-        wide, progress = v.new_empty(self._shape), v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None
+        wide, progress = (
+            v.new_empty(self._shape),
+            v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None,
+        )
         self._launch(stream, addresses(v, wide, scales, progress))
         return wide, (v, wide, scales, progress)

@@ -10,7 +10,6 @@ from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants
 from ..._mask import FULL
 from ..._problem import Problem
-from . import trials
 from .extras import PLAIN, Flags
 
 T = TypeVar("T")
@@ -68,9 +67,8 @@ class ForwardTiles(NamedTuple):
     flags: Flags = PLAIN
     page_rows: int = 0
     fp8: bool = False
-    widening_warps: int = 0
-    shortcut: bool = False
     reversed_keys: bool = False
+    """A causal call with ALiBi starts at the diagonal, so that it can keep its first maximum."""
 
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
@@ -150,6 +148,11 @@ _FORWARD_OPTIONS_WITH_EXTRAS: dict[int, tuple[_Option, ...]] = {
     128: (_Option(1.0, 2, 128),),
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
+_FORWARD_OPTIONS_WITH_SHORTCUT: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 4, 96, False), _Option(1.035, 4, 64), _Option(1.25, 2, 128)),
+    128: (_Option(1.0, 3, 64), _Option(1.02, 2, 128)),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
 _FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
     64: (_Option(1.0, 4, 64), _Option(1.08, 2, 128)),
     128: (_Option(1.0, 2, 128, q_stages=1),),
@@ -160,13 +163,19 @@ _JOB_OVERHEAD_KEYS = 96
 
 
 @functools.cache
-def forward_candidates(head_dim: int, value_dim: int, flags: Flags = PLAIN) -> dict[ForwardTiles, float]:
+def forward_candidates(
+    head_dim: int, value_dim: int, flags: Flags = PLAIN, causal: bool = False
+) -> dict[ForwardTiles, float]:
+    reverse = causal and flags.alibi and not flags.bias
+    shortcut = not flags.dropout and (reverse and not flags.softcap if flags.alibi else flags.softcap)
     table = _FORWARD_OPTIONS_WITH_EXTRAS if flags.per_score else _FORWARD_OPTIONS
-    options = _row(_FORWARD_OPTIONS_WITH_BIAS if flags.bias else table, max(head_dim, value_dim))
+    table = _FORWARD_OPTIONS_WITH_BIAS if flags.bias else _FORWARD_OPTIONS_WITH_SHORTCUT if shortcut else table
     sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
     return {
-        ForwardTiles(*sizes, groups, keys, q_stages, overlap, overlap and groups > 1, flags=flags): cost
-        for cost, groups, keys, overlap, q_stages in options
+        ForwardTiles(
+            *sizes, groups, keys, q_stages, overlap, overlap and groups > 1, flags=flags, reversed_keys=reverse
+        ): cost
+        for cost, groups, keys, overlap, q_stages in _row(table, max(head_dim, value_dim))
     }
 
 
@@ -193,18 +202,12 @@ def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
-    costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False))
+    costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False), problem.band.right == 0)
     tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
-    if shape := trials.current.forward_shape:
-        tiles = tiles._replace(groups=shape[0], keys=shape[1], q_stages=shape[2], overlap=shape[3], take_turns=shape[3])
+    if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
+        return tiles._replace(fp8=True, q_stages=2)
     page_size = 0 if problem.packing is None else problem.packing.page_size
-    return tiles._replace(
-        page_rows=page_size and math.gcd(page_size, tiles.keys),
-        fp8=problem.fp8_pairs,
-        widening_warps=trials.current.widening_warps,
-        shortcut=trials.current.shortcut,
-        reversed_keys=trials.current.reversed_keys and problem.alibi and problem.band.right == 0,
-    )
+    return tiles._replace(page_rows=page_size and math.gcd(page_size, tiles.keys))
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
