@@ -116,3 +116,23 @@ def worker(rank, ranks, store):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks(ranks, tmp_path):
     torch.multiprocessing.spawn(worker, (ranks, tmp_path / "store"), ranks)
+
+
+def gpu_worker(rank, store):
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl", f"file://{store}", datetime.timedelta(seconds=60), 1, rank)
+    *own, d_out = (torch.randn(2, 600, heads, 64, device="cuda").half().requires_grad_() for heads in (4, 2, 2, 4))
+    mask = fusedops.LowerTriangularMask()
+    results = [
+        [out, *torch.autograd.grad(out, own, d_out)]
+        for out in (attention(*own, mask), ring_attention(*own, causal=True), all_to_all_attention(*own, mask))
+    ]
+    for got in results[1:]:
+        assert_close(got, results[0], atol=4e-3, rtol=4e-3)
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_one_nccl_rank(tmp_path):
+    """Nothing travels, but the GPU's kernels and NCCL's process group meet this code."""
+    torch.multiprocessing.spawn(gpu_worker, (tmp_path / "store",))

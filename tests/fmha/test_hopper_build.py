@@ -26,8 +26,8 @@ def test_no_spill_and_no_serialised_wgmma(nvrtc, sizes):
     for variant in variants(FP16 if SIZES.index(sizes) % 2 else BF16, *sizes):
         cubin, report = compiler.compile_variant(variant)
         assert cubin.startswith(b"\x7fELF")
-        # Decoding holds 16 rows of Q and of the output in each warp, which at head size 256 leaves too few registers.
-        room = 256 if variant.entry == "fusedops_fmha_decode" else 0
+        # Each decoding warp holds 16 rows of Q and of the output, which at head size 256 takes every register.
+        room = 16 if variant.entry == "fusedops_fmha_decode" else 0
         spills = [size for size in re.findall(r"(\d+) bytes (?:spill|stack)", report) if int(size) > room]
         if found := spills + re.findall(r"C75\d\d|warning", report):
             faults[str(variant)] = found
