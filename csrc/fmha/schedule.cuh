@@ -36,8 +36,8 @@ struct Job {
 // Where a sequence's row 0 lies in a tensor map (see hopper/operands.py). A packed sequence ends
 // where the map's row dimension does, so TMA clips at its end as it does for a dense one.
 struct Origin { int row, outer; };
-DEVICE Origin origin(const Schedule& s, int batch, int tensor_rows, int start, int length) {
-  return s.table ? Origin{tensor_rows - length, start + length} : Origin{0, batch};
+DEVICE Origin origin(const Schedule& s, int batch, int start, int length) {
+  return s.table ? Origin{FAR - length, start + length} : Origin{0, batch};
 }
 
 DEVICE u32 count_jobs(const Schedule& s) { return (s.table ? s.table->tiles : s.tiles * s.batch) * s.heads; }

@@ -72,8 +72,6 @@ class MapLayout(NamedTuple):
     strides: tuple[int, ...]
     """In bytes, without the first dimension's."""
     box: tuple[int, ...]
-    shift: int = 0
-    """Bytes from the tensor's first element to the map's."""
 
 
 def encode_map(into: C.c_void_p, layout: MapLayout, address: int) -> None:
@@ -83,7 +81,7 @@ def encode_map(into: C.c_void_p, layout: MapLayout, address: int) -> None:
     sizes, strides = (C.c_uint64 * rank)(*layout.sizes), (C.c_uint64 * rank)(*layout.strides)
     box, steps = (C.c_uint32 * rank)(*layout.box), (C.c_uint32 * rank)(*[1] * rank)
     status = library().cuTensorMapEncodeTiled(
-        into, uint16, rank, C.c_void_p(address + layout.shift), sizes, strides, box, steps,
+        into, uint16, rank, C.c_void_p(address), sizes, strides, box, steps,
         no_interleave, swizzle, promote_128_bytes, fill_with_zeros,
     )  # fmt: skip
     if status:

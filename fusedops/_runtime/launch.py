@@ -120,7 +120,7 @@ class Launch:
             if address != known[i]:
                 where, layout = self._maps[i]
                 if known[i]:
-                    self._scratch.value = address + layout.shift
+                    self._scratch.value = address
                     if status := cuda.cuTensorMapReplaceAddress(where, self._scratch):
                         driver.check(status, "moving a tensor map")
                 else:

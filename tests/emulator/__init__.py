@@ -41,7 +41,7 @@ class Driver:
 
     def cuTensorMapEncodeTiled(self, into, dtype, rank, address, sizes, strides, box, *options):
         assert address.value % 16 == 0 and all(stride % 16 == 0 for stride in strides) and max(box) <= 256
-        fields = (C.c_int64 * 12)(address.value, *sizes, *strides[:3], *box)
+        fields = (C.c_int64 * 15)(address.value, *sizes, *strides[:4], *box)
         C.memmove(into, fields, C.sizeof(fields))
 
     def cuTensorMapReplaceAddress(self, into, address):

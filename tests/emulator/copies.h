@@ -16,18 +16,18 @@ struct Barrier {
 };
 
 // As the stand-in driver encodes it.
-struct Map { int64_t address, sizes[4], strides[3], box[4]; };
+struct Map { int64_t address, sizes[5], strides[4], box[5]; };
 
-static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, std::array<int64_t, 4> at) {
+static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, std::array<int64_t, 5> at) {
   const uint32_t width = 2 * map.box[0], bytes = width * map.box[1];
   require(to % (8 * width) == 0, "a box is not aligned to its swizzle");
   poison(shared_at(to, bytes), bytes);
   block.in_flight.push_back([=, &barrier = Barrier::at(barrier_address)] {
     for (uint32_t i = 0; i < bytes / 2; ++i) {
-      const int64_t place[4] = {at[0] + i % map.box[0], at[1] + i / map.box[0], at[2], at[3]};
+      const int64_t place[5] = {at[0] + i % map.box[0], at[1] + i / map.box[0], at[2], at[3], at[4]};
       int64_t from = map.address;
       bool inside = true;
-      for (int d = 0; d < 4; ++d) inside &= place[d] >= 0 && place[d] < map.sizes[d], from += place[d] * (d ? map.strides[d - 1] : 2);
+      for (int d = 0; d < 5; ++d) inside &= place[d] >= 0 && place[d] < map.sizes[d], from += place[d] * (d ? map.strides[d - 1] : 2);
       *(uint16_t*)(shared + swizzle(to + 2 * i, width)) = inside ? *(const uint16_t*)from : 0;
     }
     barrier.add(-bytes);

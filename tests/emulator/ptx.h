@@ -54,7 +54,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("bar.sync") meet(block.named[O(0)], O(1));
   ON("bar.arrive") arrive(block.named[O(0)], O(1));
 
-  ON("cp.async.bulk.tensor.4d") load_box(O(0), *(const Map*)O(1), O(2), {O(3), O(4), O(5), O(6)});
+  ON("cp.async.bulk.tensor.5d") load_box(O(0), *(const Map*)O(1), O(2), {O(3), O(4), O(5), O(6), O(7)});
   ON("cp.reduce.async.bulk") self().copies.open.push_back([to = O(0), from = (float*)shared_at(O(1), O(2)), count = O(2) / 4] {
     for (uint32_t i = 0; i < count; ++i) to[i] += from[i];
   });

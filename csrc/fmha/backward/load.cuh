@@ -33,8 +33,8 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
     task.earlier_end = tile ? tiles_before(diagonal + reach_after(s.band)) : 0;
 
     const int fixed_start = OVER_KEYS ? job.kv_start : job.q_start, stream_start = OVER_KEYS ? job.q_start : job.kv_start;
-    const Origin fixed = origin(s, job.batch, OVER_KEYS ? s.kv_rows : s.q_rows, fixed_start, fixed_len);
-    const Origin stream = origin(s, job.batch, OVER_KEYS ? s.q_rows : s.kv_rows, stream_start, stream_len);
+    const Origin fixed = origin(s, job.batch, fixed_start, fixed_len);
+    const Origin stream = origin(s, job.batch, stream_start, stream_len);
     task.row = fixed_start + row, task.stream_start = stream_start, task.stream_len = stream_len;
     task.fixed.row = fixed.row + row, task.fixed.outer = fixed.outer, task.stream.row = stream.row, task.stream.outer = stream.outer;
     task.last_of_job = last = FUSED_DQ != DQ_IN_PLACE || ++tile * FIXED_ROWS >= fixed_len;

@@ -10,7 +10,7 @@ DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   const int first = clamp(diagonal - s.band.left, 0, seen), end = clamp(diagonal + rows + s.band.right, first, seen);
   write_word(address, Extent{rows, ceil_div(end - first, KEYS), diagonal - first, seen - first});
   write_word(address + TARGET_OFFSET, Target{job.batch, job.head, job.q_start + row, (int)((u32)job.head / p.heads_per_kv)});
-  Source source{origin(s, job.batch, s.q_rows, job.q_start, job.q_len), origin(s, job.batch, s.kv_rows, job.kv_start, seen)};
+  Source source{origin(s, job.batch, job.q_start, job.q_len), origin(s, job.batch, job.kv_start, seen)};
   source.q.row += row, source.kv.row += first;
   write_word(address + SOURCE_OFFSET, source);
   if constexpr (HAS_PLACE) write_word(address + PLACE_OFFSET, Place{job.sequence, first, row + job.kv_len + job.keys_after - job.q_len - first});
@@ -28,7 +28,7 @@ template <class TileType, class RingType> DEVICE void load_pages(const Params& p
   NO_UNROLL for (int first = 0; first < KEYS; first += ROWS) {
     const int count = clamp(keys - tile * KEYS - first, 0, ROWS), row = min((u32)number * p.page_size, (u32)(all - p.page_size)) + within;
     if ((within += ROWS) == p.page_size) within = 0, number = __ldg(pages + min(++page, p.table_width - 1));
-    TileType::load(ring.buffer() + first * TileType::ROW_BYTES, map, ring.full(), all - count, head, row + count);
+    TileType::load(ring.buffer() + first * TileType::ROW_BYTES, map, ring.full(), FAR - count, head, row + count);
   }
   ring.advance();
 }

@@ -13,6 +13,7 @@ from ...._runtime.driver import MapLayout
 from ..._extras import dropout_threshold
 from ..._mask import Mask
 from ..._problem import Problem
+from .operands import five_dimensional
 
 NO_GRADIENT, STORED, ADDED = range(3)
 
@@ -102,6 +103,6 @@ def bias_layout(problem: Problem, box_rows: int) -> MapLayout:
     """A stride of zero broadcasts."""
     assert problem.bias is not None
     batch, head, row, _ = (2 * stride for stride in problem.bias.strides)
-    return MapLayout(
-        (problem.kv_len, problem.q_len, problem.heads, problem.batch), (row, head, batch), (64, box_rows, 1, 1)
+    return five_dimensional(
+        (problem.kv_len, problem.q_len, problem.heads, problem.batch), (row, head, batch), (64, box_rows)
     )
