@@ -20,12 +20,9 @@ struct Extras {
   DEVICE float slope(int sequence, int head) const { return -slopes[(i64)sequence * slope_stride + head] / unit; }
 };
 
-DEVICE float capped(float score, const Extras& e) {
-  asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * e.before_tanh));
-  return score;
+template <int N> DEVICE void apply_softcap(float (&s)[N], const Extras& e) {
+  UNROLL for (int i = 0; i < N; ++i) asm("tanh.approx.f32 %0, %1;" : "=f"(s[i]) : "f"(s[i] * e.before_tanh));
 }
-
-template <int N> DEVICE void apply_softcap(float (&s)[N], const Extras& e) { UNROLL for (int i = 0; i < N; ++i) s[i] = capped(s[i], e); }
 
 // `diagonal` is the tile's column at which row 0 of the warpgroup has a distance of zero.
 template <int N> DEVICE void apply_alibi(float (&s)[N], float slope, int diagonal) {

@@ -10,7 +10,7 @@ from fusedops.fmha._backends.hopper import extras, forward, fp8, tiles
 from fusedops.fmha._backends.hopper.extras import Flags
 
 from . import test_inference
-from .harness import EMULATED, FP16, Target, check, poison_free_memory
+from .harness import EMULATED, FP16, Target, check, dense_bias, poison_free_memory
 from .test_conformance import BANDS
 
 
@@ -63,6 +63,20 @@ def test_softcap_inside_and_beyond_the_polynomial(target, shape, force, cap):
     q[..., 0], k[..., 0] = dim**0.5, 0
     k[:, :300, 6, 0], k[:, 300:, 6, 0], k[:, 300:420:7, :, 0] = -0.42 * unit, -0.6 * unit, peaks
     check(target, q, k, v, BANDS["bottom-right"], backward=False, softcap=cap)
+
+
+@everywhere("shape", [(each,) for each in (*shapes(Flags(softcap=True)), *shapes(Flags(alibi=True)))])
+@pytest.mark.parametrize("band", ["causal", "window"])
+def test_a_hidden_key_has_no_weight_in_a_shortcut(target, shape, force, band):
+    force(shape)
+    q, k, v = target.inputs(1, 400, 400, 1, shape.head_dim)
+    options = {"softcap": 30.0} if shape.flags.softcap else {"alibi_slopes": torch.tensor([0.01], device=q.device)}
+    loud = v.clone()
+    loud[:, 300:316] = 1e30
+    with fusedops.backend("hopper"):
+        outs = [fusedops.memory_efficient_attention(q, k, x, BANDS[band], **options)[0] for x in (v, loud)]
+    blind = (dense_bias(BANDS[band], q, k)[:, 300:316] == -torch.inf).all(1)
+    assert blind.sum() >= 300 and torch.equal(outs[0][blind], outs[1][blind])
 
 
 @everywhere("dim, batch, kv_heads", [(64, 1, 4), (256, 3, 1), (128, 3, 2)], emulated=2)

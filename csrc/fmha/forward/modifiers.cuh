@@ -52,8 +52,8 @@ struct Modifiers {
 
   // Softcap or ALiBi alone can join the exponent, in fewer steps than `to_scores` takes. A hidden score stays -inf.
   //
-  // Seven scores in eight take a polynomial, since the special function unit is busy with the exponentials. Beyond its
-  // reach it outgrows tanh: a score above fails the test of the sums, and one below has too little weight to count.
+  // A polynomial stands in for tanh, since the special function unit is busy with the exponentials. Beyond its reach
+  // it outgrows tanh: a score above fails the test of the sums, and one below has too little weight to count.
   static constexpr bool HAS_SHORTCUT = !BIAS && (ALIBI ? REVERSED_KEYS && !SOFTCAP : SOFTCAP);
 
   // Called whenever the references have moved.
@@ -77,7 +77,6 @@ struct Modifiers {
       Softmax::weigh(s, part, [&](int i) { return fmaf(s[i], p.scale_log2, fmaf(step, -column_of(i), base[half_of(i)])); });
     } else {
       Softmax::weigh(s, part, [&](int i) {
-        if (i % 8 == 1) return fmaf(capped(s[i], p.extras), p.scale_log2, -softmax.reference[half_of(i)]);
         const float square = s[i] * s[i], factor = fmaf(fmaf(square, p.series.quintic, p.series.cubic), square, p.series.linear);
         return fmaf(s[i], factor, -softmax.reference[half_of(i)]);
       });

@@ -24,8 +24,8 @@ from .schedule import Schedule
 
 _THREADS, _AT_ONCE = 256, 4
 _LEAST_EARLY_BYTES = 4 << 20
-_LEAST_READERS = {64: 400, 128: 480, 256: 640}
-"""How many queries must see a key for the forward kernel's widening to keep ahead of its jobs."""
+_LEAST_READERS, _MORE_READERS = {64: 0, 128: 64, 256: 256}, 800
+"""How many queries must see a key before the forward kernel has time to widen any of V, and how many more for all."""
 
 
 class Widening(C.Structure):
@@ -70,14 +70,17 @@ class InPairs(Adapter):
 
 
 def _early_units(problem: Problem, schedule: Schedule) -> int:
-    """Those of the first jobs, or all if the forward kernel would use them up faster than it can widen them."""
+    """Those of the first jobs, and those that the forward kernel has no time for."""
     units, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
-    middle = problem.band.keys(range(problem.q_len // 2, problem.q_len // 2 + 1), problem.q_len, problem.kv_len)
-    readers = group * problem.q_len * len(middle) / problem.kv_len
-    if problem.packing is not None or readers < _LEAST_READERS[problem.value_dim]:
+    if problem.packing is not None:
         return units
-    jobs = max(problem.device.multiprocessors, schedule.section_tiles)
-    early = max(ceil_div(jobs, schedule.tiles * group), _LEAST_EARLY_BYTES // (problem.kv_len * problem.value_dim))
+    middle = problem.band.keys(range(problem.q_len // 2, problem.q_len // 2 + 1), problem.q_len, problem.kv_len)
+    readers = group * problem.q_len * len(middle) // problem.kv_len
+    early = max(
+        ceil_div(max(problem.device.multiprocessors, schedule.section_tiles), schedule.tiles * group),
+        _LEAST_EARLY_BYTES // (problem.kv_len * problem.value_dim),
+        units - units * (readers - _LEAST_READERS[problem.value_dim]) // _MORE_READERS,
+    )
     return min(early if early < problem.kv_heads else round_up(early, problem.kv_heads), units)
 
 
@@ -87,12 +90,8 @@ class Widener:
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
         units, early = problem.batch * problem.kv_heads, _early_units(problem, schedule)
         strides = (0, 0, 0) if problem.scales is None else problem.scales[2].row_strides(problem, problem.kv_len)
-        source, sizes = (
-            Strided.of(problem.operands[2].strides),
-            (problem.kv_len, problem.kv_heads, early, units - early),
-        )
-        self.params = Widening(source, None, None, None, strides, *sizes)
-        self._shape, self._late = problem.shapes[2], units - early
+        source, self._shape, self._late = Strided.of(problem.operands[2].strides), problem.shapes[2], units - early
+        self.params = Widening(source, None, None, None, strides, problem.kv_len, problem.kv_heads, early, self._late)
         self._launch = launch.Launch(
             launch.load(variant(problem.value_dim), problem.device.ordinal),
             self.params,
@@ -104,9 +103,7 @@ class Widener:
     def __call__(self, v: Tensor, mask: Mask, stream: int) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         """V in bfloat16, and the tensors that `LATE_POINTERS` name."""
         scales = None if mask.scales is None else scales_by_row(mask.scales[2], mask, v.shape[1], of_keys=True)
-        wide, progress = (
-            v.new_empty(self._shape),
-            v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None,
-        )
+        wide = v.new_empty(self._shape)
+        progress = v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None
         self._launch(stream, addresses(v, wide, scales, progress))
         return wide, (v, wide, scales, progress)
