@@ -79,6 +79,17 @@ def test_a_hidden_key_has_no_weight_in_a_shortcut(target, shape, force, band):
     assert blind.sum() >= 300 and torch.equal(outs[0][blind], outs[1][blind])
 
 
+@everywhere("name, page, dim", [("alibi_slopes", 16, 64), ("alibi_slopes", 48, 128), ("softcap", 256, 64)], emulated=0)
+def test_shortcuts_over_pages(target, name, page, dim):
+    mask, rows = test_inference.paged([200, 17, 300], [333, 17, 1024], page, target.device)
+    inputs = target.inputs(1, 517, rows, 2, dim, FP16)
+    options, outs = {name: 30.0 if name == "softcap" else torch.tensor([0.3, 0.004], device=target.device)}, []
+    for backend, dtype in (("hopper", FP16), ("torch", torch.float64)):
+        with fusedops.backend(backend):
+            outs.append(fusedops.memory_efficient_attention(*(x.to(dtype) for x in inputs), mask, **options).double())
+    torch.testing.assert_close(*outs, atol=2e-3, rtol=2e-3)
+
+
 @everywhere("dim, batch, kv_heads", [(64, 1, 4), (256, 3, 1), (128, 3, 2)], emulated=2)
 def test_widening_ahead_changes_no_bit(target, monkeypatch, dim, batch, kv_heads):
     inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []
