@@ -21,6 +21,11 @@ DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
 struct Edges {
   int diagonal, keys, tiles;
 
+  DEVICE bool cut(const Band& band, int tile) const {
+    const int own = diagonal - tile * KEYS;
+    return min(own + band.right + 1, keys - tile * KEYS) < KEYS | own + 63 > band.left;
+  }
+
   DEVICE void apply(Scores& s, const Band& band, int tile) const {
     const int own = diagonal - tile * KEYS, last = keys - tile * KEYS;
     if (min(own + band.right + 1, last) < KEYS) {
@@ -97,14 +102,18 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       shared.v.release();
       wgmma_wait<0>(), pin(s);
     }
-    if (!shortcut) modifiers.to_scores(s, p, tile_at(t, edges.tiles), shared.k.buffer());
-    edges.apply(s, band, tile_at(t, edges.tiles));
+    if constexpr (!Modifiers::HAS_SHORTCUT) shape(s, t);
 
     if constexpr (LAZY) {
       // The branch also keeps ptxas from hoisting the wait below above the exponentials.
       float part[2] = {INFINITY, INFINITY};
-      if (shortcut) modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles), part);
-      else if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
+      if (shortcut) {
+        if (edges.cut(band, tile_at(t, edges.tiles))) edges.apply(s, band, tile_at(t, edges.tiles));
+        modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles), part);
+      } else {
+        if constexpr (Modifiers::HAS_SHORTCUT) shape(s, t);
+        if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
+      }
       const bool fits = Softmax::within(part, modifiers.limit);
       if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
 
