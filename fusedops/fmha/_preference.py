@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ._mask import FULL
 from ._problem import Problem
 
 # Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
@@ -13,6 +14,7 @@ _CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch"
 _HOPPER = {
     "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch"),
     "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
+    "float32 backward": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch"),
     "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch"),
 }
 
@@ -22,10 +24,15 @@ use_flash3 = True
 def regime(problem: Problem, backward: bool) -> str:
     if not backward:
         return "quantized cache" if problem.cache_groups else "general"
+    plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
+    if problem.dtype == torch.float32:
+        unmasked = plain and problem.band == FULL and problem.bias is None
+        long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
+        usual = not (problem.allow_tf32 or problem.deterministic)
+        return "float32 backward" if unmasked and long and usual else "general"
     # FlashAttention-3 leads on full cards, at the head sizes that it is tuned for.
     tuned = problem.head_dim in (128, 192, 256) or (problem.head_dim == 64 and problem.band.right is None)
     busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
-    plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
     return "long backward" if tuned and busy and plain and min(problem.q_len, problem.kv_len) > 512 else "general"
 
 

@@ -56,6 +56,8 @@ def bias(kv_len=512, dtype=BF16, learned=False):
         ("H100", {"p": 0.1}, "hopper", "hopper"),
         ("H100", {"softcap": 30}, "hopper", "hopper"),
         ("H100", {"dtype": FP32}, "triton", "triton"),
+        ("H100", {"dtype": FP32, "dim": 128, "q_len": 4096, "kv_len": 4096}, "triton", "cutlass"),
+        ("H100", {"dtype": FP32, "dim": 128, "q_len": 4096, "kv_len": 4096, "softcap": 30}, "triton", "triton"),
         ("H100", {"dim": 512, "dtype": FP16}, "triton", "triton"),
         ("H100", {"dim": 520}, "cutlass", "cutlass"),
         ("H100", {"dtype": FP64}, "torch", "torch"),
