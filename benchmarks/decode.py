@@ -16,7 +16,7 @@ from . import peers
 from .results import OURS, Row
 from .timing import Call, device_us
 
-SHAPES = [
+_SHAPES = [
     (1, 32768, 32, 8),
     (8, 8192, 32, 8),
     (64, 4096, 32, 8),
@@ -92,7 +92,7 @@ def rows() -> Iterator[Row]:
             f"batch {batch} cache {cache} heads {heads}/{kv_heads}",
             _times([cache] * batch, cache, heads, kv_heads),
         )
-        for batch, cache, heads, kv_heads in SHAPES
+        for batch, cache, heads, kv_heads in _SHAPES
     ]
     cases.append(("other", f"batch 64 ragged, {sum(ragged)} keys, heads 32/8", _times(ragged, 16384, 32, 8)))
     cases.append(("other", "batch 16 cache 8192 heads 32/8, 8 tokens", _times([8192] * 16, 8192, 32, 8, 8)))

@@ -9,6 +9,7 @@ import fusedops
 from fusedops._runtime import compiler
 from fusedops._runtime.selection import KernelUnavailable
 from fusedops.fmha import _plan
+from fusedops.fmha._backends.hopper import forward
 
 from . import emulator
 
@@ -58,6 +59,14 @@ def card(monkeypatch):
     """Makes attention plan for the given device."""
     _plan.PLANS.clear()
     yield lambda device: monkeypatch.setattr(_plan, "describe", lambda _: device)
+    _plan.PLANS.clear()
+
+
+@pytest.fixture
+def force_tiles(monkeypatch):
+    """Makes Hopper's forward kernel take the given tiles."""
+    _plan.PLANS.clear()
+    yield lambda tiles: monkeypatch.setattr(forward, "forward_tiles", lambda _: tiles)
     _plan.PLANS.clear()
 
 

@@ -88,7 +88,7 @@ def main(backend, arch, *flags):
         else:
             attention(torch.bfloat16, 128, True), paged_decoding()
         if card.arch >= 89:
-            quantizing(256 if tiles.shared_limit(card) > 200 << 10 else 128)
+            quantizing(tiles.largest_rotation(card))
         if "--indexing" in flags:
             indexing_and_layers()
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .launch import current_stream
+
 
 def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
     return kernel[grid](*arguments, **constants)
@@ -44,7 +46,7 @@ class Launch:
     def warm_stream(self) -> int | None:
         """The stream for `again`, or None if that cannot be used."""
         warm = self._compiled is not None and torch._C._cuda_getDevice() == self._device
-        return torch._C._cuda_getCurrentRawStream(self._device) if warm else None
+        return current_stream(self._device) if warm else None
 
     def again(self, stream: int, arguments: tuple[Any, ...]) -> None:
         """Also takes addresses in place of tensors, which saves a call to the driver for each."""

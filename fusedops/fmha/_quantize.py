@@ -11,7 +11,7 @@ from .._runtime.device import describe
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
 from . import _validate
-from ._backends.generic.tiles import shared_limit
+from ._backends.generic.tiles import largest_rotation
 from ._fused import uses_triton
 from ._quantized import FP8, ScaledTensor, pack_fp8_tensorwise_per_head
 
@@ -59,8 +59,8 @@ def quantize_fp8(
     def quantize(x: Tensor, rotated: bool, by_row: bool) -> ScaledTensor:
         rotation, run = _rotation(x.shape[3], x.dtype, x.device) if rotated else None, _plainly
         fits = x.element_size() == 2 and x.shape[3] in _ROTATED_DIMS and x.stride(3) == 1
-        if rotated and x.shape[3] == 256 and x.is_cuda:  # the matrix alone takes 128 KB
-            fits = fits and shared_limit(describe(x.device)) > 200 << 10
+        if fits and rotated and x.is_cuda:
+            fits = x.shape[3] <= largest_rotation(describe(x.device))
         if fits and not needs_operator(x) and uses_triton(x, scoped_names(), least_arch=89):
             from ._backends.generic.helpers import quantize as run  # type: ignore[assignment]
         return pack_fp8_tensorwise_per_head(*run(x.detach(), rotation, by_row, _TINY), x.dtype)

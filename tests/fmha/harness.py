@@ -52,13 +52,13 @@ class Target(NamedTuple):
         return verdict.backward is not None
 
 
-EMULATED = Target("hopper", "cpu")
+HOPPER, EMULATED = Target("hopper", "cuda"), Target("hopper", "cpu")
 TARGETS = [
     pytest.param(Target("torch", "cpu"), id="torch-cpu"),
     pytest.param(Target("triton", "cuda" if torch.cuda.is_available() else "cpu"), id="triton"),
     pytest.param(EMULATED, id="hopper", marks=pytest.mark.emulated)
     if os.environ.get("EMULATE_HOPPER")
-    else pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.hopper),
+    else pytest.param(HOPPER, id="hopper", marks=pytest.mark.hopper),
     *(
         pytest.param(Target(name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu)
         for name in ("torch", "flash2", "flash3", "cudnn", "cutlass")

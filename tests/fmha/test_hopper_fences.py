@@ -12,10 +12,8 @@ import torch
 import fusedops
 from fusedops.fmha import attn_bias as masks
 
-from .harness import FP16, Target
+from .harness import FP16, HOPPER
 from .test_inference import Padded, paged
-
-HOPPER = Target("hopper", "cuda")
 
 
 def fenced(x, at_end):

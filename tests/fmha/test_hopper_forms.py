@@ -6,11 +6,11 @@ import torch
 import fusedops
 from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
-from fusedops.fmha._backends.hopper import extras, forward, fp8, tiles
+from fusedops.fmha._backends.hopper import extras, fp8, tiles
 from fusedops.fmha._backends.hopper.extras import Flags
 
 from . import test_inference
-from .harness import EMULATED, FP16, Target, check, dense_bias, poison_free_memory
+from .harness import EMULATED, FP16, HOPPER, check, dense_bias, poison_free_memory
 from .test_conformance import BANDS
 
 
@@ -19,7 +19,7 @@ def everywhere(names, cases, emulated=1):
     return pytest.mark.parametrize(
         f"target, {names}",
         [pytest.param(EMULATED, *case, marks=pytest.mark.emulated) for case in cases[:emulated]]
-        + [pytest.param(Target("hopper", "cuda"), *case, marks=pytest.mark.hopper) for case in cases],
+        + [pytest.param(HOPPER, *case, marks=pytest.mark.hopper) for case in cases],
     )
 
 
@@ -27,18 +27,11 @@ def shapes(flags):
     return [each for dim in (64, 128, 256) for each in tiles.forward_candidates(dim, dim, flags, causal=True)]
 
 
-@pytest.fixture
-def force(monkeypatch):
-    _plan.PLANS.clear()
-    yield lambda shape: monkeypatch.setattr(forward, "forward_tiles", lambda _: shape)
-    _plan.PLANS.clear()
-
-
 @everywhere("shape", [(each,) for each in shapes(Flags(alibi=True))])
 @pytest.mark.parametrize("band", ["causal", "bottom-right", "window"])
 @pytest.mark.parametrize("lengths", [(400, 330), (270, 600)], ids=str)
-def test_alibi_from_the_diagonal_backwards(target, shape, force, band, lengths):
-    force(shape)
+def test_alibi_from_the_diagonal_backwards(target, shape, force_tiles, band, lengths):
+    force_tiles(shape)
     slopes = torch.tensor([0.7, -0.4, 0.002], device=target.device)
     inputs = target.inputs(1, *lengths, 3, shape.head_dim, FP16)
     assert shape.reversed_keys
@@ -54,9 +47,9 @@ def test_the_polynomial_is_accurate_and_then_outgrows_tanh():
 
 @everywhere("shape", [(each,) for each in shapes(Flags(softcap=True))])
 @pytest.mark.parametrize("cap", [5.0, 21.0, 50.0, 1e4])
-def test_softcap_inside_and_beyond_the_polynomial(target, shape, force, cap):
+def test_softcap_inside_and_beyond_the_polynomial(target, shape, force_tiles, cap):
     """In each head, late keys score near one of `peaks`, and so leave the range that the first tile set."""
-    force(shape)
+    force_tiles(shape)
     unit, dim = min(cap, 50), shape.head_dim
     peaks = torch.tensor([0.0, 0.2, 0.4, 0.5, 0.8, 30.0, -0.5, -1.0, -30.0], device=target.device) * unit
     q, k, v = target.inputs(1, 70, 500, len(peaks), dim, FP16)
@@ -67,8 +60,8 @@ def test_softcap_inside_and_beyond_the_polynomial(target, shape, force, cap):
 
 @everywhere("shape", [(each,) for each in (*shapes(Flags(softcap=True)), *shapes(Flags(alibi=True)))])
 @pytest.mark.parametrize("band", ["causal", "window"])
-def test_a_hidden_key_has_no_weight_in_a_shortcut(target, shape, force, band):
-    force(shape)
+def test_a_hidden_key_has_no_weight_in_a_shortcut(target, shape, force_tiles, band):
+    force_tiles(shape)
     q, k, v = target.inputs(1, 400, 400, 1, shape.head_dim)
     options = {"softcap": 30.0} if shape.flags.softcap else {"alibi_slopes": torch.tensor([0.01], device=q.device)}
     loud = v.clone()

@@ -8,13 +8,13 @@ from fusedops import memory_efficient_attention as attention
 from fusedops._runtime import compiler, launch, selection
 from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
-from fusedops.fmha._backends.hopper import forward, tiles
+from fusedops.fmha._backends.hopper import tiles
 
-from .harness import BF16, FP16, Target, check
+from .harness import BF16, FP16, HOPPER, Target, check
 
 pytestmark = pytest.mark.hopper
 
-HOPPER, CAUSAL = Target("hopper", "cuda"), masks.LowerTriangularMask()
+CAUSAL = masks.LowerTriangularMask()
 
 
 def step(tensors, d_out, mask):
@@ -29,9 +29,8 @@ def step(tensors, d_out, mask):
     [(dim, each) for dim in (32, 64, 88, 128, 160, 256) for each in tiles.forward_candidates(dim, dim)],
     ids=str,
 )
-def test_every_forward_tile_on_every_kind_of_job(monkeypatch, dim, chosen):
-    monkeypatch.setattr(forward, "forward_tiles", lambda problem: chosen)
-    _plan.PLANS.clear()
+def test_every_forward_tile_on_every_kind_of_job(force_tiles, dim, chosen):
+    force_tiles(chosen)
     lengths = [700, 37, 0, 197, 64, 513, 1] * 3
     for mask in (None, CAUSAL, masks.LocalAttentionFromBottomRightMask(300, 20)):
         q, k, v = HOPPER.inputs(5, 900, 777, 16, dim, FP16)
@@ -43,7 +42,6 @@ def test_every_forward_tile_on_every_kind_of_job(monkeypatch, dim, chosen):
         masks.BlockDiagonalCausalMask.from_seqlens(lengths),
         backward=False,
     )
-    _plan.PLANS.clear()
 
 
 @pytest.mark.parametrize(

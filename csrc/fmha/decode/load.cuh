@@ -10,7 +10,7 @@ DEVICE void copy_chunk(u32 to, const u16* from, int bytes, u64 policy) {
 }
 
 template <int Dim> struct Half : Tile<KEYS, Dim, 64> {
-  static constexpr int STEPS = ceil_div(Dim, 16), CHUNKS = 2 * STEPS;
+  static constexpr int STEPS = ceil_div(Dim, 16);
 
   // Copies the warp's keys, 128 bytes of four at a time. Those outside `low` to `high`, counted from its first, become zeros unread.
   static DEVICE void load(u32 to, const u16* from, i64 stride, int low, int high, u64 policy) {

@@ -27,8 +27,9 @@ def _quantizing_options(x: Tensor, rotated: bool) -> dict[str, int]:
     batch, length, heads, dim = x.shape
     if not rotated:
         return {"ROWS": min(4096 // dim, 64), "TILES": 1}
-    counts = (n for n in (16, 4) if n <= (4 if dim < 256 else 16) and batch * heads * (length // (64 * n)) >= 128)
-    return {"ROWS": 64, "TILES": next(counts, 1), "num_stages": 3 if dim < 256 else 2}
+    counts, stages = ((4,), 3) if dim < 256 else ((16, 4), 2)
+    tiles = next((n for n in counts if batch * heads * (length // (64 * n)) >= 128), 1)
+    return {"ROWS": 64, "TILES": tiles, "num_stages": stages}
 
 
 def quantize(x: Tensor, rotation: Tensor | None, by_row: bool, tiny: float) -> tuple[Tensor, Tensor]:

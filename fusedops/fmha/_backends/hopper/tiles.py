@@ -162,14 +162,21 @@ _FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
 _JOB_OVERHEAD_KEYS = 96
 
 
+def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option, ...]]:
+    if flags.bias:
+        return _FORWARD_OPTIONS_WITH_BIAS
+    if not flags.per_score:
+        return _FORWARD_OPTIONS
+    shortcut = (flags.softcap and not flags.alibi) or (reversed_keys and not flags.softcap)
+    return _FORWARD_OPTIONS_WITH_SHORTCUT if shortcut and not flags.dropout else _FORWARD_OPTIONS_WITH_EXTRAS
+
+
 @functools.cache
 def forward_candidates(
     head_dim: int, value_dim: int, flags: Flags = PLAIN, causal: bool = False
 ) -> dict[ForwardTiles, float]:
     reverse = causal and flags.alibi and not flags.bias
-    shortcut = not flags.dropout and (reverse and not flags.softcap if flags.alibi else flags.softcap)
-    table = _FORWARD_OPTIONS_WITH_EXTRAS if flags.per_score else _FORWARD_OPTIONS
-    table = _FORWARD_OPTIONS_WITH_BIAS if flags.bias else _FORWARD_OPTIONS_WITH_SHORTCUT if shortcut else table
+    table = _forward_table(flags, reverse)
     sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
     return {
         ForwardTiles(
