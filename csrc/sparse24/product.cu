@@ -84,7 +84,9 @@ fusedops_sparse24_product(const __grid_constant__ Params p) {
     grow_registers<240>();
     for_each_tile(p, [&](int row, int column) {
       const Epilogue epilogue(p, shared, group, row, column);
-      float sums[SLABS][COLUMNS / 2];
+      // The first step overwrites these. Left unset, they make NVRTC 12 serialise the products.
+      float sums[SLABS][COLUMNS / 2] = {};
+      UNROLL for (int s = 0; s < SLABS; ++s) pin(sums[s]);
       // Steps come in pairs, so that the one in flight keeps its metadata registers.
       u32 before;
       NO_UNROLL for (int step = 0; step < p.steps; step += 2)
