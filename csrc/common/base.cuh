@@ -38,6 +38,12 @@ DEVICE float fast_exp2(float x) {
   return y;
 }
 
+DEVICE float max_keeping_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
 // A quad is the four lanes that hold one row of an accumulator.
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));

@@ -31,17 +31,8 @@ DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const
   __syncwarp();
 }
 
-template <bool Add> DEVICE void put(u32* to, u32 pair) {
-  if constexpr (Add) asm volatile("red.global.add.noftz." ELEMENT "x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
-  else *to = pair;
-}
-template <bool Add> DEVICE void put(uint2* to, uint2 pairs) {
-  if constexpr (Add) asm volatile("red.global.add.noftz.v2." ELEMENT "x2 [%0], {%1,%2};" ::"l"(to), "r"(pairs.x), "r"(pairs.y) : "memory");
-  else *to = pairs;
-}
-
 // Needs no shared memory: neighbouring lanes trade registers, so that each store covers whole sectors.
-template <bool Add = false, int N>
+template <int N>
 DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N], int columns = 4 * N) {
   const int lane = thread_here() % 32;
   const bool odd = lane % 2;
@@ -52,9 +43,9 @@ DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&pac
       const u32 left = packed[4 * i + half], right = packed[4 * i + 2 + half];
       const u32 got = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
       if (row < rows && (columns >= 4 * N || 16 * i + 8 * odd < columns))
-        put<Add>((uint2*)line + 4 * i + 2 * odd + lane / 2 % 2, odd ? uint2{got, right} : uint2{left, got});
+        ((uint2*)line)[4 * i + 2 * odd + lane / 2 % 2] = odd ? uint2{got, right} : uint2{left, got};
     }
     if constexpr (N % 4)
-      if (row < rows) put<Add>((u32*)line + 2 * N - 4 + lane % 4, packed[N - 2 + half]);
+      if (row < rows) ((u32*)line)[2 * N - 4 + lane % 4] = packed[N - 2 + half];
   }
 }

@@ -35,6 +35,14 @@ constexpr float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x
 constexpr int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 constexpr unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void __trap() { emulator::require(false, "trap"); }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= (((uint64_t)high << 32 | low) >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return chosen;
+}
 inline float __fmul_rn(float a, float b) { return a * b; }
 
 template <class T> T __ldg(const T* from) { return *from; }

@@ -20,12 +20,12 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("%%tid.x") O(0) = threadIdx.x;
   ON("mov.b64") O(0) = (uint32_t)O(1) | (uint64_t)(uint32_t)O(2) << 32;
   ON("ex2.approx.ftz") O(0) = O(1) < -126 ? 0 : exp2f(O(1));
+  ON("max.NaN") O(0) = O(1) != O(1) || O(1) > O(2) ? O(1) : O(2);
   ON("tanh.approx") O(0) = tanhf(O(1));
   ON("e4m3x2") O(0) = decode(E4M3, O(2)), O(1) = decode(E4M3, O(2) >> 8);
   ON("cvt.f32.f16 %0, a") O(0) = decode(F16, O(2)), O(1) = decode(F16, O(2) >> 16);
   ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
   ON("x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2));
-  ON("x2 %0, %0, %1") O(0) = encode(decode_pair(O(0)).x * decode_pair(O(1)).x, decode_pair(O(0)).y * decode_pair(O(1)).y);
   ON("0x31f") O(0) = gather(O(1))(O(2) | lane() % 4);
 
   ON("ld.shared.v4") std::tie(O(0), O(1), O(2), O(3)) = std::tuple_cat(*(std::array<int, 4>*)shared_at(O(4), 16));
@@ -39,10 +39,6 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("red.release") ++*O(0);
   ON("st.release") *O(0) = O(1);
   ON("red.global.add.v2.f32") O(0)[0] += O(1), O(0)[1] += O(2);
-  ON("red.global.add.noftz") [](auto* sums, auto... pairs) {
-    uint32_t* to = (uint32_t*)sums;
-    for (uint32_t pair : {pairs...}) *to = encode(decode_pair(*to).x + decode_pair(pair).x, decode_pair(*to).y + decode_pair(pair).y), ++to;
-  }(operands...);
 
   ON("@p mbarrier.arrive") { if (__syncwarp(), lane() == 0) Barrier::at(O(0)).arrive(0); }
   ON("elect.sync") __syncwarp(), O(0) = lane() == 0;

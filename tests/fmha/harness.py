@@ -119,16 +119,18 @@ def plain_attention(q, k, v, bias=None, scale=None, kept=None, softcap=None, ali
     return out.movedim(-2, 1), lse[:, None] if rank == 3 else lse
 
 
-def assert_close_to_plain(name, got, exact, plain, factor):
-    """The error against float64 may be `factor` times plain PyTorch's in the same dtype, plus rounding.
+def assert_close_to_plain(name, got, exact, plain, factor, cancelling=0.0):
+    """The error against float64 may be `factor` times plain PyTorch's in the same dtype, plus the result's rounding.
 
-    Rounding is taken at a size of at least 1, that of the terms which cancel where a gradient is exactly 0.
-    In 32 and 64 bits it is dominated by the weights, whose exponent is a difference of rounded scores and LSE.
+    `cancelling` is the size of the terms that a gradient is a difference of, whose rounding stays where it is 0.
+    In 32 and 64 bits, rounding is dominated by the weights, whose exponent is a difference of rounded scores and LSE.
     """
     assert got.shape == exact.shape, name
     if not got.numel():
         return
-    rounding = torch.finfo(got.dtype).eps * (1 if got.element_size() == 2 else 64) * max(exact.abs().max().item(), 1)
+    size = max(exact.abs().max().item(), cancelling)
+    number = torch.finfo(got.dtype)
+    rounding = number.eps * (1 if got.element_size() == 2 else 64) * max(size, number.tiny)
     allowed = factor * (plain.double() - exact).nan_to_num(0, 0, 0).abs().max().item() + rounding
     error = (got.double() - exact).abs().max().item()
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
@@ -185,5 +187,7 @@ def check(
     assert_close_to_plain("out without the LSE", inference, exact[0], plain[0], 2)
     torch.testing.assert_close(got[1].double(), exact[1], atol=2e-4, rtol=2e-5)
     for name, *results in zip(names, got[2:], exact[2:], plain[2:], strict=False):
-        assert_close_to_plain(name, *results, 3)
+        # A row that sees one key has a gradient of exactly 0: the difference of two sums of about unit size.
+        cancels = name != "dv" and results[1].abs().max() < 1e-9 if results[1].numel() else False
+        assert_close_to_plain(name, *results, 3, cancelling=float(cancels))
     return got

@@ -138,7 +138,9 @@ def test_extra_memory(length):
     results = step(tensors, d_out, CAUSAL)
     extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - sum(x.nbytes for x in results)
     statistics = 3 * 4 * d_out.numel() // 128 + 1024
-    assert extra <= statistics + (4 * d_out.numel() if length > 256 else 0)
+    # The short form keeps one job's dQ for each block, in 17 bits an element: two heads of four tiles of 64 rows.
+    waiting = torch.cuda.get_device_properties().multi_processor_count * 2 * 256 * 128 * 17 // 8
+    assert extra <= statistics + (4 * d_out.numel() if length > 256 else waiting)
 
 
 def test_short_backward_is_one_launch(monkeypatch):

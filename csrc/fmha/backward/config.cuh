@@ -33,12 +33,13 @@ struct Params {
   Strided gradient1, gradient2, dq;
   float *sums1, *sums2, *q_sums;
   const float *offsets, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
+  u32* q_partials;                // for DQ_IN_PLACE: `partial_steps` steps' dQ for each block
   int* q_tickets;                 // zeroed, if ORDERED
   Schedule schedule;
   int q_heads, heads_per_kv;
   // Over keys, a gradient's head is shared by head_splits * row_splits jobs of heads_per_job query heads each.
   int gradient_heads, heads_per_job, head_splits, row_splits;
-  int tickets_per_head;
+  int tickets_per_head, partial_steps;
   float scale, scale_log2;
   Extras extras;
   const float* excesses;          // from prepare.cu, with a bias
@@ -73,6 +74,9 @@ struct Task {
   Origin fixed, stream;
   int tile, earlier_end;    // which tile of its sequence this is, and where the one before it stops streaming
   int last_of_job, alibi_diagonal;
+  int job_begin;               // the first streamed tile of the whole job
+  int later_begin, later_end;  // the streamed tiles that later tasks of the job visit
+  int unused;
 };
 
 using TaskQueue = Ring<8, sizeof(Task)>;

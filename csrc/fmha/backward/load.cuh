@@ -8,6 +8,7 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
   // Under a causal mask the first keys have the most queries, so over keys they go first.
   int tile = FUSED_DQ == DQ_IN_PLACE ? 0 : OVER_KEYS ? job.tiles - 1 - job.tile : job.tile;
   bool last;
+  int job_begin = 0;
   NO_UNROLL do {
     queue.await_empty();
     volatile Task& task = const_cast<volatile Task&>(task_at(queue.buffer()));
@@ -20,13 +21,25 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
     const int row = tile * FIXED_ROWS, rows = min(FIXED_ROWS, fixed_len - row), shift = s.band.shift(job.q_len, job.kv_len);
     const int diagonal = OVER_KEYS ? row - shift : row + shift;
     auto tiles_before = [&](int bound) { return (int)((u32)(clamp(bound, 0, stream_len) + STREAM_ROWS - 1) / STREAM_ROWS); };
-    const int first = max(diagonal - reach_before(s.band), 0);
-    int begin = first < stream_len ? (u32)first / STREAM_ROWS : tiles_before(first), end = tiles_before(diagonal + rows + reach_after(s.band));
+    auto first_tile_for = [&](int diagonal) {
+      const int first = max(diagonal - reach_before(s.band), 0);
+      return first < stream_len ? (int)((u32)first / STREAM_ROWS) : tiles_before(first);
+    };
+    int begin = first_tile_for(diagonal), end = tiles_before(diagonal + rows + reach_after(s.band));
     // The first task writes every row of dQ, and the others add to theirs.
     if (FUSED_DQ == DQ_IN_PLACE && tile == 0) begin = 0, end = tiles_before(stream_len);
     if constexpr (SHARING != UNSHARED) {
       const int share = (u32)(tiles_before(stream_len) + p.row_splits - 1) / p.row_splits, part = (u32)job.head % p.row_splits;
       begin = max(begin, part * share), end = min(end, (part + 1) * share);
+    }
+    if constexpr (FUSED_DQ == DQ_IN_PLACE) {
+      const bool more = row + rows < fixed_len;
+      if (tile == 0) job_begin = begin;
+      // Only lengths beyond the mask's declared longest can get here.
+      if (more && (end - job_begin) * p.heads_per_job > p.partial_steps) __trap();
+      task.job_begin = job_begin;
+      task.later_begin = first_tile_for(diagonal + FIXED_ROWS);
+      task.later_end = more ? tiles_before(diagonal - row + fixed_len + reach_after(s.band)) : 0;
     }
     task.rows = rows, task.begin = begin, task.end = end, task.diagonal = diagonal;
     if constexpr (ALIBI) task.alibi_diagonal = row + (OVER_KEYS ? -1 : 1) * (job.kv_len + job.keys_after + p.extras.keys_after - job.q_len);

@@ -67,8 +67,8 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   Debt debt;
   each_step(p, task, [&](int tile, int head) {
     const u32 stream1 = shared.stream.buffer(), stream2 = stream1 + Stream1::BYTES;
-    Scores x, y;
-    Packed weights, d_scores, steepness;
+    Scores x, y, steepness;
+    Packed weights, d_scores;
     const float slope = modifiers.slope(head);
     shared.stream.await_full(), turns.await();
     fixed1.template issue_times_transposed<Stream1>(x, stream1);
@@ -79,6 +79,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
 
     modifiers.to_scores(x, steepness, slope, tile, stream1 + BIAS_AT);
     edges.apply(x, p.schedule.band, tile);
+    if constexpr (SOFTCAP && !ALIBI && !BIAS) modifiers.differentiate_softcap(steepness, x);
     if constexpr (BIAS) {
       with_statistics(shared.statistics(), offsets, [&](int i, float offset) { x[i] -= offset; });
       with_statistics(shared.statistics() + EXCESSES, excesses, [&](int i, float excess) { x[i] = fast_exp2(fmaf(x[i], LOG2_E, -excess)); });
@@ -89,6 +90,8 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     if constexpr (GRADIENT2 && DROPOUT) pack_kept(weights, x);
     else if constexpr (GRADIENT2) pack(weights, x);
     if constexpr (GRADIENT1) {
+      // The bias is added after softcap, so its gradient is taken before this product.
+      if constexpr (SOFTCAP && !BIAS_GRADIENT) multiply(x, steepness), pin(x);
       wgmma_wait<0>(), pin(y);
       with_statistics(shared.statistics() + DELTAS, deltas, [&](int i, float delta) {
         if constexpr (DROPOUT) y[i] = fabsf(x[i]) * (x[i] > 0 ? fmaf(y[i], p.extras.keep_scale, -delta) : -delta);
@@ -97,7 +100,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_ADDED) modifiers.add_bias_gradient(y, tile, head);
       pack(d_scores, y);
       if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_STORED) modifiers.store_bias_gradient(d_scores, tile, head, stream1 + BIAS_AT);
-      if constexpr (SOFTCAP) multiply(d_scores, steepness);
+      if constexpr (SOFTCAP && BIAS_GRADIENT) multiply(y, steepness), pack(d_scores, y);
     }
 
     auto issue_gradients = [&] {
@@ -111,7 +114,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     if (FUSED_DQ && debt.owed()) {
       if constexpr (FUSED_DQ) {
         QueryGradient dq;
-        dq.issue(shared, debt), issue_gradients();
+        dq.issue(p, shared, task, debt), issue_gradients();
         wgmma_wait<2>(), dq.write(p, shared, task, debt);
         await_gradients();
       }
@@ -125,7 +128,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   if constexpr (FUSED_DQ) {
     if (debt.owed()) {
       QueryGradient dq;
-      dq.issue(shared, debt), wgmma_wait<0>(), dq.write(p, shared, task, debt);
+      dq.issue(p, shared, task, debt), wgmma_wait<0>(), dq.write(p, shared, task, debt);
     }
   }
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();

@@ -24,11 +24,16 @@ struct Modifiers {
     return ALIBI ? p.extras.slope(task.batch + task.sequence, OVER_KEYS ? task.stream_head + head : task.head) : 0;
   }
 
-  // Leaves in `steepness` the derivative of softcap.
-  DEVICE void to_scores(Scores& x, Packed& steepness, float slope, int tile, u32 bias) const {
+  // Softcap's derivative, from its tanh. It is 0 for a hidden score.
+  static DEVICE void differentiate_softcap(Scores& steepness, const Scores& capped) {
+    UNROLL for (int i = 0; i < STREAM_ROWS / 2; ++i) steepness[i] = __saturatef(1 - capped[i] * capped[i]);
+  }
+
+  // If a term is added after softcap, this leaves its derivative in `steepness`.
+  DEVICE void to_scores(Scores& x, Scores& steepness, float slope, int tile, u32 bias) const {
     if constexpr (SOFTCAP) {
       apply_softcap(x, p.extras);
-      UNROLL for (int i = 0; i < STREAM_ROWS / 4; ++i) steepness[i] = pack(1 - x[2 * i] * x[2 * i], 1 - x[2 * i + 1] * x[2 * i + 1]);
+      if constexpr (ALIBI || BIAS) differentiate_softcap(steepness, x);
     }
     if constexpr (ALIBI) {
       apply_alibi(x, slope, task.alibi_diagonal + 64 * group - tile * STREAM_ROWS);
@@ -82,6 +87,6 @@ DEVICE void pack_kept(Packed& to, const Scores& x) {
     asm("cvt.rn.relu." ELEMENT "x2.f32 %0, %2, %1;" : "=r"(to[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
 }
 
-DEVICE void multiply(Packed& a, const Packed& b) {
-  UNROLL for (int i = 0; i < STREAM_ROWS / 4; ++i) asm("mul.rn." ELEMENT "x2 %0, %0, %1;" : "+r"(a[i]) : "r"(b[i]));
+DEVICE void multiply(Scores& a, const Scores& b) {
+  UNROLL for (int i = 0; i < STREAM_ROWS / 2; ++i) a[i] *= b[i];
 }

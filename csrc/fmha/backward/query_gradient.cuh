@@ -7,6 +7,7 @@
 #include "common/product.cuh"
 #include "common/store.cuh"
 #include "fmha/backward/config.cuh"
+#include "fmha/backward/partial.cuh"
 #include "fmha/backward/sums.cuh"
 
 DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
@@ -35,7 +36,25 @@ struct Debt {
 struct QueryGradient {
   float dq[DQ_COLUMNS / 2];
 
-  DEVICE void issue(const Shared& shared, Debt debt) {
+  using Waiting = Partial<DQ_COLUMNS / 2>;
+  Waiting earlier;
+
+  // A block reuses its space for every job, which keeps it in L2.
+  static DEVICE u32* partial(const Params& p, const volatile Task& task, Debt debt) {
+    const i64 step = (i64)blockIdx.x * p.partial_steps + ((debt.tile - task.job_begin) * p.heads_per_job + debt.head);
+    return p.q_partials + (step * UNITS + debt.unit) * Waiting::WORDS;
+  }
+
+  // The first of the warp's 16 rows.
+  static DEVICE int first_row(Debt debt) { return debt.tile * STREAM_ROWS + debt.piece() * 64 + thread_here() / 32 % 4 * 16; }
+
+  DEVICE void load_earlier(const Params& p, const volatile Task& task, Debt debt) {
+    earlier = {};
+    if (uniform(task.tile > 0 && first_row(debt) < task.stream_len)) earlier.load(partial(p, task, debt), thread_here() % 128);
+  }
+
+  DEVICE void issue(const Params& p, const Shared& shared, const volatile Task& task, Debt debt) {
+    if constexpr (FUSED_DQ == DQ_IN_PLACE) load_earlier(p, task, debt);
     const ScoreRing scores = shared.scores.back(1);
     const u32 left = scores.buffer() + debt.piece() * ScoreTile::SLAB_BYTES;
     const u32 right = shared.fixed.buffer() + debt.column() / SLAB * Fixed1::SLAB_BYTES;
@@ -60,14 +79,18 @@ struct QueryGradient {
       fence_async(), __syncwarp();
       barrier_arrive_warp(sums.full());
     } else {
+      const int row = first_row(debt);
+      if (uniform(row >= task.stream_len)) return;
+      if (uniform(task.tile) > 0) earlier.add_to(dq);
+      if (uniform(debt.tile >= task.later_begin && debt.tile < task.later_end)) {
+        Waiting::store(partial(p, task, debt), thread % 128, dq);
+        return;
+      }
       u32 packed[DQ_COLUMNS / 4];
       UNROLL for (int i = 0; i < DQ_COLUMNS / 4; ++i) packed[i] = pack(dq[2 * i] * p.scale, dq[2 * i + 1] * p.scale);
-      const int row = debt.tile * STREAM_ROWS + debt.piece() * 64 + thread / 32 % 4 * 16;
       u16* to = p.dq.at(task.batch, task.stream_start + row, task.stream_head + debt.head) + debt.column();
-      // An element belongs to the same thread in every task of a job, so these stay in order.
       const int rows = task.stream_len - row, columns = HEAD_DIM % DQ_COLUMNS ? HEAD_DIM - debt.column() : DQ_COLUMNS;
-      if (uniform(task.tile) == 0) store_rows_direct(to, p.dq.row_stride, rows, packed, columns);
-      else store_rows_direct<true>(to, p.dq.row_stride, rows, packed, columns);
+      store_rows_direct(to, p.dq.row_stride, rows, packed, columns);
     }
   }
 };

@@ -76,26 +76,33 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
     if constexpr (!BIAS) shared.k.release();
     modifiers.combine_scales(p), shape(s, tiles.begin);
     if constexpr (BIAS) __syncwarp(), shared.k.release();
-    exact(s), modifiers.review(p, softmax), modifiers.to_weights(s, p, tile_at(tiles.begin, edges.tiles));
+    exact(s);
+    modifiers.to_weights(s, p, tile_at(tiles.begin, edges.tiles));
     pack(weights, s);
   }
   UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
 
+  bool moved = false;
   NO_UNROLL for (int t = tiles.begin + 1; t < tiles.end; ++t) {
     Scores s;
-    const bool shortcut = modifiers.allows_shortcut(softmax, tile_at(t, edges.tiles));
+    auto choose_method = [&] {
+      if (LAZY && softmax.method_is_open()) softmax.choose_method((t - tiles.begin) * KEYS), modifiers.review(p, softmax);
+    };
     if constexpr (OVERLAP) {
       const bool turn = TAKE_TURNS && in_turn.has(t);
       shared.k.await_full();
       if (turn) turns.await();
       queries.issue_scores(s, shared.k.buffer());
+      if (moved) rescale();
       shared.v.await_full();
       issue_values(o, weights, shared.v.buffer());
       if (turn) turns.pass();
+      choose_method();
       wgmma_wait<1>(), pin(s);
     } else {
       shared.v.await_full();
       issue_values(o, weights, shared.v.buffer());
+      choose_method();
       shared.k.await_full();
       wgmma_wait<0>(), pin(o);
       queries.issue_scores(s, shared.k.buffer());
@@ -105,30 +112,40 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
     if constexpr (!Modifiers::HAS_SHORTCUT) shape(s, t);
 
     if constexpr (LAZY) {
-      // The branch also keeps ptxas from hoisting the wait below above the exponentials.
-      float part[2] = {INFINITY, INFINITY};
-      if (shortcut) {
-        if (edges.cut(band, tile_at(t, edges.tiles))) edges.apply(s, band, tile_at(t, edges.tiles));
-        modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles), part);
-      } else {
-        if constexpr (Modifiers::HAS_SHORTCUT) shape(s, t);
-        if (softmax.steady) softmax.lazy(s, modifiers.scale, part);
-      }
-      const bool fits = Softmax::within(part, modifiers.limit);
-      if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
-
-      if (__builtin_expect(fits, true)) {
-        softmax.accept(part);
-      } else {
-        if (!(SOFTCAP && shortcut) && Softmax::within(part, Softmax::REACH)) {
-          softmax.catch_up(s, part, factor);
+      // The branches also keep ptxas from hoisting the wait below above the exponentials.
+      const int visited = t - tiles.begin + 1;
+      const bool shortcut = modifiers.allows_shortcut(softmax, tile_at(t, edges.tiles));
+      if (softmax.method == Softmax::LAZY) {
+        if (shortcut) {
+          if (edges.cut(band, tile_at(t, edges.tiles))) edges.apply(s, band, tile_at(t, edges.tiles));
+          modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles));
         } else {
-          if (softmax.steady) queries.recompute_scores(s, shared.k.buffer()), shape(s, t);
-          exact(s);
+          if constexpr (Modifiers::HAS_SHORTCUT) shape(s, t);
+          softmax.lazy(s, modifiers.scale);
         }
-        rescale(), modifiers.review(p, softmax);
+        if (softmax.within_bounds()) {
+          softmax.accept();
+          moved = false;
+        } else {
+          if (softmax.within(modifiers.valid_sums(p, softmax, shortcut))) {
+            softmax.catch_up(s, factor);
+          } else {
+            queries.recompute_scores(s, shared.k.buffer()), shape(s, t);
+            softmax.method = Softmax::OPEN;
+            exact(s);
+          }
+          moved = true;
+        }
+        shared.k.release();
+      } else {
+        shared.k.release();
+        if constexpr (Modifiers::HAS_SHORTCUT) shape(s, t);
+        exact(s);
+        moved = __any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1);
+        if ((visited & (visited - 1)) == 0) softmax.reopen_method();
       }
-      shared.k.release();
+      if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
+      if (!OVERLAP && moved) rescale();
     } else {
       __syncwarp(), shared.k.release();
       if (p.heads_per_kv) exact(s);  // always; the branch is there as above
@@ -139,6 +156,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
     pack(weights, s);
   }
 
+  if (OVERLAP && moved) rescale();
   if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
   shared.v.await_full();
   issue_values(o, weights, shared.v.buffer());

@@ -11,7 +11,6 @@ struct Modifiers {
   Scale scale;
   float of_keys = 1;
   bool within_reach = false;
-  float limit = Softmax::LIMIT;  // of a tile's sums
 
   DEVICE Modifiers(const Params& p, u32 job, int block) : block(block), scale{p.scale_log2, p.scale_log2} {
     if constexpr (HAS_PLACE) {
@@ -57,26 +56,32 @@ struct Modifiers {
   static constexpr bool HAS_SHORTCUT = !BIAS && (ALIBI ? REVERSED_KEYS && !SOFTCAP : SOFTCAP);
 
   // Called whenever the references have moved.
-  DEVICE void review(const Params& p, const Softmax& softmax) {
+  DEVICE void review(const Params& p, Softmax& softmax) {
     if constexpr (HAS_SHORTCUT && SOFTCAP) {
       const float(&both)[2] = softmax.reference;
       const float room = p.series.reach - fmaxf(both[0], both[1]);
       within_reach = __all_sync(ALL_LANES, room >= 7 && fminf(both[0], both[1]) >= 16 - p.series.reach);
-      limit = within_reach ? fminf(fast_exp2(room), Softmax::LIMIT) : Softmax::LIMIT;
+      if (within_reach) UNROLL for (float& bound : softmax.bound) bound = fminf(bound, fast_exp2(room));
     }
   }
 
-  DEVICE bool allows_shortcut(const Softmax& softmax, int tile) const {
-    return HAS_SHORTCUT && (SOFTCAP ? within_reach : softmax.steady && diagonal - tile * KEYS >= KEYS - 1);
+  // Up to which sums the weights of a lazy tile are right.
+  DEVICE float valid_sums(const Params& p, const Softmax& softmax, bool shortcut) const {
+    if (!(SOFTCAP && shortcut)) return Softmax::FLOAT32_LIMIT;
+    return fminf(fast_exp2(p.series.reach - fmaxf(softmax.reference[0], softmax.reference[1])), Softmax::FLOAT32_LIMIT);
   }
 
-  DEVICE void take_shortcut(Scores& s, const Params& p, const Softmax& softmax, int tile, float (&part)[2]) const {
+  DEVICE bool allows_shortcut(const Softmax& softmax, int tile) const {
+    return HAS_SHORTCUT && softmax.method == Softmax::LAZY && (SOFTCAP ? within_reach : diagonal - tile * KEYS >= KEYS - 1);
+  }
+
+  DEVICE void take_shortcut(Scores& s, const Params& p, Softmax& softmax, int tile) const {
     if constexpr (ALIBI) {
       const float step = slope * p.scale_log2, distance = diagonal - tile * KEYS + upper_row() - 2 * (int)(thread_here() % 4);
       const float base[2] = {fmaf(distance, step, -softmax.reference[0]), fmaf(distance + 8, step, -softmax.reference[1])};
-      Softmax::weigh(s, part, [&](int i) { return fmaf(s[i], p.scale_log2, fmaf(step, -column_of(i), base[half_of(i)])); });
+      softmax.weigh(s, [&](int i) { return fmaf(s[i], p.scale_log2, fmaf(step, -column_of(i), base[half_of(i)])); });
     } else {
-      Softmax::weigh(s, part, [&](int i) {
+      softmax.weigh(s, [&](int i) {
         const float square = s[i] * s[i], factor = fmaf(fmaf(square, p.series.quintic, p.series.cubic), square, p.series.linear);
         return fmaf(s[i], factor, -softmax.reference[half_of(i)]);
       });

@@ -1,11 +1,16 @@
 // Online softmax over a thread's two rows, which looks for a maximum only when it has to.
 //
-// Weights are exp2(score * scale - reference). Any reference gives the same result as long as the
-// weights stay in range, so after the first tile it is kept (`lazy`), and the tile's sums show
-// afterwards whether that was right:
-//   sums up to LIMIT      every weight fits 16 bits, and nothing more is done;
-//   sums up to REACH      the float32 weights are still good, and `catch_up` scales them down;
-//   anything else         the scores are computed again and go through `exact`.
+// Weights are exp2(score * scale - reference), and the reference is a score of the row: its weight is 1,
+// which 16 bits hold exactly. The usual softmax (`exact`) keeps the row's maximum there. `lazy` keeps an
+// earlier one, and the tile's sums show afterwards whether that was good enough:
+//   sums up to `bound`          nothing more is done;
+//   sums up to FLOAT32_LIMIT    the float32 weights are still good, and `catch_up` divides by the largest;
+//   anything else               the scores are computed again and go through `exact`.
+//
+// The bound is about accuracy. A weight that dominates its row must be the reference, or its rounding adds
+// 40% to the output's error. `choose_method` tells two kinds of warp apart:
+//   flat    most rows spread their weight over many keys, so only a weight far above the rest needs care;
+//   sharp   no weight may pass the reference. Such a warp is lazy only after a tile that would have passed.
 // Underflow needs no check: the reference never exceeds the row's largest score.
 #pragma once
 #include "common/sm90.cuh"
@@ -13,37 +18,51 @@
 struct Scale { float of_row[2]; };
 
 struct Softmax {
-  static constexpr float LIMIT = 0x1p15f, REACH = 0x1p100f;
+  static constexpr float FLOAT16_LIMIT = 0x1p15f;
+  static constexpr float FLOAT32_LIMIT = 0x1p100f;
+  // Over n keys whose scores have a deviation of 1, a row's sum is about 1.25 * sqrt(n). With a deviation of 1.3,
+  // where the lazy softmax begins to lose accuracy, it is about this times sqrt(n).
+  static constexpr float LEAST_FLAT_SUM = 0.8f;
+  // A flat row's bound, in units of sum / sqrt(n), which is the least that the norm of its weights can be.
+  static constexpr float FLAT_BOUND = 20;
+  // Below the weight of a new maximum, whatever its rounding.
+  static constexpr float SHARP_BOUND = 0.99f;
   // Beyond this, the rounding of `reference` itself could push a fused multiply-add out of range.
   static constexpr float LARGE = 0x1p22f;
 
   float reference[2] = {-INFINITY, -INFINITY};
   float sum[2] = {0, 0};  // over this thread's columns only
-  bool steady = false;    // in the whole warp, `lazy` may be used
+  float part[2];          // the last tile's share of it
+  float bound[2];         // for `part`
+  // What the whole warp does with the next tile. The last two await `choose_method`.
+  enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE } method = OPEN;
 
   // Leaves in `factor` what earlier weights must be multiplied by.
   template <int N> DEVICE void exact(float (&s)[N], Scale scale, float (&factor)[2]) {
-    float base[2];
+    float base[2], largest[2];
+    if (method == EXACT_POSITIVE) {
+      UNROLL for (int r = 0; r < 2; ++r) largest[r] = own_positive_max(s, r);
+    } else {
+      UNROLL for (int r = 0; r < 2; ++r) largest[r] = own_max(s, r);
+    }
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(reference[r], __fmul_rn(row_max(s, r), scale.of_row[r]));
+      const float top = fmaxf(reference[r], __fmul_rn(quad_max(largest[r]), scale.of_row[r]));
       base[r] = top == -INFINITY ? 0.f : top;
       factor[r] = fast_exp2(reference[r] - base[r]);
       reference[r] = top;
     }
-    steady = __all_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < LARGE);
-    if (!steady) {
+    if (!is_moderate()) {
       UNROLL for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
       scale = {1, 1};
     }
-    float part[2];
-    exponentiate(s, scale, base, part);
+    exponentiate(s, scale, base);
     UNROLL for (int r = 0; r < 2; ++r) sum[r] = sum[r] * factor[r] + part[r];
   }
 
   // As `exact`, for logits in base e, which is then the base of `reference` too.
   template <int N> DEVICE void natural(float (&s)[N], float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(reference[r], row_max(s, r)), base = top == -INFINITY ? 0.f : top;
+      const float top = fmaxf(reference[r], quad_max(own_max(s, r))), base = top == -INFINITY ? 0.f : top;
       factor[r] = fast_exp2((reference[r] - base) * LOG2_E);
       reference[r] = top, sum[r] *= factor[r];
       UNROLL for (int i = 0; i < N; ++i)
@@ -51,36 +70,71 @@ struct Softmax {
     }
   }
 
-  template <int N> DEVICE void lazy(float (&s)[N], Scale scale, float (&part)[2]) const { exponentiate(s, scale, reference, part); }
+  template <int N> DEVICE void lazy(float (&s)[N], Scale scale) { exponentiate(s, scale, reference); }
   // As `lazy`, where `exponent(i)` has the reference taken off already.
-  template <int N, class Exponent> static DEVICE void weigh(float (&s)[N], float (&part)[2], Exponent exponent) {
+  template <int N, class Exponent> DEVICE void weigh(float (&s)[N], Exponent exponent) {
     UNROLL for (int i = 0; i < N; ++i) {
       s[i] = fast_exp2(exponent(i));
       part[half_of(i)] = i == 0 || i == 2 ? s[i] : part[half_of(i)] + s[i];
     }
   }
-  static DEVICE bool within(const float (&part)[2], float bound) { return __all_sync(ALL_LANES, part[0] + part[1] <= bound); }
-  DEVICE void accept(const float (&part)[2]) { sum[0] += part[0], sum[1] += part[1]; }
+  DEVICE bool within_bounds() const { return __all_sync(ALL_LANES, part[0] <= bound[0] & part[1] <= bound[1]); }
+  DEVICE bool within(float limit) const { return __all_sync(ALL_LANES, part[0] <= limit & part[1] <= limit); }
+  DEVICE void accept() { sum[0] += part[0], sum[1] += part[1]; }
 
-  template <int N> DEVICE void catch_up(float (&s)[N], const float (&part)[2], float (&factor)[2]) {
+  // Makes the largest of the lazy weights the reference, if it has passed the old one.
+  template <int N> DEVICE void catch_up(float (&s)[N], float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      // A part has N / 2 terms, so the largest weight stays at 1 or more.
-      const float raised = reference[r] + floorf(fmaxf(__log2f(quad_max(part[r]) * (2.f / N)), 0.f));
+      const float raised = reference[r] + __log2f(fmaxf(quad_max(own_positive_max(s, r)), 1.f));
       factor[r] = fast_exp2(reference[r] - raised);
       reference[r] = raised;
       sum[r] = (sum[r] + part[r]) * factor[r];
     }
+    method = OPEN;
     UNROLL for (int i = 0; i < N; ++i) s[i] *= factor[half_of(i)];
   }
 
- private:
-  template <int N> static DEVICE float row_max(const float (&s)[N], int r) {
-    float even = s[2 * r], odd = s[2 * r + 1];
-    UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-    return quad_max(fmaxf(even, odd));
+  DEVICE void reopen_method() { method = within(SHARP_BOUND) ? OPEN_AFTER_QUIET_TILE : OPEN; }
+  DEVICE bool method_is_open() const { return method >= OPEN; }
+
+  // `keys` counts those so far.
+  DEVICE void choose_method(int keys) {
+    const bool positive = __all_sync(ALL_LANES, fminf(reference[0], reference[1]) > 0);
+    bool is_lazy = is_moderate();
+    const float unit = rsqrtf(keys);
+    // A thread has a quarter of each of two rows.
+    const bool own_flat = (sum[0] + sum[1]) * unit >= LEAST_FLAT_SUM / 2;
+    const bool flat = __popc(__ballot_sync(ALL_LANES, own_flat)) >= 16;
+    if (flat) {
+      UNROLL for (int r = 0; r < 2; ++r) bound[r] = fminf(fmaxf(quad_sum(sum[r]) * unit * FLAT_BOUND, SHARP_BOUND), FLOAT16_LIMIT);
+    } else {
+      bound[0] = bound[1] = SHARP_BOUND;
+      is_lazy &= method == OPEN_AFTER_QUIET_TILE;
+    }
+    method = is_lazy ? LAZY : positive ? EXACT_POSITIVE : EXACT;
   }
 
-  template <int N> static DEVICE void exponentiate(float (&s)[N], Scale scale, const float (&base)[2], float (&part)[2]) {
-    weigh(s, part, [&](int i) { return fmaf(s[i], scale.of_row[half_of(i)], -base[half_of(i)]); });
+ private:
+  DEVICE bool is_moderate() const { return __all_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < LARGE); }
+
+  template <int N> static DEVICE float own_max(const float (&s)[N], int r) {
+    float even = s[2 * r], odd = s[2 * r + 1];
+    UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+    return fmaxf(even, odd);
+  }
+
+  // The same if it is positive, and else something negative. Floats then order as integers do, of which Hopper
+  // compares three in one instruction.
+  template <int N> static DEVICE float own_positive_max(const float (&s)[N], int r) {
+    int top[2] = {};
+    UNROLL for (int i = 0; i < N / 4; ++i) {
+      const int pair = max(__float_as_int(s[4 * i + 2 * r]), __float_as_int(s[4 * i + 2 * r + 1]));
+      top[i % 2] = i < 2 ? pair : max(top[i % 2], pair);
+    }
+    return __int_as_float(max(top[0], top[1]));
+  }
+
+  template <int N> DEVICE void exponentiate(float (&s)[N], Scale scale, const float (&base)[2]) {
+    weigh(s, [&](int i) { return fmaf(s[i], scale.of_row[half_of(i)], -base[half_of(i)]); });
   }
 };

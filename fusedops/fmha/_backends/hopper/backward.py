@@ -19,7 +19,16 @@ from ..._extras import sink_gradient
 from ..._mask import FULL, GAPPY
 from ..._problem import Backward, Grads, Operand, Problem, Saved, Strides, broadcast_strides
 from . import extras
-from .backward_pass import INTO_SUMS, Layouts, Pass, Sharing, choose_sharing, gradient_heads, tickets_per_head
+from .backward_pass import (
+    INTO_SUMS,
+    Layouts,
+    Pass,
+    Sharing,
+    choose_sharing,
+    gradient_heads,
+    partial_words,
+    tickets_per_head,
+)
 from .operands import ELEMENTS, Strided
 from .schedule import reach
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
@@ -230,6 +239,7 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
     tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
     sizes = {"offsets": statistics, "deltas": statistics, "excesses": statistics * (problem.bias is not None)}
     sizes |= {
+        "q_partials": partial_words(problem, tiles[0], sharing),
         "q_sums": q_size * (fused_dq == DQ_SUMMED),
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
@@ -269,6 +279,7 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
             at["v_sums"],
             at["q_sums"],
             *statistics,
+            at["q_partials"],
             at["q_tickets"],
             at["excesses"],
         )

@@ -29,13 +29,14 @@ class _Params(C.Structure):
     _fields_ = (
         *((name, TensorMap) for name in ("fixed1", "fixed2", "stream1", "stream2", "out", "bias")),
         *((name, Strided) for name in ("gradient1", "gradient2", "dq")),
-        *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_tickets")),
+        *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_partials", "q_tickets")),
         ("schedule", Schedule),
         *(
             (name, C.c_int)
             for name in ("q_heads", "heads_per_kv", "gradient_heads", "heads_per_job", "head_splits", "row_splits")
         ),
         ("tickets_per_head", C.c_int),
+        ("partial_steps", C.c_int),
         ("scale", C.c_float),
         ("scale_log2", C.c_float),
         ("extras", Extras),
@@ -76,6 +77,24 @@ def gradient_heads(problem: Problem) -> int:
 def tickets_per_head(problem: Problem) -> int:
     """One for each piece of 64 queries, wherever sequences start."""
     return problem.q_len // 64 + problem.sequences + 3
+
+
+def partial_steps(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
+    """The steps of the longest job, if its dQ must wait for a further tile of keys."""
+    if tiles.fused_dq != DQ_IN_PLACE or problem.max_kv_len <= 64 * tiles.groups:
+        return 0
+    heads_per_job = problem.heads // (gradient_heads(problem) * sharing.head_splits)
+    return heads_per_job * ceil_div(ceil_div(problem.max_q_len, tiles.stream_rows), sharing.row_splits)
+
+
+def partial_words(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
+    """The room for those steps in every block: see `csrc/fmha/backward/partial.cuh`."""
+    blocks = problem.device.multiprocessors
+    if problem.packing is None:
+        blocks = min(blocks, problem.batch * gradient_heads(problem) * sharing.head_splits * sharing.row_splits)
+    columns = 64 if tiles.parts > 1 else problem.head_dim
+    units = tiles.stream_rows // 64 * tiles.parts
+    return blocks * partial_steps(problem, tiles, sharing) * units * 128 * (columns // 4 + 1)
 
 
 def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool) -> Variant:
@@ -140,6 +159,7 @@ class Pass:
             head_splits=head_splits,
             row_splits=row_splits,
             tickets_per_head=tickets_per_head(problem),
+            partial_steps=partial_steps(problem, tiles, sharing),
             scale=problem.scale,
             scale_log2=extras.scale_log2(problem),
             extras=Extras.of(problem),
@@ -154,6 +174,7 @@ class Pass:
             "q_sums",
             "offsets",
             "deltas",
+            "q_partials",
             "q_tickets",
             "excesses",
             "d_bias",

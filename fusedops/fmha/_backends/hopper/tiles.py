@@ -225,9 +225,11 @@ _LONG_BACKWARD: dict[int, dict[str, Any]] = {
 }
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
-    96: {"fixed_stages": 2, "fixed_in_registers": 1},
+    80: {"fixed_stages": 2, "fixed_in_registers": 1},
+    96: {"fixed_stages": 2},
     128: {"take_turns": True},
 }
+_MOST_WAITING_ROWS = 1024
 _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
     192: ({"stream_rows": 64, "fixed_stages": 2, "take_turns": True}, {"stream_rows": 80, "take_turns": True}),
     256: ({"stream_rows": 80}, {"stream_rows": 48}),
@@ -256,7 +258,9 @@ def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = P
 
 
 def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
-    # Each further tile of keys rounds dQ once more, and a whole head is a coarse job.
+    # A whole head is a coarse job.
     many_heads = (problem.sequences or problem.batch) * problem.kv_heads >= 3 * problem.device.multiprocessors
     short = problem.max_kv_len <= (384 if many_heads else 256)
+    if problem.packing is not None and problem.max_kv_len > 128:  # every block keeps room for the longest one's dQ
+        short = short and problem.max_q_len <= _MOST_WAITING_ROWS
     return backward_passes(problem.head_dim, problem.value_dim, short, Flags.of(problem, True))
