@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 
 import fusedops
+from fusedops._attention import planning, routes
+from fusedops._attention.backends.hopper import backward, backward_pass, forward, tiles
+from fusedops._attention.problem import Saved
 from fusedops._runtime.compiler import cached_cubin
 from fusedops._runtime.selection import KernelUnavailable
-from fusedops.fmha import _call, _plan
-from fusedops.fmha._backends.hopper import backward, backward_pass, forward, tiles
-from fusedops.fmha._problem import Saved
 
 from . import isolation, peers
 from .cases import Case
@@ -58,8 +58,8 @@ class _Bench:
         self.is_forward = is_forward
         *self.inputs, d_out = case.tensors()
         q, k, v = self.inputs
-        self.mask = _call.lower(case.mask(fusedops.fmha.attn_bias), q, k)
-        self.problem = _plan.describe_call(q, k, v, self.mask, _plan.Options(needs_lse=not is_forward))[0]
+        self.mask = routes.lower(case.mask(fusedops.fmha.attn_bias), q, k)
+        self.problem = planning.describe_call(q, k, v, self.mask, planning.Options(needs_lse=not is_forward))[0]
         self.peers: dict[str, Callable[[], Sequence[Tensor]]] = {}
         for name, attention in list(peers.contenders(case).items())[2:]:
             with contextlib.suppress(RuntimeError):

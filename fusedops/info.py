@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 
 from . import __version__, fmha
+from ._attention.backends import BACKENDS
 from ._runtime import compiler, cubin_cache, triton_choice
 from ._runtime.device import describe
 from ._runtime.selection import KernelUnavailable
-from .fmha._backends import BACKENDS
 from .sparse24._backends import BACKENDS as SPARSE_BACKENDS
 
 __all__ = ["main"]

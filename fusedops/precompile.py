@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from ._attention.backends.hopper.variants import variants
 from ._runtime import compiler, cubin_cache
 from ._runtime.selection import KernelUnavailable
-from .fmha._backends.hopper.variants import variants
 
 __all__ = ["main"]
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import settings
 
 import fusedops
+from fusedops._attention import planning
+from fusedops._attention.backends.hopper import forward
 from fusedops._runtime import compiler
 from fusedops._runtime.selection import KernelUnavailable
-from fusedops.fmha import _plan
-from fusedops.fmha._backends.hopper import forward
 
 from . import emulator
 
@@ -57,17 +57,17 @@ def device(request):
 @pytest.fixture
 def card(monkeypatch):
     """Makes attention plan for the given device."""
-    _plan.PLANS.clear()
-    yield lambda device: monkeypatch.setattr(_plan, "describe", lambda _: device)
-    _plan.PLANS.clear()
+    planning.PLANS.clear()
+    yield lambda device: monkeypatch.setattr(planning, "describe", lambda _: device)
+    planning.PLANS.clear()
 
 
 @pytest.fixture
 def force_tiles(monkeypatch):
     """Makes Hopper's forward kernel take the given tiles."""
-    _plan.PLANS.clear()
+    planning.PLANS.clear()
     yield lambda tiles: monkeypatch.setattr(forward, "forward_tiles", lambda _: tiles)
-    _plan.PLANS.clear()
+    planning.PLANS.clear()
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusedops
+from fusedops._attention import planning
+from fusedops._attention.backends.triton import helpers, tiles
 from fusedops._runtime import triton_choice, triton_launch
 from fusedops._runtime.device import Device
-from fusedops.fmha import _plan
-from fusedops.fmha._backends.generic import helpers, tiles
-from fusedops.indexing._backends import fused
+from fusedops.indexing._backends import triton as indexing
 
 
 class AbsentDriver:
@@ -29,11 +29,11 @@ def indexing_and_layers():
         x, index = torch.zeros(length, 2, 1536, dtype=torch.bfloat16), torch.arange(length)
         scaling = x[0, 0] if length < 100 else None
         source, indices = None if scaling is None else x, [index, index.int()]
-        fused.plan_add(x, index, x, scaling)(x, index, x, scaling, 1.0)
-        fused.plan_add_backward(x, index, source, scaling, x.dtype)(x, index, source, scaling, 1.0, x.dtype)
+        indexing.plan_add(x, index, x, scaling)(x, index, x, scaling, 1.0)
+        indexing.plan_add_backward(x, index, source, scaling, x.dtype)(x, index, source, scaling, 1.0, x.dtype)
         sources = [x[:, 0], x[:, 1].float()]
-        out = fused.plan_select(sources, indices)(sources, indices)
-        fused.plan_select_backward(out, indices, [length] * 2, [1536] * 2)(out, indices)
+        out = indexing.plan_select(sources, indices)(sources, indices)
+        indexing.plan_select_backward(out, indices, [length] * 2, [1536] * 2)(out, indices)
     fusedops.SwiGLU(8, 24)(torch.ones(3, 8)).sum().backward()
     mask = fusedops.fmha.attn_bias.BlockDiagonalPaddedKeysMask.from_seqlens([2], 2, [2], device="cpu")
     for adjacents, positions in ((True, "seqpos"), (False, "first_seqpos")):
@@ -77,9 +77,9 @@ def main(backend, arch, *flags):
     triton.runtime.driver.set_active(AbsentDriver(target))
     triton_launch._start = compile_only
     triton_choice.objections = lambda *_: []
-    _plan.describe = lambda _: card
-    object.__setattr__(_plan.BACKENDS["triton"], "missing", lambda _: None)
-    fused._can_overlap = lambda _: card.arch >= 90
+    planning.describe = lambda _: card
+    object.__setattr__(planning.BACKENDS["triton"], "missing", lambda _: None)
+    indexing._can_overlap = lambda _: card.arch >= 90
     with fusedops.backend("triton"):
         if "--all" in flags:
             for dtype in (torch.float16, torch.float32):

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..fmha import _validate
-from ..fmha._call import Extras, prepare
+from .._attention import validate
+from .._attention.routes import Extras, prepare
 
 Group = dist.ProcessGroup | None
 
@@ -19,7 +19,7 @@ def checked_shards(
     q, k, v, mask, _, scale = prepare(query, key, value, None, 0.0, scale, extras)
     if mask.scales is not None:
         raise TypeError("query, key and value must not be ScaledTensors, whose scales do not travel between ranks")
-    _validate.check_call(q, k, v, mask, 0, scale, None)
+    validate.check_call(q, k, v, mask, 0, scale, None)
     if q.ndim != 4:
         raise ValueError(f"query, key and value must be [batch, length, heads, dim], got {list(q.shape)}")
     return q, k, v

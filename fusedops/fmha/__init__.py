@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._attention.fp8 import quantize_fp8
+from .._attention.merge import merge_attentions
 from . import attn_bias, ck, ck_splitk, common, cutlass, cutlass_blackwell, dispatch, flash, flash3, triton_splitk
 from ._api import (
     memory_efficient_attention,
@@ -13,8 +15,6 @@ from ._api import (
     memory_efficient_attention_forward_requires_grad,
     memory_efficient_attention_partial,
 )
-from ._merge import merge_attentions
-from ._quantize import quantize_fp8
 from .attn_bias import VARLEN_BIASES, AttentionBias, BlockDiagonalMask, LowerTriangularMask
 from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase, Context, Gradients, Inputs
 from .dispatch import _get_use_fa3, _set_use_fa3

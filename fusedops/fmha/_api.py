@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._attention import operators, routes, validate
+from .._attention.mask import Mask, row_keys
+from .._attention.planning import BACKWARD, Options, plan_for
+from .._attention.problem import Grads, Saved
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
-from . import _call, _operators, _validate
-from ._mask import Mask, row_keys
-from ._plan import BACKWARD, Options, plan_for
-from ._problem import Grads, Saved
 from .attn_bias import AttentionBias
 from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp
 
@@ -78,7 +78,7 @@ def memory_efficient_attention(
         A contiguous tensor shaped like `query`, with last size `Kv`. A query that sees no key gives zeros.
     """
     extras = (softcap, alibi_slopes, sinks)
-    return _call.attend(query, key, value, attn_bias, p, scale, backends_of(op), output_dtype, False, extras)[0]
+    return routes.attend(query, key, value, attn_bias, p, scale, backends_of(op), output_dtype, False, extras)[0]
 
 
 def memory_efficient_attention_forward(
@@ -98,7 +98,7 @@ def memory_efficient_attention_forward(
     """`memory_efficient_attention` without autograd."""
     with torch.no_grad():
         extras = (softcap, alibi_slopes, sinks)
-        return _call.attend(
+        return routes.attend(
             query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, False, extras
         )[0]
 
@@ -121,7 +121,9 @@ def memory_efficient_attention_forward_requires_grad(
     _refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
     with torch.no_grad():
         extras = (softcap, alibi_slopes, sinks)
-        return _call.attend(query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, True, extras)
+        return routes.attend(
+            query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, True, extras
+        )
 
 
 def memory_efficient_attention_partial(
@@ -148,7 +150,7 @@ def memory_efficient_attention_partial(
     if output_dtype is None and pair[0] is not None:
         output_dtype = pair[0]._PARTIAL_DTYPE
     extras = (softcap, alibi_slopes, sinks)
-    return _call.attend(query, key, value, attn_bias, p, scale, ops, output_dtype, True, extras)
+    return routes.attend(query, key, value, attn_bias, p, scale, ops, output_dtype, True, extras)
 
 
 def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
@@ -178,17 +180,17 @@ def gradients(
     scale: Any,
     op: Any,
     of_bias: bool,
-    extras: _call.Extras = _call.NO_EXTRAS,
+    extras: routes.Extras = routes.NO_EXTRAS,
 ) -> Grads:
     backend = _backend_of(op, AttentionBwOpBase)
     with torch.no_grad():
-        q, k, v, mask, _, scale = _call.prepare(q, k, v, attn_bias, 0.0, scale, extras)
+        q, k, v, mask, _, scale = routes.prepare(q, k, v, attn_bias, 0.0, scale, extras)
         of_bias = of_bias and mask.bias is not None and mask.bias.requires_grad
         options = Options(0.0, scale, None, "", backend, scoped_names(), BACKWARD, True, of_bias)
         plan = None if needs_operator(q, k, v) else plan_for(q, k, v, mask, options)
-        _validate.check_backward(grad, output, lse, q, v)
+        validate.check_backward(grad, output, lse, q, v)
         saved = Saved(q, k, v, mask, output, _canonical_lse(lse, q, mask), grad)
-        return _operators.backward(saved, options) if plan is None else plan.backward(saved)
+        return operators.backward(saved, options) if plan is None else plan.backward(saved)
 
 
 def memory_efficient_attention_backward(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._attention import routes
+from .._attention.planning import Options, describe_call, select
+from .._attention.problem import Problem
 from .._runtime.selection import Selection, summary
 from .._runtime.settings import scoped_names
-from . import _call
 from ._api import AnyBias, backends_of
-from ._plan import Options, describe_call, select
-from ._problem import Problem
 from .common import AttentionOp
 
 
@@ -49,8 +49,8 @@ def explain(
     sinks: Tensor | None = None,
 ) -> Explanation:
     """Which backends `memory_efficient_attention` would use for these arguments, and why not the others."""
-    q, k, v, mask, p, scale = _call.prepare(query, key, value, attn_bias, p, scale, (softcap, alibi_slopes, sinks))
-    passes, bias_gradient = _call.gradients_wanted(q, k, v, mask)
+    q, k, v, mask, p, scale = routes.prepare(query, key, value, attn_bias, p, scale, (softcap, alibi_slopes, sinks))
+    passes, bias_gradient = routes.gradients_wanted(q, k, v, mask)
     options = Options(p, scale, output_dtype, *backends_of(op), scoped_names(), passes, False, bias_gradient)
     problem, _ = describe_call(q, k, v, mask, options)
     return Explanation(problem, select(problem, options, backward=False), select(problem, options, backward=True))

@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from . import _validate
+from .._attention import validate
+from .._attention.quantized import ScaledTensor
 from ._api import memory_efficient_attention
-from ._quantized import ScaledTensor
 from .attn_bias import LowerTriangularMask
 
 _CAUSAL = LowerTriangularMask()
@@ -40,7 +40,7 @@ def scaled_dot_product_attention(
     Tensors are `[..., heads, length, dim]`, and their leading dimensions broadcast. `is_causal` aligns at
     the top left, and may be combined with `attn_mask`. The result lies in memory with the heads after the length.
     """
-    _validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
+    validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
     if ScaledTensor in (type(query), type(key), type(value)):
         raise TypeError("query, key and value must not be ScaledTensors here; use memory_efficient_attention")
 

@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._attention import routes, validate
+from .._attention.backends import BACKENDS
+from .._attention.capabilities import Capabilities, Feature
+from .._attention.planning import BACKWARD, BOTH_PASSES, FORWARD, Options, describe_call, plan_for
+from .._attention.problem import Saved, default_output_dtype
+from .._attention.quantized import ScaledTensor, pack_fp8_tensorwise_per_head
 from .._runtime.device import Device
 from .._runtime.settings import scoped_names
-from . import _call, _validate, attn_bias
-from ._backends import BACKENDS
-from ._capabilities import Capabilities, Feature
-from ._plan import BACKWARD, BOTH_PASSES, FORWARD, Options, describe_call, plan_for
-from ._problem import Saved, default_output_dtype
-from ._quantized import ScaledTensor, pack_fp8_tensorwise_per_head
+from . import attn_bias
 from .attn_bias import AttentionBias
 
 __all__ = [
@@ -56,7 +57,7 @@ class Inputs:
         return sum(x.untyped_storage().nbytes() for x in (self.query, self.key, self.value))
 
     def validate_inputs(self) -> None:
-        _validate.check_call(*self._prepared(), self.output_dtype)
+        validate.check_call(*self._prepared(), self.output_dtype)
 
     def normalize_bmhk(self) -> tuple[int, ...]:
         """Gives three-dimensional inputs a head dimension, in place. Returns the shape of the caller's output."""
@@ -82,7 +83,7 @@ class Inputs:
         )
 
     def _prepared(self) -> tuple[Tensor, Tensor, Tensor, Any, float, float | None]:
-        return _call.prepare(self.query, self.key, self.value, self.attn_bias, self.p, self.scale)
+        return routes.prepare(self.query, self.key, self.value, self.attn_bias, self.p, self.scale)
 
     def _call(
         self, passes: int, forward_op: str = "", backward_op: str = ""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from .._attention import preference
+from .._attention.backends import BACKENDS
+from .._attention.planning import BACKWARD, BOTH_PASSES, FORWARD, PLANS, describe_call, select
 from .._runtime.device import describe
-from . import _preference, ck, cutlass, flash, flash3
-from ._backends import BACKENDS
-from ._plan import BACKWARD, BOTH_PASSES, FORWARD, PLANS, describe_call, select
+from . import ck, cutlass, flash, flash3
 from .common import AttentionBwOpBase, AttentionFwOpBase, Inputs
 
 __all__ = ["_dispatch_bw", "_dispatch_fw", "_get_use_fa3", "_set_use_fa3", "fa3_available"]
@@ -22,12 +23,12 @@ _BACKWARD_OPS: dict[str, type[AttentionBwOpBase]] = {
 
 def _set_use_fa3(use_flash_attention3: bool) -> None:
     """Whether dispatch may pick the `flash3` backend by itself. FUSEDOPS_DISABLE=hopper avoids our own kernels."""
-    _preference.use_flash3 = use_flash_attention3
+    preference.use_flash3 = use_flash_attention3
     PLANS.clear()
 
 
 def _get_use_fa3() -> bool:
-    return _preference.use_flash3
+    return preference.use_flash3
 
 
 def fa3_available() -> bool:

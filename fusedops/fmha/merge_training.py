@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._attention.merge import merge_attentions
 from ._api import AnyBias, memory_efficient_attention_partial
-from ._merge import merge_attentions
 from .common import AttentionFwOpBase, AttentionOp
 
 __all__ = ["Partial", "memory_efficient_attention_partial_autograd", "merge_attentions_autograd"]

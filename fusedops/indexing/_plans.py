@@ -12,7 +12,7 @@ from .._runtime import settings, triton_choice
 from .._runtime.device import describe
 from .._runtime.plan_cache import PlanCache, form
 from . import _validate
-from ._backends import portable
+from ._backends import pytorch
 
 Plan = Callable[..., Any]
 _plans: PlanCache[Plan] = PlanCache()
@@ -24,10 +24,10 @@ def _plan(name: str, scoped: str, tensors: Sequence[Tensor | None], *arguments: 
     present = [x for x in tensors if x is not None]
     selection = triton_choice.select("indexing", describe(present[0].device), tuple(x.dtype for x in present), scoped)
     if selection.build(str) == "torch":
-        return getattr(portable, name)
-    from ._backends import fused
+        return getattr(pytorch, name)
+    from ._backends import triton
 
-    return getattr(fused, f"plan_{name}")(*arguments)
+    return getattr(triton, f"plan_{name}")(*arguments)
 
 
 def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, scoped: str) -> Plan:

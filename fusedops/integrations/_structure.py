@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..fmha._mask import PACKED, PADDED, Band, Mask, Packing, Sequences
+from .._attention.mask import PACKED, PADDED, Band, Mask, Packing, Sequences
 from ..fmha.attn_bias import AttentionBias
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._attention.mask import CAUSAL, PACKED, Band, Mask, Packing, Sequences
 from ..fmha import memory_efficient_attention, memory_efficient_attention_partial
-from ..fmha._mask import CAUSAL, PACKED, Band, Mask, Packing, Sequences
 from ._structure import Lowered, intervals, recognize
 
 __all__ = ["register"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fmha._mask import FULL, Sequences, row_keys
+from .._attention.mask import FULL, Sequences, row_keys
 from ..fmha.attn_bias import BlockDiagonalPaddedKeysMask
 from ._backends import uses_triton
 
@@ -170,7 +170,7 @@ def rope_padded(
     if not uses_triton(*sources, *targets):
         _plain(sources, targets, _frequencies(*setting), seqs, first_seqpos, seqpos, adjacents)
         return out_q
-    from ._backends import fused
+    from ._backends import triton
 
-    fused.rope(sources, targets, _kept_frequencies(setting), seqs, first_seqpos, seqpos, adjacents)
+    triton.rope(sources, targets, _kept_frequencies(setting), seqs, first_seqpos, seqpos, adjacents)
     return out_q

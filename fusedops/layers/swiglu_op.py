@@ -77,7 +77,7 @@ def _gate(both: Tensor) -> Tensor:
     if not (both.numel() and uses_triton(both)):
         a, b = both.tensor_split(2, -1)
         return F.silu(a) * b
-    from ._backends.fused import Gate
+    from ._backends.triton import Gate
 
     return Gate.apply(both.reshape(-1, both.shape[-1]).contiguous()).view(*both.shape[:-1], -1)
 

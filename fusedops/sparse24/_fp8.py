@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime.arithmetic import round_up
 from . import _validate
-from ._backends import portable
+from ._backends import pytorch
 
 _FP8 = torch.float8_e4m3fn
 _ALIGNMENT = 32
@@ -25,7 +25,7 @@ def _sparse24_sm90_cutlass_compress(a: Tensor) -> tuple[Tensor, Tensor]:
     _check("a", a, _FP8, torch.bfloat16)
     depth = round_up(a.shape[1], _ALIGNMENT)
     groups = F.pad(a.detach().bfloat16(), (0, depth - a.shape[1])).reshape(len(a), depth // 4, 4)
-    pairs, nibbles = portable.split(groups, groups != 0)
+    pairs, nibbles = pytorch.split(groups, groups != 0)
     return pairs.flatten(1).to(a.dtype), (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).flatten()
 
 
@@ -53,7 +53,7 @@ def _sparse24_fp8_sm90_cutlass_gemm(
             raise RuntimeError(f"{name} must be float32 of shape {shape} on {b.device}, got {tuple(scale.shape)}")
 
     nibbles = torch.stack([a_mdata & 15, a_mdata >> 4], -1).view(rows, padded // 4)
-    matrix = portable.join(a.bfloat16().reshape(rows, padded // 4, 2), nibbles).flatten(1)[:, :depth]
+    matrix = pytorch.join(a.bfloat16().reshape(rows, padded // 4, 2), nibbles).flatten(1)[:, :depth]
     with torch._C._DisableAutocast():
         out = torch.mm(matrix, b.bfloat16(), torch.float32) if b.is_cuda else matrix.float() @ b.float()
     for scale in (a_scale, b_scale):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime.settings import scoped_names
 from . import _steps, _validate
-from ._backends import portable
+from ._backends import pytorch
 from ._format import SQUARE, meta_shape, values_shape
 from ._tensor import CLASSES
 
@@ -63,21 +63,21 @@ def sparse24_largest_with_Krandom_mask_2d(input: Tensor, numRandom: int) -> Tens
         raise RuntimeError(f"numRandom must be an integer from 0 to 8, got {numRandom!r}")
     if x.shape[0] % 4 or x.shape[1] % 4:
         raise RuntimeError(f"the sizes of input must be multiples of 4, got {tuple(x.shape)}")
-    tiles = portable.to_tiles(x).flatten(1)
+    tiles = pytorch.to_tiles(x).flatten(1)
     bits = tiles.float().view(torch.int32).long() & 0xFFFFFFFF
     hashes = (bits >> 13) + bits.sum(1, keepdim=True) + torch.arange(16, device=x.device) * 0x9E3779B1
     for _ in range(2):
         hashes = ((hashes & 0xFFFFFFFF) ^ (hashes & 0xFFFFFFFF) >> 15) * 0x2C1B3C6D
     keep = torch.zeros_like(bits)
     for order, limit in (
-        (portable.ranked(tiles, False), 8 - numRandom),
-        (portable.ranked(hashes >> 8 & 0xFFFFFF, True), 8),
+        (pytorch.ranked(tiles, False), 8 - numRandom),
+        (pytorch.ranked(hashes >> 8 & 0xFFFFFF, True), 8),
     ):
         for index in order.split(1, 1):
             grid = keep.view(-1, 4, 4)
             free = (grid.sum(2).gather(1, index // 4) < 2) & (grid.sum(1).gather(1, index % 4) < 2)
             keep = keep.scatter(1, index, keep.gather(1, index) | (free & (keep.sum(1, keepdim=True) < limit)))
-    return portable.from_tiles(keep, *x.shape).to(x.dtype)
+    return pytorch.from_tiles(keep, *x.shape).to(x.dtype)
 
 
 def sparseNM_dense(input: Tensor, sort_preproc: str, N: int, M: int) -> Tensor:
@@ -92,7 +92,7 @@ def sparseNM_dense(input: Tensor, sort_preproc: str, N: int, M: int) -> Tensor:
     magnitude = sort_preproc == "largest_abs"
     padded = F.pad(x, (0, -x.shape[1] % M), value=0 if magnitude else -torch.inf)
     groups = padded.reshape(len(x), padded.shape[1] // M, M)
-    best = portable.ranked(groups, magnitude)[..., :N]
+    best = pytorch.ranked(groups, magnitude)[..., :N]
     return torch.zeros_like(groups).scatter(2, best, groups.gather(2, best)).flatten(1)[:, : x.shape[1]].contiguous()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime.tracing import needs_operator, share_storage
 from . import _steps
-from ._backends import cusparselt, portable
+from ._backends import cusparselt, pytorch
 
 
 def _column_major(x: Tensor) -> bool:
@@ -36,7 +36,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def under_mask(cls, x: Tensor, keep: Tensor, straight: bool, transpose: bool) -> Packed:
-        masks = portable.encode_masks(keep)
+        masks = pytorch.encode_masks(keep)
         values, meta, values_t, meta_t = _steps.pack("", x, masks, False, straight, transpose, True)
         return cls(x.shape[0], x.shape[1], values, meta, values_t, meta_t, masks, False, "")._settled()
 
@@ -59,7 +59,7 @@ class Packed(NamedTuple):
         return Packed(columns, rows, values_t, meta_t, values, meta, masks, not flipped, scoped)
 
     def keep(self) -> Tensor:
-        return portable.decode_masks(self.masks, self.flipped, self.rows, self.columns)
+        return pytorch.decode_masks(self.masks, self.flipped, self.rows, self.columns)
 
     def shares_mask(self, other: Packed) -> bool:
         return self.flipped == other.flipped and share_storage(self.masks, other.masks)
@@ -93,11 +93,11 @@ class Packed(NamedTuple):
     def times(self, dense: Tensor, bias: Tensor | None = None) -> Tensor:
         """`self @ dense + bias`."""
         if not self.straight:
-            return portable.multiply(self.t().to_dense().t(), dense, bias, False)
+            return pytorch.multiply(self.t().to_dense().t(), dense, bias, False)
         return _steps.product(self.scoped, self.values, self.meta, self.rows, dense, bias, False)
 
     def after(self, dense: Tensor, bias: Tensor | None = None) -> Tensor:
         """`dense @ self + bias`."""
         if not self.transposable:
-            return portable.multiply(self.to_dense().t(), dense, bias, True)
+            return pytorch.multiply(self.to_dense().t(), dense, bias, True)
         return _steps.product(self.scoped, self.values_t, self.meta_t, self.columns, dense, bias, True)

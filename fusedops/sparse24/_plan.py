@@ -12,7 +12,7 @@ from .._runtime import settings
 from .._runtime.device import Device, describe
 from .._runtime.plan_cache import PlanCache, form
 from .._runtime.selection import Selection
-from ._backends import BACKENDS, PRODUCTS, portable
+from ._backends import BACKENDS, PRODUCTS, pytorch
 
 _plans: PlanCache[Callable[..., Any]] = PlanCache()
 _environment = settings.environment_reader("sparse24")
@@ -31,7 +31,7 @@ def _through_dense(scoped: str) -> Callable[..., Any]:
     """The `torch` product, but with the best backend that there is for unpacking."""
 
     def product(values: Tensor, meta: Tensor, rows: int, dense: Tensor, bias: Tensor | None, flip: bool) -> Tensor:
-        return portable.multiply(run("unpack", scoped, values, meta, rows, dense.shape[flip]), dense, bias, flip)
+        return pytorch.multiply(run("unpack", scoped, values, meta, rows, dense.shape[flip]), dense, bias, flip)
 
     return product
 

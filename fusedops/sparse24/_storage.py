@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ._backends import portable
+from ._backends import pytorch
 from ._packed import Packed
 from ._tensor import CLASSES, Sparse24Tensor, parts_of
 
@@ -40,7 +40,7 @@ def restore(state: dict[str, Any]) -> Sparse24Tensor:
         raise RuntimeError(f"this Sparse24Tensor has format version {state.get('version')!r}; upgrade fusedops")
     (rows, columns), values = state["shape"], state["values"]
     dense = values.new_zeros(rows, columns)
-    keep = portable.from_bits(state["mask"]).flatten()[: rows * columns]
+    keep = pytorch.from_bits(state["mask"]).flatten()[: rows * columns]
     if not values.is_meta:
         # PyTorch's legacy container fills its tensors only after everything has been rebuilt.
         if state["witness"].tolist() != _WITNESS:
@@ -63,7 +63,7 @@ def stored_form(x: Sparse24Tensor) -> tuple[Any, ...]:
     state = {
         "version": _VERSION,
         "shape": tuple(x.shape),
-        "mask": portable.to_bits(F.pad(keep, (0, -len(keep) % 8)).view(-1, 8)),
+        "mask": pytorch.to_bits(F.pad(keep, (0, -len(keep) % 8)).view(-1, 8)),
         "values": x.packed.new_empty(0) if x.is_meta else parts.to_dense().flatten()[keep],
         "rows_24": parts.straight,
         "columns_24": parts.transposable,

@@ -13,10 +13,10 @@ import subprocess
 import pytest
 import torch
 
+from fusedops._attention import planning
+from fusedops._attention.backends.hopper import schedule
 from fusedops._runtime import driver, launch
 from fusedops._runtime.device import Device
-from fusedops.fmha import _plan
-from fusedops.fmha._backends.hopper import schedule
 
 from . import build
 
@@ -68,15 +68,15 @@ def hopper(folder, card=CARD):
     if not has_compiler():
         pytest.skip("emulating a GPU needs g++ 12 or later")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_plan, "describe", lambda _: card)
+        patch.setattr(planning, "describe", lambda _: card)
         patch.setattr(driver, "library", Driver)
         patch.setattr(driver, "primary_context", lambda _: C.c_void_p())
         patch.setattr(launch, "load", functools.partial(Kernel, folder))
         patch.setattr(launch, "current_stream", lambda _: 0)
         patch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: False, raising=False)
         patch.setattr(schedule.Jobs, "_device", property(lambda _: "cpu", lambda *_: None), raising=False)
-        _plan.PLANS.clear()
+        planning.PLANS.clear()
         try:
             yield
         finally:
-            _plan.PLANS.clear()
+            planning.PLANS.clear()

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
-from fusedops.fmha import _call, _operators, _plan
+from fusedops._attention import operators, planning, routes
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, TARGETS, Target, every_target
@@ -113,10 +113,12 @@ def test_compiled_code_validates_and_follows_overrides():
 @pytest.mark.parametrize("kind", ["none", "bias", "packed"])
 def test_opcheck(device, kind):
     q, k, v = (x.requires_grad_() for x in Target("", device).inputs(1, 40, 40, 2, 32, FP16))
-    mask = _call.lower(some_mask(kind, device), q, k)
+    mask = routes.lower(some_mask(kind, device), q, k)
     if kind == "bias":
         mask.bias.requires_grad_()
-    call = _operators._flatten(q, k, v, mask, _plan.Options(passes=_plan.BOTH_PASSES, bias_gradient=kind == "bias"))
+    call = operators._flatten(
+        q, k, v, mask, planning.Options(passes=planning.BOTH_PASSES, bias_gradient=kind == "bias")
+    )
     torch.library.opcheck(torch.ops.fusedops._attention_forward.default, (None, *call))
 
 

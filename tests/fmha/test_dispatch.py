@@ -10,9 +10,9 @@ import torch
 import fusedops
 from fusedops import fmha
 from fusedops import memory_efficient_attention as attention
+from fusedops._attention import planning
 from fusedops._runtime import selection, settings
 from fusedops._runtime.device import Device
-from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, FP32, FP64
@@ -33,7 +33,7 @@ def explain(monkeypatch):
     monkeypatch.setattr(settings, "triton_is_interpreted", lambda: False)
 
     def on(card, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
-        monkeypatch.setattr(_plan, "describe", lambda device: CARDS[card])
+        monkeypatch.setattr(planning, "describe", lambda device: CARDS[card])
         q, k = (
             torch.empty(1, length, heads, dim, dtype=dtype, device="meta", requires_grad=True)
             for length in (q_len, kv_len)
@@ -149,13 +149,13 @@ def test_a_backend_block_belongs_to_its_thread():
 
 def test_plans_are_logged_once_and_bounded(monkeypatch, capsys):
     monkeypatch.setenv("FUSEDOPS_LOG", "1")
-    monkeypatch.setattr(_plan.PLANS, "capacity", 5)
-    _plan.PLANS.clear()
+    monkeypatch.setattr(planning.PLANS, "capacity", 5)
+    planning.PLANS.clear()
     attention(X, X, X), attention(X.clone(), X, X)
     assert capsys.readouterr().err.count("fusedops: torch runs the forward pass") == 1
     for scale in range(1, 20):
         attention(X, X, X, scale=scale)
-    assert len(_plan.PLANS) == 5
+    assert len(planning.PLANS) == 5
 
 
 def test_a_failed_compile_warns_once_and_the_next_backend_serves(monkeypatch, recwarn):

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from fusedops._attention.backends.hopper import backward_pass, decode, forward, fp8, guard, tiles
+from fusedops._attention.backends.hopper.modifiers import ADDED, STORED, Flags
+from fusedops._attention.backends.hopper.variants import variants
 from fusedops._runtime import compiler
-from fusedops.fmha._backends.hopper import backward_pass, decode, forward, fp8, guard, tiles
-from fusedops.fmha._backends.hopper.extras import ADDED, STORED, Flags
-from fusedops.fmha._backends.hopper.variants import variants
 
 from .harness import BF16, FP16
 

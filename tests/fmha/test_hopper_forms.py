@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.fmha import _plan
+from fusedops._attention import planning
+from fusedops._attention.backends.hopper import fp8, modifiers, tiles
+from fusedops._attention.backends.hopper.modifiers import Flags
 from fusedops.fmha import attn_bias as masks
-from fusedops.fmha._backends.hopper import extras, fp8, tiles
-from fusedops.fmha._backends.hopper.extras import Flags
 
 from . import test_inference
 from .harness import EMULATED, FP16, HOPPER, check, dense_bias, poison_free_memory
@@ -40,9 +40,9 @@ def test_alibi_from_the_diagonal_backwards(target, shape, force_tiles, band, len
 
 def test_the_polynomial_is_accurate_and_then_outgrows_tanh():
     x = torch.linspace(1e-4, 20, 100_000, dtype=torch.float64)
-    ratio = sum(term * x ** (2 * i + 1) for i, term in enumerate(extras.Series.TERMS)) / x.tanh()
-    assert (ratio[x <= extras.Series.END] - 1).abs().max() < 2e-5
-    assert ratio[x > extras.Series.END].min() > 1
+    ratio = sum(term * x ** (2 * i + 1) for i, term in enumerate(modifiers.Series.TERMS)) / x.tanh()
+    assert (ratio[x <= modifiers.Series.END] - 1).abs().max() < 2e-5
+    assert ratio[x > modifiers.Series.END].min() > 1
 
 
 @everywhere("shape", [(each,) for each in shapes(Flags(softcap=True))])
@@ -88,7 +88,7 @@ def test_widening_ahead_changes_no_bit(target, monkeypatch, dim, batch, kv_heads
     inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []
     for early in (batch * kv_heads, min(kv_heads, 2)):
         monkeypatch.setattr(fp8, "_early_units", lambda *_, early=early: early)
-        _plan.PLANS.clear(), poison_free_memory(target.device)
+        planning.PLANS.clear(), poison_free_memory(target.device)
         with fusedops.backend("hopper"):
             outs.append(fusedops.memory_efficient_attention(*inputs, BANDS["bottom-right"]))
     assert torch.equal(*outs)

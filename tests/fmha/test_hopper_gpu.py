@@ -5,10 +5,10 @@ import torch
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
+from fusedops._attention import planning
+from fusedops._attention.backends.hopper import tiles
 from fusedops._runtime import compiler, launch, selection
-from fusedops.fmha import _plan
 from fusedops.fmha import attn_bias as masks
-from fusedops.fmha._backends.hopper import tiles
 
 from .harness import BF16, FP16, HOPPER, Target, check
 
@@ -162,9 +162,9 @@ def test_another_backend_serves_if_the_compiler_is_missing(monkeypatch):
     monkeypatch.setattr(compiler, "cached_cubin", missing)
     monkeypatch.setattr(launch, "load", launch.Kernel)
     monkeypatch.setattr(selection, "_warned", set())
-    _plan.PLANS.clear()
+    planning.PLANS.clear()
     tensors = HOPPER.inputs(2, 300, 300, 2, 64)
     with fusedops.backend("hopper", "flash2"), pytest.warns(RuntimeWarning, match="NVRTC could not be loaded"):
         out = attention(*tensors)
     torch.testing.assert_close(out, check(Target("torch", "cuda"), *tensors)[0], atol=1e-2, rtol=1e-2)
-    _plan.PLANS.clear()
+    planning.PLANS.clear()

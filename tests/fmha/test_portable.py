@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedops.fmha import _call, _plan
+from fusedops._attention import planning, routes
+from fusedops._attention.backends import pytorch
+from fusedops._attention.backends.pytorch import dense, gathered, tiled
+from fusedops._attention.problem import Saved
 from fusedops.fmha import attn_bias as masks
-from fusedops.fmha._backends import portable
-from fusedops.fmha._backends.portable import dense, gathered, tiled
-from fusedops.fmha._problem import Saved
 
 from . import test_conformance as conformance
 from . import test_hazards as hazards
@@ -21,10 +21,10 @@ CPU = Target("torch", "cpu")
 def small_tiles_as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(tiled, "scores_per_tile", lambda device: 1 << 12)
     monkeypatch.setattr(dense, "_fused_causal", lambda *_: None)
-    monkeypatch.setattr(portable, "looped", gathered)
-    _plan.PLANS.clear()
+    monkeypatch.setattr(pytorch, "looped", gathered)
+    planning.PLANS.clear()
     yield
-    _plan.PLANS.clear()
+    planning.PLANS.clear()
 
 
 @pytest.mark.parametrize("case", conformance.MASK_CASES, ids=lambda case: case["name"])
@@ -51,7 +51,7 @@ def test_dropout(kind):
 def test_nan_stays_in_its_sequence():
     q, mask = CPU.randn(1, 30, 1, 8, dtype=FP32), masks.BlockDiagonalMask.from_seqlens([7, 20, 3])
     q[0, 0] = torch.nan
-    out = _call.attend(q.requires_grad_(), q, q, mask, 0.0, None, ("", ""), None, False, _call.NO_EXTRAS)[0]
+    out = routes.attend(q.requires_grad_(), q, q, mask, 0.0, None, ("", ""), None, False, routes.NO_EXTRAS)[0]
     assert out[0, 7:].isfinite().all() and torch.autograd.grad(out.sum(), q)[0][0, 7:].isfinite().all()
 
 
@@ -68,8 +68,8 @@ class Watch(TorchDispatchMode):
 
 def watch(mask, length=1024):
     q = CPU.randn(1, length, 1, 8, dtype=FP32)
-    lowered = _call.lower(mask, q, q)
-    plan = _plan.plan_for(q, q, q, lowered, _plan.Options(p=0.1, passes=_plan.BOTH_PASSES))
+    lowered = routes.lower(mask, q, q)
+    plan = planning.plan_for(q, q, q, lowered, planning.Options(p=0.1, passes=planning.BOTH_PASSES))
     with Watch() as seen:
         out, lse, state = plan.forward(q, q, q, lowered)
         seen.forward_syncs = seen.syncs

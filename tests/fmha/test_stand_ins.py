@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fusedops
+from fusedops._attention.backends.borrowed import packages
 from fusedops._runtime.device import Device
 from fusedops.fmha import attn_bias as masks
-from fusedops.fmha._backends.borrowed import packages
 
 from .harness import FP16, Target, assert_close_to_plain, check, dense_bias, plain_attention
 from .test_conformance import BANDS, cache_masks, check_with_nan_in_unseen_keys

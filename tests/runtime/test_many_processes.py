@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import fusedops
+from fusedops._attention.backends.hopper.schedule import TABLE
 from fusedops._runtime import compiler
-from fusedops.fmha._backends.hopper.schedule import TABLE
 
 # Forking after the imports keeps eight processes cheap. Each prints the checksum of the kernel that it got.
 PROGRAM = """

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._mask import Mask
+from ..._attention.mask import Mask
 
 DeviceLike = torch.device | str | int
 Self = TypeVar("Self", bound="AttentionBias")

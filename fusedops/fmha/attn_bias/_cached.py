@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
-from .._mask import GAPPY, PADDED, Band, Mask, Packing, Sequences
+from ..._attention.mask import GAPPY, PADDED, Band, Mask, Packing, Sequences
 from ._base import DeviceLike, check_at_least, reach
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import (

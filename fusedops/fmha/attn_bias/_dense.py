@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._mask import CAUSAL, Band, Mask
+from ..._attention.mask import CAUSAL, Band, Mask
 from ._base import AttentionBias, DeviceLike, additive, check_at_least, reach
 
 _CAUSAL = Mask(CAUSAL)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._mask import CAUSAL, PACKED, Band, Mask, Packing, Sequences
+from ..._attention.mask import CAUSAL, PACKED, Band, Mask, Packing, Sequences
 from ._base import DeviceLike, check_at_least, reach
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import InvalidLengths, _SeqLenInfo, as_lengths, check_same_count

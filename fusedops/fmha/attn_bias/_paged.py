@@ -12,7 +12,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from .._mask import PAGED, PAGED_GAPPY, Mask
+from ..._attention.mask import PAGED, PAGED_GAPPY, Mask
 from ._base import AttentionBias, DeviceLike
 from ._cached import (
     BlockDiagonalCausalWithOffsetGappyKeysMask,

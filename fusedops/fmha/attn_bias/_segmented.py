@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._mask import FULL, Band
+from ..._attention.mask import FULL, Band
 from ._base import AttentionBias, DeviceLike, additive
 from ._seqinfo import InvalidLengths, _SeqLenInfo
 

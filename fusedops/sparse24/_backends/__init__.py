@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from ..._runtime.device import Device
-from . import cusparselt, hopper, portable
+from . import cusparselt, hopper, pytorch
 
 PRODUCTS = ("product", "masked_product")
 
@@ -19,5 +19,5 @@ class Backend(Protocol):
     def plan(self, step: str, device: Device, *arguments: Any) -> Callable[..., Any]: ...
 
 
-BACKENDS: dict[str, Backend] = {"hopper": hopper, "cusparselt": cusparselt, "torch": portable}
+BACKENDS: dict[str, Backend] = {"hopper": hopper, "cusparselt": cusparselt, "torch": pytorch}
 """In order of preference."""

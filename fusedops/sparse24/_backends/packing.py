@@ -14,7 +14,7 @@ from ..._runtime.compiler import Constants, Variant
 from ..._runtime.device import Device
 from ..._runtime.launch import Launch, current_stream, load, params_bytes
 from .._format import ALGORITHMS, SQUARE, Algorithm, form_layouts, masks_shape
-from . import portable
+from . import pytorch
 
 ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
 _RULES = ("given", "greedy", "causal", "rows")
@@ -145,7 +145,7 @@ def _unpack(device: Device, values: Tensor, meta: Tensor, rows: int, columns: in
 def _scale(device: Device, x: Tensor, masks: Tensor, flipped: bool, *factors: float) -> Callable[..., Any]:
     matrix, copy = _matrix(x)
     result = _new_matrix(x.shape[0], x.shape[1], x.dtype)
-    params = _ScaleParams(matrix, result, None, *(portable.rounded(factor, x.dtype) for factor in factors), flipped)
+    params = _ScaleParams(matrix, result, None, *(pytorch.rounded(factor, x.dtype) for factor in factors), flipped)
     launch = _launch(scale_variant(x.dtype, device.arch), device, params, matrix, "x.data", "out.data", "masks")
 
     def scale(x: Tensor, masks: Tensor, *_: object) -> Tensor:
@@ -159,7 +159,7 @@ def _scale(device: Device, x: Tensor, masks: Tensor, flipped: bool, *factors: fl
 def plan_masking_after_product(device: Device, a: Tensor, b: Tensor, masks: Tensor) -> Callable[..., Any]:
     """`masked_product` as cuBLAS and a pass of its own."""
     scale = _scale(device, a.new_empty(a.shape[1], b.shape[1], device="meta"), masks, False, 0, 1)
-    return lambda a, b, masks: scale(portable.multiply(a.t(), b, None, False), masks)
+    return lambda a, b, masks: scale(pytorch.multiply(a.t(), b, None, False), masks)
 
 
 PLANNERS: dict[str, Callable[..., Callable[..., Any]]] = {

@@ -1,0 +1,1 @@
+"""The attention engine: records, routes, planning and backends. It imports none of the interfaces over it."""

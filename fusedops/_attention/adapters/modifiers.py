@@ -1,0 +1,78 @@
+"""What backends share for a bias, sinks, ALiBi and dropout."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..mask import FULL, Mask
+from ..problem import Grads, Problem, Saved
+from .shapes import Adapter, Inputs
+
+
+def slopes_by_sequence(slopes: Tensor, sequences: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`[sequences, heads]`, with contiguous rows."""
+    return slopes.to(dtype).contiguous().expand(sequences, slopes.shape[-1])
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's generator, so that seeding, checkpointing and CUDA graphs treat it as they do any dropout."""
+    return torch.randint(1 << 62, (2,), device=device)
+
+
+def dropout_threshold(p: float) -> int:
+    """A weight is dropped if its 32 random bits are below this."""
+    return min(round(p * 2**32), 2**32 - 1)
+
+
+def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
+    """`deltas` is `rowsum(dO * O) - d_lse`. A sink acts as a key whose value is zero."""
+    shares = (sinks.to(lse.dtype)[:, None] - lse).exp_().masked_fill_(lse == -torch.inf, 0)
+    return shares.mul_(deltas).sum((0, 2)).neg_().to(sinks.dtype)
+
+
+def without_unseen(k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Zeroes the keys that a bias hides from every query. They may hold NaN, which a weight of 0 would let through."""
+    unseen = ~bias.any(2) if bias.dtype == torch.bool else bias.amax(2) == -torch.inf
+    unseen = unseen if unseen.shape[1] == 1 else unseen.unflatten(1, (k.shape[2], -1)).all(2)
+    k, v = (x.masked_fill(unseen.transpose(1, 2)[..., None], 0).contiguous() for x in (k, v))
+    return k, v
+
+
+class ClearUnseenKeys(Adapter):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        if problem.bias is not None:
+            cleared = problem.with_contiguous_operands().operands[1:]
+            self.inner = problem._replace(operands=(problem.operands[0], *cleared))
+
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
+        assert mask.bias is not None
+        bias = mask.bias
+        for dim in range(3):
+            bias = bias.narrow(dim, 0, 1) if bias.stride(dim) == 0 else bias
+        if self.problem.band != FULL and bias.shape[2] > 1:  # only the causal mask comes with a bias
+            causal = torch.ones(self.problem.q_len, self.problem.kv_len, dtype=torch.bool, device=q.device).tril_()
+            bias = bias & causal if bias.dtype == torch.bool else bias.where(causal, -torch.inf)
+        return q, *without_unseen(k, v, bias), mask
+
+
+class ApplySinks(Adapter):
+    """Sinks around a kernel without them. With the new output and LSE, its backward needs no change."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        if problem.sinks:
+            self.inner = problem._replace(sinks=False, needs_lse=True)
+
+    def outputs(self, out: Tensor, lse: Tensor | None, mask: Mask) -> tuple[Tensor, Tensor | None]:
+        assert lse is not None and mask.sinks is not None
+        joined = torch.logaddexp(lse, mask.sinks.to(lse.dtype)[:, None])
+        share = (lse - joined).exp_().masked_fill_(lse == -torch.inf, 0)
+        return out.mul_(share.transpose(1, 2).unsqueeze(-1)), joined
+
+    def grads(self, grads: Grads, saved: Saved) -> Grads:
+        assert saved.mask.sinks is not None
+        deltas = (saved.d_out.to(saved.lse.dtype) * saved.out).sum(-1).transpose(1, 2)
+        deltas = deltas if saved.d_lse is None else deltas - saved.d_lse
+        return grads._replace(sinks=sink_gradient(saved.mask.sinks, saved.lse, deltas))

@@ -1,0 +1,95 @@
+"""The `cudnn` backend: cuDNN's fused attention, through PyTorch's operator."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ...adapters import shapes as adapters
+from ...adapters.shapes import compact
+from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...mask import FULL, Mask
+from ...problem import Backward, Forward, Grads, Operand, Outputs, Problem, Saved
+from .. import rules
+from .bias import GuardBias
+
+
+class _AlignInOrder(adapters.Align):
+    """The output takes the query's order of dimensions, and PyTorch's cache of backward plans relies on that."""
+
+    def fits(self, operand: Operand, shape: tuple[int, ...]) -> bool:
+        strides = [stride for stride, size in zip(operand.strides, shape, strict=True) if size > 1]
+        return super().fits(operand, shape) and strides == sorted(strides, reverse=True)
+
+
+STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, _AlignInOrder)
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+        results = torch._scaled_dot_product_cudnn_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask.bias, problem.needs_lse, problem.dropout,
+            problem.band != FULL, scale=problem.scale,
+        )  # fmt: skip
+        lse = results[1].view(results[1].shape[:3]) if problem.needs_lse else None
+        state = (torch.cat([results[6].view(1), results[7].view(1)]),) if problem.dropout else ()
+        return results[0].transpose(1, 2).contiguous(), lse, state
+
+    return run
+
+
+def _plan_backward(problem: Problem) -> Backward:
+    attention = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+
+    def run(saved: Saved) -> Grads:
+        tensors = (x.transpose(1, 2) for x in (compact(saved.d_out), saved.q, saved.k, saved.v, compact(saved.out)))
+        state = saved.dropout_state[0] if problem.dropout else saved.lse.new_empty(2, dtype=torch.int64)
+        grads = attention(
+            *tensors, compact(saved.lse).unsqueeze(-1), state[0], state[1].clone(), saved.mask.bias, None, None,
+            problem.q_len, problem.kv_len, problem.dropout, problem.band != FULL, scale=problem.scale,
+        )  # fmt: skip
+        return Grads(*(grad.transpose(1, 2) for grad in grads))
+
+    return run
+
+
+def _version_fits(problem: Problem) -> str | None:
+    version = problem.device.cudnn
+    if version < 91000:
+        return f"needs cuDNN 9.10 or later, found {version or 'none'}"
+    if problem.dropout and 91100 <= version < 91400:
+        return "has faulty dropout in cuDNN 9.11 to 9.13"
+    return None
+
+
+def _lengths_fit(problem: Problem) -> str | None:
+    return "is unsafe with a single query or key" if 1 in (problem.q_len, problem.kv_len) else None
+
+
+def _dropout_fits(problem: Problem) -> str | None:
+    return "takes dropout only in multiples of 1/16" if problem.dropout * 16 % 1 else None
+
+
+def _key_count_fits_backward(problem: Problem) -> str | None:
+    # The trigger is a row whose LSE is below -88, which cannot be seen from the host.
+    seen = len(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len))
+    return "can give NaN gradients when the keys are 64 past a multiple of 128" if seen % 128 == 64 else None
+
+
+_FEATURES = frozenset({Feature.CAUSAL, Feature.BIAS, Feature.DROPOUT, Feature.VALUE_DIM})
+_RULES = (rules.grid_fits, rules.bias_dtype_matches, _version_fits, _lengths_fit, _dropout_fits)
+
+BACKEND = Backend(
+    "cudnn",
+    Capabilities(_FEATURES, HALF, 128, _RULES),
+    Capabilities(_FEATURES, HALF, 128, (*_RULES, _key_count_fits_backward)),
+    functools.partial(adapters.adapted_forward, (*STEPS, GuardBias), _plan_forward),
+    functools.partial(
+        adapters.adapted_backward,
+        (*STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient, GuardBias),
+        _plan_backward,
+    ),
+    archs=(80, 121),
+)

@@ -1,0 +1,103 @@
+"""`cudnn` through `nvidia-cudnn-frontend`, for bottom-right masks, causal windows, head sizes above 128 and FP8.
+
+A graph is built once for each plan.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...adapters import shapes as adapters
+from ...adapters.shapes import compact
+from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...mask import Mask
+from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...quantized import FP8
+from . import cudnn, cudnn_fp8, frontend
+from .frontend import Graph
+
+
+def _start(problem: Problem) -> tuple[Graph, list[Any], dict[str, Any]]:
+    graph, (left, right, bottom_right) = Graph(problem), problem.band
+    inputs = graph.operands(problem)
+    alignment = graph.api.diagonal_alignment
+    options = {
+        "attn_scale": problem.scale,
+        "diagonal_alignment": alignment.BOTTOM_RIGHT if bottom_right else alignment.TOP_LEFT,
+        "diagonal_band_left_bound": None if left is None else left + 1,
+        "diagonal_band_right_bound": right,
+    }
+    return graph, inputs, options
+
+
+@frontend.declining
+def _plan_half(problem: Problem) -> Forward:
+    (graph, inputs, options), (out_shape, *lse_layout) = _start(problem), frontend.layouts(problem)
+    results = graph.graph.sdpa(*inputs, generate_stats=True, **options)
+    graph.output(results[0], out_shape)
+    graph.output(results[1], *lse_layout).set_data_type(torch.float32)
+    graph.build()
+
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+        out, lse = q.new_empty(out_shape), q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32)
+        graph(q, k, v, out, lse)
+        return out, lse, ()
+
+    return run
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    return (cudnn_fp8.plan if problem.dtype == FP8 else _plan_half)(problem)
+
+
+@frontend.declining
+def _plan_backward(problem: Problem) -> Backward:
+    (graph, inputs, options), (out_shape, *lse_layout) = _start(problem), frontend.layouts(problem)
+    inputs += [graph.input(out_shape), graph.input(out_shape), graph.input(*lse_layout, data_type=torch.float32)]
+    for gradient, shape in zip(graph.graph.sdpa_backward(*inputs, **options), problem.shapes, strict=True):
+        graph.output(gradient, shape)
+    graph.build()
+
+    def run(saved: Saved) -> Grads:
+        grads = [x.new_empty(x.shape) for x in saved[:3]]
+        graph(*saved[:3], compact(saved.out), compact(saved.d_out), compact(saved.lse), *grads)
+        return Grads(*grads)
+
+    return run
+
+
+def _band_fits(problem: Problem) -> str | None:
+    left, right, _ = problem.band
+    if right or (left is not None and right is None) or problem.may_have_empty_rows:
+        return "takes only causal windows, and no row without keys"
+    return None
+
+
+def _head_sizes_fit(problem: Problem) -> str | None:
+    sizes = (problem.head_dim, problem.value_dim)
+    if max(sizes) > 128 and (problem.device.arch != 90 or sizes not in ((192, 128), (256, 256))):
+        return "takes head sizes above 128 only on sm90, and only 192/128 and 256"
+    return None
+
+
+_FEATURES = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW, Feature.VALUE_DIM})
+_RULES = (_band_fits, _head_sizes_fit)
+
+BACKEND = Backend(
+    "cudnn",
+    Capabilities(_FEATURES, (*HALF, FP8), 256, (*cudnn.BACKEND.forward.rules, *_RULES)),
+    Capabilities(_FEATURES, HALF, 256, (*cudnn.BACKEND.backward.rules, *_RULES)),
+    functools.partial(adapters.adapted_forward, cudnn.STEPS, _plan_forward),
+    functools.partial(
+        adapters.adapted_backward,
+        (*cudnn.STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient),
+        _plan_backward,
+    ),
+    cudnn.BACKEND.archs,
+    frontend.missing,
+    cudnn_fp8.takes,
+)

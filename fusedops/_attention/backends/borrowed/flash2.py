@@ -1,0 +1,140 @@
+"""The `flash2` backend: PyTorch's copy of FlashAttention-2."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ...adapters import shapes as adapters
+from ...adapters.shapes import compact
+from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...mask import FULL, Mask
+from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from .. import rules
+
+STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows)
+BACKWARD_STEPS = (*STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient)
+
+
+def _band_arguments(problem: Problem) -> dict[str, float | int | None]:
+    """The kernel always aligns a band at the bottom right."""
+    left, right, bottom_right = problem.band
+    if problem.packing is None and right is not None and not bottom_right:
+        right += problem.q_len - problem.kv_len
+    return {"scale": problem.scale, "window_size_left": left, "window_size_right": right}
+
+
+def window(problem: Problem) -> tuple[int, int]:
+    """As the packages take it, with -1 for no bound."""
+    left, right = (_band_arguments(problem)[f"window_size_{side}"] for side in ("left", "right"))
+    return -1 if left is None else int(left), -1 if right is None else int(right)
+
+
+def canonical_lse(problem: Problem, lse: Tensor) -> Tensor | None:
+    """The kernel marks both an empty row and a NaN one with +inf."""
+    marked = -torch.inf if problem.may_have_empty_rows else torch.nan
+    return lse.nan_to_num_(torch.nan, marked, -torch.inf) if problem.needs_lse else None
+
+
+def own_lse(problem: Problem, lse: Tensor) -> Tensor:
+    return compact(lse.nan_to_num(torch.nan, torch.inf, torch.inf) if problem.may_have_empty_rows else lse)
+
+
+def lengths(problem: Problem) -> tuple[int, int]:
+    # With one query in the longest sequence, the kernel assumes one in every sequence.
+    ragged = problem.packing is not None and problem.sequences != problem.q_len
+    return max(problem.max_q_len, 2 if ragged else 1), max(problem.max_kv_len, 1)
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    band, longest = _band_arguments(problem), lengths(problem)
+    attention = torch.ops.aten._flash_attention_forward.default
+
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+        if (seqs := mask.seqs) is None:
+            out, lse, state, *_ = attention(q, k, v, None, None, *longest, problem.dropout, False, False, **band)
+        else:
+            out, lse, state, *_ = attention(
+                q[0],
+                k[0],
+                v[0],
+                seqs.q_start,
+                seqs.kv_start,
+                *longest,
+                problem.dropout,
+                False,
+                False,
+                seqused_k=seqs.kv_len,
+                **band,
+            )
+            out, lse = out[None], lse[None]
+        return out.contiguous(), canonical_lse(problem, lse), (state.view(torch.int64),) if problem.dropout else ()
+
+    return run
+
+
+def _plan_backward(problem: Problem) -> Backward:
+    band, longest = _band_arguments(problem), lengths(problem)
+    attention = torch.ops.aten._flash_attention_backward.default
+
+    def run(saved: Saved) -> Grads:
+        lse = own_lse(problem, saved.lse)
+        tensors = [compact(saved.d_out), saved.q, saved.k, saved.v, compact(saved.out), lse]
+        state = saved.dropout_state[0].view(torch.uint64) if problem.dropout else lse.new_empty(2, dtype=torch.uint64)
+        if (seqs := saved.mask.seqs) is None:
+            return Grads(*attention(*tensors, None, None, *longest, problem.dropout, False, state, state, **band))
+        grads = attention(
+            *(x[0] for x in tensors),
+            seqs.q_start,
+            seqs.kv_start,
+            *longest,
+            problem.dropout,
+            False,
+            state,
+            state,
+            **band,
+        )
+        return Grads(*(grad[None] for grad in grads))
+
+    return run
+
+
+def _band_fits(problem: Problem) -> str | None:
+    # The kernel takes a right bound of the key length or more for none, and the reverse.
+    right = _band_arguments(problem)["window_size_right"]
+    if (
+        problem.band != FULL
+        and problem.max_q_len > problem.max_kv_len
+        and (right is None or right >= problem.max_kv_len)
+    ):
+        return "misplaces this band, with so many more queries than keys"
+    return None
+
+
+def _shared_memory_fits(problem: Problem) -> str | None:
+    small = problem.device.arch not in (80, 90, 100, 103)
+    if small and problem.head_dim > 192 and (problem.head_dim <= 224 or problem.dropout):
+        return f"cannot train with head size {problem.head_dim} on {problem.device}"
+    return None
+
+
+_BANDS = {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW}
+RULES = (rules.grid_fits, rules.hides_no_packed_keys, _band_fits)
+
+BACKEND = Backend(
+    "flash2",
+    Capabilities(
+        frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}), HALF, 256, RULES
+    ),
+    Capabilities(
+        frozenset({*_BANDS, Feature.PACKED, Feature.DROPOUT}),
+        HALF,
+        256,
+        (*RULES, rules.accumulator_fits, _shared_memory_fits),
+    ),
+    functools.partial(adapters.adapted_forward, STEPS, _plan_forward),
+    functools.partial(adapters.adapted_backward, BACKWARD_STEPS, _plan_backward),
+    archs=(80, 121),
+)

@@ -1,0 +1,86 @@
+"""`flash2` from the `flash-attn` package, for softcap and deterministic mode, which PyTorch's copy lacks.
+
+Its ALiBi is not used: under a causal mask it shifts each row's LSE.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ...._runtime.device import Device
+from ...adapters import shapes as adapters
+from ...adapters.shapes import compact
+from ...capabilities import Feature
+from ...mask import Mask
+from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from . import flash2, packages
+
+_MODULE = "flash_attn.flash_attn_interface"
+
+
+def _missing(device: Device) -> str | None:
+    if isinstance(found := packages.optional(_MODULE), str):
+        return f"flash-attn {found}"
+    # Since 2.7 the public functions take `window_size` and these its two halves.
+    return None if hasattr(found, "_wrapped_flash_attn_forward") else "flash-attn is older than 2.7"
+
+
+def _function(problem: Problem, direction: str, **options: Any) -> Any:
+    left, right = flash2.window(problem)
+    if problem.packing is not None:
+        options["max_seqlen_q"], options["max_seqlen_k"] = flash2.lengths(problem)
+    return functools.partial(
+        getattr(packages.module(_MODULE), f"_flash_attn_{'varlen_' * (problem.packing is not None)}{direction}"),
+        dropout_p=0.0,
+        softmax_scale=problem.scale,
+        causal=False,
+        window_size_left=left,
+        window_size_right=right,
+        softcap=problem.softcap,
+        alibi_slopes=None,
+        **options,
+    )
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    attention = _function(problem, "forward", return_softmax=False)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+        if (seqs := mask.seqs) is None:
+            out, lse, *_ = attention(q, k, v)
+        else:
+            out, lse = (x[None] for x in attention(q[0], k[0], v[0], seqs.q_start, seqs.kv_start)[:2])
+        return out.contiguous(), flash2.canonical_lse(problem, lse), ()
+
+    return run
+
+
+def _plan_backward(problem: Problem) -> Backward:
+    attention = _function(problem, "backward", deterministic=problem.deterministic)
+
+    def run(saved: Saved) -> Grads:
+        grads = [x.new_empty(x.shape) for x in saved[:3]]
+        tensors = [compact(saved.d_out), *saved[:3], compact(saved.out), flash2.own_lse(problem, saved.lse), *grads]
+        if (seqs := saved.mask.seqs) is None:
+            attention(*tensors)
+        else:
+            attention(*(x[0] for x in tensors), seqs.q_start, seqs.kv_start)
+        return Grads(*grads)
+
+    return run
+
+
+_FEATURES = flash2.BACKEND.backward.features - {Feature.DROPOUT} | {Feature.SOFTCAP, Feature.DETERMINISM}
+
+BACKEND = dataclasses.replace(
+    flash2.BACKEND,
+    forward=dataclasses.replace(flash2.BACKEND.forward, features=_FEATURES),
+    backward=dataclasses.replace(flash2.BACKEND.backward, features=_FEATURES),
+    plan_forward=functools.partial(adapters.adapted_forward, flash2.STEPS, _plan_forward),
+    plan_backward=functools.partial(adapters.adapted_backward, flash2.BACKWARD_STEPS, _plan_backward),
+    missing=_missing,
+)

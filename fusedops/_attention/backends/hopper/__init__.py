@@ -1,0 +1,70 @@
+"""The `hopper` backend: our own CUDA kernels in `csrc/fmha/`, for sm90."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from ...adapters import shapes as adapters
+from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...mask import PAGED
+from ...problem import Forward, Problem
+from .. import rules
+from . import backward, decode, forward, fp8, guard
+
+
+def _indices_fit(problem: Problem) -> str | None:
+    """Rows and jobs are counted in 32 bits; offsets in memory have 64."""
+    rows = max(problem.q_len, problem.kv_len)
+    if rows >= 1 << 29 or (problem.batch * (rows // 64 + 1) + problem.sequences) * problem.heads >= 1 << 30:
+        return "takes fewer than 2^29 rows, and 2^30 tiles over all heads"
+    return None
+
+
+def _bias_fits(problem: Problem) -> str | None:
+    if problem.bias is not None and (problem.packing is not None or problem.band.left is not None):
+        return "takes a bias only on a dense batch without a window"
+    return None
+
+
+def _bias_fits_backward(problem: Problem) -> str | None:
+    if problem.bias is not None and max(problem.head_dim, problem.value_dim) > 128:
+        return "takes a bias in the backward pass up to head size 128"
+    return None
+
+
+def _pages_fit(problem: Problem) -> str | None:
+    if problem.packing is None or not problem.table_width:
+        return None
+    if problem.packing.page_size % 16:
+        return f"takes pages of a multiple of 16 keys, not {problem.packing.page_size}"
+    if not decode.suits(problem) and (problem.packing.layout != PAGED or problem.band.left is not None):
+        return "takes more than 16 queries only on pages that are seen from their first key"
+    return None
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    return (decode.plan if decode.suits(problem) else forward.plan)(problem)
+
+
+_FEATURES = frozenset(Feature) - {Feature.EXTREMES}
+_RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches)
+_STEPS = (adapters.PadHeads, adapters.Align)
+
+BACKEND = Backend(
+    "hopper",
+    Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn), 256, (*_RULES, _pages_fit)),
+    Capabilities(
+        _FEATURES - {Feature.PAGED},
+        HALF,
+        256,
+        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward),
+    ),
+    functools.partial(adapters.adapted_forward, (*_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
+    functools.partial(
+        adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
+    ),
+    archs=(90, 90),
+    takes_quantized=fp8.takes,
+)

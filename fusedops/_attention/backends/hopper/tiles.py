@@ -1,0 +1,266 @@
+"""Tile shapes, and the table that picks them. `python -m benchmarks.tune` measures the candidates."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple, TypeVar
+
+from ...._runtime.arithmetic import ceil_div
+from ...._runtime.compiler import Constants
+from ...mask import FULL
+from ...problem import Problem
+from .modifiers import PLAIN, Flags
+
+T = TypeVar("T")
+
+NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
+
+_SM_SHARED_BYTES, _RESERVED_PER_BLOCK = 228 << 10, 1 << 10
+_BOOKKEEPING_BYTES = 1280
+"""Barriers and the job queue."""
+
+
+def _shared_limit(blocks_per_sm: int = 1) -> int:
+    return _SM_SHARED_BYTES // blocks_per_sm - _RESERVED_PER_BLOCK
+
+
+def _row_bytes(dim: int, slab: int) -> int:
+    return 2 * ceil_div(dim, slab) * slab
+
+
+def _registers(groups: int, blocks_per_sm: int = 1) -> Constants:
+    """The math groups take what the producer group gives up, which must add up to what the launch got."""
+    total = min(512 // ((groups + 1) * blocks_per_sm) // 8 * 8, 248) * (groups + 1)
+    math = min((total - 32) // groups // 8 * 8, 240)
+    return ("PRODUCER_REGISTERS", min(total - groups * math, 56)), ("MATH_REGISTERS", math)
+
+
+def _named(tiles: NamedTuple) -> Constants:
+    fields = tiles._asdict()
+    return fields.pop("flags").constants() + tuple((name.upper(), value) for name, value in fields.items())
+
+
+def _row(table: dict[int, T], widest: int) -> T:
+    """The tables go by the larger of the two head sizes."""
+    return next(row for bound, row in table.items() if widest <= bound)
+
+
+def slab_for(head_dim: int, value_dim: int) -> int:
+    """Narrow slabs waste less shared memory on sizes such as 80; wide ones make longer requests to L2."""
+    return 32 if ceil_div(head_dim, 32) % 2 or ceil_div(value_dim, 32) % 2 else 64
+
+
+class ForwardTiles(NamedTuple):
+    head_dim: int
+    value_dim: int
+    slab: int
+    groups: int
+    """Math warpgroups, of 64 queries each."""
+    keys: int
+    q_stages: int = 2
+    overlap: bool = True
+    """A group's softmax runs under its own previous product, which needs registers for both."""
+    take_turns: bool = True
+    q_in_registers: bool = False
+    blocks_per_sm: int = 1
+    flags: Flags = PLAIN
+    page_rows: int = 0
+    fp8: bool = False
+    reversed_keys: bool = False
+    """A causal call with ALiBi starts at the diagonal, so that it can keep its first maximum."""
+
+    def constants(self) -> Constants:
+        """K and V get as many stages as fit."""
+        k_row, v_row = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
+        used = (
+            self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
+        )
+        k_row += 128 * self.groups * self.flags.bias
+        room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
+        v_stages = min(room // (k_row + v_row), 8)
+        k_stages = min((room - v_stages * v_row) // k_row, 8)
+        k_stages, v_stages = (4 if 4 < stages < 8 else stages for stages in (k_stages, v_stages))
+        if v_stages < 2:
+            raise ValueError(f"{self} does not fit in shared memory")
+        shared = used + self.keys * (k_stages * k_row + v_stages * v_row)
+        sizes = (("K_STAGES", k_stages), ("V_STAGES", v_stages), ("SHARED_BYTES", shared))
+        return _named(self) + sizes + _registers(self.groups, self.blocks_per_sm)
+
+
+class BackwardTiles(NamedTuple):
+    head_dim: int
+    value_dim: int
+    slab: int
+    groups: int = 2
+    """Math warpgroups, of 64 fixed rows each."""
+    stream_rows: int = 64
+    fixed_stages: int = 1
+    fused_dq: int = NO_DQ
+    fixed_in_registers: int = 0
+    """How many of the two fixed operands."""
+    parts: int = 1
+    """How many groups share a piece of dQ, by columns."""
+    take_turns: bool = False
+    over_keys: bool = True
+    gradient1: bool = True
+    gradient2: bool = True
+    flags: Flags = PLAIN
+
+    def constants(self) -> Constants:
+        """The stream gets as many stages as fit."""
+        first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
+        used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
+        if self.fused_dq:
+            used += 2 * self.stream_rows * self.groups * 128
+            used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
+        stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
+        stages = min((_shared_limit() - used) // stage, 4)
+        if stages < 2:
+            raise ValueError(f"{self} does not fit in shared memory")
+        used += stages * stage
+        out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
+        more_out = 2 if used + 2 * out_bytes <= _shared_limit() else 0
+        sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
+        return _named(self) + sizes + _registers(self.groups)
+
+
+class _Option(NamedTuple):
+    cost: float
+    """Time for each score, relative to the first option of its row."""
+    groups: int
+    keys: int
+    overlap: bool = True
+    q_stages: int = 2
+
+
+_FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
+    40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
+    64: (_Option(1.0, 4, 64), _Option(1.04, 3, 128), _Option(1.05, 4, 96, False), _Option(1.25, 2, 128)),
+    96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
+    128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
+    160: (_Option(1.0, 2, 96),),
+    192: (_Option(1.0, 2, 96, q_stages=1),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
+_FORWARD_OPTIONS_WITH_EXTRAS: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 4, 64), _Option(1.15, 2, 128)),
+    128: (_Option(1.0, 2, 128),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
+_FORWARD_OPTIONS_WITH_SHORTCUT: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 4, 96, False), _Option(1.035, 4, 64), _Option(1.25, 2, 128)),
+    128: (_Option(1.0, 3, 64), _Option(1.02, 2, 128)),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
+_FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 4, 64), _Option(1.08, 2, 128)),
+    128: (_Option(1.0, 2, 128, q_stages=1),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
+
+_JOB_OVERHEAD_KEYS = 96
+
+
+def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option, ...]]:
+    if flags.bias:
+        return _FORWARD_OPTIONS_WITH_BIAS
+    if not flags.per_score:
+        return _FORWARD_OPTIONS
+    shortcut = (flags.softcap and not flags.alibi) or (reversed_keys and not flags.softcap)
+    return _FORWARD_OPTIONS_WITH_SHORTCUT if shortcut and not flags.dropout else _FORWARD_OPTIONS_WITH_EXTRAS
+
+
+@functools.cache
+def forward_candidates(
+    head_dim: int, value_dim: int, flags: Flags = PLAIN, causal: bool = False
+) -> dict[ForwardTiles, float]:
+    reverse = causal and flags.alibi and not flags.bias
+    table = _forward_table(flags, reverse)
+    sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
+    return {
+        ForwardTiles(
+            *sizes, groups, keys, q_stages, overlap, overlap and groups > 1, flags=flags, reversed_keys=reverse
+        ): cost
+        for cost, groups, keys, overlap, q_stages in _row(table, max(head_dim, value_dim))
+    }
+
+
+def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
+    """An estimate, in scores for each multiprocessor, of what padding and the last wave of jobs cost."""
+    sequences, processors = problem.sequences or problem.batch, problem.device.multiprocessors
+    q_len, kv_len = problem.max_q_len, problem.max_kv_len
+    # A packed batch counts as copies of its longest sequence.
+    heads = problem.heads * min(sequences, ceil_div(problem.batch * problem.q_len, max(q_len, 1)))
+    left, right, _ = problem.band
+    if left is not None and right is not None:
+        kv_len = min(kv_len, left + right + 64)
+    # A wider tile wastes more on the band's edges.
+    edges = 0 if problem.band == FULL else tiles.keys
+    job = tiles.groups * (ceil_div(kv_len, tiles.keys) * tiles.keys + edges + _JOB_OVERHEAD_KEYS)
+    full, blocks_left = divmod(ceil_div(q_len, 64), tiles.groups)
+    jobs = full + bool(blocks_left)
+    # Groups without rows move on to the next job, which wins back part of their time.
+    lost = 0.4 if full and problem.band == FULL else 0.15
+    work = full + (blocks_left and lost + (1 - lost) * blocks_left / tiles.groups)
+    if problem.band != FULL:
+        return job * max(heads * work * (0.5 if left is None else 1) / processors, 1)
+    return job * max(ceil_div(heads * jobs, processors) * work / max(jobs, 1), 1)
+
+
+def forward_tiles(problem: Problem) -> ForwardTiles:
+    costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False), problem.band.right == 0)
+    tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
+    if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
+        return tiles._replace(fp8=True, q_stages=2)
+    page_size = 0 if problem.packing is None else problem.packing.page_size
+    return tiles._replace(page_rows=page_size and math.gcd(page_size, tiles.keys))
+
+
+_LONG_BACKWARD: dict[int, dict[str, Any]] = {
+    40: {"stream_rows": 128, "fixed_in_registers": 2, "take_turns": True},
+    64: {"groups": 3},
+    96: {"fixed_in_registers": 1},
+    128: {},
+}
+_SHORT_BACKWARD: dict[int, dict[str, Any]] = {
+    64: {"fixed_stages": 2, "fixed_in_registers": 2},
+    80: {"fixed_stages": 2, "fixed_in_registers": 1},
+    96: {"fixed_stages": 2},
+    128: {"take_turns": True},
+}
+_MOST_WAITING_ROWS = 1024
+_WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
+    192: ({"stream_rows": 64, "fixed_stages": 2, "take_turns": True}, {"stream_rows": 80, "take_turns": True}),
+    256: ({"stream_rows": 80}, {"stream_rows": 48}),
+}
+"""For the pass that makes dV, and for those that make dK and dQ."""
+
+
+def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN) -> tuple[BackwardTiles, ...]:
+    base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
+    widest, short = max(head_dim, value_dim), short and not flags.bias
+    if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
+        base = base._replace(take_turns=True)
+        return base, base._replace(over_keys=False, gradient2=False)
+    if widest > 128:
+        values, others = _row(_WIDE_BACKWARD, widest)
+        keys = base._replace(gradient2=False, **others)
+        return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
+    fused = base._replace(
+        fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
+    )
+    if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
+        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), take_turns=False)
+    elif flags.per_score and not short:
+        fused = fused._replace(fixed_in_registers=0)
+    return (fused._replace(parts=2) if head_dim > 96 else fused,)
+
+
+def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
+    # A whole head is a coarse job.
+    many_heads = (problem.sequences or problem.batch) * problem.kv_heads >= 3 * problem.device.multiprocessors
+    short = problem.max_kv_len <= (384 if many_heads else 256)
+    if problem.packing is not None and problem.max_kv_len > 128:  # every block keeps room for the longest one's dQ
+        short = short and problem.max_q_len <= _MOST_WAITING_ROWS
+    return backward_passes(problem.head_dim, problem.value_dim, short, Flags.of(problem, True))

@@ -1,0 +1,22 @@
+"""The kernels of plain attention and decoding at a head size, for compiling ahead of time."""
+
+from __future__ import annotations
+
+import torch
+
+from ...._runtime.compiler import Variant
+from . import backward, backward_pass, decode, forward, modifiers, schedule, tiles
+from .backward_pass import INTO_PARTS, INTO_SUMS, UNSHARED
+
+
+def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
+    found = [schedule.TABLE, backward.prepare_variant(dtype, value_dim)]
+    found += [backward.finish_variant(dtype, dim) for dim in (head_dim, value_dim)]
+    found += [forward.variant(dtype, each) for each in tiles.forward_candidates(head_dim, value_dim)]
+    found += [
+        each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
+    ]
+    passes = [each for short in (False, True) for each in tiles.backward_passes(head_dim, value_dim, short)]
+    modes = [(UNSHARED, False), (INTO_SUMS, False), (UNSHARED, True), (INTO_PARTS, True)]
+    found += [backward_pass.variant(dtype, each, *mode) for each in passes for mode in modes]
+    return list(dict.fromkeys(found))

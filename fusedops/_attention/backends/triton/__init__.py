@@ -1,0 +1,86 @@
+"""The `triton` backend: our own kernels for any GPU that Triton supports."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from ...._runtime import settings, triton_choice
+from ...adapters import shapes as adapters
+from ...adapters.modifiers import ClearUnseenKeys
+from ...capabilities import HALF, Backend, Capabilities
+from ...problem import Backward, Forward, Problem
+from .. import rules
+from .arguments import NO_BOUND
+from .tiles import tiles_for
+
+_DTYPES = (*HALF, torch.float32)
+_CACHE_DIMS = (16, 32, 64, 128, 256, 512)
+
+
+def _plan_forward(problem: Problem) -> Forward:
+    from . import passes
+
+    return passes.plan_forward(problem)
+
+
+def _plan_backward(problem: Problem) -> Backward:
+    from . import passes
+
+    return passes.plan_backward(problem)
+
+
+class _Align(adapters.Align):
+    """Offsets within a tile have 32 bits."""
+
+    def fits(self, operand: adapters.Operand, shape: tuple[int, ...]) -> bool:
+        if self.problem.cache_groups and operand is not self.problem.operands[0]:  # read word by word
+            return operand.strides[3] == 1
+        return super().fits(operand, shape) and operand.strides[1] < 1 << 23
+
+
+def _indices_fit(problem: Problem) -> str | None:
+    programs = (
+        (problem.sequences or problem.batch) * problem.heads * (max(problem.max_q_len, problem.max_kv_len) // 16 + 1)
+    )
+    wide = problem.heads * (max(problem.head_dim, problem.value_dim) + 7) >= 1 << 23
+    if max(problem.q_len, problem.kv_len) >= NO_BOUND or programs >= 1 << 31 or wide:
+        return "takes fewer than 2^28 rows, 2^23 elements a row, and 2^31 tiles over all heads"
+    return None
+
+
+def _tiles_fit(problem: Problem) -> str | None:
+    if problem.dtype in _DTYPES and max(problem.head_dim, problem.value_dim) <= 512 and tiles_for(problem) is None:
+        return f"has no tile of this head size in {problem.dtype} that fits the shared memory of {problem.device}"
+    return None
+
+
+def _interpreter_fits(problem: Problem) -> str | None:
+    if problem.dtype == torch.bfloat16 and settings.triton_is_interpreted():
+        return "cannot multiply bfloat16 in Triton's interpreter"
+    return None
+
+
+def _bias_fits(problem: Problem) -> str | None:
+    if problem.bias is not None and problem.bias.dtype not in (*_DTYPES, torch.bool):
+        return f"does not take a bias in {problem.bias.dtype}"
+    return None
+
+
+_RULES = (_indices_fit, _tiles_fit, _interpreter_fits, _bias_fits)
+_STEPS = (ClearUnseenKeys, adapters.PadHeads, _Align, adapters.ZeroLeftoverRows)
+
+BACKEND = Backend(
+    "triton",
+    Capabilities(dtypes=_DTYPES, max_head_dim=512, rules=_RULES),
+    Capabilities(
+        dtypes=_DTYPES, max_head_dim=512, rules=(*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered)
+    ),
+    functools.partial(adapters.adapted_forward, _STEPS, _plan_forward),
+    functools.partial(adapters.adapted_backward, _STEPS, _plan_backward),
+    takes_quantized=lambda problem: (
+        problem.cache_groups > 0 and problem.bias is None and problem.head_dim in _CACHE_DIMS
+    ),
+    missing=triton_choice.unavailable,
+)

@@ -1,0 +1,91 @@
+"""The arguments that all the kernels end with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...adapters.modifiers import dropout_threshold
+from ...mask import GAPPY, PACKED, PADDED, PAGED, PAGED_GAPPY, Mask
+from ...problem import Problem, Strides
+
+NO_BOUND = 1 << 28
+_LAYOUTS = {None: 0, PACKED: 1, PADDED: 2, GAPPY: 2, PAGED: 3, PAGED_GAPPY: 4}
+
+
+class Sizes(NamedTuple):
+    heads: int
+    group: int
+    q_rows: int
+    kv_rows: int
+    left: int
+    right: int
+    bottom_right: int
+    tiles: int
+    table_stride: int
+    slope_stride: int
+    reach: int
+    """The rows of K, or the positions of a paged sequence."""
+    splits: int
+
+
+def opaque(values: Iterable[int]) -> tuple[int, ...]:
+    """See `kernels/common.py`."""
+    return tuple(4 * value + 2 for value in values)
+
+
+def in_chunks(strides: Strides, dtype: torch.dtype) -> tuple[int, ...]:
+    return opaque(stride * dtype.itemsize // 16 for stride in strides[:3])
+
+
+def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
+    """From `q_strides` on."""
+    left, right = (NO_BOUND if bound is None else min(bound, NO_BOUND) for bound in problem.band[:2])
+    page = 0 if problem.packing is None else problem.packing.page_size
+    sizes = Sizes(
+        problem.heads, problem.heads // problem.kv_heads, problem.q_len, problem.kv_len, left, right,
+        problem.band.bottom_right, tiles, problem.table_width, problem.heads * problem.slopes_per_sequence,
+        page * problem.table_width or problem.kv_len, splits,
+    )  # fmt: skip
+    q, k, v = problem.operands
+    return (
+        in_chunks(q.strides, problem.dtype),
+        *(x.strides if problem.cache_groups else in_chunks(x.strides, problem.dtype) for x in (k, v)),
+        None if problem.bias is None else problem.bias.strides,
+        opaque(sizes),
+        problem.scale,
+        problem.softcap or None,
+        # Always 64 bits wide; the kernels keep the low 32 of the value.
+        *opaque([dropout_threshold(problem.dropout) + (1 << 32)]),
+        1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0,
+    )
+
+
+def tensors(q: Tensor, k: Tensor, v: Tensor, mask: Mask, seed: Tensor | None) -> tuple[Tensor | None, ...]:
+    """From `q` to `seed`."""
+    indices = (None,) * 4 if mask.seqs is None else mask.seqs[1:]
+    slopes, sinks = (None if x is None else x.float().contiguous() for x in (mask.slopes, mask.sinks))
+    return q, k, v, mask.bias, *indices, slopes, sinks, seed
+
+
+def _precision(problem: Problem) -> str:
+    """Float32 is split into parts that tensor cores multiply exactly, unless PyTorch allows TF32."""
+    if problem.dtype != torch.float32 or not problem.device.arch:
+        return "ieee"
+    return "tf32" if problem.allow_tf32 else "bf16x6"
+
+
+def constants(problem: Problem) -> dict[str, Any]:
+    plain = problem.bias is None and not (problem.softcap or problem.alibi) and 1e-30 < problem.scale < 1e30
+    return {
+        "DIM": problem.head_dim,
+        "VALUE_DIM": problem.value_dim,
+        "LAYOUT": _LAYOUTS[problem.packing and problem.packing.layout],
+        "PAGE": 0 if problem.packing is None else problem.packing.page_size,
+        "SCALED": not plain,
+        "PRECISION": _precision(problem),
+        "debug": False,
+    }

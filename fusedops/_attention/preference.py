@@ -1,0 +1,52 @@
+"""Which backend should run, among those that can. The sm90 rows follow docs/performance.md."""
+
+from __future__ import annotations
+
+import torch
+
+from .mask import FULL
+from .problem import Problem
+
+# Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
+# it builds a plan for every new shape.
+_CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch", "ck")
+
+_HOPPER = {
+    "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch"),
+    "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
+    "float32 backward": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch"),
+    "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch"),
+}
+
+use_flash3 = True
+
+
+def regime(problem: Problem, backward: bool) -> str:
+    if not backward:
+        return "quantized cache" if problem.cache_groups else "general"
+    plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
+    if problem.dtype == torch.float32:
+        unmasked = plain and problem.band == FULL and problem.bias is None
+        long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
+        usual = not (problem.allow_tf32 or problem.deterministic)
+        return "float32 backward" if unmasked and long and usual else "general"
+    # FlashAttention-3 leads on full cards, at the head sizes that it is tuned for.
+    tuned = problem.head_dim in (128, 192, 256) or (problem.head_dim == 64 and problem.band.right is None)
+    busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
+    return "long backward" if tuned and busy and plain and min(problem.q_len, problem.kv_len) > 512 else "general"
+
+
+def _first(name: str, order: tuple[str, ...]) -> tuple[str, ...]:
+    return (name, *(other for other in order if other != name))
+
+
+def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
+    """`ck` has never run on real hardware, so it follows `torch`, which takes everything."""
+    device = problem.device
+    if device.kind not in ("cuda", "rocm"):  # Triton's interpreter serves only when asked for
+        return _first("torch", _CAUTIOUS)
+    if device.arch == 90:
+        return tuple(name for name in _HOPPER[regime(problem, backward)] if use_flash3 or name != "flash3")
+    # Nor has the flash-attn package, which `flash2` would need for these.
+    untried = problem.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
+    return _first("triton", _CAUTIOUS) if untried or problem.cache_groups else _CAUTIOUS

@@ -1,0 +1,218 @@
+"""A call without its tensors: everything that choosing and planning a kernel may depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.device import Device
+from .mask import FULL, PACKED, PADDED, Band, Mask, Packing
+
+Strides = tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    """How q, k or v lies in memory, as `[batch, length, heads, dim]`."""
+
+    strides: Strides
+    aligned: bool = True
+    """Its first element is on a 16-byte boundary."""
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...]) -> Operand:
+        _, length, heads, dim = shape
+        return cls((length * heads * dim, heads * dim, dim, 1))
+
+
+class Bias(NamedTuple):
+    dtype: torch.dtype
+    needs_gradient: bool = False
+    shape: tuple[int, ...] = (1, 1, 1, 1)
+    """Batch, heads, queries and keys, each full or 1."""
+    strides: Strides = (0, 0, 0, 0)
+    """Zero where the size is 1."""
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, bias: Tensor, needs_gradient: bool) -> Bias:
+        strides = broadcast_strides(bias.shape, bias.stride())
+        return cls(bias.dtype, needs_gradient, tuple(bias.shape), strides, bias.data_ptr() % 16 == 0)
+
+
+def broadcast_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
+    return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+
+
+class Scale(NamedTuple):
+    """The shape of a contiguous scale. Each size is full or 1, but a query's heads may be those of the keys."""
+
+    sequences: int
+    rows: int
+    heads: int
+
+    @property
+    def by_row(self) -> bool:
+        return self.rows > 1
+
+    @property
+    def strides(self) -> Strides:
+        return broadcast_strides(self, (self.rows * self.heads, self.heads, 1))
+
+    def row_strides(self, problem: Problem, rows: int) -> Strides:
+        """After `scales_by_row`."""
+        return (Scale(1, rows, self.heads) if problem.packing is not None and self.sequences > 1 else self).strides
+
+
+class Problem(NamedTuple):
+    device: Device
+    dtype: torch.dtype
+    batch: int
+    q_len: int
+    """Rows of q: one sequence of a dense batch, or all of a packed one."""
+    kv_len: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    operands: tuple[Operand, ...]
+    scale: float
+    band: Band = FULL
+    packing: Packing | None = None
+    sequences: int = 0
+    """How many a packed batch has."""
+    bias: Bias | None = None
+    dropout: float = 0.0
+    needs_lse: bool = False
+    deterministic: bool = False
+    traced: bool = False
+    """Runs inside the registered operator, where the dropout state must be one tensor on the device."""
+    gradient_per_head: bool = False
+    """K and V came expanded, so dk and dv have `heads` heads and not `kv_heads`."""
+    lse_gradient: bool = False
+    shared_gradients: bool = False
+    """q, k and v are views of one tensor, so one buffer for their gradients can save a copy."""
+    softcap: float = 0.0
+    alibi: bool = False
+    slopes_per_sequence: bool = False
+    sinks: bool = False
+    trimmed: tuple[int, int] = (0, 0)
+    """Keys that an adapter cut off before and after these. ALiBi and dropout count them."""
+    table_width: int = 0
+    """The pages of a sequence in a page table."""
+    allow_tf32: bool = False
+    scales: tuple[Scale, ...] | None = None
+    fp8_pairs: bool = False
+    """Each element of q and k is two FP8 numbers."""
+    cache_groups: int = 0
+    """If K and V are codes in int32 words: how many coefficients a row has."""
+    cache_is_fp8: bool = False
+    forced: bool = False
+    """An override names the backends. Only then do borrowed FP8 kernels run, which round the weights to FP8."""
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        keys = (self.batch, self.kv_len, self.kv_heads)
+        return (self.batch, self.q_len, self.heads, self.head_dim), (*keys, self.head_dim), (*keys, self.value_dim)
+
+    @property
+    def max_q_len(self) -> int:
+        return self.q_len if self.packing is None else self.packing.max_q_len
+
+    @property
+    def max_kv_len(self) -> int:
+        return self.kv_len if self.packing is None else self.packing.max_kv_len
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.q_len, self.kv_len, self.heads)
+
+    @property
+    def may_have_empty_rows(self) -> bool:
+        """Whether the lengths and the band, as opposed to a bias, may leave a query without keys."""
+        if self.packing is None:
+            return self.band.has_empty_rows(self.q_len, self.kv_len)
+        return not self.packing.same_lengths
+
+    @property
+    def hides_packed_keys(self) -> bool:
+        """Whether the band may hide some keys of a packed sequence from all its queries."""
+        if self.packing is None or self.packing.same_lengths:
+            return False
+        return self.band.left is not None or (self.band.right is not None and not self.band.bottom_right)
+
+    @property
+    def bias_is_broadcast(self) -> bool:
+        """Whether the gradient of the bias is a sum over some dimension."""
+        return self.bias is not None and self.bias.shape != (self.batch, self.heads, self.q_len, self.kv_len)
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.packing is not None and self.packing.layout != PACKED
+
+    @property
+    def keys_may_overlap(self) -> bool:
+        return self.packing is not None and self.packing.layout not in (PACKED, PADDED)
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return default_output_dtype(self.dtype)
+
+    def with_contiguous_operands(self) -> Problem:
+        return self._replace(operands=tuple(Operand.contiguous(shape) for shape in self.shapes))
+
+    def __str__(self) -> str:
+        q, k, v = (list(shape) for shape in self.shapes)
+        parts = [f"{str(self.dtype).removeprefix('torch.')} q {q}, k {k}, v {v} on {self.device}"]
+        if self.packing is not None:
+            parts.append(f"{self.sequences} {self.packing.layout} sequences")
+        if self.band != FULL:
+            parts.append(str(self.band))
+        if self.bias is not None:
+            parts.append(f"a {str(self.bias.dtype).removeprefix('torch.')} bias")
+        if self.dropout:
+            parts.append(f"dropout {self.dropout}")
+        extras = {f"softcap {self.softcap}": self.softcap, "ALiBi": self.alibi, "sinks": self.sinks}
+        return ", ".join(parts + [name for name, present in extras.items() if present])
+
+
+def default_output_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
+
+
+DropoutState = tuple[Tensor, ...]
+Outputs = tuple[Tensor, Tensor | None, DropoutState]
+"""A contiguous `out`; `lse` as `[batch, heads, q_len]`, at least if needed; and the dropout state."""
+
+Forward = Callable[[Tensor, Tensor, Tensor, Mask], Outputs]
+
+
+class Saved(NamedTuple):
+    """What a backward pass starts from."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Mask
+    out: Tensor
+    lse: Tensor
+    d_out: Tensor
+    d_lse: Tensor | None = None
+    dropout_state: DropoutState = ()
+
+
+class Grads(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+Backward = Callable[[Saved], Grads]
