@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 
 import fusedops
-from fusedops._attention import planning, routes
+from fusedops._attention import planning
 from fusedops._attention.backends.hopper import backward, backward_pass, forward, tiles
-from fusedops._attention.problem import Saved
+from fusedops._attention.call import Options, Saved
 from fusedops._runtime.compiler import cached_cubin
-from fusedops._runtime.selection import KernelUnavailable
+from fusedops._runtime.dispatch import KernelUnavailable
+from fusedops.fmha._lowering import lower
 
 from . import isolation, peers
 from .cases import Case
@@ -45,11 +46,17 @@ def _precompile(job: tuple[Case, Any]) -> None:
                 cached_cubin(backward_pass.variant(case.dtype, each, backward_pass.UNSHARED, False))
 
 
-def _describe(candidate: Any) -> str:
+def describe(candidate: Any) -> str:
+    """The fields of its tiles that differ from their defaults, but for the head sizes."""
     if isinstance(candidate, str):
         return "table"
     return " + ".join(
-        ",".join(str(int(x)) for x in each[2:]) for each in ([candidate] if _is_forward(candidate) else candidate)
+        " ".join(
+            f"{name}={value}"
+            for name, value in each._asdict().items()
+            if name not in ("head_dim", "value_dim") and value != each._field_defaults.get(name)
+        )
+        for each in ([candidate] if _is_forward(candidate) else candidate)
     )
 
 
@@ -58,8 +65,8 @@ class _Bench:
         self.is_forward = is_forward
         *self.inputs, d_out = case.tensors()
         q, k, v = self.inputs
-        self.mask = routes.lower(case.mask(fusedops.fmha.attn_bias), q, k)
-        self.problem = planning.describe_call(q, k, v, self.mask, planning.Options(needs_lse=not is_forward))[0]
+        self.call = lower(q, k, v, case.mask(fusedops.fmha.attn_bias))
+        self.problem = planning.kind_of(self.call, Options(needs_lse=not is_forward)).problem(self.call)
         self.peers: dict[str, Callable[[], Sequence[Tensor]]] = {}
         for name, attention in list(peers.contenders(case).items())[2:]:
             with contextlib.suppress(RuntimeError):
@@ -69,17 +76,15 @@ class _Bench:
                 self.peers[name] = functools.partial(lambda f: [f(q, k, v)], attention) if is_forward else call
         self.expected = next(iter(self.peers.values()))()
         if not is_forward:
-            out, lse, _ = forward.plan(self.problem)(q, k, v, self.mask)
+            out, lse, _ = forward.plan(self.problem)(self.call)
             assert lse is not None
-            self.saved = Saved(q, k, v, self.mask, out, lse, d_out)
+            self.saved = Saved(self.call, out, lse, d_out)
 
     def measure(self, candidate: Any) -> tuple[float, float]:
         chosen = None if isinstance(candidate, str) else candidate
         call: Any
         if self.is_forward:
-            call = functools.partial(
-                forward.plan(self.problem, chosen), self.inputs[0], self.inputs[1], self.inputs[2], self.mask
-            )
+            call = functools.partial(forward.plan(self.problem, chosen), self.call)
         else:
             call = functools.partial(backward.plan(self.problem, chosen), self.saved)
         results: Sequence[Tensor] = call()
@@ -106,9 +111,9 @@ def _work(jobs: list[isolation.Job]) -> Iterator[None]:
         try:
             us, error = bench.measure(candidate)
             verdict = "" if error < 0.01 else f" WRONG {error:.1e}"
-            print(f"  {_describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{verdict}", flush=True)
+            print(f"  {describe(candidate)}: {us:.1f} x{min(times.values()) / us:.2f}{verdict}", flush=True)
         except (ValueError, KernelUnavailable) as refusal:
-            print(f"  {_describe(candidate)}: {str(refusal).strip()[-30:]}", flush=True)
+            print(f"  {describe(candidate)}: {str(refusal).strip()[-30:]}", flush=True)
         yield
 
 

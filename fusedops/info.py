@@ -11,9 +11,9 @@ import torch
 
 from . import __version__, fmha
 from ._attention.backends import BACKENDS
-from ._runtime import compiler, cubin_cache, triton_choice
+from ._runtime import compiler, cubin_cache, triton_support
 from ._runtime.device import describe
-from ._runtime.selection import KernelUnavailable
+from ._runtime.dispatch import KernelUnavailable
 from .sparse24._backends import BACKENDS as SPARSE_BACKENDS
 
 __all__ = ["main"]
@@ -47,7 +47,7 @@ def _rows() -> Iterator[tuple[str, object]]:
             )
             yield f"  sparse24.{name}", f"unavailable: {reason}" if reason else "available"
         for family, name in itertools.product(("indexing", "layers"), ("triton", "torch")):
-            reasons = "; ".join(triton_choice.objections(name, facts))
+            reasons = "; ".join(triton_support.objections(name, facts))
             yield f"  {family}.{name}", f"unavailable: {reasons}" if reasons else "available"
 
 

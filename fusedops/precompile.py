@@ -12,7 +12,7 @@ import torch
 
 from ._attention.backends.hopper.variants import variants
 from ._runtime import compiler, cubin_cache
-from ._runtime.selection import KernelUnavailable
+from ._runtime.dispatch import KernelUnavailable
 
 __all__ = ["main"]
 

@@ -9,7 +9,7 @@ import fusedops
 from fusedops._attention import planning
 from fusedops._attention.backends.hopper import forward
 from fusedops._runtime import compiler
-from fusedops._runtime.selection import KernelUnavailable
+from fusedops._runtime.dispatch import KernelUnavailable
 
 from . import emulator
 

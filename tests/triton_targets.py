@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 import fusedops
 from fusedops._attention import planning
 from fusedops._attention.backends.triton import helpers, tiles
-from fusedops._runtime import triton_choice, triton_launch
+from fusedops._runtime import triton_launch, triton_support
 from fusedops._runtime.device import Device
 from fusedops.indexing._backends import triton as indexing
 
@@ -71,12 +71,12 @@ def main(backend, arch, *flags):
     def compile_only(kernel, grid, arguments, constants):
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         print(compiled.name, flush=True)
-        assert compiled.metadata.shared <= tiles.shared_limit(card), (compiled.metadata.shared, constants)
+        assert compiled.metadata.shared <= card.shared_bytes, (compiled.metadata.shared, constants)
         assert (getattr(compiled.metadata, "tmem_size", 0) or 0) <= 512
 
     triton.runtime.driver.set_active(AbsentDriver(target))
     triton_launch._start = compile_only
-    triton_choice.objections = lambda *_: []
+    triton_support.objections = lambda *_: []
     planning.describe = lambda _: card
     object.__setattr__(planning.BACKENDS["triton"], "missing", lambda _: None)
     indexing._can_overlap = lambda _: card.arch >= 90

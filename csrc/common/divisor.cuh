@@ -4,7 +4,7 @@
 
 struct Divisor {
   u64 inverse;  // (2^64 - 1) / value
-  u32 value, unused;
+  u32 value;
 
   // For n below 2^32 - 1.
   DEVICE u32 quotient(u32 n) const { return ((n + 1) * (inverse >> 32) + ((n + 1) * (inverse & 0xffffffff) >> 32)) >> 32; }

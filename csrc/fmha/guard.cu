@@ -7,18 +7,17 @@
 #include "fmha/backward/operand.cuh"
 
 struct Params {
-  Strided from[2];  // V, and K or null
-  u16* to[2];       // contiguous
+  Strided v, k;  // V, and K or null
+  u16 *v_copy, *k_copy;       // contiguous
   const void* bias;
   u16* bias_copy;   // contiguous rows of bias_pitch, or null
   i64 bias_strides[4];
   int bias_sizes[3], bias_pitch;
-  int dims[2], key_blocks;
+  int value_dim, head_dim, key_blocks;
   int batch, q_rows, kv_rows, kv_heads, heads_per_kv;
-  int reach;        // query i sees keys up to i + reach
-  int unused;
+  int keys_ahead;        // query i sees keys up to i + reach
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 constexpr int THREADS = 256, LANES_PER_KEY = 8, KEYS = THREADS / LANES_PER_KEY, ROWS_PER_WARP = 4, RUN = 256;
 constexpr u32 EXPONENT = ELEMENT_IS_BF16 ? 0x7f80 : 0x7c00, HIDDEN = 0x8000 | EXPONENT;
@@ -31,17 +30,17 @@ DEVICE u32 bias_at(const Params& p, i64 index) {
 DEVICE bool is_seen(const Params& p, int batch, int key, int kv_head) {
   const i64* strides = p.bias_strides;
   NO_UNROLL for (int head = kv_head * p.heads_per_kv; head < (kv_head + 1) * p.heads_per_kv; ++head)
-    NO_UNROLL for (int row = max(key - p.reach, strides[2] ? 0 : p.q_rows - 1); row < p.q_rows; ++row)
+    NO_UNROLL for (int row = max(key - p.keys_ahead, strides[2] ? 0 : p.q_rows - 1); row < p.q_rows; ++row)
       if (bias_at(p, batch * strides[0] + head * strides[1] + row * strides[2] + key * strides[3]) != HIDDEN) return true;
   return false;
 }
 
 DEVICE void copy_keys(const Params& p, int which, u32 block) {
   const u32 index = block * KEYS + threadIdx.x / LANES_PER_KEY, head = index % p.kv_heads, rest = index / p.kv_heads;
-  const int key = rest % p.kv_rows, batch = rest / p.kv_rows, chunks = p.dims[which] / 8;
+  const int key = rest % p.kv_rows, batch = rest / p.kv_rows, chunks = (which ? p.head_dim : p.value_dim) / 8;
   if (batch >= p.batch) return;
-  const uint4* from = (const uint4*)p.from[which].at(batch, key, head);
-  uint4* to = (uint4*)p.to[which] + (i64)index * chunks;
+  const uint4* from = (const uint4*)(which ? p.k : p.v).at(batch, key, head);
+  uint4* to = (uint4*)(which ? p.k_copy : p.v_copy) + (i64)index * chunks;
   // Adding the lowest bit of an exponent that is all ones carries into the sign.
   auto special = [](u32 pair) { return (pair & EXPONENT * 0x10001) + (EXPONENT & -EXPONENT) * 0x10001 & 0x80008000; };
   for (int chunk = threadIdx.x % LANES_PER_KEY; chunk < chunks; chunk += LANES_PER_KEY) {
@@ -70,7 +69,7 @@ DEVICE void copy_bias(const Params& p, u32 block) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_guard(const __grid_constant__ Params p) {
   admit_next_kernel();
-  const u32 tensors = p.from[1].data ? 2 : 1;
+  const u32 tensors = p.k.data ? 2 : 1;
   if (blockIdx.x < tensors * p.key_blocks) copy_keys(p, blockIdx.x / p.key_blocks, blockIdx.x % p.key_blocks);
   else copy_bias(p, blockIdx.x - tensors * p.key_blocks);
 }

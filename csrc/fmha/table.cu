@@ -7,13 +7,13 @@ struct Params {
   TableRow* table;
   const int *q_start, *kv_start;  // pages have no kv_start
   const int* kv_len;  // null if each sequence's keys end where the next one's start
-  int sequences, q_rows, kv_rows;
+  int sequences, q_rows, kv_rows, most_keys;
   int capacity;       // rows of the table after its header
   int tile_rows;      // 0 makes each sequence one tile
   int over_keys;
   Band band;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 // Two extra sequences, with nothing to attend to, cover the query rows and the packed key rows after
 // the last real one, so that they too are written. Lengths are clipped to the tensors.
@@ -30,7 +30,7 @@ DEVICE TableRow describe(const Params& p, int b) {
     kv_start = clamp(p.kv_start[n], 0, p.kv_rows), kv_len = p.kv_rows;
   }
   const int q_len = clamp(q_end, q_start, p.q_rows) - q_start;
-  kv_len = clamp(kv_len, 0, p.kv_rows - kv_start);
+  kv_len = clamp(kv_len, 0, min(p.kv_rows - kv_start, p.most_keys));
   if (b < n) {
     // Keys that no query sees are cut off. They lie at the end away from the band's anchor, so it stays put.
     const int end = p.band.seen_keys(q_len, kv_len), first = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, end);

@@ -5,19 +5,19 @@
 #include "fmha/backward/operand.cuh"
 
 struct Widening {
-  Strided from;  // as pairs of FP8
-  uint4* to;
-  const float* scales;  // or null
+  Strided codes;  // as pairs of FP8
+  uint4* wide;
+  const float* v_scales;  // or null
   int* progress;        // how many pieces are claimed, and then how many of each late unit are finished
   i64 scale_strides[3];
   int rows, heads;
-  int early, late;  // `early` is less than `heads`, or a multiple of it
+  int early_heads, late_heads;  // `early` is less than `heads`, or a multiple of it
 
   static constexpr int CHUNKS = VALUE_DIM / 8;
 
-  DEVICE const uint2* source(int batch, int row, int head) const { return (const uint2*)from.at(batch, row, head); }
-  DEVICE uint4* target(int batch, int row, int head) const { return to + (((i64)batch * rows + row) * heads + head) * CHUNKS; }
+  DEVICE const uint2* source(int batch, int row, int head) const { return (const uint2*)codes.at(batch, row, head); }
+  DEVICE uint4* target(int batch, int row, int head) const { return wide + (((i64)batch * rows + row) * heads + head) * CHUNKS; }
   DEVICE const float* scale(int batch, int row, int head) const {
-    return scales + batch * scale_strides[0] + row * scale_strides[1] + head * scale_strides[2];
+    return v_scales + batch * scale_strides[0] + row * scale_strides[1] + head * scale_strides[2];
   }
 };

@@ -46,7 +46,7 @@ struct Place {
 struct Matrix {
   char* data;
   i64 row_bytes;
-  int rows, columns, aligned, unused;
+  int rows, columns, aligned;
 
   DEVICE int square_rows() const { return ceil_div(rows, SQUARE); }
   DEVICE int square_columns() const { return ceil_div(columns, SQUARE); }

@@ -10,7 +10,7 @@ struct Params {
   char *values, *meta, *values_t, *meta_t;
   int flipped;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 // How to pack a line with a given mask. A line that keeps fewer than two is filled up with zeros.
 struct alignas(8) Recipe {

@@ -23,7 +23,7 @@ struct Params {
   int row_tiles, column_tiles;  // of a whole cluster
   int band;                     // row tiles that are finished before the next ones start, to share L2
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 constexpr int ROWS = 128 * SLABS, STEP = 64, MATH_WARPS = 8, THREADS = 32 * MATH_WARPS + 128;
 

@@ -8,7 +8,7 @@ struct Params {
   float pruned, kept;
   int flipped;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 // The instructions are named, because fast math would flush subnormals.
 DEVICE u32 times(u32 bits, float factor) {

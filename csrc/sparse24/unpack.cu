@@ -6,7 +6,7 @@ struct Params {
   const char* values;
   const u8* meta;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_sparse24_unpack(const Params p) {
   const Place at(p.out.square_columns());

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from .._runtime.device import Device
+from .call import Backward, Forward
 from .mask import GAPPY, PACKED, PADDED, PAGED, PAGED_GAPPY
-from .problem import Backward, Forward, Problem
+from .problem import Problem
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -49,12 +50,9 @@ def needed_features(problem: Problem, backward: bool) -> list[Feature]:
         Feature.CAUSAL: band.right == 0,
         Feature.BOTTOM_RIGHT: band.bottom_right,
         Feature.WINDOW: band.left is not None or bool(band.right),
-        Feature.BIAS: bias is not None,
+        **{Feature[name]: present for name, present in problem.modifiers.features().items()},
         Feature.BIAS_GRADIENT: backward and bias is not None and bias.needs_gradient,
         Feature.DROPOUT: problem.dropout > 0,
-        Feature.SOFTCAP: problem.softcap > 0,
-        Feature.ALIBI: problem.alibi,
-        Feature.SINKS: problem.sinks,
         Feature.VALUE_DIM: problem.value_dim != problem.head_dim,
         Feature.DETERMINISM: backward and problem.deterministic,
         # Fused kernels take the maximum before they scale, and keep the scale in float32.
@@ -76,7 +74,8 @@ class Capabilities:
     max_head_dim: int | None = None
     rules: tuple[Rule, ...] = ()
 
-    def objections(self, problem: Problem, backward: bool) -> list[str]:
+    def declared_objections(self, problem: Problem, backward: bool) -> list[str]:
+        """These do not depend on lengths or strides."""
         reasons = [f"does not take {f.value}" for f in needed_features(problem, backward) if f not in self.features]
         if self.dtypes is not None and problem.dtype not in self.dtypes:
             reasons.append(f"takes {' or '.join(map(str, self.dtypes))}, not {problem.dtype}")
@@ -84,7 +83,13 @@ class Capabilities:
             for size in {problem.head_dim, problem.value_dim}:
                 if not 0 < size <= self.max_head_dim:
                     reasons.append(f"takes head sizes from 1 to {self.max_head_dim}, not {size}")
-        return reasons + [reason for rule in self.rules if (reason := rule(problem))]
+        return reasons
+
+    def broken_rules(self, problem: Problem) -> list[str]:
+        return [reason for rule in self.rules if (reason := rule(problem))]
+
+    def objections(self, problem: Problem, backward: bool) -> list[str]:
+        return self.declared_objections(problem, backward) + self.broken_rules(problem)
 
 
 @dataclass(frozen=True)
@@ -113,8 +118,11 @@ class Backend:
         cards = " to ".join(f"sm{arch}" for arch in dict.fromkeys(self.archs))
         return f"needs an NVIDIA GPU ({cards}), not {device}"
 
+    def capabilities(self, backward: bool) -> Capabilities:
+        return self.backward if backward else self.forward
+
     def _own_objections(self, problem: Problem, backward: bool) -> list[str]:
-        return (self.backward if backward else self.forward).objections(problem, backward)
+        return self.capabilities(backward).objections(problem, backward)
 
     def objections(self, problem: Problem, backward: bool) -> list[str]:
         if reason := self.unavailable(problem.device):

@@ -9,16 +9,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from . import validate
-from .mask import Mask
+from .call import Call, Options
+from .modifiers import AXES
 
-Local = Callable[[Tensor, Tensor, Tensor, Mask], tuple[Tensor, Any]]
+Local = Callable[[Call, Options], tuple[Tensor, Any]]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, local: Local) -> tuple[Tensor, Any]:
+def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any]:
     """The query's placements decide. Everything else is moved to match, and a plain tensor counts as replicated."""
+    q, k, v = call.operands
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
         raise TypeError("if one of query, key and value is a DTensor, all must be")
-    validate.check_call(q, k, v, mask, 0.0, None, None)
+    validate.check_call(call, options)
     mesh, cuts = q.device_mesh, dict.fromkeys((0, 2) if q.ndim > 3 else (0,), 1)
     dims = [each.dim % q.ndim if type(each) is Shard else None for each in q.placements]
     for axis, (placement, dim) in enumerate(zip(q.placements, dims, strict=True)):
@@ -47,14 +49,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, local: Local) -> tuple[T
         whole = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
         return whole.redistribute(mesh, placements).to_local(grad_placements=gradients)
 
-    bias, slopes = (0 if x is None else x.ndim for x in (mask.bias, mask.slopes))
-    mask = mask._replace(
-        bias=own(mask.bias, bias - q.ndim, bias - q.ndim + 1),
-        slopes=own(mask.slopes, slopes - 2, slopes - 1),
-        sinks=own(mask.sinks, None, 0),
-    )
-    out, lse = local(own(q, 0, 2), own(k, 0, 2), own(v, 0, 2), mask)
+    def own_modifier(name: str, x: Tensor | None) -> Any:
+        if x is None:
+            return None
+        # `AXES` is for four-dimensional inputs, and a bias has a dimension for each of theirs.
+        rank = x.ndim - (q.ndim - 4 if name == "bias" else 0)
+        batch, heads = AXES[name]
+        return own(x, None if batch is None else rank + batch, rank + heads)
+
+    modifiers = call.modifiers.replacing(**{name: own_modifier(name, getattr(call.modifiers, name)) for name in AXES})
+    out, lse = local(Call(own(q, 0, 2), own(k, 0, 2), own(v, 0, 2), call.mask, modifiers), options)
     lse_placements = [Replicate() if dim is None else Shard(dim // 2) for dim in dims]
-    return DTensor.from_local(out, mesh, q.placements), None if lse is None else DTensor.from_local(
-        lse, mesh, lse_placements
-    )
+    if lse is not None:
+        lse = DTensor.from_local(lse, mesh, lse_placements)
+    return DTensor.from_local(out, mesh, q.placements), lse

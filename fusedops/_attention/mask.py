@@ -1,7 +1,8 @@
-"""The one description of a mask that backends read. Every public mask class lowers itself to it."""
+"""The one description of a mask that backends read. Every interface lowers its own masks to it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,27 @@ class Band(NamedTuple):
         start = 0 if self.left is None else min(max(rows.start + shift - self.left, 0), kv_len)
         stop = kv_len if self.right is None else min(rows.stop + shift + self.right, kv_len)
         return range(start, max(start, stop) if rows else start)
+
+    def pairs(self, q_len: int, kv_len: int) -> int:
+        """How many pairs of a query and a key are visible."""
+
+        def triangle(side: int) -> int:
+            side = torch.sym_max(side, 0)
+            return side * (side + 1) // 2
+
+        def up_to(diagonal: int) -> int:
+            """The pairs whose key is less than `diagonal` past its query."""
+            longest = diagonal + q_len - 1
+            return (
+                triangle(longest)
+                - triangle(diagonal - 1)
+                - triangle(longest - kv_len)
+                + triangle(diagonal - 1 - kv_len)
+            )
+
+        shift = self.shift(q_len, kv_len)
+        below_right = q_len * kv_len if self.right is None else up_to(shift + self.right + 1)
+        return below_right - (0 if self.left is None else up_to(shift - self.left))
 
     def hides(self, ahead: Tensor) -> Tensor:
         """`ahead` is each key's index, less its query's and the shift."""
@@ -59,6 +81,19 @@ class Packing(NamedTuple):
     same_lengths: bool = False
     """Every sequence has as many keys as queries."""
     page_size: int = 0
+    filled: bool = True
+    """The host knows that no rows are left after the last sequence."""
+
+    def to_integers(self) -> list[int]:
+        sizes = [self.q_rows, self.kv_rows, self.max_q_len, self.max_kv_len, self.page_size]
+        return [KEY_LAYOUTS.index(self.layout), int(self.same_lengths), int(self.filled), *sizes]
+
+    @classmethod
+    def from_integers(cls, integers: Sequence[int]) -> Packing:
+        layout, same_lengths, filled, q_rows, kv_rows, max_q_len, max_kv_len, page_size = integers
+        return cls(
+            KEY_LAYOUTS[layout], q_rows, kv_rows, max_q_len, max_kv_len, bool(same_lengths), page_size, bool(filled)
+        )
 
 
 class Sequences(NamedTuple):
@@ -72,6 +107,63 @@ class Sequences(NamedTuple):
     """None for PACKED. For PAGED_GAPPY, the logical end."""
     page_table: Tensor | None = None
 
+    @classmethod
+    def from_offsets(
+        cls,
+        q_start: Tensor,
+        kv_start: Tensor,
+        q_rows: int,
+        kv_rows: int,
+        max_q_len: int,
+        max_kv_len: int,
+        filled: bool = False,
+    ) -> Sequences:
+        """Packed sequences. Passing one tensor for both offsets says that each has as many keys as queries."""
+        packing = Packing(PACKED, q_rows, kv_rows, max_q_len, max_kv_len, q_start is kv_start, 0, filled)
+        return cls(packing, q_start, kv_start)
+
+    @classmethod
+    def over_cache(
+        cls,
+        q_start: Tensor,
+        kv_start: Tensor,
+        kv_len: Tensor,
+        q_rows: int,
+        kv_rows: int,
+        max_q_len: int,
+        padding: int | None,
+    ) -> Sequences:
+        """Keys in runs of a cache. Without a `padding` that bounds each run, they may overlap."""
+        if padding is None:
+            return cls(Packing(GAPPY, q_rows, kv_rows, max_q_len, kv_rows), q_start, kv_start, kv_len)
+        return cls(Packing(PADDED, q_rows, kv_rows, max_q_len, padding), q_start, kv_start, kv_len)
+
+    @classmethod
+    def over_pages(
+        cls,
+        q_start: Tensor,
+        kv_start: Tensor | None,
+        kv_end: Tensor,
+        page_table: Tensor,
+        q_rows: int,
+        max_q_len: int,
+        page_size: int,
+    ) -> Sequences:
+        """Keys at the logical positions from `kv_start`, or else from 0, up to `kv_end`."""
+        layout = PAGED if kv_start is None else PAGED_GAPPY
+        packing = Packing(layout, q_rows, 0, max_q_len, page_table.shape[-1] * page_size, page_size=page_size)
+        return cls(packing, q_start, q_start if kv_start is None else kv_start, kv_end, page_table)
+
+    @property
+    def indices(self) -> tuple[Tensor | None, ...]:
+        """All its tensors, in the order of the fields."""
+        return self[1:]
+
+    @property
+    def size(self) -> int:
+        """How many sequences there are."""
+        return self.q_start.numel() - 1
+
     def key_spans(self) -> tuple[Tensor, Tensor]:
         """The first logical position and the number of keys of each sequence."""
         if self.kv_len is None:
@@ -81,19 +173,18 @@ class Sequences(NamedTuple):
         start = self.kv_start[: len(self.kv_len)]
         return start, self.kv_len - start if self.packing.layout == PAGED_GAPPY else self.kv_len
 
+    def within_capacity(self) -> Sequences:
+        """Callers write a padded cache's lengths directly. One that outgrew its rows must not reach the next's."""
+        if self.kv_len is None or self.packing.layout != PADDED:
+            return self
+        return self._replace(kv_len=self.kv_len.clamp_max(self.packing.max_kv_len))
+
 
 class Mask(NamedTuple):
+    """Which keys each query sees, by their positions alone."""
+
     band: Band = FULL
     seqs: Sequences | None = None
-    bias: Tensor | None = None
-    """Added to the scaled scores, or boolean with true for visible."""
-    softcap: float = 0.0
-    slopes: Tensor | None = None
-    """ALiBi's, for each head, or for each sequence and head."""
-    sinks: Tensor | None = None
-    scales: tuple[Tensor, Tensor, Tensor] | None = None
-    """Of FP8 q, k and v, as `[batch or sequences, length, heads]`. For a cache of FP8 codes, its coefficient words
-    follow a placeholder."""
 
 
 NO_MASK = Mask()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._runtime.dispatch import Function
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
-from . import validate
-from .small_operators import uses_triton
+from . import small_operators, validate
 
 _MOST_CHUNKS = 32
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -45,11 +46,32 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], write_lse: bool) -> N
                 raise ValueError(f"write_lse must be true when {name} requires a gradient")
 
 
-def _kernel_serves(chunks: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    if needs_operator(*chunks) or (torch.is_grad_enabled() and any(x.requires_grad for x in chunks)):
+def _kernel_takes(chunks: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in chunks):
         return False
     fits = chunks[0].numel() > 0 and chunks[0].shape[-1] <= 1024 and dtype in _KERNEL_DTYPES
-    return fits and all(x.dtype in _KERNEL_DTYPES for x in chunks) and uses_triton(chunks[0], scoped_names())
+    return fits and all(x.dtype in _KERNEL_DTYPES for x in chunks)
+
+
+def _kernel() -> Function:
+    from .backends.triton.helpers import merge
+
+    return merge
+
+
+def _plainly(outs: Any, lses: Any, write_lse: bool, output_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    dtype = torch.float64 if any(x.dtype == torch.float64 for x in (*outs, *lses)) else torch.float32
+    stacked = torch.stack([lse.to(dtype) for lse in lses])
+    top = stacked.detach().amax(0)
+    empty = top == -torch.inf
+    weights = (stacked - top.masked_fill(empty, 0)).exp()
+    total = weights.sum(0).masked_fill(empty, 1)
+    shares = (weights / total).movedim(-1, 2).unsqueeze(-1)
+    out = outs[0] * shares[0]
+    for c in range(1, len(outs)):
+        out = torch.addcmul(out, outs[c], shares[c])
+    lse = (top + total.log()).to(lses[0].dtype) if write_lse else None
+    return out.to(output_dtype).contiguous(), lse
 
 
 def merge_attentions(
@@ -69,31 +91,13 @@ def merge_attentions(
     outs, lses = _chunks("attn_split", attn_split), _chunks("lse_split", lse_split)
     _check(outs, lses, write_lse)
     validate.check_output_dtype(output_dtype)
-    stacks = [x for x in (attn_split, lse_split) if isinstance(x, Tensor)]
-    if (len(stacks) == 2 or len(outs) <= _MOST_CHUNKS) and _kernel_serves(
-        [*outs, *lses], output_dtype or outs[0].dtype
-    ):
-        from .backends.triton.helpers import merge
-
-        results = (
-            outs[0].new_empty(outs[0].shape, dtype=output_dtype),
-            lses[0].new_empty(lses[0].shape) if write_lse else None,
-        )
-        if len(stacks) == 2:
-            merge(*results, stacks[:1], stacks[1:], len(outs))
-        else:
-            merge(*results, outs, lses, 1)
-        return results
-    dtype = torch.float64 if any(x.dtype == torch.float64 for x in (*outs, *lses)) else torch.float32
-
-    stacked = torch.stack([lse.to(dtype) for lse in lses])
-    top = stacked.detach().amax(0)
-    empty = top == -torch.inf
-    weights = (stacked - top.masked_fill(empty, 0)).exp()
-    total = weights.sum(0).masked_fill(empty, 1)
-    shares = (weights / total).movedim(-1, 2).unsqueeze(-1)
-    out = outs[0] * shares[0]
-    for c in range(1, len(outs)):
-        out = torch.addcmul(out, outs[c], shares[c])
-    lse = (top + total.log()).to(lses[0].dtype) if write_lse else None
-    return out.to(output_dtype or outs[0].dtype).contiguous(), lse
+    dtype = output_dtype or outs[0].dtype
+    if needs_operator(*outs, *lses):
+        return _plainly(outs, lses, write_lse, dtype)
+    stacked = isinstance(attn_split, Tensor) and isinstance(lse_split, Tensor)
+    fits = (stacked or len(outs) <= _MOST_CHUNKS) and _kernel_takes([*outs, *lses], dtype)
+    chunks = (attn_split, lse_split) if stacked and fits else (outs, lses)
+    kernel = _kernel if fits else None
+    return small_operators.run(
+        "merge_attentions", outs[0].device, scoped_names(), _plainly, kernel, *chunks, write_lse, dtype
+    )

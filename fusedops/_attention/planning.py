@@ -1,200 +1,262 @@
-"""Turns a call into a plan: validated, with backends chosen and kernels ready. Plans hold no tensors."""
+"""Turns a call into a plan: validated, with backends chosen and kernels ready. Plans hold no tensors.
+
+There are two levels. A `Kind` holds what does not depend on the batch size, the lengths or the strides. A `Plan`
+adds those, so a new length costs only its size checks, the chosen backend's rules, and its launch arguments.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
 
-from .._runtime import settings
 from .._runtime.device import describe
-from .._runtime.plan_cache import PlanCache, form
-from .._runtime.selection import Selection
+from .._runtime.dispatch import Family, KernelUnavailable, Override, Selection, Served
+from .._runtime.plan_cache import form
+from .._runtime.torch_private import deterministic, tf32_is_allowed
 from .._runtime.tracing import share_storage
 from . import validate
-from .adapters.layout import Layout
+from .adapters.dequantize import Dequantize
+from .adapters.layout import Layout, shares_key_heads
 from .backends import BACKENDS, empty
-from .mask import Mask
+from .call import BACKWARD, FORWARD, Backward, Call, Forward, Grads, Options, Outputs, Saved
+from .mask import Band
+from .modifiers import NO_MODIFIERS
 from .preference import preference
-from .problem import Backward, Bias, Forward, Grads, Operand, Outputs, Problem, Saved, Scale
-from .quantized import Dequantize
+from .problem import Problem, Scale
+from .strides import Operand
 
-NO_PASS, FORWARD, BACKWARD, BOTH_PASSES = range(4)
+ATTENTION = Family("fmha")
+PLANS = ATTENTION.plans
+_environment = ATTENTION.environment
 
-
-class Options(NamedTuple):
-    """The arguments of a call other than its tensors and mask."""
-
-    p: float = 0.0
-    scale: float | None = None
-    output_dtype: torch.dtype | None = None
-    forward_op: str = ""
-    """The backend that `op=` names, if any."""
-    backward_op: str = ""
-    scoped: str = ""
-    """The names of the enclosing `fusedops.backend` block."""
-    passes: int = FORWARD
-    needs_lse: bool = False
-    bias_gradient: bool = False
-    traced: bool = False
+_failed_with_dropout: dict[tuple[str, Problem], str] = {}
+"""Forward passes that fell back. Their backward must follow, even from another plan, to find the same pattern."""
 
 
-def _allow_tf32() -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+def _band(call: Call) -> Band:
+    """Without the bounds that hide nothing."""
+    band, seqs = call.mask
+    if seqs is None:
+        return band.simplified(call.q.shape[1], call.k.shape[1])
+    return band._replace(bottom_right=False) if seqs.packing.same_lengths else band
 
 
-def describe_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Problem, Layout]:
-    validate.check_call(q, k, v, mask, options.p, options.scale, options.output_dtype)
-    layout = Layout(q, k, v, mask)
-    q, k, v = layout.operands(q, k, v)
-    batch, q_len, heads, head_dim = q.shape
-    band, packing = mask.band, None if mask.seqs is None else mask.seqs.packing
-    if packing is None:
-        band = band.simplified(q_len, k.shape[1])
-    elif packing.same_lengths:
-        band = band._replace(bottom_right=False)
-    cached = k.dtype == torch.int32
-    problem = Problem(
-        describe(q.device), q.dtype, batch, q_len, k.shape[1], heads, k.shape[2], head_dim,
-        head_dim if cached else v.shape[3],
-        operands=tuple(Operand(x.stride(), x.data_ptr() % 16 == 0) for x in (q, k, v)),
-        scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
-        band=band,
-        packing=packing,
-        sequences=0 if mask.seqs is None else mask.seqs.q_start.numel() - 1,
-        bias=None if mask.bias is None else Bias.of(layout.fold_bias(mask.bias), options.bias_gradient),
-        dropout=options.p,
-        needs_lse=options.needs_lse or options.passes != FORWARD,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-        traced=options.traced,
-        gradient_per_head=layout.expanded,
-        softcap=mask.softcap,
-        alibi=mask.slopes is not None,
-        slopes_per_sequence=mask.slopes is not None and mask.slopes.numel() > heads,
-        sinks=mask.sinks is not None,
-        table_width=0 if mask.seqs is None or mask.seqs.page_table is None else mask.seqs.page_table.shape[1],
-        scales=None if cached or mask.scales is None else tuple(Scale(*x.shape) for x in mask.scales),
-        cache_groups=0 if not cached else 1 if mask.scales else k.shape[3] - head_dim // 8,
-        cache_is_fp8=cached and mask.scales is not None,
-        forced=bool(options.forward_op or settings.resolve("fmha", options.scoped).forced),
-        allow_tf32=q.dtype == torch.float32 and _allow_tf32(),
-    )  # fmt: skip
-    return problem, layout
+class Kind:
+    """Calls that differ only in their batch size, lengths and strides."""
+
+    def __init__(self, call: Call, options: Options) -> None:
+        validate.check_kind(call, options)
+        self.options = options
+        self.layout = Layout(call)
+        self.override = ATTENTION.override(options.scoped)
+        self._declared: dict[tuple[Hashable, ...], list[str]] = {}
+        q, k, v = self.layout.operands(call)
+        head_dim = q.shape[3]
+        cached = k.dtype == torch.int32
+        self._template = Problem(
+            device=describe(q.device),
+            dtype=q.dtype,
+            batch=0,
+            q_len=0,
+            kv_len=0,
+            heads=q.shape[2],
+            kv_heads=k.shape[2],
+            head_dim=head_dim,
+            value_dim=head_dim if cached else v.shape[3],
+            operands=(),
+            scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
+            dropout=options.p,
+            needs_lse=options.needs_lse or options.passes != FORWARD,
+            deterministic=deterministic(),
+            traced=options.traced,
+            gradient_per_head=self.layout.expanded,
+            cache_groups=0 if not cached else 1 if call.quantization else k.shape[3] - head_dim // 8,
+            forced=bool(options.forward_op or self.override.forced),
+            allow_tf32=q.dtype == torch.float32 and tf32_is_allowed(),
+        )
+
+    def problem(self, call: Call) -> Problem:
+        validate.check_sizes(call)
+        call = call if self.layout.is_canonical else self.layout.inputs(call)
+        seqs, template = call.mask.seqs, self._template
+        scales = None if template.cache_groups else call.quantization
+        return template._replace(
+            batch=call.q.shape[0],
+            q_len=call.q.shape[1],
+            kv_len=call.k.shape[1],
+            operands=tuple(Operand(x.stride(), x.data_ptr() % 16 == 0) for x in call.operands),
+            band=_band(call),
+            packing=None if seqs is None else seqs.packing,
+            sequences=0 if seqs is None else seqs.size,
+            table_width=0 if seqs is None or seqs.page_table is None else seqs.page_table.shape[1],
+            modifiers=call.modifiers.signature(template.heads, self.options.bias_gradient),
+            scales=None if scales is None else tuple(Scale(*x.shape) for x in scales if x is not None),
+        )
+
+    def _objections(self, name: str, problem: Problem, backward: bool) -> list[str]:
+        backend = BACKENDS[name]
+        if problem.is_quantized:  # whether it is dequantised first depends on the lengths
+            return backend.objections(problem if backward else _as_seen_by(name, problem), backward)
+        # A band loses the bounds that hide nothing at these lengths, and with them the features that it needs.
+        key = (name, backward, problem.band)
+        if (declared := self._declared.get(key)) is None:
+            absent = backend.unavailable(problem.device)
+            own = [absent] if absent else backend.capabilities(backward).declared_objections(problem, backward)
+            declared = self._declared[key] = own
+        reasons = declared or backend.capabilities(backward).broken_rules(problem)
+        return backend.objections(problem, backward) if reasons and backend.extension is not None else reasons
+
+    def select(self, problem: Problem, backward: bool) -> Selection:
+        options = self.options
+        op = options.backward_op if backward else options.forward_op
+        # Each backend draws its own dropout pattern, so one must then run both passes.
+        both = problem.dropout > 0 and options.passes != FORWARD
+        if both:
+            if options.forward_op and options.backward_op and options.forward_op != options.backward_op:
+                raise ValueError(
+                    f"op: dropout needs one backend for both passes, got {options.forward_op} and {options.backward_op}"
+                )
+            op = options.forward_op or options.backward_op
+
+        def objections(name: str) -> list[str]:
+            if name not in BACKENDS:
+                return ["is not part of fusedops"]
+            if not both:
+                return self._objections(name, problem, backward)
+            if failure := _failed_with_dropout.get((name, _either_pass(problem))):
+                return [failure]
+            return list(dict.fromkeys(self._objections(name, problem, False) + self._objections(name, problem, True)))
+
+        return Selection(
+            lambda: f"the {'backward' if backward else 'forward'} pass of attention with {problem}",
+            preference(problem, backward and not both),
+            Override((op,), "op=") if op else self.override,
+            objections,
+        )
 
 
 def _as_seen_by(name: str, problem: Problem) -> Problem:
     """In the forward pass."""
-    return problem if BACKENDS[name].takes_quantized(problem) else Dequantize(problem).inner or problem
+    if not problem.is_quantized or BACKENDS[name].takes_quantized(problem):
+        return problem
+    return Dequantize(problem).inner or problem
 
 
-def select(problem: Problem, options: Options, backward: bool) -> Selection:
-    op = options.backward_op if backward else options.forward_op
-    # Each backend draws its own dropout pattern, so one must then run both passes.
-    both = problem.dropout > 0 and options.passes != FORWARD
-    if both:
-        if options.forward_op and options.backward_op and options.forward_op != options.backward_op:
-            raise ValueError(
-                f"op: dropout needs one backend for both passes, got {options.forward_op} and {options.backward_op}"
-            )
-        op = options.forward_op or options.backward_op
-
-    def objections(name: str) -> list[str]:
-        if name not in BACKENDS:
-            return ["is not part of fusedops"]
-        passes = (False, True) if both else (backward,)
-        found = (BACKENDS[name].objections(problem if back else _as_seen_by(name, problem), back) for back in passes)
-        return list(dict.fromkeys(reason for reasons in found for reason in reasons))
-
-    override = settings.Override((op,), "op=") if op else settings.resolve("fmha", options.scoped)
-    subject = f"the {'backward' if backward else 'forward'} pass of attention with {problem}"
-    return Selection.among(subject, preference(problem, backward and not both), override, objections)
+def _either_pass(problem: Problem) -> Problem:
+    """Without what may differ between the plan of a forward pass and that of its backward."""
+    bias = problem.bias and problem.bias._replace(needs_gradient=False, strides=(), aligned=True)
+    return problem._replace(operands=(), forced=False, modifiers=problem.modifiers._replace(bias=bias))
 
 
-def _placement(*tensors: Tensor | None) -> list[object]:
-    return [x is None or (x.stride(), x.data_ptr() % 16) for x in tensors]
+def _placement(call: Call) -> list[object]:
+    return [x is None or (x.stride(), x.data_ptr() % 16) for x in (*call.operands, call.modifiers.bias)]
 
 
 class Plan:
-    forward: Forward
+    forward: Served
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> None:
-        self.problem, self._layout = describe_call(q, k, v, mask, options)
-        self._options, self._placement = options, _placement(q, k, v, mask.bias)
-        self._backwards: dict[tuple[bool, bool], Backward] = {}
-        self._backward_selection = None
-        if options.passes & BACKWARD:
-            self._backward_selection = select(self.problem, options, backward=True)
-            self._backward_selection.require()
-        if options.passes & FORWARD:
-            self.forward = select(self.problem, options, backward=False).build(self._plan_forward)
+    def __init__(self, kind: Kind, call: Call) -> None:
+        self.kind = kind
+        self.problem = kind.problem(call)
+        self._backwards: dict[tuple[bool, bool], Served] = {}
+        if kind.options.passes & BACKWARD:
+            self._placement = _placement(call)
+            kind.select(self.problem, backward=True).require()
+        if kind.options.passes & FORWARD:
+            selection = kind.select(self.problem, backward=False)
+            self.forward = Served(selection, self._plan_forward, self._note_failure)
+
+    def _note_failure(self, name: str, error: KernelUnavailable) -> None:
+        if self.problem.dropout:
+            _failed_with_dropout[name, _either_pass(self.problem)] = str(error)
 
     def _plan_forward(self, name: str) -> Forward:
-        problem, dtype = self.problem, self._options.output_dtype
+        problem, layout, dtype = self.problem, self.kind.layout, self.kind.options.output_dtype
         seen = _as_seen_by(name, problem)
         kernel = (empty if problem.is_empty else BACKENDS[name].serving(seen, False)).plan_forward(seen)
         if seen is not problem:
             kernel = Dequantize(problem).forward(kernel)
-        if not self._layout.is_canonical:
-            kernel = self._layout.forward(kernel)
+        if not layout.is_canonical:
+            kernel = layout.forward(kernel)
         return kernel if dtype in (None, problem.out_dtype) else functools.partial(_cast_output, kernel, dtype)
 
     def _plan_backward(self, problem: Problem, name: str) -> Backward:
-        kernel = (
-            empty.plan_backward(problem)
-            if problem.is_empty
-            else BACKENDS[name].serving(problem, True).plan_backward(problem)
-        )
-        return kernel if self._layout.is_canonical else self._layout.backward(kernel)
+        kernel = (empty if problem.is_empty else BACKENDS[name].serving(problem, True)).plan_backward(problem)
+        return kernel if self.kind.layout.is_canonical else self.kind.layout.backward(kernel)
+
+    def _serve_backward(self, lse_gradient: bool, shared_gradients: bool) -> Served:
+        selection = self.kind.select(self.problem, backward=True)
+        if self.problem.dropout:  # no other backend knows the pattern
+            only = Override((selection.require(),), "the forward pass, which drew the dropout pattern,")
+            selection = Selection(selection.subject, (), only, selection.objections)
+        exact = self.problem._replace(lse_gradient=lse_gradient, shared_gradients=shared_gradients)
+        return Served(selection, functools.partial(self._plan_backward, exact))
 
     def backward(self, saved: Saved) -> Grads:
         """Planned at its first use, when it is known whether the LSE has a gradient."""
-        if _placement(saved.q, saved.k, saved.v, saved.mask.bias) != self._placement:  # a hook offloaded them
-            return plan_for(saved.q, saved.k, saved.v, saved.mask, self._options).backward(saved)
-        problem = self.problem
-        kind = (
-            saved.d_lse is not None,
-            not problem.traced and share_storage(saved.q, saved.k) and share_storage(saved.q, saved.v),
-        )
-        kernel = self._backwards.get(kind)
-        if kernel is None:
-            assert self._backward_selection is not None
-            exact = problem._replace(lse_gradient=kind[0], shared_gradients=kind[1])
-            kernel = self._backwards[kind] = self._backward_selection.build(
-                functools.partial(self._plan_backward, exact)
-            )
+        call, problem = saved.call, self.problem
+        if _placement(call) != self._placement:  # a hook offloaded the tensors
+            return plan_for(call, self.kind.options).backward(saved)
+        shared = not problem.traced and share_storage(call.q, call.k) and share_storage(call.q, call.v)
+        form = (saved.d_lse is not None, shared)
+        if (served := self._backwards.get(form)) is None:
+            served = self._backwards[form] = self._serve_backward(*form)
         dtype = problem.out_dtype
         if saved.out.dtype != dtype or saved.d_out.dtype != dtype:
             saved = saved._replace(out=saved.out.to(dtype), d_out=saved.d_out.to(dtype))
-        return kernel(saved)
+        return served.run(saved)
 
 
-def _cast_output(kernel: Forward, dtype: torch.dtype | None, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-    out, lse, state = kernel(q, k, v, mask)
+def _cast_output(kernel: Forward, dtype: torch.dtype | None, call: Call) -> Outputs:
+    out, lse, state = kernel(call)
     return out.to(dtype), lse, state
 
 
-PLANS: PlanCache[Plan] = PlanCache()
-_environment = settings.environment_reader("fmha")
-_deterministic = torch._C._get_deterministic_algorithms
+def _settings(q: Tensor) -> Hashable:
+    """What a plan depends on outside the call."""
+    return (
+        _environment(),
+        deterministic(),
+        q.dtype is torch.float32 and tf32_is_allowed(),
+        current_flash_attention_impl(),
+    )
 
 
-def plan_for(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Plan:
+def kind_of(call: Call, options: Options) -> Kind:
+    """The key holds everything that a `Kind` reads."""
+    q, k, v, mask, modifiers, quantization = call
+    if any(x.layout != torch.strided or x.is_nested for x in call.operands):
+        validate.check_kind(call, options)
+    key = (
+        *[(x.shape[2:], x.ndim, x.dtype, x.device) for x in (q, k, v)],
+        shares_key_heads(q, k, v),
+        mask.seqs and mask.seqs.packing.layout,
+        tuple((x.ndim, x.dtype) if isinstance(x, Tensor) else x for x in modifiers),
+        quantization is None,
+        options,
+        _settings(q),
+    )
+    return PLANS.get(key) or PLANS.add(key, Kind(call, options))
+
+
+def plan_for(call: Call, options: Options) -> Plan:
     """The key holds everything that validation and planning read."""
-    band, seqs, bias, softcap, slopes, sinks, scales = mask
+    q, k, v, (band, seqs), modifiers, quantization = call
     try:
         key = (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
             q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
             q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-            band, options, _environment(), _deterministic(), q.dtype is torch.float32 and _allow_tf32(),
-            scales and tuple(map(form, scales)),
-            softcap, None if slopes is None else form(slopes), None if sinks is None else form(sinks),
-            None if bias is None else form(bias),
-            None if seqs is None else (seqs.packing, *[None if x is None else x.shape for x in seqs[1:]]),
+            band, options, _settings(q),
+            modifiers is NO_MODIFIERS or modifiers.key(),
+            quantization and tuple(x is None or form(x) for x in quantization),
+            seqs and (seqs.packing, *[x is None or x.shape for x in seqs.indices]),
         )  # fmt: skip
     except RuntimeError:  # a sparse or nested tensor has no strides; the validator says which it is
-        validate.check_call(q, k, v, mask, options.p, options.scale, options.output_dtype)
+        validate.check_call(call, options)
         raise
-    return PLANS.get(key) or PLANS.add(key, Plan(q, k, v, mask, options))
+    return PLANS.get(key) or PLANS.add(key, Plan(kind_of(call, options), call))

@@ -48,5 +48,5 @@ def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
     if device.arch == 90:
         return tuple(name for name in _HOPPER[regime(problem, backward)] if use_flash3 or name != "flash3")
     # Nor has the flash-attn package, which `flash2` would need for these.
-    untried = problem.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
+    untried = problem.modifiers.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
     return _first("triton", _CAUTIOUS) if untried or problem.cache_groups else _CAUTIOUS

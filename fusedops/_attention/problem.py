@@ -2,48 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._runtime.device import Device
-from .mask import FULL, PACKED, PADDED, Band, Mask, Packing
-
-Strides = tuple[int, ...]
-
-
-class Operand(NamedTuple):
-    """How q, k or v lies in memory, as `[batch, length, heads, dim]`."""
-
-    strides: Strides
-    aligned: bool = True
-    """Its first element is on a 16-byte boundary."""
-
-    @classmethod
-    def contiguous(cls, shape: tuple[int, ...]) -> Operand:
-        _, length, heads, dim = shape
-        return cls((length * heads * dim, heads * dim, dim, 1))
-
-
-class Bias(NamedTuple):
-    dtype: torch.dtype
-    needs_gradient: bool = False
-    shape: tuple[int, ...] = (1, 1, 1, 1)
-    """Batch, heads, queries and keys, each full or 1."""
-    strides: Strides = (0, 0, 0, 0)
-    """Zero where the size is 1."""
-    aligned: bool = True
-
-    @classmethod
-    def of(cls, bias: Tensor, needs_gradient: bool) -> Bias:
-        strides = broadcast_strides(bias.shape, bias.stride())
-        return cls(bias.dtype, needs_gradient, tuple(bias.shape), strides, bias.data_ptr() % 16 == 0)
-
-
-def broadcast_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
-    return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+from .mask import FULL, PACKED, PADDED, Band, Packing
+from .modifiers import Bias, Signature
+from .strides import Operand, Strides, broadcast_strides
 
 
 class Scale(NamedTuple):
@@ -83,21 +49,16 @@ class Problem(NamedTuple):
     packing: Packing | None = None
     sequences: int = 0
     """How many a packed batch has."""
-    bias: Bias | None = None
+    modifiers: Signature = Signature()
     dropout: float = 0.0
     needs_lse: bool = False
     deterministic: bool = False
     traced: bool = False
-    """Runs inside the registered operator, where the dropout state must be one tensor on the device."""
     gradient_per_head: bool = False
     """K and V came expanded, so dk and dv have `heads` heads and not `kv_heads`."""
     lse_gradient: bool = False
     shared_gradients: bool = False
     """q, k and v are views of one tensor, so one buffer for their gradients can save a copy."""
-    softcap: float = 0.0
-    alibi: bool = False
-    slopes_per_sequence: bool = False
-    sinks: bool = False
     trimmed: tuple[int, int] = (0, 0)
     """Keys that an adapter cut off before and after these. ALiBi and dropout count them."""
     table_width: int = 0
@@ -108,9 +69,15 @@ class Problem(NamedTuple):
     """Each element of q and k is two FP8 numbers."""
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
-    cache_is_fp8: bool = False
     forced: bool = False
     """An override names the backends. Only then do borrowed FP8 kernels run, which round the weights to FP8."""
+
+    @property
+    def bias(self) -> Bias | None:
+        return self.modifiers.bias
+
+    def with_bias(self, bias: Bias) -> Problem:
+        return self._replace(modifiers=self.modifiers._replace(bias=bias))
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -124,6 +91,10 @@ class Problem(NamedTuple):
     @property
     def max_kv_len(self) -> int:
         return self.kv_len if self.packing is None else self.packing.max_kv_len
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype == torch.float8_e4m3fn or self.cache_groups > 0
 
     @property
     def is_empty(self) -> bool:
@@ -174,45 +145,11 @@ class Problem(NamedTuple):
             parts.append(f"{self.sequences} {self.packing.layout} sequences")
         if self.band != FULL:
             parts.append(str(self.band))
-        if self.bias is not None:
-            parts.append(f"a {str(self.bias.dtype).removeprefix('torch.')} bias")
+        parts += self.modifiers.phrases()
         if self.dropout:
             parts.append(f"dropout {self.dropout}")
-        extras = {f"softcap {self.softcap}": self.softcap, "ALiBi": self.alibi, "sinks": self.sinks}
-        return ", ".join(parts + [name for name, present in extras.items() if present])
+        return ", ".join(parts)
 
 
 def default_output_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype.itemsize == 1 else dtype
-
-
-DropoutState = tuple[Tensor, ...]
-Outputs = tuple[Tensor, Tensor | None, DropoutState]
-"""A contiguous `out`; `lse` as `[batch, heads, q_len]`, at least if needed; and the dropout state."""
-
-Forward = Callable[[Tensor, Tensor, Tensor, Mask], Outputs]
-
-
-class Saved(NamedTuple):
-    """What a backward pass starts from."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Mask
-    out: Tensor
-    lse: Tensor
-    d_out: Tensor
-    d_lse: Tensor | None = None
-    dropout_state: DropoutState = ()
-
-
-class Grads(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None = None
-    sinks: Tensor | None = None
-
-
-Backward = Callable[[Saved], Grads]

@@ -1,26 +1,46 @@
-"""Whether the small operators around attention run as Triton kernels."""
+"""Dispatch for the small operators around attention, which have a Triton kernel and plain operations."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._runtime import settings, triton_choice
+from .._runtime import triton_support
 from .._runtime.device import describe
+from .._runtime.dispatch import Function, Override, Selection, Served
+from .planning import ATTENTION
 
-_environment = settings.environment_reader("fmha")
-
-
-@functools.lru_cache(64)
-def _decide(device: torch.device, scoped: str, least_arch: int, environment: object) -> bool:
-    facts, (forced, _, disabled) = describe(device), settings.resolve("fmha", scoped)
-    if "triton" in disabled or forced[:1] == ("torch",) or triton_choice.unavailable(facts):
-        return False
-    return facts.arch >= least_arch
+_BACKENDS = ("triton", "torch")
 
 
-def uses_triton(x: Tensor, scoped: str, least_arch: int = 0) -> bool:
-    """Wherever they can, unless `torch` is forced or `triton` disabled. The interpreter must be asked for."""
-    return (x.is_cuda or "triton" in scoped) and _decide(x.device, scoped, least_arch, _environment())
+def _serve(
+    name: str, device: torch.device, scoped: str, plain: Function, kernel: Callable[[], Function] | None
+) -> Served:
+    facts = describe(device)
+    override = ATTENTION.override(scoped)
+    # An override that names only attention's other backends says nothing of these operators.
+    forced = tuple(backend for backend in override.forced if backend in _BACKENDS)
+    disabled = tuple(backend for backend in override.disabled if backend != "torch")
+    selection = Selection(
+        lambda: f"{name} on {facts}",
+        _BACKENDS if device.type == "cuda" and kernel is not None else ("torch",),
+        Override(forced, override.source if forced else "", disabled),
+        lambda backend: triton_support.objections(backend, facts),
+    )
+    return Served(selection, lambda backend: plain if backend == "torch" or kernel is None else kernel())
+
+
+def run(
+    name: str,
+    device: torch.device,
+    scoped: str,
+    plain: Function,
+    kernel: Callable[[], Function] | None,
+    *arguments: Any,
+) -> Any:
+    """`kernel` imports the Triton function. It is None for arguments that only plain operations take."""
+    key = (name, device, scoped, kernel is None, ATTENTION.environment())
+    served = ATTENTION.plans.get(key) or ATTENTION.plans.add(key, _serve(name, device, scoped, plain, kernel))
+    return served.run(*arguments)

@@ -7,7 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from .mask import PACKED, PADDED, PAGED, PAGED_GAPPY, Mask, Sequences
+from .call import Call, Options, Quantization
+from .mask import PACKED, PADDED, PAGED, PAGED_GAPPY, Sequences
+from .modifiers import NO_MODIFIERS
 
 _LAYOUTS = {3: "[batch, length, dim]", 4: "[batch, length, heads, dim]", 5: "[batch, length, groups, heads, dim]"}
 
@@ -18,62 +20,78 @@ def check_types(**tensors: object) -> None:
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
 
 
-def check_call(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, p: float, scale: float | None, output_dtype: object
-) -> None:
-    check_types(query=q, key=k, value=v)
+def check_call(call: Call, options: Options) -> None:
+    check_kind(call, options)
+    check_sizes(call)
+
+
+def check_kind(call: Call, options: Options) -> None:
+    """What holds for any batch size and lengths."""
+    q, k, v = call.operands
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor; pack ragged sequences with BlockDiagonalMask")
-    _check_shapes(q, k, v)
+    _check_heads(q, k, v)
     if not q.device == k.device == v.device:
         raise ValueError(f"query, key and value must be on one device, got {q.device}, {k.device} and {v.device}")
     if _is_cache(q, k, v):
-        _check_cache(q, k, v, mask)
+        _check_cache(call)
     elif not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"query, key and value must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.is_floating_point():
         raise TypeError(f"query, key and value must have a floating-point dtype, got {q.dtype}")
-    if not 0 <= p <= 1:
-        raise ValueError(f"p, the dropout probability, must lie between 0 and 1, got {p}")
-    if scale is not None and not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
-    check_output_dtype(output_dtype)
-    if mask.bias is not None:
-        _check_bias(mask.bias, q, k)
-    if mask.seqs is not None:
-        _check_sequences(mask.seqs, q, k)
-    _check_extras(mask, q)
-    if mask.scales is not None and not _is_cache(q, k, v):
-        _check_scales(q, k, mask)
+    if not 0 <= options.p <= 1:
+        raise ValueError(f"p, the dropout probability, must lie between 0 and 1, got {options.p}")
+    if options.scale is not None and not math.isfinite(options.scale):
+        raise ValueError(f"scale must be finite, got {options.scale}")
+    check_output_dtype(options.output_dtype)
+
+
+def check_sizes(call: Call) -> None:
+    """The rest."""
+    q, k, v = call.operands
+    if not q.shape[0] == k.shape[0] == v.shape[0]:
+        raise _wrong_shapes("the batch sizes differ", q, k, v)
+    if k.shape[1] != v.shape[1]:
+        raise _wrong_shapes("key and value have different lengths", q, k, v)
+    if call.mask.seqs is not None:
+        _check_sequences(call.mask.seqs, q, k)
+    if call.modifiers is not NO_MODIFIERS:
+        call.modifiers.check(q, k, call.sequences)
+    if call.quantization is not None:
+        (_check_coefficients if _is_cache(q, k, v) else _check_scales)(call, call.quantization)
 
 
 def _is_cache(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return k.dtype == v.dtype == torch.int32 and q.dtype in (torch.float16, torch.bfloat16)
 
 
-def _check_cache(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> None:
+def _check_cache(call: Call) -> None:
+    q, k, v = call.operands
     dim = q.shape[-1]
-    widths = [dim // 4] if mask.scales else [dim // 8 + groups for groups in (1, 2, 4, 8)]
+    widths = [dim // 4] if call.quantization else [dim // 8 + groups for groups in (1, 2, 4, 8)]
     if dim % 8 or not dim or k.shape[-1] != v.shape[-1] or k.shape[-1] not in widths:
         raise ValueError(
-            f"int32 key and value hold {'FP8' if mask.scales else 'int4'} codes, so for head size {dim}, a multiple "
-            f"of 8, both need a last size among {widths}; got {k.shape[-1]} and {v.shape[-1]}"
+            f"int32 key and value hold {'FP8' if call.quantization else 'int4'} codes, so for head size {dim}, a "
+            f"multiple of 8, both need a last size among {widths}; got {k.shape[-1]} and {v.shape[-1]}"
         )
-    for name, x in zip(
-        ("k_fp8_scale_shift", "v_fp8_scale_shift"), mask.scales[1:] if mask.scales else (), strict=False
-    ):
-        if (x.shape[:-1], x.dtype, x.device) != (k.shape[:-1], torch.int32, k.device):
-            raise ValueError(f"{name} must be int32 of shape {list(k.shape[:-1])} on {k.device}")
     if q.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("query requires a gradient, but attention on a quantised cache has no backward")
 
 
-def _check_scales(q: Tensor, k: Tensor, mask: Mask) -> None:
+def _check_coefficients(call: Call, coefficients: Quantization) -> None:
+    k = call.k
+    for name, x in (("k_fp8_scale_shift", coefficients.k), ("v_fp8_scale_shift", coefficients.v)):
+        if (x.shape[:-1], x.dtype, x.device) != (k.shape[:-1], torch.int32, k.device):
+            raise ValueError(f"{name} must be int32 of shape {list(k.shape[:-1])} on {k.device}")
+
+
+def _check_scales(call: Call, scales: Quantization) -> None:
+    q, k, mask, sequences = call.q, call.k, call.mask, call.sequences
     if q.dtype != torch.float8_e4m3fn:
         raise TypeError(f"a ScaledTensor must hold float8_e4m3fn, got {q.dtype}")
-    sequences = q.shape[0] if mask.seqs is None else mask.seqs.q_start.numel() - 1
-    for name, x, scale in zip(("query", "key", "value"), (q, k, k), mask.scales or (), strict=True):
+    for name, x, scale in zip(("query", "key", "value"), (q, k, k), scales, strict=True):
+        assert scale is not None
         (count, rows, heads), own_heads = scale.shape, math.prod(x.shape[2:-1])
         whole = count in (1, sequences if rows == 1 else q.shape[0]) and rows in (1, x.shape[1])
         if not (whole and heads and own_heads % heads == 0 and (x is q or heads in (1, own_heads))):
@@ -89,40 +107,21 @@ def _check_scales(q: Tensor, k: Tensor, mask: Mask) -> None:
             )
 
 
-def _check_extras(mask: Mask, q: Tensor) -> None:
-    if not (mask.softcap == 0 or 1e-30 < mask.softcap < 1e30):
-        raise ValueError(f"softcap must be positive and finite, or None, got {mask.softcap}")
-    heads, sequences = math.prod(q.shape[2:-1]), q.shape[0] if mask.seqs is None else mask.seqs.q_start.numel() - 1
-    for name, x, shapes in (
-        ("alibi_slopes", mask.slopes, [(heads,), (sequences, heads), (1, heads)]),
-        ("sinks", mask.sinks, [(heads,)]),
-    ):
-        if x is None:
-            continue
-        if not x.is_floating_point():
-            raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
-        if x.shape not in shapes:
-            wanted = " or ".join(str(list(shape)) for shape in shapes[:2])
-            raise ValueError(f"{name} must have shape {wanted}, got {list(x.shape)}")
-        if x.device != q.device:
-            raise ValueError(f"{name} is on {x.device}, but query is on {q.device}")
-
-
 def check_output_dtype(output_dtype: object) -> None:
     if output_dtype is not None and not (isinstance(output_dtype, torch.dtype) and output_dtype.is_floating_point):
         raise TypeError(f"output_dtype must be a floating-point torch.dtype, got {output_dtype!r}")
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _wrong_shapes(cause: str, q: Tensor, k: Tensor, v: Tensor) -> ValueError:
+    return ValueError(f"{cause}: query is {list(q.shape)}, key is {list(k.shape)}, value is {list(v.shape)}")
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     def fail(cause: str) -> ValueError:
-        return ValueError(f"{cause}: query is {list(q.shape)}, key is {list(k.shape)}, value is {list(v.shape)}")
+        return _wrong_shapes(cause, q, k, v)
 
     if q.ndim not in _LAYOUTS or not q.ndim == k.ndim == v.ndim:
         raise fail(f"query, key and value must all have the same layout, one of {', '.join(_LAYOUTS.values())}")
-    if not q.shape[0] == k.shape[0] == v.shape[0]:
-        raise fail("the batch sizes differ")
-    if k.shape[1] != v.shape[1]:
-        raise fail("key and value have different lengths")
     if q.shape[-1] != k.shape[-1] and not _is_cache(q, k, v):
         raise fail("query and key have different head sizes")
     if k.shape[2:-1] != v.shape[2:-1]:
@@ -134,20 +133,8 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise fail("the heads of query must be a multiple of those of key and value")
 
 
-def _check_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:
-    full = (q.shape[0], *q.shape[2:-1], q.shape[1], k.shape[1])
-    if bias.ndim > len(full) or any(
-        size not in (1, wanted) for size, wanted in zip(bias.shape[::-1], full[::-1], strict=False)
-    ):
-        raise ValueError(f"attn_bias has shape {list(bias.shape)}, which does not broadcast to {list(full)}")
-    if bias.device != q.device:
-        raise ValueError(f"attn_bias is on {bias.device}, but query is on {q.device}")
-    if not (bias.is_floating_point() or bias.dtype == torch.bool) or bias.layout != torch.strided:
-        raise TypeError(f"attn_bias must be a dense floating-point or boolean tensor, got {bias.dtype}, {bias.layout}")
-
-
 def _check_sequences(seqs: Sequences, q: Tensor, k: Tensor) -> None:
-    packing, count = seqs.packing, seqs.q_start.numel() - 1
+    packing, count = seqs.packing, seqs.size
     if q.shape[0] != 1:
         raise ValueError(f"attn_bias lays its sequences end to end, so the batch size must be 1, got {q.shape[0]}")
     if packing.q_rows != q.shape[1]:
@@ -165,7 +152,7 @@ def _check_sequences(seqs: Sequences, q: Tensor, k: Tensor) -> None:
             raise ValueError(
                 f"key has length {k.shape[1]}, which is not a whole number of pages of {packing.page_size}"
             )
-    elif packing.kv_rows != k.shape[1]:
+    elif packing.kv_rows != k.shape[1] if packing.layout == PACKED else packing.kv_rows > k.shape[1]:
         raise ValueError(f"attn_bias describes {packing.kv_rows} keys, but key has length {k.shape[1]}")
 
 

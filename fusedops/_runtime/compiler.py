@@ -7,8 +7,10 @@ import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from . import cubin_cache, wgmma
-from .selection import KernelUnavailable
+from .dispatch import KernelUnavailable
 
 _OPTIONS = (
     "-std=c++20",
@@ -27,6 +29,8 @@ class Variant(NamedTuple):
     entry: str
     constants: Constants
     """Defined ahead of the source: an int or bool as a `constexpr`, a string as a macro."""
+    headers: tuple[tuple[str, str], ...] = ()
+    """The name and text of each header that is generated for this variant."""
     arch: int = 90
 
     @property
@@ -63,7 +67,10 @@ def _load_nvrtc() -> tuple[Any, str]:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception as error:  # the bindings raise their own types when the library is missing
-        return None, f"NVRTC could not be loaded ({type(error).__name__}: {error})"
+        cause = f"{type(error).__name__}: {error}"
+        major = (torch.version.cuda or "13").partition(".")[0]
+        packages = f'"cuda-bindings=={major}.*" "cuda-toolkit[nvrtc]=={major}.*"'
+        return None, f"NVRTC could not be loaded ({cause}); to get it, pip install {packages}"
     return nvrtc, f"{major}.{minor}"
 
 
@@ -79,10 +86,15 @@ def _toolchain_digest() -> bytes:
     return hashlib.sha256(repr((nvrtc_version(), _OPTIONS, _sources())).encode()).digest()
 
 
+def sources_of(variant: Variant) -> dict[str, bytes]:
+    return _sources() | {name: text.encode() for name, text in variant.headers}
+
+
 def compile_variant(variant: Variant) -> tuple[bytes, str]:
     """The cubin and ptxas' report, bypassing the cache."""
     nvrtc_version()
-    nvrtc, sources = _load_nvrtc()[0], _sources()
+    nvrtc = _load_nvrtc()[0]
+    sources = sources_of(variant)
     names = [name.encode() for name in sources]
     _, program = nvrtc.nvrtcCreateProgram(
         variant.text().encode(), b"variant.cu", len(names), list(sources.values()), names
@@ -103,7 +115,8 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
 
 
 def cache_key(variant: Variant) -> str:
-    return hashlib.sha256(_toolchain_digest() + (variant.target + variant.text()).encode()).hexdigest()[:40]
+    own = repr((variant.target, variant.text(), variant.headers))
+    return hashlib.sha256(_toolchain_digest() + own.encode()).hexdigest()[:40]
 
 
 _failures: dict[Variant, str] = {}

@@ -24,8 +24,16 @@ class Device(NamedTuple):
         """As `Tensor.get_device` gives it."""
         return self.ordinal if self.kind in ("cuda", "rocm") else -1
 
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that a block may use. An unknown card is taken for a small one."""
+        return {0: 64, 80: 163, 90: 227, 100: 227, 103: 227}.get(self.arch, 99) << 10
+
     def __str__(self) -> str:
         return f"{self.name} (sm{self.arch})" if self.arch else self.name or self.kind
+
+
+HOPPER = Device("cuda", arch=90)
 
 
 @functools.cache

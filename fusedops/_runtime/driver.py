@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .selection import KernelUnavailable
+from .dispatch import KernelUnavailable
 
 
 @functools.cache
@@ -20,11 +20,11 @@ def library() -> C.CDLL:
         raise KernelUnavailable(f"the CUDA driver could not be loaded ({error})") from error
 
 
-def check(status: int, doing: str) -> None:
+def check(status: int, doing: str, error: type[Exception] = RuntimeError) -> None:
     if status:
         message = C.c_char_p()
         library().cuGetErrorString(status, C.byref(message))
-        raise RuntimeError(f"CUDA error {status} while {doing}: {(message.value or b'unknown').decode()}")
+        raise error(f"CUDA error {status} while {doing}: {(message.value or b'unknown').decode()}")
 
 
 @functools.cache
@@ -34,6 +34,12 @@ def primary_context(index: int) -> C.c_void_p:
     check(library().cuDeviceGet(C.byref(device), index), "finding the device")
     check(library().cuDevicePrimaryCtxRetain(C.byref(context), device), "retaining the device's context")
     return context
+
+
+def current_device() -> int | None:
+    """That of the calling thread's context, if it has one."""
+    device = C.c_int()
+    return None if library().cuCtxGetDevice(C.byref(device)) else device.value
 
 
 @contextlib.contextmanager
@@ -62,9 +68,6 @@ class LaunchConfig(C.Structure):
     )
 
 
-TensorMap = C.c_char * 128
-
-
 class MapLayout(NamedTuple):
     """A swizzled TMA view of 16-bit elements. Dimensions run from the contiguous one outwards."""
 
@@ -85,4 +88,4 @@ def encode_map(into: C.c_void_p, layout: MapLayout, address: int) -> None:
         no_interleave, swizzle, promote_128_bytes, fill_with_zeros,
     )  # fmt: skip
     if status:
-        check(status, f"encoding {layout}")
+        check(status, f"encoding {layout}", KernelUnavailable)

@@ -7,12 +7,16 @@ import functools
 import threading
 from collections.abc import Mapping, Sequence
 
-import torch
+from torch import Tensor
 
-from . import compiler, driver
-from .selection import KernelUnavailable
+from . import compiler, driver, params
+from .dispatch import KernelUnavailable
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_REFUSALS = (1, 209, 701, 801, 912)
+"""Statuses that reject a launch and harm nothing: its values, image, resources, features or cluster size."""
+
+Addresses = Mapping[str, int]
 
 
 class Kernel:
@@ -25,14 +29,12 @@ class Kernel:
         self._module, self.function = C.c_void_p(), C.c_void_p()
         cubin, cuda = compiler.cached_cubin(variant), driver.library()
         with driver.on_device(device):
-            try:
-                driver.check(cuda.cuModuleLoadData(C.byref(self._module), cubin), f"loading {variant}")
-            except RuntimeError as error:
-                raise KernelUnavailable(str(error)) from error
+            status = cuda.cuModuleLoadData(C.byref(self._module), cubin)
+            driver.check(status, f"loading {variant}", KernelUnavailable)
             status = cuda.cuModuleGetFunction(C.byref(self.function), self._module, variant.entry.encode())
-            driver.check(status, f"finding {variant.entry}")
+            driver.check(status, f"finding {variant.entry}", KernelUnavailable)
             status = cuda.cuFuncSetAttribute(self.function, _MAX_DYNAMIC_SHARED_BYTES, self.shared_bytes)
-            driver.check(status, f"reserving shared memory for {variant}")
+            driver.check(status, f"reserving shared memory for {variant}", KernelUnavailable)
 
     def symbol(self, name: str) -> tuple[int, int]:
         """The address and size of a `__device__` variable."""
@@ -48,53 +50,64 @@ def load(variant: compiler.Variant, device: int) -> Kernel:
     return Kernel(variant, device)
 
 
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+@functools.cache
+def _pointer_slots(structure: type[C.Structure], paths: tuple[str, ...]) -> tuple[tuple[int, str], ...]:
+    """Each pointer's place in 8-byte words, and its own name: "table" for "schedule.table", "q" for "q.data"."""
+    offsets = params.offsets(structure)
+    return tuple((offsets[path] // 8, path.removesuffix(".data").rpartition(".")[2]) for path in paths)
 
 
-def params_bytes(structure: type[C.Structure], alignment: int = 8) -> tuple[str, int]:
-    """The constant with which a kernel checks that its `Params` matches the host's."""
-    return "PARAMS_BYTES", C.sizeof(structure) + -C.sizeof(structure) % alignment
+class _Map:
+    """A tensor map inside a launch's arguments. It is encoded at its first use, and afterwards only moved."""
 
+    __slots__ = ("address", "layout", "name", "place")
 
-def _offset(structure: type[C.Structure], path: str) -> int:
-    name, _, rest = path.partition(".")
-    inner = {field[0]: field[1] for field in structure._fields_}[name]
-    return getattr(structure, name).offset + (_offset(inner, rest) if rest else 0)  # type: ignore[arg-type]
+    def __init__(self, name: str, place: int, layout: driver.MapLayout) -> None:
+        self.name = name
+        self.place = C.c_void_p(place)
+        self.layout = layout
+        self.address = 0
 
 
 class Launch:
     """A launch with everything fixed but its addresses.
 
-    The kernel takes one struct. `maps` names its tensor maps and `pointers` its pointer fields, and
-    a call passes their addresses in those orders. With `dependent`, the kernel may start while the
-    one before it runs, and must call `await_previous_kernel()`.
+    The kernel takes one struct. `pointers` lists the paths of its pointer fields, and `maps` its tensor maps. A call
+    gives each an address under the field's own name, or under the one that `sources` has for that. With `dependent`,
+    the kernel may start while the one before it runs, and must call `await_previous_kernel()`.
     """
 
     def __init__(
         self,
         kernel: Kernel,
-        params: C.Structure,
+        arguments: C.Structure,
         *,
         blocks: int,
         threads: int,
         pointers: Sequence[str],
         maps: Mapping[str, driver.MapLayout] | None = None,
+        sources: Mapping[str, str] | None = None,
         dependent: bool = False,
     ) -> None:
-        self._kernel, self._cuda = kernel, driver.library()
+        self._kernel = kernel
+        self._cuda = driver.library()
         # Tensor maps must be encoded at 64-byte boundaries, which also round the struct's size.
-        self._storage = C.create_string_buffer(C.sizeof(params) + 128)
+        size = C.sizeof(arguments)
+        self._storage = C.create_string_buffer(size + 128)
         start = -C.addressof(self._storage) % 64
         address = C.addressof(self._storage) + start
-        C.memmove(address, C.byref(params), C.sizeof(params))
-        self._words = memoryview(self._storage).cast("B")[start : start + C.sizeof(params)].cast("Q")
-        self._slots = [_offset(type(params), name) // 8 for name in pointers]
-        self._maps = [
-            (C.c_void_p(address + _offset(type(params), name)), layout) for name, layout in (maps or {}).items()
-        ]
-        self._mapped = [0] * len(self._maps)
+        C.memmove(address, C.byref(arguments), size)
+        self._words = memoryview(self._storage).cast("B")[start : start + size].cast("Q")
         self._arguments = (C.c_void_p * 1)(address)
+
+        sources = sources or {}
+        offsets = params.offsets(type(arguments))
+        slots = _pointer_slots(type(arguments), tuple(pointers))
+        self._pointers = [(slot, sources.get(name, name)) for slot, name in slots]
+        self._maps = [
+            _Map(sources.get(name, name), address + offsets[name], layout) for name, layout in (maps or {}).items()
+        ]
+
         self._attribute = driver.LaunchAttribute(driver.LaunchAttribute.PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
         self._config = driver.LaunchConfig(
             (blocks, 1, 1), (threads, 1, 1), kernel.shared_bytes, None, C.pointer(self._attribute), dependent
@@ -105,29 +118,37 @@ class Launch:
         self._scratch_pointer = C.byref(self._scratch)
         self._lock = threading.Lock()
 
-    def __call__(self, stream: int, pointers: Sequence[int], mapped: Sequence[int] = ()) -> None:
+    def __call__(self, stream: int, addresses: Addresses) -> None:
         with self._lock:
             self._cuda.cuCtxGetCurrent(self._scratch_pointer)
-            if self._scratch.value == self._context:
-                self._launch(stream, pointers, mapped)
+            # Another context on the same device is a green one, whose share of the card the kernel must keep to.
+            if self._scratch.value == self._context or driver.current_device() == self._kernel.device:
+                self._launch(stream, addresses)
             else:  # another device is current, or none, as on a new thread of autograd's
                 with driver.on_device(self._kernel.device):
-                    self._launch(stream, pointers, mapped)
+                    self._launch(stream, addresses)
 
-    def _launch(self, stream: int, pointers: Sequence[int], mapped: Sequence[int]) -> None:
-        cuda, words, known = self._cuda, self._words, self._mapped
-        for i, address in enumerate(mapped):
-            if address != known[i]:
-                where, layout = self._maps[i]
-                if known[i]:
-                    self._scratch.value = address
-                    if status := cuda.cuTensorMapReplaceAddress(where, self._scratch):
-                        driver.check(status, "moving a tensor map")
-                else:
-                    driver.encode_map(where, layout, address)
-                known[i] = address
-        for slot, address in zip(self._slots, pointers):  # noqa: B905 (strict= costs as much as the loop)
-            words[slot] = address
+    def _launch(self, stream: int, addresses: Addresses) -> None:
+        cuda = self._cuda
+        for each in self._maps:
+            address = addresses[each.name]
+            if address == each.address:
+                continue
+            if each.address:
+                self._scratch.value = address
+                if status := cuda.cuTensorMapReplaceAddress(each.place, self._scratch):
+                    driver.check(status, "moving a tensor map")
+            else:
+                driver.encode_map(each.place, each.layout, address)
+            each.address = address
+        words = self._words
+        for slot, name in self._pointers:
+            words[slot] = addresses[name]
         self._config.stream = stream
         if status := cuda.cuLaunchKernelEx(self._config_pointer, self._kernel.function, self._arguments, None):
-            driver.check(status, f"launching {self._kernel.name}")
+            error = KernelUnavailable if status in _REFUSALS else RuntimeError
+            driver.check(status, f"launching {self._kernel.name}", error)
+
+
+def addresses_of(tensors: Mapping[str, Tensor | None]) -> dict[str, int]:
+    return {name: 0 if x is None else x.data_ptr() for name, x in tensors.items()}

@@ -5,7 +5,22 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .torch_private import (
+    current_device,
+    dispatch_modes,
+    forward_gradients_enabled,
+    functorch_is_active,
+    in_forward_mode,
+    is_legacy_batched,
+    jit_is_tracing,
+)
+
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+def is_transformed() -> bool:
+    """Inside a transform of `torch.func`, or forward-mode differentiation."""
+    return functorch_is_active() or in_forward_mode()
 
 
 def needs_operator(*tensors: Tensor) -> bool:
@@ -13,10 +28,32 @@ def needs_operator(*tensors: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or not _PLAIN.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or dispatch_modes() > 0
+        or functorch_is_active()
+        or in_forward_mode()
+        or jit_is_tracing()
     )
+
+
+def is_ordinary_backward(gradient: Tensor) -> bool:
+    """False if this backward pass is itself differentiated, batched or watched."""
+    return not (torch.is_grad_enabled() or needs_operator(gradient) or is_legacy_batched(gradient))
+
+
+def refuse_forward_mode(operator: str) -> None:
+    """For a registered operator, which would drop tangents. Our own functions call it with those turned off."""
+    if in_forward_mode() and forward_gradients_enabled():
+        raise NotImplementedError(
+            f"{operator} has no forward-mode derivative in an exported or traced graph; differentiate the model itself"
+        )
+
+
+def is_capturing(device: int) -> bool:
+    """Whether the current stream of this GPU, which need not be the current one, is recording a CUDA graph."""
+    if device == current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launch import current_stream
+from .dispatch import KernelUnavailable
+from .torch_private import current_device, current_stream
 
 
 def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
@@ -45,7 +46,7 @@ class Launch:
 
     def warm_stream(self) -> int | None:
         """The stream for `again`, or None if that cannot be used."""
-        warm = self._compiled is not None and torch._C._cuda_getDevice() == self._device
+        warm = self._compiled is not None and current_device() == self._device
         return current_stream(self._device) if warm else None
 
     def again(self, stream: int, arguments: tuple[Any, ...]) -> None:
@@ -57,8 +58,14 @@ class Launch:
         if (stream := self.warm_stream()) is not None:
             self.again(stream, arguments)
         elif self._programs:
-            with torch.cuda.device(self._device):
-                compiled = _start(self._kernel, (self._programs,), arguments, self._constants)
+            try:
+                with torch.cuda.device(self._device):
+                    compiled = _start(self._kernel, (self._programs,), arguments, self._constants)
+            except Exception as error:  # from Triton's passes, ptxas, a C compiler, the disk or the driver
+                if type(error).__name__ == "InterpreterError":  # the kernel had begun to run
+                    raise
+                cause = f"{type(error).__name__}: {error}"
+                raise KernelUnavailable(f"Triton could not start {self._kernel.__name__} ({cause})") from error
             if compiled is not None:  # the interpreter compiles nothing
                 last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
                 self._compiled = *_launcher(compiled), last

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._attention.modifiers import Modifiers
 from ..fmha import AttentionBias, memory_efficient_attention
 from ._sharding import Group, checked_shards
 
@@ -46,7 +47,7 @@ def all_to_all_attention(
     `attn_bias` describes the whole sequence, and `alibi_slopes` and `sinks` all heads; a rank's gradient of
     `sinks` covers its own. The query's heads must divide among the ranks. Too few key heads are repeated.
     """
-    query, key, value = checked_shards(query, key, value, scale, (softcap, None, sinks))
+    query, key, value = checked_shards(query, key, value, scale, Modifiers.from_keywords(softcap, None, sinks))
     ranks, rank, heads = dist.get_world_size(group), dist.get_rank(group), query.shape[2]
     if heads % ranks:
         raise ValueError(f"query has {heads} heads, which do not divide among {ranks} ranks")

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._attention.modifiers import Modifiers
+from .._runtime.derivatives import without_derivative
 from ..fmha import (
     LowerTriangularMask,
     memory_efficient_attention_backward,
@@ -82,9 +84,17 @@ class _Ring(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, lse), (causal, group, options) = ctx.saved_tensors, ctx.settings
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v, out, lse = ctx.saved_tensors
+        grads = _Ring._gradients(d_out, q, k, v, out, lse, ctx.settings)
+        return *(without_derivative("ring_attention", x, d_out, q, k, v) for x in grads), None, None, None
+
+    @staticmethod
+    @torch.no_grad()
+    def _gradients(
+        d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, settings: Any
+    ) -> list[Tensor]:
+        causal, group, options = settings
         dq, *sums = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
         arriving = None
         # The sums of dK and dV follow their keys one step behind, and so end where they started.
@@ -97,7 +107,7 @@ class _Ring(torch.autograd.Function):
                 total[:, seen] += part
             arriving = _pass_on(sums, group, 2)
         assert arriving is not None
-        return *(x.to(q.dtype) for x in (dq, *arriving())), None, None, None
+        return [x.to(q.dtype) for x in (dq, *arriving())]
 
 
 def ring_attention(
@@ -114,7 +124,7 @@ def ring_attention(
 
     With `causal`, the tokens must be laid out by `shard_sequence(..., balanced=True)`, for equal work.
     """
-    q, k, v = checked_shards(query, key, value, scale, (softcap, None, None))
+    q, k, v = checked_shards(query, key, value, scale, Modifiers.from_keywords(softcap))
     if causal and (q.shape[1] != k.shape[1] or q.shape[1] % 2):
         raise ValueError(f"causal needs the same even length for query and key, got {q.shape[1]} and {k.shape[1]}")
     return _Ring.apply(q, k, v, causal, group, {"scale": scale, "softcap": softcap})

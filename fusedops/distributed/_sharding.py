@@ -6,20 +6,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._attention import validate
-from .._attention.routes import Extras, prepare
+from .._attention import routes, validate
+from .._attention.mask import NO_MASK
+from .._attention.modifiers import Modifiers
 
 Group = dist.ProcessGroup | None
 
 
 def checked_shards(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: Extras
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, modifiers: Modifiers
 ) -> tuple[Tensor, ...]:
     """After autocast. A bad argument must raise before anything is sent."""
-    q, k, v, mask, _, scale = prepare(query, key, value, None, 0.0, scale, extras)
-    if mask.scales is not None:
+    validate.check_types(query=query, key=key, value=value)
+    call = routes.make_call(query, key, value, NO_MASK, modifiers)
+    if call.quantization is not None:
         raise TypeError("query, key and value must not be ScaledTensors, whose scales do not travel between ranks")
-    validate.check_call(q, k, v, mask, 0, scale, None)
+    validate.check_call(call, routes.make_options(call, scale=scale))
+    q, k, v = call.operands
     if q.ndim != 4:
         raise ValueError(f"query, key and value must be [batch, length, heads, dim], got {list(q.shape)}")
     return q, k, v

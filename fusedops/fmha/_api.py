@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import operators, routes, validate
+from .._attention import operators, validate
+from .._attention.call import BACKWARD, Saved
 from .._attention.mask import Mask, row_keys
-from .._attention.planning import BACKWARD, Options, plan_for
-from .._attention.problem import Grads, Saved
-from .._runtime.settings import scoped_names
+from .._attention.modifiers import Modifiers
+from .._attention.planning import plan_for
+from .._attention.routes import AUTOMATIC, attend, make_options
 from .._runtime.tracing import needs_operator
+from ._lowering import lower
 from .attn_bias import AttentionBias
 from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp
 
 AnyBias = Tensor | AttentionBias | None
-
-_AUTOMATIC = ("", "")
 
 
 def _backend_of(op: Any, base: type) -> str:
@@ -31,7 +31,7 @@ def _backend_of(op: Any, base: type) -> str:
 
 def backends_of(op: Any) -> tuple[str, str]:
     if op is None:
-        return _AUTOMATIC
+        return AUTOMATIC
     if not isinstance(op, (tuple, list)) or len(op) != 2:
         raise TypeError(f"op must be a pair (forward operator or None, backward operator or None), got {op!r}")
     return _backend_of(op[0], AttentionFwOpBase), _backend_of(op[1], AttentionBwOpBase)
@@ -77,8 +77,8 @@ def memory_efficient_attention(
     Returns:
         A contiguous tensor shaped like `query`, with last size `Kv`. A query that sees no key gives zeros.
     """
-    extras = (softcap, alibi_slopes, sinks)
-    return routes.attend(query, key, value, attn_bias, p, scale, backends_of(op), output_dtype, False, extras)[0]
+    call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+    return attend(call, make_options(call, p, scale, output_dtype, backends_of(op)))[0]
 
 
 def memory_efficient_attention_forward(
@@ -97,10 +97,8 @@ def memory_efficient_attention_forward(
 ) -> Tensor:
     """`memory_efficient_attention` without autograd."""
     with torch.no_grad():
-        extras = (softcap, alibi_slopes, sinks)
-        return routes.attend(
-            query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, False, extras
-        )[0]
+        call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+        return attend(call, make_options(call, p, scale, output_dtype, backends_of((op, None))))[0]
 
 
 def memory_efficient_attention_forward_requires_grad(
@@ -120,10 +118,8 @@ def memory_efficient_attention_forward_requires_grad(
     """The output and log-sum-exp that `memory_efficient_attention_backward` takes, without autograd."""
     _refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
     with torch.no_grad():
-        extras = (softcap, alibi_slopes, sinks)
-        return routes.attend(
-            query, key, value, attn_bias, p, scale, backends_of((op, None)), output_dtype, True, extras
-        )
+        call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+        return attend(call, make_options(call, p, scale, output_dtype, backends_of((op, None)), needs_lse=True))
 
 
 def memory_efficient_attention_partial(
@@ -149,8 +145,8 @@ def memory_efficient_attention_partial(
     ops = backends_of(pair)
     if output_dtype is None and pair[0] is not None:
         output_dtype = pair[0]._PARTIAL_DTYPE
-    extras = (softcap, alibi_slopes, sinks)
-    return routes.attend(query, key, value, attn_bias, p, scale, ops, output_dtype, True, extras)
+    call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+    return attend(call, make_options(call, p, scale, output_dtype, ops, needs_lse=True))
 
 
 def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
@@ -159,38 +155,10 @@ def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
     lse = lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
     if lse.shape[:-1] == (q.shape[0], *heads) and lse.shape[-1] >= q_len:
         return lse if lse.shape[-1] == q_len else lse[..., :q_len]
-    if (
-        seqs is not None
-        and lse.shape[:-1] == (seqs.q_start.numel() - 1, *heads)
-        and lse.shape[-1] >= seqs.packing.max_q_len
-    ):
+    if seqs is not None and lse.shape[:-1] == (seqs.size, *heads) and lse.shape[-1] >= seqs.packing.max_q_len:
         rows = row_keys(seqs, mask.band, torch.arange(q_len, device=q.device))
         return lse[rows.sequence, ..., rows.position].movedim(0, -1)[None]
     raise ValueError(f"lse must have shape {[q.shape[0], *heads, q_len]}, got {list(lse.shape)}")
-
-
-def gradients(
-    grad: Tensor,
-    output: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_bias: Any,
-    scale: Any,
-    op: Any,
-    of_bias: bool,
-    extras: routes.Extras = routes.NO_EXTRAS,
-) -> Grads:
-    backend = _backend_of(op, AttentionBwOpBase)
-    with torch.no_grad():
-        q, k, v, mask, _, scale = routes.prepare(q, k, v, attn_bias, 0.0, scale, extras)
-        of_bias = of_bias and mask.bias is not None and mask.bias.requires_grad
-        options = Options(0.0, scale, None, "", backend, scoped_names(), BACKWARD, True, of_bias)
-        plan = None if needs_operator(q, k, v) else plan_for(q, k, v, mask, options)
-        validate.check_backward(grad, output, lse, q, v)
-        saved = Saved(q, k, v, mask, output, _canonical_lse(lse, q, mask), grad)
-        return operators.backward(saved, options) if plan is None else plan.backward(saved)
 
 
 def memory_efficient_attention_backward(
@@ -214,5 +182,11 @@ def memory_efficient_attention_backward(
     `output` and `lse` are used as given. Passing those of a merged result gives one part's share of the gradients.
     """
     _refuse_dropout(p, "memory_efficient_attention_backward")
-    grads = gradients(grad, output, lse, query, key, value, attn_bias, scale, op, False, (softcap, alibi_slopes, sinks))
+    with torch.no_grad():
+        call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+        options = make_options(call, p, scale, None, backends_of((None, op)), needs_lse=True)._replace(passes=BACKWARD)
+        plan = None if needs_operator(*call.operands) else plan_for(call, options)
+        validate.check_backward(grad, output, lse, call.q, call.v)
+        saved = Saved(call, output, _canonical_lse(lse, call.q, call.mask), grad)
+        grads = operators.backward(saved, options) if plan is None else plan.backward(saved)
     return grads.q, grads.k, grads.v

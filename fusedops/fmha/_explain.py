@@ -5,33 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._attention import routes
-from .._attention.planning import Options, describe_call, select
-from .._attention.problem import Problem
-from .._runtime.selection import Selection, summary
-from .._runtime.settings import scoped_names
+from .._attention.modifiers import Modifiers
+from .._attention.planning import kind_of
+from .._attention.routes import make_options
+from .._runtime.dispatch import Explanation
 from ._api import AnyBias, backends_of
+from ._lowering import lower
 from .common import AttentionOp
-
-
-class Explanation:
-    """Print it for each backend's verdict."""
-
-    def __init__(self, problem: Problem, forward: Selection, backward: Selection) -> None:
-        self._problem, self._selections = problem, {"forward": forward, "backward": backward}
-
-    @property
-    def forward(self) -> str | None:
-        """The name of the backend that would run, or None if the call would raise."""
-        return self._selections["forward"].chosen
-
-    @property
-    def backward(self) -> str | None:
-        """Likewise, if gradients were asked for."""
-        return self._selections["backward"].chosen
-
-    def __repr__(self) -> str:
-        return summary(f"attention with {self._problem}", self._selections)
 
 
 def explain(
@@ -49,8 +29,8 @@ def explain(
     sinks: Tensor | None = None,
 ) -> Explanation:
     """Which backends `memory_efficient_attention` would use for these arguments, and why not the others."""
-    q, k, v, mask, p, scale = routes.prepare(query, key, value, attn_bias, p, scale, (softcap, alibi_slopes, sinks))
-    passes, bias_gradient = routes.gradients_wanted(q, k, v, mask)
-    options = Options(p, scale, output_dtype, *backends_of(op), scoped_names(), passes, False, bias_gradient)
-    problem, _ = describe_call(q, k, v, mask, options)
-    return Explanation(problem, select(problem, options, backward=False), select(problem, options, backward=True))
+    call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+    kind = kind_of(call, make_options(call, p, scale, output_dtype, backends_of(op)))
+    problem = kind.problem(call)
+    parts = {"forward": kind.select(problem, backward=False), "backward": kind.select(problem, backward=True)}
+    return Explanation(f"attention with {problem}", parts)

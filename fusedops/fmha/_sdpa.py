@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .._attention import validate
-from .._attention.quantized import ScaledTensor
+from .._attention.scaled_tensor import ScaledTensor
+from . import _jagged
 from ._api import memory_efficient_attention
+from ._lowering import is_causal_bias
 from .attn_bias import LowerTriangularMask
 
 _CAUSAL = LowerTriangularMask()
@@ -39,10 +41,17 @@ def scaled_dot_product_attention(
 
     Tensors are `[..., heads, length, dim]`, and their leading dimensions broadcast. `is_causal` aligns at
     the top left, and may be combined with `attn_mask`. The result lies in memory with the heads after the length.
+    It also takes PyTorch's `CausalBias` as `attn_mask`, and jagged nested tensors.
     """
     validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
     if ScaledTensor in (type(query), type(key), type(value)):
         raise TypeError("query, key and value must not be ScaledTensors here; use memory_efficient_attention")
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None:
+            raise ValueError("attn_mask must be None for nested tensors")
+        return _jagged.attend(query, key, value, dropout_p, is_causal, scale, enable_gqa)
+    if is_causal and is_causal_bias(attn_mask):
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
 
     def fail(cause: str) -> ValueError:
         return ValueError(
@@ -66,7 +75,7 @@ def scaled_dot_product_attention(
             batch = tuple(torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3]))
         except RuntimeError:
             raise fail("the batch dimensions do not broadcast") from None
-    if attn_mask is not None and len(batch) > 1 and attn_mask.ndim > 3:
+    if attn_mask is not None and len(batch) > 1 and not is_causal_bias(attn_mask) and attn_mask.ndim > 3:
         attn_mask = _folded(attn_mask, batch)
     bias = attn_mask if not is_causal else _CAUSAL if attn_mask is None else _CAUSAL.add_bias(attn_mask)
     q, k, v = (_folded(x, batch).transpose(1, 2) for x in (q, k, v))

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from .._attention import routes, validate
 from .._attention.backends import BACKENDS
+from .._attention.call import BACKWARD, BOTH_PASSES, FORWARD, Call, Options, Saved
 from .._attention.capabilities import Capabilities, Feature
-from .._attention.planning import BACKWARD, BOTH_PASSES, FORWARD, Options, describe_call, plan_for
-from .._attention.problem import Saved, default_output_dtype
-from .._attention.quantized import ScaledTensor, pack_fp8_tensorwise_per_head
+from .._attention.planning import kind_of, plan_for
+from .._attention.problem import default_output_dtype
+from .._attention.scaled_tensor import ScaledTensor, pack_fp8_tensorwise_per_head
 from .._runtime.device import Device
-from .._runtime.settings import scoped_names
 from . import attn_bias
+from ._lowering import lower
 from .attn_bias import AttentionBias
 
 __all__ = [
@@ -57,7 +58,7 @@ class Inputs:
         return sum(x.untyped_storage().nbytes() for x in (self.query, self.key, self.value))
 
     def validate_inputs(self) -> None:
-        validate.check_call(*self._prepared(), self.output_dtype)
+        validate.check_call(*self._call(FORWARD))
 
     def normalize_bmhk(self) -> tuple[int, ...]:
         """Gives three-dimensional inputs a head dimension, in place. Returns the shape of the caller's output."""
@@ -82,23 +83,23 @@ class Inputs:
             else default_output_dtype(self.query.dtype)
         )
 
-    def _prepared(self) -> tuple[Tensor, Tensor, Tensor, Any, float, float | None]:
-        return routes.prepare(self.query, self.key, self.value, self.attn_bias, self.p, self.scale)
+    def _lowered(self) -> Call:
+        return lower(self.query, self.key, self.value, self.attn_bias)
 
-    def _call(
-        self, passes: int, forward_op: str = "", backward_op: str = ""
-    ) -> tuple[Tensor, Tensor, Tensor, Any, Options]:
-        q, k, v, mask, p, scale = self._prepared()
-        of_bias = passes != FORWARD and mask.bias is not None and mask.bias.requires_grad
-        return (
-            q,
-            k,
-            v,
-            mask,
-            Options(
-                p, scale, self.output_dtype, forward_op, backward_op, scoped_names(), passes, self.is_partial, of_bias
-            ),
+    def _call(self, passes: int, forward_op: str = "", backward_op: str = "") -> tuple[Call, Options]:
+        call = self._lowered()
+        options = routes.make_options(
+            call, self.p, self.scale, self.output_dtype, (forward_op, backward_op), self.is_partial
         )
+        bias = call.modifiers.bias
+        bias_gradient = passes != FORWARD and bias is not None and bias.requires_grad
+        return call, options._replace(passes=passes, bias_gradient=bias_gradient)
+
+    def _chosen_op(self, passes: int, forward_op: str = "") -> Any:
+        """The operator class of the backend that would run the first of `passes`."""
+        call, options = self._call(passes, forward_op)
+        kind, backward = kind_of(call, options), passes == BACKWARD
+        return _op_class(kind.select(kind.problem(call), backward).require(), backward)
 
 
 @dataclass
@@ -141,6 +142,17 @@ def _mask_types(features: frozenset[Feature]) -> tuple[type, ...]:
     return (type(None), *([Tensor] if Feature.BIAS in features else []), *taken)
 
 
+_OP_CLASSES: dict[tuple[str, bool], type[AttentionOpBase]] = {}
+"""By backend, and whether it is for the backward pass: the first class that names them."""
+
+
+def _op_class(backend: str, backward: bool) -> type[AttentionOpBase]:
+    if (backend, backward) not in _OP_CLASSES:
+        name, base = ("BwOp", AttentionBwOpBase) if backward else ("FwOp", AttentionFwOpBase)
+        type(name, (base,), {"NAME": backend + name[0]}, backend=backend)
+    return _OP_CLASSES[backend, backward]
+
+
 class AttentionOpBase:
     """Used as a class and never instantiated. The attributes in capitals follow the backend's capabilities."""
 
@@ -172,6 +184,7 @@ class AttentionOpBase:
         if backend is None:
             return
         cls._BACKEND = backend
+        _OP_CLASSES.setdefault((backend, cls._IS_BACKWARD), cls)
         record = BACKENDS.get(backend or "torch")
         if record is not None:
             cls.OPERATOR = cls.apply  # type: ignore[attr-defined]
@@ -213,7 +226,8 @@ class AttentionOpBase:
         record = BACKENDS.get(cls._BACKEND or "torch")
         if record is None:
             return [f"{cls._BACKEND} is not part of fusedops"]
-        problem, _ = describe_call(*d._call(BACKWARD if cls._IS_BACKWARD else FORWARD))
+        call, options = d._call(BACKWARD if cls._IS_BACKWARD else FORWARD, cls._BACKEND)
+        problem = kind_of(call, options).problem(call)
         # A subclass may narrow what the backend takes.
         narrowed = cls.shape_not_supported_reasons(problem.q_len, problem.kv_len, problem.head_dim, problem.value_dim)
         if problem.dtype not in cls.SUPPORTED_DTYPES:
@@ -233,16 +247,14 @@ class AttentionFwOpBase(AttentionOpBase):
 
     @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
-        from .dispatch import _dispatch_bw
-
         with torch.no_grad():
-            q, k, v, mask, options = inp._call(BOTH_PASSES if needs_gradient and inp.p else FORWARD, cls._BACKEND)
+            call, options = inp._call(BOTH_PASSES if needs_gradient and inp.p else FORWARD, cls._BACKEND)
             dtype = inp.output_dtype or (cls._PARTIAL_DTYPE if inp.is_partial else None)
             options = options._replace(needs_lse=needs_gradient or inp.is_partial, output_dtype=dtype)
-            out, lse, state = plan_for(q, k, v, mask, options).forward(q, k, v, mask)
+            out, lse, state = plan_for(call, options).forward.run(call)
         if lse is None or not options.needs_lse:
             return out, None
-        return out, Context(lse, out, _dispatch_bw(inp, None, cls._BACKEND) if inp.p else None, state or None)
+        return out, Context(lse, out, inp._chosen_op(BACKWARD, cls._BACKEND) if inp.p else None, state)
 
 
 class AttentionBwOpBase(AttentionOpBase):
@@ -265,9 +277,10 @@ class AttentionBwOpBase(AttentionOpBase):
                 f"ctx: with dropout, the backward must be ctx.op_bw, whose backend drew the pattern, not {cls.NAME}"
             )
         with torch.no_grad():
-            q, k, v, mask, options = inp._call(BACKWARD, backward_op=cls._BACKEND)
-            saved = Saved(q, k, v, mask, ctx.out, ctx.lse[..., : q.shape[1]], grad, None, ctx.rng_state or ())
-            return Gradients(*plan_for(q, k, v, mask, options).backward(saved)[:4])
+            call, options = inp._call(BACKWARD, backward_op=cls._BACKEND)
+            saved = Saved(call, ctx.out, ctx.lse[..., : call.q.shape[1]], grad, None, ctx.rng_state)
+            grads = plan_for(call, options).backward(saved)
+        return Gradients(grads.q, grads.k, grads.v, grads.bias)
 
 
 AttentionOp = tuple[type[AttentionFwOpBase] | None, type[AttentionBwOpBase] | None]

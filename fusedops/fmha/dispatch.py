@@ -6,19 +6,13 @@ import torch
 
 from .._attention import preference
 from .._attention.backends import BACKENDS
-from .._attention.planning import BACKWARD, BOTH_PASSES, FORWARD, PLANS, describe_call, select
+from .._attention.call import BACKWARD, BOTH_PASSES, FORWARD
+from .._attention.planning import PLANS
 from .._runtime.device import describe
-from . import ck, cutlass, flash, flash3
+from . import flash3
 from .common import AttentionBwOpBase, AttentionFwOpBase, Inputs
 
 __all__ = ["_dispatch_bw", "_dispatch_fw", "_get_use_fa3", "_set_use_fa3", "fa3_available"]
-
-_FORWARD_OPS: dict[str, type[AttentionFwOpBase]] = {
-    name: type("FwOp", (AttentionFwOpBase,), {"NAME": f"{name}F"}, backend=name) for name in BACKENDS
-} | {op._BACKEND: op for op in (ck.FwOp, cutlass.FwOp, flash.FwOp, flash3.FwOp)}
-_BACKWARD_OPS: dict[str, type[AttentionBwOpBase]] = {
-    name: type("BwOp", (AttentionBwOpBase,), {"NAME": f"{name}B"}, backend=name) for name in BACKENDS
-} | {op._BACKEND: op for op in (ck.BwOp, cutlass.BwOp, flash.BwOp, flash3.BwOp)}
 
 
 def _set_use_fa3(use_flash_attention3: bool) -> None:
@@ -41,13 +35,11 @@ def fa3_available() -> bool:
 
 
 def _dispatch_fw(inp: Inputs, needs_gradient: bool) -> type[AttentionFwOpBase]:
-    call = inp._call(BOTH_PASSES if needs_gradient else FORWARD)
-    return _FORWARD_OPS[select(describe_call(*call)[0], call[-1], backward=False).require()]
+    return inp._chosen_op(BOTH_PASSES if needs_gradient else FORWARD)
 
 
 def _dispatch_bw(
     inp: Inputs, varlen_lse_packed: bool | None = None, _forward_backend: str = ""
 ) -> type[AttentionBwOpBase]:
     """Every backend has one LSE layout, so `varlen_lse_packed` changes nothing."""
-    call = inp._call(BACKWARD, _forward_backend)
-    return _BACKWARD_OPS[select(describe_call(*call)[0], call[-1], backward=True).require()]
+    return inp._chosen_op(BACKWARD, _forward_backend)

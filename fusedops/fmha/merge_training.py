@@ -39,11 +39,11 @@ def memory_efficient_attention_partial_autograd(
     *,
     op: AttentionOp | type[AttentionFwOpBase] | None = None,
     output_dtype: torch.dtype | None = None,
-    **extras: Any,
+    **modifiers: Any,
 ) -> Partial:
     return Partial(
         *memory_efficient_attention_partial(
-            query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype, **extras
+            query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype, **modifiers
         )
     )
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._attention.call import Call, Quantization
 from ._split_ops import SPLITS, SplitOp
 from .common import Inputs
 
@@ -19,14 +19,14 @@ class InputsFp8(Inputs):
     k_fp8_scale_shift: Tensor | None = None
     v_fp8_scale_shift: Tensor | None = None
 
-    def _prepared(self) -> tuple[Tensor, Tensor, Tensor, Any, float, float | None]:
-        q, k, v, mask, p, scale = super()._prepared()
+    def _lowered(self) -> Call:
+        call = super()._lowered()
         of_k, of_v = self.k_fp8_scale_shift, self.v_fp8_scale_shift
-        if (of_k is None) != (of_v is None) or (of_k is not None and k.dtype != torch.int32):
+        if (of_k is None) != (of_v is None) or (of_k is not None and call.k.dtype != torch.int32):
             raise ValueError("k_fp8_scale_shift and v_fp8_scale_shift go together, with an int32 key and value")
         if of_k is not None and of_v is not None:
-            mask = mask._replace(scales=(q, of_k[..., None], of_v[..., None]))
-        return q, k, v, mask, p, scale
+            call = call._replace(quantization=Quantization(None, of_k[..., None], of_v[..., None]))
+        return call
 
 
 class FwOp(SplitOp, backend=""):

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._runtime import triton_choice
+from .._runtime import triton_support
 from .._runtime.device import describe
-from .._runtime.selection import Selection, summary
+from .._runtime.dispatch import Explanation
 from .._runtime.settings import scoped_names
-from .._runtime.tracing import needs_operator, share_storage
+from .._runtime.torch_private import increment_versions
+from .._runtime.tracing import is_transformed, needs_operator, share_storage
 from . import _calls, _validate
+from ._backends import pytorch
+from ._plans import INDEXING
 
 
 def scaled_index_add(
@@ -32,6 +35,8 @@ def scaled_index_add(
     _validate.check_alpha(alpha)
     if needs_operator(input, index, source, input if scaling is None else scaling):
         _validate.check_add(input, index, source, scaling)
+        if is_transformed():
+            return input.copy_(pytorch.added(input, index, source, scaling, alpha))
         return input.copy_(_calls.added_op(input, index, source, scaling, float(alpha), scoped_names()))
     tracked = torch.is_grad_enabled() and (
         input.requires_grad or source.requires_grad or (scaling is not None and scaling.requires_grad)
@@ -45,7 +50,7 @@ def scaled_index_add(
     if tracked:
         return _calls.Add.apply(*arguments)
     _calls.add_(*arguments)
-    torch._C._increment_version((input,))
+    increment_versions((input,))
     return input
 
 
@@ -59,6 +64,8 @@ def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Te
     _validate.check_lists(sources, indices)
     if needs_operator(*sources, *indices):
         _validate.check_select(sources, indices)
+        if is_transformed():
+            return pytorch.select(sources, indices)
         return _calls.select_op(list(sources), list(indices), scoped_names())
     if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
         return _calls.Select.apply(indices, scoped_names(), *sources)
@@ -70,17 +77,8 @@ def explain(*tensors: Tensor) -> Explanation:
     if not tensors or not all(isinstance(x, Tensor) for x in tensors):
         raise TypeError("explain takes one or more tensors")
     dtypes = tuple(x.dtype for x in tensors)
-    return Explanation(triton_choice.select("indexing", describe(tensors[0].device), dtypes, scoped_names()))
-
-
-class Explanation:
-    """Print it for each backend's verdict."""
-
-    def __init__(self, selection: Selection) -> None:
-        self.backend, self._selection = selection.chosen, selection
-
-    def __repr__(self) -> str:
-        return summary(self._selection.subject, {"backend": self._selection})
+    selection = triton_support.select(INDEXING, describe(tensors[0].device), dtypes, scoped_names())
+    return Explanation(selection.subject(), {"backend": selection})
 
 
 class _Operator:

@@ -2,47 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import settings, triton_choice
+from .._runtime import triton_support
 from .._runtime.device import describe
-from .._runtime.plan_cache import PlanCache, form
+from .._runtime.dispatch import Family, Function, Served
+from .._runtime.plan_cache import form
 from . import _validate
 from ._backends import pytorch
 
-Plan = Callable[..., Any]
-_plans: PlanCache[Plan] = PlanCache()
-_environment = settings.environment_reader("indexing")
+INDEXING = Family("indexing")
+_plans = INDEXING.plans
+_environment = INDEXING.environment
 
 
-def _plan(name: str, scoped: str, tensors: Sequence[Tensor | None], *arguments: Any) -> Plan:
+def _plan(name: str, scoped: str, tensors: Sequence[Tensor | None], *arguments: Any) -> Served:
     """`tensors` are those with values. The first is never None."""
+
+    def plan(backend: str) -> Function:
+        if backend == "torch":
+            return getattr(pytorch, name)
+        from ._backends import triton
+
+        return getattr(triton, f"plan_{name}")(*arguments)
+
     present = [x for x in tensors if x is not None]
-    selection = triton_choice.select("indexing", describe(present[0].device), tuple(x.dtype for x in present), scoped)
-    if selection.build(str) == "torch":
-        return getattr(pytorch, name)
-    from ._backends import triton
-
-    return getattr(triton, f"plan_{name}")(*arguments)
+    dtypes = tuple(x.dtype for x in present)
+    return Served(triton_support.select(INDEXING, describe(present[0].device), dtypes, scoped), plan)
 
 
-def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, scoped: str) -> Plan:
+def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, scoped: str) -> Served:
     key = ("add", scoped, _environment(), form(input), form(index), form(source), scaling is None or form(scaling))
     if plan := _plans.get(key):
         return plan
     _validate.check_add(input, index, source, scaling)
     _validate.check_not_expanded(input)
     plan = _plan("add", scoped, (input, source, scaling), input, index, source, scaling)
-    return _plans.add(key, plan if source.numel() else lambda *_: None)
+    if not source.numel():
+        plan.run = lambda *_: None
+    return _plans.add(key, plan)
 
 
 def add_backward(
     grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, dtype: torch.dtype, scoped: str
-) -> Plan:
+) -> Served:
     tensors = (grad, index, source, scaling)
     key = ("add_backward", scoped, _environment(), dtype, *[x is None or form(x) for x in tensors])
     if plan := _plans.get(key):
@@ -51,7 +58,7 @@ def add_backward(
     return _plans.add(key, _plan("add_backward", scoped, values, *tensors, dtype))
 
 
-def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) -> Plan:
+def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) -> Served:
     key = ("select", scoped, _environment(), len(sources), *map(form, sources), *map(form, indices))
     if plan := _plans.get(key):
         return plan
@@ -61,6 +68,6 @@ def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) ->
 
 def select_backward(
     grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int], scoped: str
-) -> Plan:
+) -> Served:
     key = ("select_backward", scoped, _environment(), form(grad), *map(form, indices), *rows, *widths)
     return _plans.get(key) or _plans.add(key, _plan("select_backward", scoped, (grad,), grad, indices, rows, widths))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._runtime.torch_private import base
+
 
 def _check_tensor(name: str, x: Tensor, rank: int, device: torch.device | None = None) -> None:
     if not isinstance(x, Tensor):
@@ -62,7 +64,7 @@ def check_writable(input: Tensor, tracked: bool) -> None:
     """PyTorch's rules for writing in place, which autograd would apply only after the write."""
     if input.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("input was made in inference mode, and cannot be changed in place outside it")
-    if tracked and (owner := input if input._base is None else input._base).is_leaf and owner.requires_grad:
+    if tracked and (owner := base(input)).is_leaf and owner.requires_grad:
         raise RuntimeError("input is a leaf that requires grad, or a view of one, and cannot be changed in place")
 
 

@@ -8,18 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._attention.mask import PACKED, PADDED, Band, Mask, Packing, Sequences
-from ..fmha.attn_bias import AttentionBias
-
-
-class Lowered(AttentionBias):
-    """A mask that is already in the form that backends read."""
-
-    def __init__(self, mask: Mask) -> None:
-        self.mask = mask
-
-    def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return self.mask
+from .._attention.mask import Band, Mask, Sequences
 
 
 def intervals(chunks: Iterable[Tensor]) -> tuple[Tensor, Tensor] | None:
@@ -37,7 +26,7 @@ def intervals(chunks: Iterable[Tensor]) -> tuple[Tensor, Tensor] | None:
 def _band(first: Tensor, end: Tensor, diagonal: Tensor, length: Tensor, bottom_right: bool) -> Band | None:
     """The band under which each row sees keys `first` to `end` of `length`, with no bound that it can do without."""
     seeing = first < end
-    left, right = (int(reach[seeing].max().clamp_min(0)) for reach in (diagonal - first, end - 1 - diagonal))
+    left, right = (int(distance[seeing].max().clamp_min(0)) for distance in (diagonal - first, end - 1 - diagonal))
     for band in itertools.product((None, left), (None, right)):
         low = torch.zeros_like(first) if band[0] is None else (diagonal - left).clamp_min(0)
         high = length if band[1] is None else torch.minimum(diagonal + right + 1, length)
@@ -74,9 +63,13 @@ def recognize(first: Tensor, end: Tensor, keys: int, device: torch.device) -> Ma
     if len(q_len) == batch and (kv_len == keys).all():
         return Mask(band)
     packed = rows == keys and torch.equal(kv_start, q_start[:-1]) and torch.equal(kv_len, q_len)
-    packing = Packing(
-        PACKED if packed else PADDED, batch * rows, batch * keys, int(q_len.max()), int(kv_len.max()), packed
-    )
+    max_q_len, max_kv_len = int(q_len.max()), int(kv_len.max())
     tensors = (q_start, torch.cat([kv_start, torch.tensor([batch * keys])]), kv_len)
     q_start, kv_start, kv_len = (x.to(device, torch.int32) for x in tensors)
-    return Mask(band, Sequences(packing, q_start, kv_start, None if packed else kv_len))
+    if packed:
+        return Mask(
+            band, Sequences.from_offsets(q_start, q_start, batch * rows, batch * rows, max_q_len, max_q_len, True)
+        )
+    return Mask(
+        band, Sequences.over_cache(q_start, kv_start, kv_len, batch * rows, batch * keys, max_q_len, max_kv_len)
+    )

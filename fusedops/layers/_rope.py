@@ -2,51 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .._attention.mask import FULL, Sequences, row_keys
+from .._attention.mask import Sequences
 from ..fmha.attn_bias import BlockDiagonalPaddedKeysMask
-from ._backends import uses_triton
+from . import _backends
+from ._rotation import Rotation
 
 _ANGLE_DTYPES = {"": torch.float32, "f32": torch.float32, "f64": torch.float64}
 
 
-def _frequencies(
-    dim: int,
-    theta: float,
-    linear_scale: float,
-    dynamic: tuple[float, ...] | None,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Tensor:
-    frequency = theta ** (
-        torch.arange(0, dim, 2, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device) / -dim
-    )
-    if dynamic is not None:
-        old_length, factor, low, high = dynamic
-        kept = ((old_length * frequency / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-        frequency = frequency * ((1 - kept) / factor + kept)
-    return (frequency / linear_scale).to(dtype)
-
-
-_tables: dict[tuple[Any, ...], Tensor] = {}
-_MOST_TABLES = 64
-
-
-def _kept_frequencies(setting: tuple[Any, ...]) -> Tensor:
-    """Tables are never dropped, since a CUDA graph may hold their address. One made during a capture is not kept."""
-    if (table := _tables.get(setting)) is None:
-        table = _frequencies(*setting)
-        if len(_tables) < _MOST_TABLES and not (table.is_cuda and torch.cuda.is_current_stream_capturing()):
-            if table.is_cuda:
-                torch.cuda.current_stream(table.device).synchronize()  # other streams may read it next
-            _tables[setting] = table
-    return table
+def _one_head(x: Tensor) -> Tensor:
+    """A cache that is expanded over its heads is written once."""
+    return x.narrow(-2, 0, 1) if x.ndim > 3 and x.stride(-2) == 0 else x
 
 
 def _check(tensors: dict[str, Tensor], seqs: Sequences, first_seqpos: Tensor | None, seqpos: Tensor | None) -> None:
@@ -55,7 +24,8 @@ def _check(tensors: dict[str, Tensor], seqs: Sequences, first_seqpos: Tensor | N
         found = f"{list(xq.shape)} and {list(xk.shape)}"
         raise ValueError(f"xq and xk must be [1, {seqs.packing.q_rows}, (G,) H, D] with an even D, got {found}")
     new = (*xq.shape[:-2], xk.shape[-2], xq.shape[-1])
-    cache = (1, seqs.packing.kv_rows, *new[2:])
+    rows = max(seqs.packing.kv_rows, *tensors["cache_k"].shape[1:2], 0)
+    cache = (1, rows, *new[2:])
     shapes = {
         "xk": new,
         "xv": new,
@@ -77,36 +47,6 @@ def _check(tensors: dict[str, Tensor], seqs: Sequences, first_seqpos: Tensor | N
             )
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires grad, but rope_padded has no backward; call it under torch.no_grad()")
-
-
-def _plain(
-    sources: Sequence[Tensor],
-    targets: Sequence[Tensor],
-    frequencies: Tensor,
-    seqs: Sequences,
-    first_position: Tensor | None,
-    positions: Tensor | None,
-    adjacent: bool,
-) -> None:
-    tokens = torch.arange(len(sources[0]), device=frequencies.device)
-    rows = row_keys(seqs, FULL, tokens)
-    slots = rows.end - seqs.q_start[rows.sequence + 1] + tokens
-    torch._assert_async(
-        ((slots >= 0) & (slots < seqs.packing.max_kv_len)).all(),
-        "attn_bias: a new token lies outside its sequence's slots",
-    )
-    if positions is None:
-        positions = slots if first_position is None else slots + first_position[rows.sequence]
-    angle = (positions[:, None] * frequencies)[:, None, None]
-    cos, sin = angle.cos(), angle.sin()
-
-    def rotated(x: Tensor) -> Tensor:
-        a, b = (x[..., ::2], x[..., 1::2]) if adjacent else x.chunk(2, -1)
-        return torch.stack((a * cos - b * sin, b * cos + a * sin), -1 if adjacent else -2).flatten(-2)
-
-    targets[0].copy_(rotated(sources[0]))
-    for cache, new in ((targets[1], rotated(sources[1])), (targets[2], sources[2])):
-        cache.index_copy_(0, seqs.kv_start[rows.sequence] + slots, new.to(cache.dtype))
 
 
 def rope_padded(
@@ -145,6 +85,8 @@ def rope_padded(
     if not (theta > 0 and linear_scale > 0):
         raise ValueError(f"theta and linear_scale must be positive, got {theta} and {linear_scale}")
     out_q = xq.new_empty(xq.shape) if out_q is None else out_q
+    if xk.ndim > 3 and xk.shape[-2] == 1:
+        cache_k, cache_v = _one_head(cache_k), _one_head(cache_v)
     _check(
         {"xq": xq, "xk": xk, "xv": xv, "out_q": out_q, "cache_k": cache_k, "cache_v": cache_v},
         seqs,
@@ -155,11 +97,11 @@ def rope_padded(
     sources, targets = (
         [x[0] if x.ndim == 5 else x[0, :, None] for x in group] for group in ((xq, xk, xv), (out_q, cache_k, cache_v))
     )
-    for i in (1, 2):  # a cache that is expanded over its heads is written once
+    for i in (1, 2):
         if targets[i].stride(2) == 0:
             sources[i], targets[i] = sources[i][:, :, :1], targets[i][:, :, :1]
     dynamic = (dynamic_old_context_len, dynamic_scale_factor, dynamic_low_freq_factor, dynamic_high_freq_factor)
-    setting = (
+    rotation = Rotation(
         xq.shape[-1],
         theta,
         linear_scale,
@@ -167,10 +109,5 @@ def rope_padded(
         _ANGLE_DTYPES[internal_dtype],
         xq.device,
     )
-    if not uses_triton(*sources, *targets):
-        _plain(sources, targets, _frequencies(*setting), seqs, first_seqpos, seqpos, adjacents)
-        return out_q
-    from ._backends import triton
-
-    triton.rope(sources, targets, _kept_frequencies(setting), seqs, first_seqpos, seqpos, adjacents)
+    _backends.run("rope", (*sources, *targets), sources, targets, rotation, seqs, first_seqpos, seqpos, adjacents)
     return out_q

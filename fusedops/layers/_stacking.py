@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.torch_private import is_legacy_batched
 from .._runtime.tracing import needs_operator, share_storage
 
 
@@ -57,7 +58,7 @@ class _Unbind(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        stacked = stack_or_none(grads, ctx.dim)
+        stacked = None if is_legacy_batched(grads[0]) else stack_or_none(grads, ctx.dim)
         return torch.stack(grads, ctx.dim) if stacked is None else stacked, None
 
 

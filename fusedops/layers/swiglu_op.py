@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._backends import uses_triton
+from . import _backends
 from ._stacking import get_stack_strides, stack_or_none
 
 __all__ = [
@@ -74,12 +74,7 @@ def _sizes(x: Tensor, w3: Tensor) -> tuple[int, int, int]:
 
 
 def _gate(both: Tensor) -> Tensor:
-    if not (both.numel() and uses_triton(both)):
-        a, b = both.tensor_split(2, -1)
-        return F.silu(a) * b
-    from ._backends.triton import Gate
-
-    return Gate.apply(both.reshape(-1, both.shape[-1]).contiguous()).view(*both.shape[:-1], -1)
+    return _backends.run("gate", (both,), both)
 
 
 def swiglu_packed(

@@ -31,8 +31,7 @@ from ._native import (
     sparse24_sparsify_both_ways,
     sparseNM_dense,
 )
-from ._storage import restore
-from ._tensor import Sparse24Tensor, Sparse24TensorCuSparseLt, Sparse24TensorCutlass
+from ._tensor import Sparse24Tensor, Sparse24TensorCuSparseLt, Sparse24TensorCutlass, restore
 
 __all__ = [
     "BACKEND_CUSPARSELT",

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._runtime.settings import scoped_names
-from . import _autograd, _validate
-from ._tensor import CLASSES, Sparse24Tensor
+from .._runtime.tracing import is_transformed
+from . import _autograd, _dense, _validate
+from ._tensor import CLASSES, Sparse24Tensor, parts_of
 
 GRADIENT_SP24, GRADIENT_DENSE, GRADIENT_STE = "24sparse", "24dense", "ste"
 BACKEND_CUTLASS, BACKEND_CUSPARSELT, BACKEND_DENSE = "cutlass", "cusparselt", "dense"
@@ -24,10 +25,26 @@ def _entry_points() -> Any:
     return _autograd
 
 
+def _mask_of(x: Tensor) -> Tensor | None:
+    """Under a transform, where a pruned matrix may be an ordinary tensor."""
+    if isinstance(x, Sparse24Tensor):
+        return parts_of(x).keep()
+    return _dense.MASKS.get(x) if isinstance(x, Tensor) and not torch.compiler.is_compiling() else None
+
+
+def _prune_densely(x: Tensor, algo: str, factors: tuple[float, float]) -> Any:
+    keep = _mask_of(x)
+    if keep is None:
+        keep = _dense.kept(x.detach(), algo, scoped_names())
+    return _dense.masked(x.to_dense() if isinstance(x, Sparse24Tensor) else x, keep, factors)
+
+
 def _prune(x: Tensor, algo: str, backend: str, gradient: str, pruned: float, kept: float) -> Sparse24Tensor:
     _validate.matrix("x", x)
     _validate.algorithm("algo", algo)
     _validate.one_of("backend", backend, CLASSES, AssertionError)
+    if is_transformed():
+        return _prune_densely(x, algo, (pruned, kept) if gradient == "scaled" else _dense.factors_for(gradient))
     return _entry_points().prune(x, algo, backend, gradient, pruned, kept, scoped_names())
 
 
@@ -58,10 +75,13 @@ def sparsify24_like(
     x: Tensor, pattern: Sparse24Tensor, gradient: str = GRADIENT_SP24, backend: str = "", out_dense: bool | None = None
 ) -> Tensor:
     """`x` under the mask of `pattern`: an ordinary tensor with `out_dense` or `backend="dense"`, else a sparse one."""
-    if not isinstance(pattern, Sparse24Tensor):
+    keep = _mask_of(pattern) if is_transformed() else None
+    if keep is None and not isinstance(pattern, Sparse24Tensor):
         raise ValueError(f"pattern must be a Sparse24Tensor, got {type(pattern).__name__}")
     _validate.matrix("x", x)
     _validate.same_place("x", x, "pattern", pattern)
     _validate.one_of("gradient", gradient, _GRADIENTS, ValueError)
     _validate.one_of("backend", backend, ("", *CLASSES, BACKEND_DENSE), RuntimeError)
+    if keep is not None:
+        return _dense.masked(x.to_dense() if isinstance(x, Sparse24Tensor) else x, keep, _dense.factors_for(gradient))
     return _entry_points().mask(x, pattern, BACKEND_DENSE if out_dense else backend, gradient, scoped_names())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import torch_private
 from . import _validate
 from ._format import DTYPES
 from ._packed import Packed
@@ -77,7 +78,7 @@ def _expand(x: Sparse24Tensor, size: Sequence[int], implicit: bool = False) -> T
     return _view(x, x._parts(), size[:-2])
 
 
-@_handles(aten.view.default, aten._unsafe_view.default)
+@_handles(aten.view.default, torch_private.unsafe_view)
 def _reshape(x: Sparse24Tensor, size: Sequence[int]) -> Tensor:
     known = math.prod(each for each in size if each != -1)
     shape = [x.numel() // max(known, 1) if each == -1 else each for each in size]
@@ -91,10 +92,10 @@ def _clone(x: Sparse24Tensor, memory_format: Any = None) -> Tensor:
     return x._of(x._parts().map(torch.clone), x.shape[:-2])
 
 
-@_handles(aten._to_copy.default)
+@_handles(torch_private.to_copy)
 def _to_copy(x: Sparse24Tensor, dtype: torch.dtype | None = None, device: Any = None, **rest: Any) -> Tensor:
     if dtype not in (None, *DTYPES) or rest.get("layout") not in (None, torch.strided):
-        raise unsupported(f"{aten._to_copy.default} to {dtype or rest['layout']}")
+        raise unsupported(f"{torch_private.to_copy} to {dtype or rest['layout']}")
     move = {"device": device, "non_blocking": rest.get("non_blocking", False)}
     parts = x._parts().map(lambda values: values.to(dtype=dtype, copy=True, **move))
     parts = parts._replace(meta=x.meta.to(**move), meta_t=x.meta_t.to(**move), masks=parts.masks.to(**move))
@@ -206,7 +207,7 @@ def _add(a: Any, b: Any, alpha: float = 1) -> Tensor:
         if _moderate(alpha):
             return _pointwise(functools.partial(torch.add, alpha=alpha), a, b)
         return _pointwise(torch.add, a, _mul(b, alpha))
-    if torch._C._current_graph_task_id() == -1:
+    if not torch_private.in_backward_pass():
         raise ValueError("a Sparse24Tensor can be added only to one with the same mask; call .to_dense() first")
     # Autograd sums the gradients of a tensor's uses, of which some may be sparse and some dense.
     return torch.add(*(parts_of(x).to_dense() if isinstance(x, Sparse24Tensor) else x for x in (a, b)), alpha=alpha)
@@ -217,4 +218,4 @@ for _operator in (
     *(aten.linear.default, aten.matmul.default, aten.reshape.default, aten.contiguous.default),
     *(aten.numpy_T.default, aten.mT.default, aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other),
 ):
-    HANDLERS[_operator] = functools.partial(_operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    HANDLERS[_operator] = torch_private.decomposition(_operator)

@@ -5,29 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._runtime.device import describe
-from .._runtime.selection import Selection, summary
+from .._runtime.dispatch import Explanation
 from .._runtime.settings import scoped_names
 from . import _plan, _validate
-
-
-class Explanation:
-    """Print it for each backend's verdict."""
-
-    def __init__(self, subject: str, selections: dict[str, Selection]) -> None:
-        self._subject, self._selections = subject, selections
-
-    @property
-    def prune(self) -> str | None:
-        """The name of the backend that would prune, mask and unpack, or None if the call would raise."""
-        return self._selections["prune"].chosen
-
-    @property
-    def product(self) -> str | None:
-        """Likewise, for products."""
-        return self._selections["product"].chosen
-
-    def __repr__(self) -> str:
-        return summary(self._subject, self._selections)
 
 
 def explain(x: Tensor) -> Explanation:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime import torch_private
 from .._runtime.arithmetic import round_up
 from . import _validate
 from ._backends import pytorch
@@ -54,7 +55,7 @@ def _sparse24_fp8_sm90_cutlass_gemm(
 
     nibbles = torch.stack([a_mdata & 15, a_mdata >> 4], -1).view(rows, padded // 4)
     matrix = pytorch.join(a.bfloat16().reshape(rows, padded // 4, 2), nibbles).flatten(1)[:, :depth]
-    with torch._C._DisableAutocast():
+    with torch_private.without_autocast():
         out = torch.mm(matrix, b.bfloat16(), torch.float32) if b.is_cuda else matrix.float() @ b.float()
     for scale in (a_scale, b_scale):
         out = out if scale is None else out * scale

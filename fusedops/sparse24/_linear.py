@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._runtime import torch_private
 from .._runtime.settings import scoped_names
+from .._runtime.tracing import is_transformed
 from . import _linear_autograd, _validate
 from ._api import GRADIENT_DENSE, GRADIENT_STE, sparsify24
 from ._tensor import Sparse24Tensor
@@ -63,7 +66,7 @@ class Sparse24Linear(nn.Linear):
         return {name: value for name, value in super().__getstate__().items() if name not in ("_held", "_held_from")}
 
     def _weight_state(self) -> tuple[int, int]:
-        return self.weight.data_ptr(), 0 if self.weight.is_inference() else self.weight._version
+        return self.weight.data_ptr(), 0 if self.weight.is_inference() else torch_private.version(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         bias: Tensor | None
@@ -81,6 +84,8 @@ class Sparse24Linear(nn.Linear):
         if dtype:
             x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
 
+        if is_transformed():
+            return F.linear(x, sparsify24(weight, self.algo, self.gradient).to(x.dtype), bias)
         linear = _linear_autograd.linear
         if torch.compiler.is_dynamo_compiling():
             from ._traced import linear

@@ -7,11 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from . import _steps
+from .._runtime.torch_private import is_legacy_batched
+from .._runtime.tracing import is_transformed
+from . import _dense, _steps
+from ._backends import pytorch
 from ._packed import Packed
 from ._tensor import Sparse24Tensor, parts_of
+
+
+def _plain_gradients(
+    ctx: Any, d_out: Tensor, x: Tensor | None, masks: Tensor, values: Tensor | None, meta: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of `x` and the weight, in dense operations, which can be differentiated again and batched."""
+    rows, columns = ctx.shape
+    keep = pytorch.decode_masks(masks, False, rows, columns)
+    dx = d_weight = None
+    if values is not None:
+        pruned = _steps.unpack(ctx.scoped, values, meta, *((columns, rows) if ctx.transposable else (rows, columns)))
+        pruned = pruned.t() if ctx.transposable else pruned
+        dx = d_out @ _dense.StandIn.apply(ctx.weight, pruned, keep, 0.0 if ctx.masked else 1.0, 1.0)
+    if x is not None:
+        d_weight = (d_out.t() @ x).where(keep, 0) if ctx.masked else d_out.t() @ x
+    return dx, d_weight
 
 
 class _Linear(torch.autograd.Function):
@@ -22,15 +40,18 @@ class _Linear(torch.autograd.Function):
         form = (pruned.values_t, pruned.meta_t) if pruned.transposable else (pruned.values, pruned.meta)
         ctx.save_for_backward(x if needs_weight else None, pruned.masks, *(form if needs_x else (None, None)))
         ctx.transposable, ctx.masked, ctx.scoped, ctx.shape = pruned.transposable, masked, pruned.scoped, weight.shape
+        ctx.weight = weight  # only for its place in the graph
         return pruned.t().after(x, bias)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, masks, values, meta = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         if isinstance(d_out, Sparse24Tensor):
-            d_out = parts_of(d_out).to_dense()
+            d_out = d_out.to_dense()
+        d_bias = d_out.sum(0) if needs_bias else None
+        if torch.is_grad_enabled() or is_transformed() or (type(d_out) is Tensor and is_legacy_batched(d_out)):
+            return *_plain_gradients(ctx, d_out, x, masks, values, meta), d_bias, None, None
         dx = d_weight = None
         if needs_x and ctx.transposable:
             dx = _steps.product(ctx.scoped, values, meta, ctx.shape[1], d_out, None, True)
@@ -38,7 +59,7 @@ class _Linear(torch.autograd.Function):
             dx = d_out @ _steps.unpack(ctx.scoped, values, meta, *ctx.shape)
         if needs_weight:
             d_weight = _steps.masked_product(ctx.scoped, d_out, x, masks) if ctx.masked else d_out.t() @ x
-        return dx, d_weight, d_out.sum(0) if needs_bias else None, None, None
+        return dx, d_weight, d_bias, None, None
 
 
 def linear(

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime import torch_private
 from .._runtime.settings import scoped_names
 from . import _steps, _validate
 from ._backends import pytorch
@@ -130,7 +131,7 @@ class Sp24Gemm(_Operator):
 class Sp24GemmCusplt(_Operator):
     """PyTorch's own operator, which takes the result of `torch._cslt_compress` and not `packed`."""
 
-    NAME, OPERATOR = "_cslt_sparse_mm", torch.ops.aten._cslt_sparse_mm
+    NAME, OPERATOR = "_cslt_sparse_mm", torch_private.cusparselt_operator
 
     @classmethod
     def is_available(cls) -> bool:
@@ -138,4 +139,4 @@ class Sp24GemmCusplt(_Operator):
 
 
 class Sp24GemmCuspltSearch(Sp24GemmCusplt):
-    NAME, OPERATOR = "_cslt_sparse_mm_search", torch.ops.aten._cslt_sparse_mm_search
+    NAME, OPERATOR = "_cslt_sparse_mm_search", torch_private.cusparselt_search_operator

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import settings
 from .._runtime.device import Device, describe
-from .._runtime.plan_cache import PlanCache, form
-from .._runtime.selection import Selection
+from .._runtime.dispatch import Family, Selection, Served
+from .._runtime.plan_cache import form
 from ._backends import BACKENDS, PRODUCTS, pytorch
 
-_plans: PlanCache[Callable[..., Any]] = PlanCache()
-_environment = settings.environment_reader("sparse24")
+_SPARSE24 = Family("sparse24")
+_plans = _SPARSE24.plans
+_environment = _SPARSE24.environment
 
 
 def select(step: str, device: Device, dtype: torch.dtype, scoped: str) -> Selection:
-    return Selection.among(
-        f"the 2:4 {step.replace('_', ' ')} step in {dtype} on {device}",
+    return Selection(
+        lambda: f"the 2:4 {step.replace('_', ' ')} step in {dtype} on {device}",
         BACKENDS,
-        settings.resolve("sparse24", scoped),
+        _SPARSE24.override(scoped),
         lambda name: BACKENDS[name].objections(step in PRODUCTS, device, dtype),
     )
 
@@ -36,7 +36,7 @@ def _through_dense(scoped: str) -> Callable[..., Any]:
     return product
 
 
-def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Served:
     device = describe(arguments[0].device)
     empty = any(isinstance(each, Tensor) and not each.numel() for each in arguments)
 
@@ -45,10 +45,10 @@ def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Callable[..., A
             return _through_dense(scoped)
         return BACKENDS["torch" if empty else name].plan(step, device, *arguments)
 
-    return select(step, device, arguments[0].dtype, scoped).build(plan)
+    return Served(select(step, device, arguments[0].dtype, scoped), plan)
 
 
 def run(step: str, scoped: str, *arguments: Any) -> Any:
     """The first argument is a tensor, with the step's device and dtype."""
     key = (step, scoped, _environment(), *[form(x) if isinstance(x, Tensor) else x for x in arguments])
-    return (_plans.get(key) or _plans.add(key, _make(step, scoped, arguments)))(*arguments)
+    return (_plans.get(key) or _plans.add(key, _make(step, scoped, arguments))).run(*arguments)

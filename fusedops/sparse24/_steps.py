@@ -19,8 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import flops
 from .._runtime.settings import scoped_names
-from .._runtime.tracing import needs_operator
+from .._runtime.tracing import needs_operator, refuse_forward_mode
 from . import _plan
 from ._format import ALGORITHMS, form_layouts, masks_shape
 
@@ -34,6 +35,7 @@ def _step(name: str, parameters: str, results: int, shapes: Callable[..., Any]) 
     _library.define(f"{qualified}(str scoped, {parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
 
     def implementation(scoped: str, *arguments: Any) -> Any:
+        refuse_forward_mode("a 2:4 operator")
         with torch.no_grad():
             out = _plan.run(name, scoped or scoped_names(), *arguments)
         # Compiled code asserts the strides of dimensions of size 1 too.
@@ -85,3 +87,17 @@ product = _step(
 masked_product = _step(
     "masked_product", "Tensor a, Tensor b, Tensor masks", 1, lambda a, b, masks: a.new_empty(a.shape[1], b.shape[1])
 )
+
+
+def _product_flops(scoped: str, values: Tensor, meta: Tensor, rows: int, dense: Tensor, *_: Any) -> int:
+    """A multiplication and an addition for each kept element, which is every other one."""
+    return rows * dense.numel()
+
+
+def _masked_product_flops(scoped: str, a: Tensor, b: Tensor, masks: Tensor) -> int:
+    """The whole product is computed."""
+    return 2 * a.numel() * b.shape[1]
+
+
+flops.register(torch.ops.fusedops._sparse24_product, _product_flops)
+flops.register(torch.ops.fusedops._sparse24_masked_product, _masked_product_flops)

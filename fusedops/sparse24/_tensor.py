@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._runtime import torch_private
 from .._runtime.settings import scoped_names
-from . import _validate
+from . import _storage, _validate
 from ._packed import Packed
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
@@ -36,7 +38,7 @@ class Sparse24Tensor(Tensor):
     _flipped: bool
     _scoped: str
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
     def __new__(
@@ -65,7 +67,7 @@ class Sparse24Tensor(Tensor):
         rows, columns, values, meta, values_t, meta_t, masks, flipped, scoped = parts
         # Autograd gives a gradient the strides of its tensor, so a transpose must look like one.
         strides = (*[0] * len(batch), *((1, rows) if flipped else (columns, 1)))
-        self = Tensor._make_wrapper_subclass(
+        self = torch_private.make_wrapper_subclass(
             cls, (*batch, rows, columns), strides, dtype=values.dtype, device=values.device
         )
         self.packed, self.meta, self.packed_t, self.meta_t = values, meta, values_t, meta_t
@@ -75,7 +77,7 @@ class Sparse24Tensor(Tensor):
     def _parts(self) -> Packed:
         """Inside compiled code and backward passes, the block that pruned the matrix stands in for an open one."""
         scoped = scoped_names()
-        if not scoped and self._scoped and (torch._C._current_graph_task_id() != -1 or type(self.packed) is not Tensor):
+        if not scoped and self._scoped and (torch_private.in_backward_pass() or type(self.packed) is not Tensor):
             scoped = self._scoped
         *_, rows, columns = self.shape
         return Packed(
@@ -115,14 +117,19 @@ class Sparse24Tensor(Tensor):
         return kind._of(Packed(rows, columns, values, meta, values_t, meta_t, masks, flipped, ""), batch)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        from ._storage import stored_form
-
-        return stored_form(self)
+        backend = next((name for name, kind in CLASSES.items() if isinstance(self, kind)), "")
+        parameter = isinstance(self, torch.nn.Parameter)
+        return restore, (_storage.encode(parts_of(self), backend, self.requires_grad, parameter),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Sparse24Tensor:
-        from ._storage import deep_copy
+        """Tensors that share a mask still do when they are copied together."""
+        parts = Packed._make(copy.deepcopy(field, memo) for field in parts_of(self))
+        return self._of(parts)._with_flags(self.requires_grad, isinstance(self, torch.nn.Parameter))
 
-        return deep_copy(self, memo)
+    def _with_flags(self, requires_grad: bool, parameter: bool) -> Sparse24Tensor:
+        self.requires_grad = requires_grad
+        torch_private.mark_parameter(self, parameter)
+        return self
 
 
 class Sparse24TensorCutlass(Sparse24Tensor):
@@ -142,11 +149,28 @@ def parts_of(x: Sparse24Tensor) -> Packed:
     return x._parts()
 
 
+def restore(state: dict[str, Any]) -> Sparse24Tensor:
+    """Rebuilds a saved tensor, on the device that its parts were loaded to."""
+    parts = _storage.decode(state)
+    x = CLASSES.get(state["backend"], Sparse24Tensor)._of(parts)
+    return x._with_flags(state["requires_grad"], state["parameter"])
+
+
+restore.__module__ = "fusedops.sparse24"
+torch.serialization.add_safe_globals([restore])
+
+
 class _ToDense(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Sparse24Tensor) -> Tensor:
+    def forward(x: Sparse24Tensor) -> Tensor:
         dense = x._parts().to_dense()
         return dense if x.dim() == 2 else dense.expand(x.shape).contiguous()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is saved. `torch.func` needs this form."""
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]

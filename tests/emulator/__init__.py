@@ -11,11 +11,10 @@ import shutil
 import subprocess
 
 import pytest
-import torch
 
 from fusedops._attention import planning
 from fusedops._attention.backends.hopper import schedule
-from fusedops._runtime import driver, launch
+from fusedops._runtime import driver, launch, torch_private, tracing
 from fusedops._runtime.device import Device
 
 from . import build
@@ -72,8 +71,8 @@ def hopper(folder, card=CARD):
         patch.setattr(driver, "library", Driver)
         patch.setattr(driver, "primary_context", lambda _: C.c_void_p())
         patch.setattr(launch, "load", functools.partial(Kernel, folder))
-        patch.setattr(launch, "current_stream", lambda _: 0)
-        patch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: False, raising=False)
+        patch.setattr(torch_private, "current_stream", lambda _: 0)
+        patch.setattr(tracing, "is_capturing", lambda _: False)
         patch.setattr(schedule.Jobs, "_device", property(lambda _: "cpu", lambda *_: None), raising=False)
         planning.PLANS.clear()
         try:

@@ -42,14 +42,14 @@ def translate(source):
     return re.sub(dynamic, r"char* const \1 = emulator::shared + emulator::SHARED_START", source)
 
 
-def expand(text, seen):
+def expand(text, sources, seen):
     """With every included file in place, once."""
 
     def include(found):
-        if found[1] in seen or found[1].startswith("generated/"):
+        if found[1] in seen or found[1].startswith("generated/wgmma"):
             return ""
         seen.add(found[1])
-        return expand(translate(compiler._sources()[found[1]].decode().replace("#pragma once", "")), seen)
+        return expand(translate(sources[found[1]].decode().replace("#pragma once", "")), sources, seen)
 
     return re.sub(r'#include "(.*)"', include, text)
 
@@ -75,5 +75,9 @@ def library(variant, folder):
     folder = Path(folder, digest(define + "".join(header.read_text() for header in sorted(HERE.glob("*.h")))))
     folder.mkdir(exist_ok=True)
     compiled(folder / "emulator.h.gch", define, "-xc++-header", HERE / "ptx.h")
-    source = '#include "emulator.h"\n' + expand(variant.text(), set()) + LAUNCH.replace("ENTRY", variant.entry)
+    source = (
+        '#include "emulator.h"\n'
+        + expand(variant.text(), compiler.sources_of(variant), set())
+        + LAUNCH.replace("ENTRY", variant.entry)
+    )
     return compiled(folder / f"{digest(source)}.so", define, "-I", folder, "-shared", "-xc++", "-", source=source)

@@ -198,13 +198,6 @@ def test_a_mask_from_inference_mode_can_train():
     torch.testing.assert_close(*(torch.autograd.grad(attention(q, q, q, each).sum(), q) for each in (mask, PACKED)))
 
 
-def test_second_order_gradients_raise():
-    q = torch.randn(1, 5, 1, 8, requires_grad=True)
-    (grad,) = torch.autograd.grad(attention(q, q, q).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        grad.sum().backward()
-
-
 def test_operator_classes():
     inputs = fmha.Inputs(*(torch.randn(2, 6, 8) for _ in "qkv"), p=0.5)
     assert all(not op.supports(inputs) for op in (fmha.flash.FwOp, fmha.flash3.BwOp, fmha.cutlass.FwOp, fmha.ck.FwOp))

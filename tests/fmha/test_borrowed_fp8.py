@@ -8,7 +8,9 @@ import torch
 import fusedops
 from fusedops._attention import planning
 from fusedops._attention.backends.borrowed import flash3, frontend
+from fusedops._attention.call import Options
 from fusedops._runtime.device import Device
+from fusedops.fmha._lowering import lower
 from fusedops.fmha.common import pack_fp8_tensorwise_per_head
 
 from .harness import BF16, dense_bias, plain_attention
@@ -111,9 +113,7 @@ def test_cudnn(hopper, monkeypatch, band, shapes):
 @pytest.mark.parametrize("band", ["full", "causal"])
 def test_on_the_gpu(backend, band):
     given, real = inputs("cuda", (), (), (2, 2))
-    problem = planning.describe_call(
-        *fusedops._attention.routes.prepare(*given, None, 0, None)[:4], planning.Options(scoped=backend)
-    )
-    if not planning.BACKENDS[backend].takes_quantized(problem[0]):
+    call = lower(*given, None)
+    if not planning.BACKENDS[backend].takes_quantized(planning.kind_of(call, Options(scoped=backend)).problem(call)):
         pytest.skip(f"{backend} is not installed with FP8")
     check(backend, given, real, BANDS[band])

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
-from fusedops._attention import operators, planning, routes
+from fusedops._attention import operators, routes
 from fusedops.fmha import attn_bias as masks
+from fusedops.fmha._lowering import lower
 
 from .harness import BF16, FP16, TARGETS, Target, every_target
 
@@ -113,13 +114,11 @@ def test_compiled_code_validates_and_follows_overrides():
 @pytest.mark.parametrize("kind", ["none", "bias", "packed"])
 def test_opcheck(device, kind):
     q, k, v = (x.requires_grad_() for x in Target("", device).inputs(1, 40, 40, 2, 32, FP16))
-    mask = routes.lower(some_mask(kind, device), q, k)
+    call = lower(q, k, v, some_mask(kind, device))
     if kind == "bias":
-        mask.bias.requires_grad_()
-    call = operators._flatten(
-        q, k, v, mask, planning.Options(passes=planning.BOTH_PASSES, bias_gradient=kind == "bias")
-    )
-    torch.library.opcheck(torch.ops.fusedops._attention_forward.default, (None, *call))
+        call.modifiers.bias.requires_grad_()
+    arguments = operators.flatten(call, routes.make_options(call))
+    torch.library.opcheck(torch.ops.fusedops._attention_forward.default, (None, *arguments))
 
 
 def test_fake_and_meta_tensors():

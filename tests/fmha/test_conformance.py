@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import fusedops
@@ -234,5 +234,7 @@ def test_any_shape_strides_and_window(target, sizes, arrangements, window):
     mask = window and masks.LocalAttentionFromBottomRightMask(*window)
     with fusedops.backend(target.backend):
         declared = fusedops.explain(q, k, v, mask).forward
-    if declared:
-        check(target, q, k, v, mask, d_out=d_out)
+    # Our own backends take every such call, wherever they run.
+    assert declared or target.backend not in ("torch", "triton", "hopper")
+    assume(declared)
+    check(target, q, k, v, mask, d_out=d_out)

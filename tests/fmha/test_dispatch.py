@@ -11,7 +11,7 @@ import fusedops
 from fusedops import fmha
 from fusedops import memory_efficient_attention as attention
 from fusedops._attention import planning
-from fusedops._runtime import selection, settings
+from fusedops._runtime import dispatch, settings
 from fusedops._runtime.device import Device
 from fusedops.fmha import attn_bias as masks
 
@@ -158,17 +158,24 @@ def test_plans_are_logged_once_and_bounded(monkeypatch, capsys):
     assert len(planning.PLANS) == 5
 
 
-def test_a_failed_compile_warns_once_and_the_next_backend_serves(monkeypatch, recwarn):
-    def plan(name):
-        if name == "hopper":
-            raise selection.KernelUnavailable("no NVRTC")
-        return name
+@pytest.mark.parametrize("when", ["planning", "first launch"])
+def test_a_failed_kernel_warns_once_and_the_next_backend_serves(monkeypatch, recwarn, when):
+    def fail():
+        raise dispatch.KernelUnavailable("no NVRTC")
 
-    monkeypatch.setattr(selection, "_warned", set())
-    assert [selection.Selection("a call", {"hopper": [], "torch": []}).build(plan) for _ in range(2)] == ["torch"] * 2
+    def plan(name):
+        if name == "torch":
+            return lambda: name
+        return fail() if when == "planning" else fail
+
+    def serve(override):
+        return dispatch.Served(dispatch.Selection(lambda: "a call", ("hopper", "torch"), override, lambda _: []), plan)
+
+    monkeypatch.setattr(dispatch, "_warned", set())
+    assert [serve(dispatch.Override()).run() for _ in range(2)] == ["torch"] * 2
     assert [str(warning.message) for warning in recwarn] == ["fusedops: torch serves instead of hopper: no NVRTC"]
     with pytest.raises(ValueError, match="hopper: no NVRTC"):
-        selection.Selection("a call", {"hopper": []}, "op=").build(plan)
+        serve(dispatch.Override(("hopper",), "op=")).run()
 
 
 def test_import_is_light_and_info_runs():

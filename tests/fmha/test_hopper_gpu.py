@@ -7,7 +7,7 @@ import fusedops
 from fusedops import memory_efficient_attention as attention
 from fusedops._attention import planning
 from fusedops._attention.backends.hopper import tiles
-from fusedops._runtime import compiler, launch, selection
+from fusedops._runtime import compiler, dispatch, launch
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, HOPPER, Target, check
@@ -157,11 +157,11 @@ def test_short_backward_is_one_launch(monkeypatch):
 
 def test_another_backend_serves_if_the_compiler_is_missing(monkeypatch):
     def missing(*_):
-        raise selection.KernelUnavailable("NVRTC could not be loaded")
+        raise dispatch.KernelUnavailable("NVRTC could not be loaded")
 
     monkeypatch.setattr(compiler, "cached_cubin", missing)
     monkeypatch.setattr(launch, "load", launch.Kernel)
-    monkeypatch.setattr(selection, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warned", set())
     planning.PLANS.clear()
     tensors = HOPPER.inputs(2, 300, 300, 2, 64)
     with fusedops.backend("hopper", "flash2"), pytest.warns(RuntimeWarning, match="NVRTC could not be loaded"):

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedops._attention import planning, routes
+from fusedops import memory_efficient_attention
+from fusedops._attention import planning
 from fusedops._attention.backends import pytorch
 from fusedops._attention.backends.pytorch import dense, gathered, tiled
-from fusedops._attention.problem import Saved
+from fusedops._attention.call import BOTH_PASSES, Options, Saved
 from fusedops.fmha import attn_bias as masks
+from fusedops.fmha._lowering import lower
 
 from . import test_conformance as conformance
 from . import test_hazards as hazards
@@ -51,7 +53,7 @@ def test_dropout(kind):
 def test_nan_stays_in_its_sequence():
     q, mask = CPU.randn(1, 30, 1, 8, dtype=FP32), masks.BlockDiagonalMask.from_seqlens([7, 20, 3])
     q[0, 0] = torch.nan
-    out = routes.attend(q.requires_grad_(), q, q, mask, 0.0, None, ("", ""), None, False, routes.NO_EXTRAS)[0]
+    out = memory_efficient_attention(q.requires_grad_(), q, q, mask)
     assert out[0, 7:].isfinite().all() and torch.autograd.grad(out.sum(), q)[0][0, 7:].isfinite().all()
 
 
@@ -68,12 +70,12 @@ class Watch(TorchDispatchMode):
 
 def watch(mask, length=1024):
     q = CPU.randn(1, length, 1, 8, dtype=FP32)
-    lowered = routes.lower(mask, q, q)
-    plan = planning.plan_for(q, q, q, lowered, planning.Options(p=0.1, passes=planning.BOTH_PASSES))
+    call = lower(q, q, q, mask)
+    plan = planning.plan_for(call, Options(p=0.1, passes=BOTH_PASSES))
     with Watch() as seen:
-        out, lse, state = plan.forward(q, q, q, lowered)
+        out, lse, state = plan.forward.run(call)
         seen.forward_syncs = seen.syncs
-        plan.backward(Saved(q, q, q, lowered, out, lse, q, None, state))
+        plan.backward(Saved(call, out, lse, q, None, state))
     return seen
 
 

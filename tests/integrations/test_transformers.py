@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import fusedops
-from fusedops.integrations import _structure
+from fusedops._attention import routes
+from fusedops._attention.call import Options
+from fusedops.integrations import _structure, _transformers_masks
 from fusedops.integrations import transformers as integration
 
 transformers = pytest.importorskip("transformers")
@@ -58,10 +59,9 @@ def assert_same_results(model, real=..., **inputs):
 
 
 @pytest.fixture
-def masks_seen(monkeypatch):
-    seen, attention = [], integration.memory_efficient_attention
-    spy = lambda q, k, v, bias, *rest, **options: seen.append(bias.mask) or attention(q, k, v, bias, *rest, **options)  # noqa: E731
-    monkeypatch.setattr(integration, "memory_efficient_attention", spy)
+def calls(monkeypatch):
+    seen, attend = [], routes.attend
+    monkeypatch.setattr(routes, "attend", lambda call, options: seen.append(call) or attend(call, options))
     return seen
 
 
@@ -72,18 +72,18 @@ def padding(side, device):
 
 @pytest.mark.parametrize("kind", RANDOM)
 @pytest.mark.parametrize("side", ["none", "right", "left", "holes"])
-def test_padding(device, kind, side, masks_seen):
+def test_padding(device, kind, side, calls):
     real, tokens = padding(side, device), torch.randint(1, 99, (3, 14), device=device)
     assert_same_results(random_model(kind, device), real, input_ids=tokens, attention_mask=real.long())
-    assert masks_seen and (side == "holes" or all(mask.bias is None for mask in masks_seen))
+    assert calls and (side == "holes" or all(call.modifiers.bias is None for call in calls))
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
-def test_packing(device, kind, masks_seen):
+def test_packing(device, kind, calls):
     positions = torch.tensor([[*range(9), *range(1), *range(4)], [*range(2), *range(12)]], device=device)
     tokens = torch.randint(1, 99, (2, 14), device=device)
     assert_same_results(random_model(kind, device), input_ids=tokens, position_ids=positions, use_cache=False)
-    assert all(mask.seqs.q_start.tolist() == [0, 9, 10, 14, 16, 28] for mask in masks_seen)
+    assert all(call.mask.seqs.q_start.tolist() == [0, 9, 10, 14, 16, 28] for call in calls)
 
 
 def test_packing_by_lengths_alone(device):
@@ -144,7 +144,7 @@ def call(mask=None, **keywords):
 
 def test_position_bias_window_and_sinks_for_each_token():
     bias, sinks = torch.randn(1, 4, 6, 6), torch.randn(2, 4, 6, 1)
-    out, q, k, v = call(position_bias=bias, sliding_window=3, sinks=sinks)
+    out, q, k, v = call(position_bias=bias, is_causal=True, sliding_window=3, sinks=sinks)
     scores = (q @ k.mT / 8**0.5 + bias).where(torch.ones(6, 6).tril().triu(-2).bool(), -torch.inf)
     torch.testing.assert_close(out, (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v).transpose(1, 2))
 
@@ -156,9 +156,9 @@ def test_a_keyword_is_never_dropped(keyword):
 
 
 def test_a_model_may_compute_with_its_mask():
-    mask = integration._mask(2, 6, 6)
-    assert torch.equal(mask[:, :, 2:].float(), torch.ones(2, 1, 6, 6).tril()[:, :, 2:])
-    mask.fill_(True)
+    mask = _transformers_masks.mask(2, 6, 6)
+    assert torch.equal(mask + 1 == 1, torch.ones(2, 1, 6, 6).tril().bool())
+    mask[..., 1:].fill_(0)
     torch.testing.assert_close(call(mask)[0], call(is_causal=False)[0])
 
 
@@ -172,5 +172,5 @@ def test_a_recognised_mask_shows_the_same_keys(runs):
     if mask is not None:
         q, v = torch.zeros(len(runs), 3, 4), torch.eye(4).repeat(len(runs), 1, 1)
         q, v = (x if mask.seqs is None else x.flatten(0, 1)[None] for x in (q, v))
-        out = fusedops.memory_efficient_attention(q, v, v, _structure.Lowered(mask))
+        out, _ = routes.attend(routes.make_call(q, v, v, mask), Options())
         assert torch.equal(out.view(visible.shape) > 0, visible)

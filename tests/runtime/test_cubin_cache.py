@@ -5,7 +5,7 @@ import pytest
 
 from fusedops import precompile
 from fusedops._runtime import compiler, cubin_cache
-from fusedops._runtime.selection import KernelUnavailable
+from fusedops._runtime.dispatch import KernelUnavailable
 
 VARIANT = compiler.Variant("any.cu", "any", (("SIZE", 1),))
 

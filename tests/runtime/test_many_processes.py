@@ -19,7 +19,7 @@ from fusedops._runtime import compiler
 PROGRAM = """
 import os, pathlib, resource, signal, sys, zlib
 from fusedops._runtime import compiler
-from fusedops.fmha._backends.hopper.schedule import TABLE
+from fusedops._attention.backends.hopper.schedule import TABLE
 
 def child(fault):
     if fault == "killed":

@@ -12,21 +12,10 @@
 #pragma once
 #include "common/tile.cuh"
 #include "fmha/backward/operand.cuh"
-#include "fmha/extras.cuh"
+#include "fmha/modifiers.cuh"
 #include "fmha/schedule.cuh"
 
-// Values of FUSED_DQ.
-constexpr int NO_DQ = 0;
-constexpr int DQ_SUMMED = 1;    // one task a job; dQ goes through shared memory into float32 sums
-constexpr int DQ_IN_PLACE = 2;  // a job is all the keys of a head, so it alone writes those rows of dQ
-
-// Values of SHARING, for when several jobs work on the same keys.
-constexpr int UNSHARED = 0;
-constexpr int INTO_SUMS = 1;   // they add to float32 sums, in no fixed order
-constexpr int INTO_PARTS = 2;  // each writes a head of its own, and the host adds them up
-
-// Values of BIAS_GRADIENT: 16 bits in aligned rows, or added to float32 sums where the bias is broadcast.
-constexpr int BIAS_STORED = 1, BIAS_ADDED = 2;
+#include "generated/backward_modes.cuh"
 
 struct Params {
   TensorMap fixed1, fixed2, stream1, stream2, out, bias;
@@ -41,12 +30,12 @@ struct Params {
   int gradient_heads, heads_per_job, head_splits, row_splits;
   int tickets_per_head, partial_steps;
   float scale, scale_log2;
-  Extras extras;
+  ModifierParams modifiers;
   const float* excesses;          // from prepare.cu, with a bias
   void* d_bias;
   i64 d_bias_strides[4];
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 constexpr int FIXED_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
 // A step's dQ is PIECES of 64 rows, each in PARTS by columns. One warpgroup makes one such unit.

@@ -8,7 +8,7 @@ struct Params {
   int heads, rows;
   float scale;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 constexpr int BLOCK_ROWS = 64, THREADS = 256, CHUNKS = DIM / 8;
 

@@ -42,7 +42,7 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
       task.later_end = more ? tiles_before(diagonal - row + fixed_len + reach_after(s.band)) : 0;
     }
     task.rows = rows, task.begin = begin, task.end = end, task.diagonal = diagonal;
-    if constexpr (ALIBI) task.alibi_diagonal = row + (OVER_KEYS ? -1 : 1) * (job.kv_len + job.keys_after + p.extras.keys_after - job.q_len);
+    if constexpr (ALIBI) task.alibi_diagonal = row + (OVER_KEYS ? -1 : 1) * (job.kv_len + job.keys_after + p.modifiers.keys_after - job.q_len);
     task.earlier_end = tile ? tiles_before(diagonal + reach_after(s.band)) : 0;
 
     const int fixed_start = OVER_KEYS ? job.kv_start : job.q_start, stream_start = OVER_KEYS ? job.q_start : job.kv_start;

@@ -5,7 +5,7 @@
 #include "fmha/backward/modifiers.cuh"
 #include "fmha/backward/query_gradient.cuh"
 
-using MathTurns = Turns<GROUPS, TAKE_TURNS>;
+using MathTurns = Turns<GROUPS, PING_PONG>;
 
 // The band as one warpgroup's 64 fixed rows meet it. A key past the end must be hidden too: it
 // scores 0, whose weight may overflow. A query past the end adds nothing as it is.
@@ -94,7 +94,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       if constexpr (SOFTCAP && !BIAS_GRADIENT) multiply(x, steepness), pin(x);
       wgmma_wait<0>(), pin(y);
       with_statistics(shared.statistics() + DELTAS, deltas, [&](int i, float delta) {
-        if constexpr (DROPOUT) y[i] = fabsf(x[i]) * (x[i] > 0 ? fmaf(y[i], p.extras.keep_scale, -delta) : -delta);
+        if constexpr (DROPOUT) y[i] = fabsf(x[i]) * (x[i] > 0 ? fmaf(y[i], p.modifiers.keep_scale, -delta) : -delta);
         else y[i] = x[i] * (y[i] - delta);
       });
       if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_ADDED) modifiers.add_bias_gradient(y, tile, head);
@@ -132,7 +132,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     }
   }
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
-  if constexpr (DROPOUT && GRADIENT2) UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) gradient2[i] *= p.extras.keep_scale;
+  if constexpr (DROPOUT && GRADIENT2) UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) gradient2[i] *= p.modifiers.keep_scale;
   write_gradients(p, task, group, own_rows + Fixed1::BYTES, gradient1, gradient2);
   if constexpr (STAGE_GRADIENTS) shared.fixed.release();
 }

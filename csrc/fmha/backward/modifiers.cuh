@@ -13,15 +13,15 @@ struct Modifiers {
 
   DEVICE Modifiers(const Params& p, const volatile Task& task, int group) : p(p), task(task), group(group) {
     if constexpr (DROPOUT) {
-      const Stream rows = OVER_KEYS ? Stream::of_keys(p.extras).from(task.tile * FIXED_ROWS)
-                                    : Stream::of_queries(p.extras).from(query_index(p, task.batch, task.head, task.row));
+      const Stream rows = OVER_KEYS ? Stream::of_keys(p.modifiers).from(task.tile * FIXED_ROWS)
+                                    : Stream::of_queries(p.modifiers).from(query_index(p, task.batch, task.head, task.row));
       UNROLL for (int r = 0; r < 2; ++r) row_words[r] = rows.word(64 * group + upper_row() + 8 * r);
     }
   }
 
   // Called ahead of the wait for the scores, which hides the load.
   DEVICE float slope(int head) const {
-    return ALIBI ? p.extras.slope(task.batch + task.sequence, OVER_KEYS ? task.stream_head + head : task.head) : 0;
+    return ALIBI ? p.modifiers.slope(task.batch + task.sequence, OVER_KEYS ? task.stream_head + head : task.head) : 0;
   }
 
   // Softcap's derivative, from its tanh. It is 0 for a hidden score.
@@ -32,7 +32,7 @@ struct Modifiers {
   // If a term is added after softcap, this leaves its derivative in `steepness`.
   DEVICE void to_scores(Scores& x, Scores& steepness, float slope, int tile, u32 bias) const {
     if constexpr (SOFTCAP) {
-      apply_softcap(x, p.extras);
+      apply_softcap(x, p.modifiers);
       if constexpr (ALIBI || BIAS) differentiate_softcap(steepness, x);
     }
     if constexpr (ALIBI) {
@@ -40,14 +40,14 @@ struct Modifiers {
       // Under a negative slope, a query past the end could get a weight of inf.
       if (const int last = uniform(task.stream_len) - tile * STREAM_ROWS; OVER_KEYS && last < STREAM_ROWS) hide_from(x, last, last, -INFINITY);
     }
-    if constexpr (BIAS) apply_bias<BiasTile, OVER_KEYS, false>(x, p.extras.unit, bias, group);
+    if constexpr (BIAS) apply_bias<BiasTile, OVER_KEYS, false>(x, p.modifiers.logit_scale, bias, group);
   }
 
   // A dropped weight is marked by its sign.
   DEVICE void to_weights(Scores& x, int tile, int head) const {
-    const Stream columns = OVER_KEYS ? Stream::of_queries(p.extras).from(query_index(p, task.batch, task.stream_head + head, task.stream_start))
-                                     : Stream::of_keys(p.extras);
-    each_draw<STREAM_ROWS / 2>(row_words, columns.from(tile * STREAM_ROWS), p.extras.drop_below, [&](int i, bool kept) { x[i] = kept ? x[i] : -x[i]; });
+    const Stream columns = OVER_KEYS ? Stream::of_queries(p.modifiers).from(query_index(p, task.batch, task.stream_head + head, task.stream_start))
+                                     : Stream::of_keys(p.modifiers);
+    each_draw<STREAM_ROWS / 2>(row_words, columns.from(tile * STREAM_ROWS), p.modifiers.drop_below, [&](int i, bool kept) { x[i] = kept ? x[i] : -x[i]; });
   }
 
   // Each warp transposes its 16 keys where it read their bias, and writes 32 bytes of each row.

@@ -8,13 +8,13 @@ struct Params {
   float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
   float4* q_sums;            // may be null
   int heads, rows, head_dim;
-  int reach;                 // query i sees keys up to i + reach
+  int keys_ahead;                 // query i sees keys up to i + reach
   const u16* bias;           // or null. With one, the offsets stay in base e
   float* excesses;
   i64 bias_strides[3];
-  int keys, unused;
+  int keys;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 constexpr int BLOCK_ROWS = 64, THREADS = 4 * BLOCK_ROWS, CHUNKS = VALUE_DIM / 8;
 
@@ -25,7 +25,7 @@ constexpr float SATURATED = 0x1p24f;
 DEVICE float saturated_sum(const Params& p, int batch, int head, int row, float lse) {
   const u16* bias = p.bias + batch * p.bias_strides[0] + head * p.bias_strides[1] + row * p.bias_strides[2];
   float sum = 0;
-  for (int key = threadIdx.x % 4; key < min(p.keys, row + p.reach + 1); key += 4) sum += __expf(unpack(bias[key]).x - lse);
+  for (int key = threadIdx.x % 4; key < min(p.keys, row + p.keys_ahead + 1); key += 4) sum += __expf(unpack(bias[key]).x - lse);
   return sum;
 }
 

@@ -8,7 +8,7 @@
 #pragma once
 #include "common/divisor.cuh"
 #include "fmha/backward/operand.cuh"
-#include "fmha/extras.cuh"
+#include "fmha/modifiers.cuh"
 #include "fmha/schedule.cuh"
 
 struct Params {
@@ -17,8 +17,8 @@ struct Params {
   float* lse;       // contiguous [batch, heads, q_rows], or null
   float* partials;  // [share][continued, started][unit][ROWS][PARTIAL_FLOATS]
   const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
-  Divisor units, shares, heads_per_kv, page_size;
-  Extras extras;
+  Divisor head_blocks, shares, heads_per_kv, page_size;
+  ModifierParams modifiers;
   Band band;
   int sequences, q_rows, kv_rows;
   int positions;    // the rows of K, or of a sequence's pages
@@ -26,14 +26,15 @@ struct Params {
   int heads, row_blocks;
   int merge_blocks, least_share;  // the blocks that merge a unit, and the fewest tiles that a share is worth
   float scale_log2;
+  int most_keys;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 constexpr int ROWS = 16 * ROW_TILES, KEYS = 64;
 constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
 
 DEVICE float* partial_row(const Params& p, int share, bool started, int unit, int row) {
-  return p.partials + ((((i64)share * 2 + started) * p.units.value + unit) * ROWS + row) * PARTIAL_FLOATS;
+  return p.partials + ((((i64)share * 2 + started) * p.head_blocks.value + unit) * ROWS + row) * PARTIAL_FLOATS;
 }
 
 // Only the largest tile of rows can leave a key head more than one unit.

@@ -16,7 +16,7 @@ DEVICE void finish(const Params& p, const Sequence& s, const Piece& piece, int s
     const Query query(p, unit, row);
     if (query.token >= s.q_len) break;
     const float* own = sums + row * SUM_FLOATS;
-    const float sink = SINKS && piece.begin == 0 ? p.extras.sinks[query.head] * LOG2_E : -INFINITY;
+    const float sink = SINKS && piece.begin == 0 ? p.modifiers.sinks[query.head] * LOG2_E : -INFINITY;
     float top = sink;
     UNROLL for (int slice = 0; slice < SLICES; ++slice) top = fmaxf(top, own[slice * ROWS * SUM_FLOATS + REFERENCE]);
     const float base = top == -INFINITY ? 0.f : top;
@@ -54,7 +54,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
     UNROLL for (int i = 0; i < 2 * K::STEPS; ++i) q[i / 2][i % 2 * 2 + r] = real && i < HEAD_DIM / 8 ? from[4 * i] : 0;
     const int own = query.token + p.band.shift(s.q_len, s.kv_len);
     low[r] = max(own - p.band.left, s.low), high[r] = min(own + p.band.right + 1, s.high);
-    if constexpr (ALIBI) slope[r] = p.extras.slope(piece.sequence, query.head), diagonal[r] = query.token + s.kv_len - s.q_len;
+    if constexpr (ALIBI) slope[r] = p.modifiers.slope(piece.sequence, query.head), diagonal[r] = query.token + s.kv_len - s.q_len;
   }
 
   float o[8 * V::STEPS] = {};
@@ -75,7 +75,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Piece& piece, int u
     }
 
     const int first = s.origin + tile * KEYS + slice * SLICE_KEYS;
-    if constexpr (SOFTCAP) apply_softcap(scores, p.extras);
+    if constexpr (SOFTCAP) apply_softcap(scores, p.modifiers);
     if constexpr (ALIBI)
       UNROLL for (int i = 0; i < SLICE_KEYS / 2; ++i)
         scores[i] += slope[half_of(i)] * fabsf(diagonal[half_of(i)] - (first + (int)(lane % 4 * 2) + column_of(i)));
@@ -114,7 +114,7 @@ DEVICE void clear_leftover_rows(const Params& p, int kv_head) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
-  const int share = p.units.quotient(blockIdx.x), unit = p.units.remainder(blockIdx.x);
+  const int share = p.head_blocks.quotient(blockIdx.x), unit = p.head_blocks.remainder(blockIdx.x);
   await_previous_kernel();
   admit_next_kernel();
   if constexpr (PAGED) prefetch_table(p);

@@ -23,7 +23,7 @@ struct Merged {
 
   // Adds the warp's pieces. `row` is where the first share would have it, had it continued the sequence.
   template <int AtOnce> DEVICE void gather(const Params& p, const float* row, int pieces) {
-    const u32 step = p.units.value * ROWS * PARTIAL_FLOATS;
+    const u32 step = p.head_blocks.value * ROWS * PARTIAL_FLOATS;
     NO_UNROLL for (int first = threadIdx.x / 32; first < pieces; first += WARPS * AtOnce) {
       float lse[AtOnce], count[AtOnce];
       float4 part[AtOnce][ROUNDS];
@@ -44,7 +44,7 @@ struct Merged {
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
   __shared__ float4 sums[WARPS][ROUNDS][32];
   __shared__ float tops[WARPS], totals[WARPS];
-  const int job = blockIdx.x / p.merge_blocks, share = p.units.quotient(job), unit = p.units.remainder(job);
+  const int job = blockIdx.x / p.merge_blocks, share = p.head_blocks.quotient(job), unit = p.head_blocks.remainder(job);
   const int warp = threadIdx.x / 32, lane = lane_index();
   // The decoding kernel admits this one after its own wait, so the lengths can be read at once.
   int pieces = 0, batch, q_start, q_len = 0;

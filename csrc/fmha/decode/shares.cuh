@@ -15,7 +15,7 @@ struct Sequence {
       const int i = min(n, p.sequences - 1), first = p.q_start[i], next = p.q_start[i + 1], length = p.kv_len[i];
       if (p.kv_start) kv_start = clamp(p.kv_start[i], 0, p.positions);
       batch = 0, q_start = clamp(first, 0, p.q_rows), q_len = clamp(next, q_start, p.q_rows) - q_start;
-      kv_len = clamp(length - (p.ends_given ? kv_start : 0), 0, p.positions - kv_start);
+      kv_len = clamp(length - (p.ends_given ? kv_start : 0), 0, min(p.positions - kv_start, p.most_keys));
     }
     high = p.band.seen_keys(q_len, kv_len), low = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, high);
     origin = PAGED ? low - (u32)(kv_start + low) % 16 : low;

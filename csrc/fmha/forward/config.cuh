@@ -3,12 +3,12 @@
 #pragma once
 #include "common/element.cuh"
 #include "common/tile.cuh"
-#include "fmha/extras.cuh"
+#include "fmha/modifiers.cuh"
 #include "fmha/schedule.cuh"
 #include "fmha/widening.cuh"
 
 // A softcapped score in base 2, as an odd polynomial of the raw one. It is accurate up to `reach` in size.
-struct Series { float linear, cubic, quintic, reach; };
+struct SoftcapSeries { float linear, cubic, quintic, accurate_up_to; };
 
 struct Params {
   TensorMap q, k, v, bias;
@@ -17,7 +17,7 @@ struct Params {
   Schedule schedule;
   int heads_per_kv;
   float scale_log2;
-  Extras extras;
+  ModifierParams modifiers;
   const int* pages;  // if PAGE_ROWS: how many keys one copy brings, which divides the page size
   int page_size, table_width;
   // If FP8: Q and K hold pairs of FP8 numbers. Their scales may be null, and a query's serves `heads_per_scale`.
@@ -25,9 +25,9 @@ struct Params {
   int q_scale_strides[3], k_scale_strides[2], heads_per_scale;
   int last_sequence;  // the table lists leftover rows as a sequence after it
   Widening widening;
-  Series series;
+  SoftcapSeries series;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+#include "generated/params.cuh"
 
 // A job is up to GROUPS blocks of 64 queries, one for each math warpgroup, over shared keys.
 constexpr int JOB_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;

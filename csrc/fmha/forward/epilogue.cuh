@@ -13,12 +13,12 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
   float sum[2], inverse[2];
   UNROLL for (int r = 0; r < 2; ++r) {
     sum[r] = quad_sum(softmax.sum[r]);
-    inverse[r] = sum[r] == 0 ? 0.f : __fdividef(DROPOUT ? p.extras.keep_scale : 1.f, sum[r]);
+    inverse[r] = sum[r] == 0 ? 0.f : __fdividef(DROPOUT ? p.modifiers.keep_scale : 1.f, sum[r]);
   }
   auto log_sum = [](float reference, float sum) { return BIAS ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2; };
   float with_sink[2];
   if constexpr (SINKS) {
-    const float sink = p.extras.sinks[target.head];
+    const float sink = p.modifiers.sinks[target.head];
     UNROLL for (int r = 0; r < 2; ++r) {
       const float lse = log_sum(softmax.reference[r], sum[r]), top = lse < sink ? sink : lse;
       with_sink[r] = sum[r] == 0 ? sink : top + __logf(1 + __expf(-fabsf(lse - sink)));

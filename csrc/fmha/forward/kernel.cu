@@ -3,7 +3,7 @@
 #include "fmha/forward/mainloop.cuh"
 #include "fmha/forward/widen.cuh"
 
-extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
 fusedops_fmha_forward(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(shared_address(memory));

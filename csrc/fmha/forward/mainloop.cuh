@@ -39,12 +39,12 @@ struct Edges {
   }
 };
 
-using MathTurns = Turns<GROUPS, TAKE_TURNS>;
+using MathTurns = Turns<GROUPS, PING_PONG>;
 
 // Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
 DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
   const TileRange last = visible_tiles(band, e, REVERSED_KEYS ? 0 : GROUPS - 1);
-  if (!TAKE_TURNS || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
+  if (!PING_PONG || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
   return {last.begin + 1, visible_tiles(band, e, REVERSED_KEYS ? GROUPS - 1 : 0).end};
 }
 
@@ -89,7 +89,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       if (LAZY && softmax.method_is_open()) softmax.choose_method((t - tiles.begin) * KEYS), modifiers.review(p, softmax);
     };
     if constexpr (OVERLAP) {
-      const bool turn = TAKE_TURNS && in_turn.has(t);
+      const bool turn = PING_PONG && in_turn.has(t);
       shared.k.await_full();
       if (turn) turns.await();
       queries.issue_scores(s, shared.k.buffer());
@@ -109,7 +109,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
       shared.v.release();
       wgmma_wait<0>(), pin(s);
     }
-    if constexpr (!Modifiers::HAS_SHORTCUT) shape(s, t);
+    if constexpr (!HAS_SHORTCUT) shape(s, t);
 
     if constexpr (LAZY) {
       // The branches also keep ptxas from hoisting the wait below above the exponentials.
@@ -120,7 +120,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
           if (edges.cut(band, tile_at(t, edges.tiles))) edges.apply(s, band, tile_at(t, edges.tiles));
           modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles));
         } else {
-          if constexpr (Modifiers::HAS_SHORTCUT) shape(s, t);
+          if constexpr (HAS_SHORTCUT) shape(s, t);
           softmax.lazy(s, modifiers.scale);
         }
         if (softmax.within_bounds()) {
@@ -139,7 +139,7 @@ DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange t
         shared.k.release();
       } else {
         shared.k.release();
-        if constexpr (Modifiers::HAS_SHORTCUT) shape(s, t);
+        if constexpr (HAS_SHORTCUT) shape(s, t);
         exact(s);
         moved = __any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1);
         if ((visited & (visited - 1)) == 0) softmax.reopen_method();

@@ -16,7 +16,7 @@ struct Modifiers {
     if constexpr (HAS_PLACE) {
       const Target target = read_word<Target>(job + TARGET_OFFSET);
       const Place place = read_word<Place>(job + PLACE_OFFSET);
-      if constexpr (ALIBI) slope = p.extras.slope(target.batch + min(place.sequence, p.last_sequence), target.head), diagonal = uniform(place.diagonal) + 64 * block;
+      if constexpr (ALIBI) slope = p.modifiers.slope(target.batch + min(place.sequence, p.last_sequence), target.head), diagonal = uniform(place.diagonal) + 64 * block;
       if (FP8 && p.q_scales) {
         const i64 sequence = target.batch + min(place.sequence, p.last_sequence);
         of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
@@ -28,8 +28,8 @@ struct Modifiers {
       }
       if constexpr (DROPOUT) {
         const u32 row = (u32)(target.batch * p.schedule.heads + target.head) * p.schedule.q_rows + target.row + 64 * block + upper_row();
-        UNROLL for (int r = 0; r < 2; ++r) row_words[r] = Stream::of_queries(p.extras).word(row + 8 * r);
-        keys = Stream::of_keys(p.extras).from(place.first_key);
+        UNROLL for (int r = 0; r < 2; ++r) row_words[r] = Stream::of_queries(p.modifiers).word(row + 8 * r);
+        keys = Stream::of_keys(p.modifiers).from(place.first_key);
       }
     }
   }
@@ -44,23 +44,22 @@ struct Modifiers {
   }
 
   DEVICE void to_scores(Scores& s, const Params& p, int tile, u32 k_stage) const {
-    if constexpr (SOFTCAP) apply_softcap(s, p.extras);
+    if constexpr (SOFTCAP) apply_softcap(s, p.modifiers);
     if constexpr (ALIBI) apply_alibi(s, slope, diagonal - tile * KEYS);
-    if constexpr (BIAS) apply_bias<BiasTile, false, true>(s, p.extras.unit, k_stage + KTile::BYTES, block);
+    if constexpr (BIAS) apply_bias<BiasTile, false, true>(s, p.modifiers.logit_scale, k_stage + KTile::BYTES, block);
   }
 
   // Softcap or ALiBi alone can join the exponent, in fewer steps than `to_scores` takes. A hidden score stays -inf.
   //
   // A polynomial stands in for tanh, since the special function unit is busy with the exponentials. Beyond its reach
   // it outgrows tanh: a score above fails the test of the sums, and one below has too little weight to count.
-  static constexpr bool HAS_SHORTCUT = !BIAS && (ALIBI ? REVERSED_KEYS && !SOFTCAP : SOFTCAP);
 
   // Called whenever the references have moved.
   DEVICE void review(const Params& p, Softmax& softmax) {
     if constexpr (HAS_SHORTCUT && SOFTCAP) {
       const float(&both)[2] = softmax.reference;
-      const float room = p.series.reach - fmaxf(both[0], both[1]);
-      within_reach = __all_sync(ALL_LANES, room >= 7 && fminf(both[0], both[1]) >= 16 - p.series.reach);
+      const float room = p.series.accurate_up_to - fmaxf(both[0], both[1]);
+      within_reach = __all_sync(ALL_LANES, room >= 7 && fminf(both[0], both[1]) >= 16 - p.series.accurate_up_to);
       if (within_reach) UNROLL for (float& bound : softmax.bound) bound = fminf(bound, fast_exp2(room));
     }
   }
@@ -68,7 +67,7 @@ struct Modifiers {
   // Up to which sums the weights of a lazy tile are right.
   DEVICE float valid_sums(const Params& p, const Softmax& softmax, bool shortcut) const {
     if (!(SOFTCAP && shortcut)) return Softmax::FLOAT32_LIMIT;
-    return fminf(fast_exp2(p.series.reach - fmaxf(softmax.reference[0], softmax.reference[1])), Softmax::FLOAT32_LIMIT);
+    return fminf(fast_exp2(p.series.accurate_up_to - fmaxf(softmax.reference[0], softmax.reference[1])), Softmax::FLOAT32_LIMIT);
   }
 
   DEVICE bool allows_shortcut(const Softmax& softmax, int tile) const {
@@ -91,6 +90,6 @@ struct Modifiers {
   // The epilogue scales what is kept.
   DEVICE void to_weights(Scores& s, const Params& p, int tile) const {
     if constexpr (DROPOUT)
-      each_draw<KEYS / 2>(row_words, keys.from(tile * KEYS), p.extras.drop_below, [&](int i, bool kept) { s[i] = kept ? s[i] : 0.f; });
+      each_draw<KEYS / 2>(row_words, keys.from(tile * KEYS), p.modifiers.drop_below, [&](int i, bool kept) { s[i] = kept ? s[i] : 0.f; });
   }
 };

@@ -9,7 +9,7 @@ using Scores = float[KEYS / 2];
 using Weights = u32[KEYS / 4];
 using Output = float[VALUE_DIM / 2];
 
-struct Queries : Rows<QTile, HEAD_DIM, Q_IN_REGISTERS> {
+struct Queries : Rows<QTile, HEAD_DIM, false> {
   using Rows::Rows;
 
   DEVICE void issue_scores(Scores& s, u32 keys) const {

@@ -6,7 +6,7 @@
 constexpr int PIECE_ROWS = 8192 / VALUE_DIM;
 
 DEVICE void await_widened(const Widening& w, int batch, int head) {
-  const int late = batch * w.heads + head - w.early;
+  const int late = batch * w.heads + head - w.early_heads;
   if (late >= 0) while (read_ticket(w.progress + 1 + late) < ceil_div(w.rows, PIECE_ROWS)) {}
 }
 
@@ -15,10 +15,10 @@ DEVICE void widen_piece(const Widening& w, int batch, int head, int first) {
   const int lane = lane_index(), end = min(first + PIECE_ROWS, w.rows);
   NO_UNROLL for (int row = first + lane / LINES; row < end; row += 32 / LINES) {
     prefetch_line(w.source(batch, row, head) + lane % LINES * 16);
-    if (w.scales) prefetch_line(w.scale(batch, row, head));
+    if (w.v_scales) prefetch_line(w.scale(batch, row, head));
   }
   NO_UNROLL for (int row = first + lane / LANES; row < end; row += 32 / LANES) {
-    const float scale = w.scales ? __ldg(w.scale(batch, row, head)) : 1;
+    const float scale = w.v_scales ? __ldg(w.scale(batch, row, head)) : 1;
     uint2 x[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; ++i) x[i] = __ldg(w.source(batch, row, head) + lane % LANES + i * LANES);
     UNROLL for (int i = 0; i < AT_ONCE; ++i) w.target(batch, row, head)[lane % LANES + i * LANES] = widen(x[i].x, x[i].y, scale);
@@ -27,10 +27,10 @@ DEVICE void widen_piece(const Widening& w, int batch, int head, int first) {
 
 DEVICE void widen_ahead(const Widening& w) {
   const u32 pieces = ceil_div(w.rows, PIECE_ROWS);
-  if (w.late) await_previous_kernel();
-  NO_UNROLL while (w.late) {
-    const u32 index = uniform(lane_index() ? 0 : atomicAdd(w.progress, 1)), late = index / pieces, unit = w.early + late;
-    if (late >= w.late) return;
+  if (w.late_heads) await_previous_kernel();
+  NO_UNROLL while (w.late_heads) {
+    const u32 index = uniform(lane_index() ? 0 : atomicAdd(w.progress, 1)), late = index / pieces, unit = w.early_heads + late;
+    if (late >= w.late_heads) return;
     widen_piece(w, unit / w.heads, unit % w.heads, index % pieces * PIECE_ROWS);
     fence_async_global(), __syncwarp();
     if (lane_index() == 0) count_ticket(w.progress + 1 + late);

@@ -9,19 +9,22 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..mask import Mask
-from ..problem import Grads, Saved
-from .shapes import Adapter, Inputs
+from ..call import Call, Grads, Quantization, Saved
+from .base import Adapter
+
+
+def shares_key_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether K and V are expanded over the last dimension of heads."""
+    return q.ndim == k.ndim == v.ndim > 3 and k.stride(-2) == v.stride(-2) == 0 and q.shape[-2] == k.shape[-2] > 1
 
 
 class Layout(Adapter):
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> None:
-        bias, scales = mask.bias, mask.scales
-        self.rank = q.ndim
-        self.head_shape = q.shape[2:-1]
-        self.expanded = self.rank > 3 and q.shape[-2] == k.shape[-2] > 1 and k.stride(-2) == v.stride(-2) == 0
-        if scales is not None and k.dtype != torch.int32:  # their heads may differ in scale
-            self.expanded = False
+    def __init__(self, call: Call, narrow_shared_heads: bool = True) -> None:
+        bias = call.modifiers.bias
+        self.rank = call.q.ndim
+        self.head_shape = call.q.shape[2:-1]
+        scaled = call.quantization is not None and call.k.dtype != torch.int32  # its heads may differ in scale
+        self.expanded = narrow_shared_heads and not scaled and shares_key_heads(*call.operands)
         self.is_canonical = self.rank == 4 and not self.expanded and (bias is None or bias.ndim == 4)
 
     def _fold(self, x: Tensor) -> Tensor:
@@ -41,15 +44,17 @@ class Layout(Adapter):
             bias = bias.expand(-1, *self.head_shape, -1, -1)
         return bias if self.rank == 4 else bias.unsqueeze(1) if self.rank == 3 else bias.flatten(1, 2)
 
-    def operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self._fold(q), self._fold_keys(k), self._fold_keys(v)
+    def operands(self, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+        return self._fold(call.q), self._fold_keys(call.k), self._fold_keys(call.v)
 
-    def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
-        if mask.scales is not None and k.dtype == torch.int32:
-            mask = mask._replace(scales=(q, self._fold_keys(mask.scales[1]), self._fold_keys(mask.scales[2])))
-        return *self.operands(q, k, v), mask if mask.bias is None else mask._replace(bias=self.fold_bias(mask.bias))
+    def inputs(self, call: Call) -> Call:
+        if call.modifiers.bias is not None:
+            call = call.with_bias(self.fold_bias(call.modifiers.bias))
+        if (words := call.quantization) is not None and call.k.dtype == torch.int32:
+            call = call._replace(quantization=Quantization(None, self._fold_keys(words.k), self._fold_keys(words.v)))
+        return call.with_operands(*self.operands(call))
 
-    def outputs(self, out: Tensor, lse: Tensor | None, mask: Mask) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, out: Tensor, lse: Tensor | None, call: Call) -> tuple[Tensor, Tensor | None]:
         return self._unfold(out), lse.unflatten(1, self.head_shape) if lse is not None and self.rank == 5 else lse
 
     def saved(self, saved: Saved) -> Saved:
@@ -61,7 +66,7 @@ class Layout(Adapter):
         )
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
-        d_bias, bias = grads.bias, saved.mask.bias
+        d_bias, bias = grads.bias, saved.call.modifiers.bias
         if d_bias is not None and bias is not None:
             if self.rank == 5 and d_bias.shape[1] > 1:
                 d_bias = d_bias.unflatten(1, self.head_shape).sum_to_size(bias.shape)

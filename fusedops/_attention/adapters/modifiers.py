@@ -1,13 +1,14 @@
-"""What backends share for a bias, sinks, ALiBi and dropout."""
+"""What backends share for a bias, sinks, ALiBi, dropout and a gradient through the LSE."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from ..mask import FULL, Mask
-from ..problem import Grads, Problem, Saved
-from .shapes import Adapter, Inputs
+from ..call import Backward, Call, Grads, Saved
+from ..mask import FULL
+from ..problem import Problem
+from .base import Adapter
 
 
 def slopes_by_sequence(slopes: Tensor, sequences: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -31,6 +32,14 @@ def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     return shares.mul_(deltas).sum((0, 2)).neg_().to(sinks.dtype)
 
 
+def without_expansion(bias: Tensor) -> Tensor:
+    """With size 1 where it was expanded, so that a copy is no larger than it has to be."""
+    for dim, stride in enumerate(bias.stride()):
+        if stride == 0:
+            bias = bias.narrow(dim, 0, 1)
+    return bias
+
+
 def without_unseen(k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Zeroes the keys that a bias hides from every query. They may hold NaN, which a weight of 0 would let through."""
     unseen = ~bias.any(2) if bias.dtype == torch.bool else bias.amax(2) == -torch.inf
@@ -46,15 +55,14 @@ class ClearUnseenKeys(Adapter):
             cleared = problem.with_contiguous_operands().operands[1:]
             self.inner = problem._replace(operands=(problem.operands[0], *cleared))
 
-    def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
-        assert mask.bias is not None
-        bias = mask.bias
-        for dim in range(3):
-            bias = bias.narrow(dim, 0, 1) if bias.stride(dim) == 0 else bias
+    def inputs(self, call: Call) -> Call:
+        bias = call.modifiers.bias
+        assert bias is not None
+        bias = without_expansion(bias)
         if self.problem.band != FULL and bias.shape[2] > 1:  # only the causal mask comes with a bias
-            causal = torch.ones(self.problem.q_len, self.problem.kv_len, dtype=torch.bool, device=q.device).tril_()
+            causal = torch.ones(self.problem.q_len, self.problem.kv_len, dtype=torch.bool, device=bias.device).tril_()
             bias = bias & causal if bias.dtype == torch.bool else bias.where(causal, -torch.inf)
-        return q, *without_unseen(k, v, bias), mask
+        return call.with_operands(call.q, *without_unseen(call.k, call.v, bias))
 
 
 class ApplySinks(Adapter):
@@ -62,17 +70,45 @@ class ApplySinks(Adapter):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        if problem.sinks:
-            self.inner = problem._replace(sinks=False, needs_lse=True)
+        if problem.modifiers.sinks:
+            self.inner = problem._replace(modifiers=problem.modifiers._replace(sinks=False), needs_lse=True)
 
-    def outputs(self, out: Tensor, lse: Tensor | None, mask: Mask) -> tuple[Tensor, Tensor | None]:
-        assert lse is not None and mask.sinks is not None
-        joined = torch.logaddexp(lse, mask.sinks.to(lse.dtype)[:, None])
+    def outputs(self, out: Tensor, lse: Tensor | None, call: Call) -> tuple[Tensor, Tensor | None]:
+        assert lse is not None and call.modifiers.sinks is not None
+        joined = torch.logaddexp(lse, call.modifiers.sinks.to(lse.dtype)[:, None])
         share = (lse - joined).exp_().masked_fill_(lse == -torch.inf, 0)
         return out.mul_(share.transpose(1, 2).unsqueeze(-1)), joined
 
     def grads(self, grads: Grads, saved: Saved) -> Grads:
-        assert saved.mask.sinks is not None
+        assert saved.call.modifiers.sinks is not None
         deltas = (saved.d_out.to(saved.lse.dtype) * saved.out).sum(-1).transpose(1, 2)
         deltas = deltas if saved.d_lse is None else deltas - saved.d_lse
-        return grads._replace(sinks=sink_gradient(saved.mask.sinks, saved.lse, deltas))
+        return grads._replace(sinks=sink_gradient(saved.call.modifiers.sinks, saved.lse, deltas))
+
+
+class LSEGradient(Adapter):
+    """A gradient through the LSE, from a kernel without one, by running it a second time.
+
+    The LSE adds `P * d_lse` to the scores' gradient `P * (dO V^T - rowsum(dO * O))`. That is what the
+    kernel computes for V = 0, O = -1 and rows of dO that sum to `d_lse`.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        if problem.lse_gradient:
+            self.inner = problem._replace(lse_gradient=False)
+
+    def backward(self, kernel: Backward) -> Backward:
+        def run(saved: Saved) -> Grads:
+            assert saved.d_lse is not None
+            d_lse, plain = saved.d_lse.transpose(1, 2), saved._replace(d_lse=None)
+            d_out = saved.out.new_zeros(saved.out.shape)
+            d_out[..., 0] = d_lse
+            d_out[..., 1] = d_lse - d_out[..., 0]  # what rounding lost
+            without_values = saved.call._replace(v=saved.call.v.new_zeros(saved.call.v.shape))
+            first = kernel(plain)
+            second = kernel(plain._replace(call=without_values, out=torch.full_like(d_out, -1), d_out=d_out))
+            d_bias = None if first.bias is None or second.bias is None else first.bias + second.bias
+            return Grads(first.q + second.q, first.k + second.k, first.v, d_bias)
+
+        return run

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 
 import torch
-from torch import Tensor
 
+from ..adapters import adapted_backward, adapted_forward
 from ..adapters.modifiers import ApplySinks
-from ..adapters.shapes import adapted_backward, adapted_forward
-from ..mask import Mask
-from ..problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ..call import Backward, Call, Forward, Grads, Outputs, Saved
+from ..problem import Problem
 
 
 def _plan_forward(problem: Problem) -> Forward:
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        out = q.new_zeros(*q.shape[:3], problem.value_dim, dtype=problem.out_dtype)
-        return out, q.new_full((problem.batch, problem.heads, problem.q_len), -torch.inf, dtype=problem.lse_dtype), ()
+    def run(call: Call) -> Outputs:
+        out = call.q.new_zeros(*call.q.shape[:3], problem.value_dim, dtype=problem.out_dtype)
+        lse = out.new_full((problem.batch, problem.heads, problem.q_len), -torch.inf, dtype=problem.lse_dtype)
+        return out, lse, None
 
     return run
 
@@ -25,11 +25,11 @@ def _plan_backward(problem: Problem) -> Backward:
     heads = problem.heads if problem.gradient_per_head else problem.kv_heads
 
     def run(saved: Saved) -> Grads:
-        bias = saved.mask.bias
-        dk, dv = (x.new_zeros(*x.shape[:2], heads, x.shape[3]) for x in (saved.k, saved.v))
+        bias = saved.call.modifiers.bias
+        dk, dv = (x.new_zeros(*x.shape[:2], heads, x.shape[3]) for x in (saved.call.k, saved.call.v))
         wanted = bias is not None and problem.bias is not None and problem.bias.needs_gradient
         return Grads(
-            saved.q.new_zeros(saved.q.shape),
+            saved.call.q.new_zeros(saved.call.q.shape),
             dk,
             dv,
             bias.new_zeros(bias.shape) if bias is not None and wanted else None,

@@ -1,5 +1,6 @@
 """The masks that `attn_bias=` takes. None of them is ever built as a dense tensor, except by `materialize`."""
 
+from . import _pytree
 from ._base import AttentionBias
 from ._cached import (
     BlockDiagonalCausalLocalAttentionPaddedKeysMask,
@@ -66,3 +67,7 @@ __all__ = [
     "_PaddedSeqLenInfo",
     "_SeqLenInfo",
 ]
+
+for _name in __all__:
+    if _name not in ("VARLEN_BIASES", "AttentionBias"):
+        _pytree.register(globals()[_name])

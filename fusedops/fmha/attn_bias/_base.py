@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..._attention.mask import Mask
+from ..._attention.mask import NO_MASK, Mask
 
 DeviceLike = torch.device | str | int
 Self = TypeVar("Self", bound="AttentionBias")
@@ -24,6 +24,7 @@ class AttentionBias:
         super().__init_subclass__(**kwargs)
         if not getattr(cls.materialize, "__module__", "").startswith(__package__):
             cls._lower = AttentionBias._lower  # type: ignore[method-assign]
+            cls._lower_bias = AttentionBias._lower_bias  # type: ignore[method-assign]
 
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
@@ -36,7 +37,11 @@ class AttentionBias:
         return self
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return lower_by_materializing(self, query, key)
+        return NO_MASK
+
+    def _lower_bias(self, query: Tensor, key: Tensor) -> Tensor | None:
+        """What `_lower` cannot describe."""
+        return materialized(self, query, key)
 
     def _sees(self, i: Tensor, j: Tensor, surplus: int) -> Tensor:
         """The rule for `materialize`: whether query i sees key j, given `surplus` more keys than queries.
@@ -51,11 +56,11 @@ class AttentionBias:
         )
 
 
-def lower_by_materializing(mask: Any, query: Tensor, key: Tensor) -> Mask:
+def materialized(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
     if min(query.ndim, key.ndim) < 3:
-        return Mask()  # the validator reports the rank
+        return None  # the validator reports the rank
     shape = (query.shape[0], *query.shape[2:-1], query.shape[1], key.shape[1])
-    return Mask(bias=mask.materialize(shape, dtype=query.dtype, device=query.device))
+    return mask.materialize(shape, dtype=query.dtype, device=query.device)
 
 
 def additive(visible: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -73,7 +78,7 @@ def check_at_least(name: str, value: int, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
-def reach(distance: int) -> int | None:
+def window_bound(distance: int) -> int | None:
     """A window's bound for a band. One that no sequence can meet, such as sys.maxsize, is none."""
     if not isinstance(distance, (int, torch.SymInt)):
         distance = int(distance)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
-from ..._attention.mask import GAPPY, PADDED, Band, Mask, Packing, Sequences
-from ._base import DeviceLike, check_at_least, reach
+from ..._attention.mask import Band, Mask, Sequences
+from ._base import DeviceLike, check_at_least, window_bound
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import (
     InvalidLengths,
@@ -61,19 +61,14 @@ def page_capacity(block_tables: Tensor, page_size: int, sequences: int) -> int:
 class _CacheMask(_SegmentedMask):
     k_seqinfo: _SpacedSeqInfo
 
-    def _over_cache(
-        self, query: Tensor, layout: str, kv_rows: int, capacity: int, pages: Tensor | None = None, page_size: int = 0
-    ) -> Mask:
+    def _over_cache(self, query: Tensor, padding: int | None) -> Mask:
         # Callers write to `seqlen` directly, so only a sequence's capacity bounds its length.
         q_rows, max_q_len = self.q_seqinfo._rows_and_longest()
-        seqs = Sequences(
-            Packing(layout, q_rows, kv_rows, max_q_len, capacity, False, page_size),
-            indices_for(query, self.q_seqinfo.seqstart),
-            indices_for(query, self.k_seqinfo.seqstart),
-            indices_for(query, self.k_seqinfo.seqlen),
-            None if pages is None else indices_for(query, pages),
-        )
-        return Mask(self._band(), seqs)
+        kv_rows, _ = self.k_seqinfo._rows_and_longest()
+        q_start = indices_for(query, self.q_seqinfo.seqstart)
+        kv_start = indices_for(query, self.k_seqinfo.seqstart)
+        kv_len = indices_for(query, self.k_seqinfo.seqlen)
+        return Mask(self._band(), Sequences.over_cache(q_start, kv_start, kv_len, q_rows, kv_rows, max_q_len, padding))
 
 
 class _CausalWithOffset:
@@ -118,7 +113,7 @@ class BlockDiagonalPaddedKeysMask(_CacheMask):
         )
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return self._over_cache(query, PADDED, self.k_seqinfo._rows_and_longest()[0], self.k_seqinfo.padding)
+        return self._over_cache(query, self.k_seqinfo.padding)
 
 
 @dataclass(eq=False)
@@ -156,7 +151,7 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMask):
         return (i + surplus - j <= self.window_left) & (j - i - surplus <= self.window_right)
 
     def _band(self) -> Band:
-        return Band(reach(self.window_left), reach(self.window_right), True)
+        return Band(window_bound(self.window_left), window_bound(self.window_right), True)
 
 
 @dataclass(eq=False)
@@ -184,7 +179,7 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMas
         return (j <= i + surplus) & (i + surplus - j < self._window_size)
 
     def _band(self) -> Band:
-        return Band(reach(self._window_size - 1), 0, True)
+        return Band(window_bound(self._window_size - 1), 0, True)
 
 
 @dataclass(eq=False)
@@ -223,8 +218,7 @@ class BlockDiagonalGappyKeysMask(_CacheMask):
         return paged_type(self.q_seqinfo, paged, block_tables, page_size)
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        rows = self.k_seqinfo._rows_and_longest()[0]
-        return self._over_cache(query, GAPPY, rows, rows)
+        return self._over_cache(query, None)
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._attention.mask import CAUSAL, Band, Mask
-from ._base import AttentionBias, DeviceLike, additive, check_at_least, reach
+from ._base import AttentionBias, DeviceLike, additive, check_at_least, window_bound
 
 _CAUSAL = Mask(CAUSAL)
 _CAUSAL_FROM_BOTTOM_RIGHT = Mask(Band(None, 0, True))
@@ -21,6 +21,9 @@ class _DenseMask(AttentionBias):
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
     ) -> Tensor:
         return additive(self._grid(shape[-2], shape[-1], device), shape, dtype).contiguous()
+
+    def _lower_bias(self, query: Tensor, key: Tensor) -> Tensor | None:
+        return None
 
 
 class LowerTriangularMask(_DenseMask):
@@ -59,8 +62,8 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
         causal, bias = super().materialize(shape, dtype, device), self._bias.to(device)
         return causal.where(bias, -torch.inf) if bias.dtype == torch.bool else causal + bias
 
-    def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return Mask(CAUSAL, None, self._bias)
+    def _lower_bias(self, query: Tensor, key: Tensor) -> Tensor | None:
+        return self._bias
 
 
 class LowerTriangularFromBottomRightMask(_DenseMask):
@@ -89,7 +92,7 @@ class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottom
         return (j <= i + surplus) & (i + surplus - j < self._window_size)
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return Mask(Band(reach(self._window_size - 1), 0, True))
+        return Mask(Band(window_bound(self._window_size - 1), 0, True))
 
 
 @dataclass
@@ -107,4 +110,4 @@ class LocalAttentionFromBottomRightMask(_DenseMask):
         return (i + surplus - j <= self.window_left) & (j - i - surplus <= self.window_right)
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return Mask(Band(reach(self.window_left), reach(self.window_right), True))
+        return Mask(Band(window_bound(self.window_left), window_bound(self.window_right), True))

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..._attention.mask import CAUSAL, PACKED, Band, Mask, Packing, Sequences
-from ._base import DeviceLike, check_at_least, reach
+from ..._attention.mask import CAUSAL, Band, Mask, Sequences
+from ._base import DeviceLike, check_at_least, window_bound
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import InvalidLengths, _SeqLenInfo, as_lengths, check_same_count
 
@@ -116,9 +116,8 @@ class BlockDiagonalMask(_SegmentedMask):
         kv_rows, max_kv_len = (q_rows, max_q_len) if same else self.k_seqinfo._rows_and_longest()
         q_start = indices_for(query, self.q_seqinfo.seqstart)
         kv_start = q_start if same else indices_for(query, self.k_seqinfo.seqstart)
-        return Mask(
-            self._band(), Sequences(Packing(PACKED, q_rows, kv_rows, max_q_len, max_kv_len, same), q_start, kv_start)
-        )
+        seqs = Sequences.from_offsets(q_start, kv_start, q_rows, kv_rows, max_q_len, max_kv_len, filled=True)
+        return Mask(self._band(), seqs)
 
 
 @dataclass(eq=False)
@@ -169,7 +168,7 @@ class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
         return (j <= i) & (i - j < self._window_size)
 
     def _band(self) -> Band:
-        return Band(reach(self._window_size - 1), 0, False)
+        return Band(window_bound(self._window_size - 1), 0, False)
 
 
 @dataclass(eq=False)
@@ -186,4 +185,4 @@ class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFr
         return (j <= i + surplus) & (i + surplus - j < self._window_size)
 
     def _band(self) -> Band:
-        return Band(reach(self._window_size - 1), 0, True)
+        return Band(window_bound(self._window_size - 1), 0, True)

@@ -12,7 +12,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from ..._attention.mask import PAGED, PAGED_GAPPY, Mask
+from ..._attention.mask import PAGED, PAGED_GAPPY, Mask, Sequences
 from ._base import AttentionBias, DeviceLike
 from ._cached import (
     BlockDiagonalCausalWithOffsetGappyKeysMask,
@@ -25,6 +25,7 @@ from ._cached import (
     page_capacity,
     queries_for,
 )
+from ._segmented import indices_for
 from ._seqinfo import InvalidLengths, _GappySeqInfo, _PaddedSeqLenInfo
 
 Self = TypeVar("Self", bound="_PagedMask")
@@ -58,8 +59,13 @@ class _PagedMask(_CacheMask):
         return width, rows
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
-        return self._over_cache(
-            query, self._LAYOUT, 0, self.block_tables.shape[-1] * self.page_size, self.block_tables, self.page_size
+        q_rows, max_q_len = self.q_seqinfo._rows_and_longest()
+        q_start = indices_for(query, self.q_seqinfo.seqstart)
+        kv_start = indices_for(query, self.k_seqinfo.seqstart) if self._LAYOUT == PAGED_GAPPY else None
+        kv_end = indices_for(query, self.k_seqinfo.seqlen)
+        table = indices_for(query, self.block_tables)
+        return Mask(
+            self._band(), Sequences.over_pages(q_start, kv_start, kv_end, table, q_rows, max_q_len, self.page_size)
         )
 
 

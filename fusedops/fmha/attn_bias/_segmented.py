@@ -61,3 +61,6 @@ class _SegmentedMask(AttentionBias):
 
     def _band(self) -> Band:
         return FULL
+
+    def _lower_bias(self, query: Tensor, key: Tensor) -> Tensor | None:
+        return None

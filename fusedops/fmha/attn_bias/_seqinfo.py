@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..._runtime.torch_private import mark_dynamic
 from ._base import DeviceLike, check_at_least
 
 Self = TypeVar("Self", bound="_SeqLenInfo")
@@ -60,8 +61,7 @@ def _index_tensor(values: list[int], device: torch.device) -> Tensor:
 
 def _mark_dynamic(tensor: Tensor, *dims: int) -> None:
     if not torch.compiler.is_compiling():
-        # What torch._dynamo.maybe_mark_dynamic does, without the seconds that importing it takes.
-        tensor._dynamo_weak_dynamic_indices = set(dims)  # type: ignore[attr-defined]
+        mark_dynamic(tensor, *dims)
 
 
 @dataclass(eq=False)
@@ -73,6 +73,8 @@ class _SeqLenInfo:
     min_seqlen: int
     seqstart_py: list[int]
 
+    _single_rows = False
+
     def __post_init__(self) -> None:
         # torch.compile guards on every Python int that it reads, but not on a dynamic size. So
         # the two host figures that attention needs also travel as the sizes of an empty tensor.
@@ -82,6 +84,9 @@ class _SeqLenInfo:
         _mark_dynamic(self.seqstart, 0)
 
     def _rows_and_longest(self) -> tuple[int, int]:
+        if self._sizes.ndim == 2:  # inside an exported program: see `_pytree.py`
+            rows = self._sizes.shape[0] - _SIZE_OFFSET
+            return rows, 1 if self._single_rows else rows
         if torch.compiler.is_compiling():
             return self._sizes.shape[0] - _SIZE_OFFSET, self._sizes.shape[1] - _SIZE_OFFSET
         return self.seqstart_py[-1], max(self.max_seqlen, 0)

@@ -27,13 +27,20 @@ def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, al
     input.index_copy_(0, index.long(), updates.add_(input.index_select(0, index)).to(input.dtype))
 
 
+def added(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> Tensor:
+    """As `add`, into a new tensor. This and the functions below can be differentiated and batched."""
+    dtype = work_dtype(input, source, scaling)
+    updates = source.to(dtype, copy=True) * (alpha if scaling is None else alpha * scaling.to(dtype))
+    return input.to(dtype).index_add(0, index, updates).to(input.dtype)
+
+
 def add_backward(
     grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, alpha: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     work = torch.promote_types(work_dtype(grad, scaling), dtype)
-    picked = grad.index_select(0, index).to(work).mul_(alpha)
+    picked = grad.index_select(0, index).to(work) * alpha
     d_scaling = None if source is None or scaling is None else (picked * source).sum((0, 1)).to(scaling.dtype)
-    return (picked if scaling is None else picked.mul_(scaling)).to(dtype).contiguous(), d_scaling
+    return (picked if scaling is None else picked * scaling).to(dtype).contiguous(), d_scaling
 
 
 def select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
@@ -44,11 +51,11 @@ def select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
 def select_backward(
     grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int]
 ) -> list[Tensor]:
-    parts = grad.split([len(index) * width for index, width in zip(indices, widths, strict=True)])
+    parts = grad.split([index.shape[0] * width for index, width in zip(indices, widths, strict=True)])
     work = torch.promote_types(grad.dtype, torch.float32)
     return [
         grad.new_zeros(count, width, dtype=work)
-        .index_add_(0, index, part.reshape(len(index), width).to(work))
+        .index_add_(0, index, part.reshape(index.shape[0], width).to(work))
         .to(grad.dtype)
         for part, index, count, width in zip(parts, indices, rows, widths, strict=True)
     ]

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime import settings
+from ..._runtime import settings, torch_private
 from ..._runtime.arithmetic import ceil_div, power_of_two
 from ..._runtime.device import describe
 from ..._runtime.triton_launch import Launch
@@ -65,11 +65,12 @@ class _Inverter:
         self._launch(inverse := indices[0].new_empty(self._words, dtype=torch.int32), indices, *self._sizes)
         return inverse
 
-    def again(self, stream: int, index: int) -> int:
-        """For addresses. The caller frees the result, which comes from PyTorch's allocator without a tensor's cost."""
-        inverse = torch._C._cuda_cudaCachingAllocator_raw_alloc(4 * self._words, stream)
+    def allocate(self, stream: int) -> int:
+        """Room for `again`, from PyTorch's allocator without a tensor's cost. The caller frees it."""
+        return torch_private.raw_allocate(4 * self._words, stream)
+
+    def again(self, stream: int, inverse: int, index: int) -> None:
         self._launch.again(stream, (inverse, (index,), *self._sizes))
-        return inverse
 
 
 def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> _Inverter | None:
@@ -98,10 +99,15 @@ def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | Non
         if (stream := launch.warm_stream()) is None:
             return launch(input, source, index, scaling, invert and invert((index,)), alpha, *sizes)
         positions, factors = index.data_ptr(), None if scaling is None else scaling.data_ptr()
-        inverse = None if invert is None else invert.again(stream, positions)
-        launch.again(stream, (input.data_ptr(), source.data_ptr(), positions, factors, inverse, alpha, *sizes))
-        if inverse is not None:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(inverse)
+        addresses = (input.data_ptr(), source.data_ptr(), positions, factors)
+        if invert is None:
+            return launch.again(stream, (*addresses, None, alpha, *sizes))
+        inverse = invert.allocate(stream)
+        try:
+            invert.again(stream, inverse, positions)
+            launch.again(stream, (*addresses, inverse, alpha, *sizes))
+        finally:
+            torch_private.raw_free(inverse)
 
     return add
 

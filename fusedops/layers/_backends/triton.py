@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._attention.mask import Sequences
+from ..._runtime.tracing import is_ordinary_backward
 from ..._runtime.triton_launch import launch
-from . import kernels
+from .._rotation import Rotation
+from . import kernels, pytorch
 
 _GATE_BLOCK = 1024
 
@@ -35,18 +37,25 @@ class Gate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:  # type: ignore[override]
         (both,) = ctx.saved_tensors
+        if not is_ordinary_backward(d_out):
+            return pytorch.gate_backward(both, d_out)
         d_both = torch.empty_like(both)
         _gate(None, both, d_out.contiguous(), d_both)
         return d_both
 
 
+def gate(both: Tensor) -> Tensor:
+    if not both.numel():
+        return pytorch.gate(both)
+    return Gate.apply(both.reshape(-1, both.shape[-1]).contiguous()).view(*both.shape[:-1], -1)
+
+
 def rope(
     sources: Sequence[Tensor],
     targets: Sequence[Tensor],
-    frequencies: Tensor,
+    rotation: Rotation,
     seqs: Sequences,
     first_position: Tensor | None,
     positions: Tensor | None,
@@ -68,7 +77,7 @@ def rope(
         sources[0],
         *tensors,
         tuple(x.shape[2] for x in sources),
-        frequencies,
+        rotation.kept_frequencies(),
         *lengths,
         *sizes,
         **shape,

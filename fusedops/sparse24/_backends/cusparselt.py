@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._runtime import torch_private
 from ..._runtime.arithmetic import round_up
 from ..._runtime.device import Device
-from ..._runtime.launch import current_stream
+from ..._runtime.tracing import is_capturing
 from .._format import SQUARE
 from . import packing
 
@@ -25,7 +26,7 @@ _compressed = WeakTensorKeyDictionary()
 
 def keep_compressed(*values: Tensor) -> None:
     """Declares that nothing will write to these values again. A CUDA graph that made them would."""
-    if values[0].is_cuda and not torch.cuda.is_current_stream_capturing():
+    if values[0].is_cuda and not is_capturing(values[0].get_device()):
         for each in values:
             _compressed[each] = {}
 
@@ -41,10 +42,10 @@ def _product(
     as_it_is = dense.shape == shape and dense.data_ptr() % 16 == 0 and dense.stride() in ((shape[1], 1), (1, shape[0]))
 
     def compress(values: Tensor, meta: Tensor) -> Tensor:
-        known = None if torch.cuda.is_current_stream_capturing() else _compressed.get(values)
-        known, stream = {} if known is None else known, current_stream(device.ordinal)
+        known = None if is_capturing(device.ordinal) else _compressed.get(values)
+        known, stream = {} if known is None else known, torch_private.current_stream(device.ordinal)
         if stream not in known:
-            known[stream] = torch._cslt_compress(unpack(values, meta))
+            known[stream] = torch_private.cusparselt_compress(unpack(values, meta))
         return known[stream]
 
     def product(values: Tensor, meta: Tensor, _: int, dense: Tensor, bias: Tensor | None, __: bool) -> Tensor:
@@ -56,9 +57,9 @@ def _product(
         with torch.cuda.device(device.ordinal):
             if transposed:
                 bias = None if bias is None else F.pad(bias, (0, all_rows - rows))
-                out = torch._cslt_sparse_mm(compress(values, meta), dense.t(), bias, transpose_result=True)
+                out = torch_private.cusparselt_multiply(compress(values, meta), dense.t(), bias, transpose_result=True)
                 return out[:columns, :rows].contiguous()
-            out = torch._cslt_sparse_mm(compress(values, meta), dense)[:rows, :columns]
+            out = torch_private.cusparselt_multiply(compress(values, meta), dense)[:rows, :columns]
         return (out if bias is None else out + bias).contiguous()
 
     return product

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime import launch, params, torch_private
 from ..._runtime.arithmetic import ceil_div, round_up
 from ..._runtime.compiler import Variant
 from ..._runtime.device import Device
-from ..._runtime.driver import MapLayout, TensorMap
-from ..._runtime.launch import Launch, current_stream, load, params_bytes
+from ..._runtime.driver import MapLayout
+from ..._runtime.params import INT, POINTER, TENSOR_MAP, fields
 from . import packing, tiles
 from .tiles import STEP, Tile
 
@@ -21,10 +22,20 @@ _THREADS = 384
 
 
 class _Params(C.Structure):
-    _fields_ = (
-        *((name, TensorMap) for name in ("left", "right", "out")),
-        *((name, C.c_void_p) for name in ("values", "meta", "bias", "masks")),
-        *((name, C.c_int) for name in ("rows", "columns", "steps", "row_tiles", "column_tiles", "band")),
+    _fields_ = fields(
+        left=TENSOR_MAP,
+        right=TENSOR_MAP,
+        out=TENSOR_MAP,
+        values=POINTER,
+        meta=POINTER,
+        bias=POINTER,
+        masks=POINTER,
+        rows=INT,
+        columns=INT,
+        steps=INT,
+        row_tiles=INT,
+        column_tiles=INT,
+        band=INT,
     )
 
 
@@ -43,7 +54,9 @@ def product_variant(dtype: torch.dtype, tile: Tile, k_major: bool, transposed: b
         "BIAS": bias,
         "SHARED_BYTES": tile.shared_bytes,
     }
-    return Variant("sparse24/product.cu", "fusedops_sparse24_product", (*constants.items(), params_bytes(_Params, 64)))
+    return Variant(
+        "sparse24/product.cu", "fusedops_sparse24_product", tuple(constants.items()), (params.header(_Params),)
+    )
 
 
 class _Operand:
@@ -81,15 +94,18 @@ class _Result:
 
 def _launch(
     variant: Variant, tile: Tile, device: Device, shape: tuple[int, int, int], *pointers: str, **maps: MapLayout
-) -> Launch:
+) -> launch.Launch:
     rows, columns, depth = shape
     down, across = tile.counts(rows, columns)
     steps = 2 * ceil_div(depth, 2 * STEP)
-    params = _Params(rows=rows, columns=columns, steps=steps, row_tiles=down, column_tiles=across)
-    params.band = tile.band(*shape)
+    arguments = _Params(
+        rows=rows, columns=columns, steps=steps, row_tiles=down, column_tiles=across, band=tile.band(*shape)
+    )
     blocks = min(down * across, device.multiprocessors // tile.cluster) * tile.cluster
-    kernel = load(variant, device.ordinal)
-    return Launch(kernel, params, blocks=blocks, threads=_THREADS, pointers=pointers, maps=maps, dependent=True)
+    kernel = launch.load(variant, device.ordinal)
+    return launch.Launch(
+        kernel, arguments, blocks=blocks, threads=_THREADS, pointers=pointers, maps=maps, dependent=True
+    )
 
 
 def _product(
@@ -100,7 +116,7 @@ def _product(
     k_major = right.inner == transposed
     tile = tiles.choose(rows, columns, k_major and transposed, device.multiprocessors)
     result = _Result(columns, rows, tile.piece) if transposed else _Result(rows, columns, 64)
-    launch = _launch(
+    start = _launch(
         product_variant(dense.dtype, tile, k_major, transposed, bias is not None),
         tile,
         device,
@@ -115,8 +131,8 @@ def _product(
         if right.copied:
             dense = right.copy(dense)
         bias = None if bias is None else bias.contiguous()
-        pointers = (values.data_ptr(), meta.data_ptr(), 0 if bias is None else bias.data_ptr())
-        launch(current_stream(ordinal), pointers, (dense.data_ptr(), out.data_ptr()))
+        tensors = {"values": values, "meta": meta, "bias": bias, "right": dense, "out": out}
+        start(torch_private.current_stream(ordinal), launch.addresses_of(tensors))
         return result.finish(out)
 
     return product
@@ -129,11 +145,12 @@ def _masked_product(device: Device, a: Tensor, b: Tensor, masks: Tensor) -> Call
         return packing.plan_masking_after_product(device, a, b, masks)
     result, variant = _Result(shape[0], shape[1], 64), product_variant(a.dtype, tile, False, False, False)
     maps = {"left": left.layout(STEP), "right": right.layout(STEP // tile.cluster), "out": result.layout}
-    launch = _launch(variant, tile, device, shape, "masks", **maps)
+    start = _launch(variant, tile, device, shape, "masks", **maps)
 
     def masked_product(a: Tensor, b: Tensor, masks: Tensor) -> Tensor:
         masks, out = masks.contiguous(), a.new_empty(result.shape)
-        launch(current_stream(device.ordinal), (masks.data_ptr(),), (a.data_ptr(), b.data_ptr(), out.data_ptr()))
+        tensors = {"masks": masks, "left": a, "right": b, "out": out}
+        start(torch_private.current_stream(device.ordinal), launch.addresses_of(tensors))
         return result.finish(out)
 
     return masked_product

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime import launch, params, torch_private
 from ..._runtime.arithmetic import ceil_div
 from ..._runtime.compiler import Constants, Variant
 from ..._runtime.device import Device
-from ..._runtime.launch import Launch, current_stream, load, params_bytes
+from ..._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from .._format import ALGORITHMS, SQUARE, Algorithm, form_layouts, masks_shape
 from . import pytorch
 
@@ -23,38 +24,29 @@ _THREADS = 256
 
 
 class _Matrix(C.Structure):
-    _fields_ = (
-        ("data", C.c_void_p),
-        ("row_bytes", C.c_int64),
-        *((name, C.c_int) for name in ("rows", "columns", "aligned", "unused")),
-    )
+    _fields_ = fields(data=POINTER, row_bytes=INT64, rows=INT, columns=INT, aligned=INT)
 
 
 _FORMS = ("values", "meta", "values_t", "meta_t")
 
 
 class _PackParams(C.Structure):
-    _fields_ = (("x", _Matrix), *((name, C.c_void_p) for name in ("masks", *_FORMS)), ("flipped", C.c_int))
-
-
-class _UnpackParams(C.Structure):
-    _fields_ = (("out", _Matrix), ("values", C.c_void_p), ("meta", C.c_void_p))
-
-
-class _ScaleParams(C.Structure):
-    _fields_ = (
-        ("x", _Matrix),
-        ("out", _Matrix),
-        ("masks", C.c_void_p),
-        ("pruned", C.c_float),
-        ("kept", C.c_float),
-        ("flipped", C.c_int),
+    _fields_ = fields(
+        x=_Matrix, masks=POINTER, values=POINTER, meta=POINTER, values_t=POINTER, meta_t=POINTER, flipped=INT
     )
 
 
-def _variant(name: str, params: type[C.Structure], dtype: torch.dtype, arch: int, **constants: int) -> Variant:
-    defined: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(params), *constants.items())
-    return Variant(f"sparse24/{name}.cu", f"fusedops_sparse24_{name}", defined, arch)
+class _UnpackParams(C.Structure):
+    _fields_ = fields(out=_Matrix, values=POINTER, meta=POINTER)
+
+
+class _ScaleParams(C.Structure):
+    _fields_ = fields(x=_Matrix, out=_Matrix, masks=POINTER, pruned=FLOAT, kept=FLOAT, flipped=INT)
+
+
+def _variant(name: str, structure: type[C.Structure], dtype: torch.dtype, arch: int, **constants: int) -> Variant:
+    defined: Constants = (("ELEMENT", ELEMENTS[dtype]), *constants.items())
+    return Variant(f"sparse24/{name}.cu", f"fusedops_sparse24_{name}", defined, (params.header(structure),), arch)
 
 
 def pack_variant(
@@ -94,9 +86,14 @@ def _matrix(x: Tensor) -> tuple[_Matrix, bool]:
     return _Matrix(None, row_bytes, *x.shape, (row_bytes | x.data_ptr()) % 16 == 0), False
 
 
-def _launch(variant: Variant, device: Device, params: C.Structure, matrix: _Matrix, *pointers: str) -> Launch:
+def _launcher(
+    variant: Variant, device: Device, arguments: C.Structure, matrix: _Matrix, *pointers: str
+) -> Callable[..., None]:
+    """The result takes the kernel's tensors by name."""
     squares = ceil_div(matrix.rows, SQUARE) * ceil_div(matrix.columns, SQUARE)
-    return Launch(load(variant, device.ordinal), params, blocks=squares, threads=_THREADS, pointers=pointers)
+    kernel = launch.load(variant, device.ordinal)
+    start = launch.Launch(kernel, arguments, blocks=squares, threads=_THREADS, pointers=pointers)
+    return lambda **tensors: start(torch_private.current_stream(device.ordinal), launch.addresses_of(tensors))
 
 
 def _packer(
@@ -104,12 +101,12 @@ def _packer(
 ) -> Callable[..., tuple[Tensor, ...]]:
     (matrix, copy), layouts = _matrix(x), form_layouts(x, *wanted)
     variant = pack_variant(x.dtype, device.arch, algorithm, *wanted)
-    launch = _launch(variant, device, _PackParams(matrix, flipped=flipped), matrix, "x.data", "masks", *_FORMS)
+    start = _launcher(variant, device, _PackParams(matrix, flipped=flipped), matrix, "x.data", "masks", *_FORMS)
 
     def pack(x: Tensor, masks: Tensor, *_: bool) -> tuple[Tensor, ...]:
         x, masks = x.contiguous() if copy else x, masks.contiguous()
         forms = tuple(x.new_empty(shape, dtype=dtype) for shape, dtype in layouts)
-        launch(current_stream(device.ordinal), [each.data_ptr() for each in (x, masks, *forms)])
+        start(x=x, masks=masks, **dict(zip(_FORMS, forms, strict=True)))
         return forms
 
     return pack
@@ -132,11 +129,11 @@ def _pack(device: Device, x: Tensor, masks: Tensor, flipped: bool, *wanted: bool
 def _unpack(device: Device, values: Tensor, meta: Tensor, rows: int, columns: int) -> Callable[..., Any]:
     matrix = _new_matrix(rows, columns, values.dtype)
     variant = unpack_variant(values.dtype, device.arch)
-    launch = _launch(variant, device, _UnpackParams(matrix), matrix, "out.data", "values", "meta")
+    start = _launcher(variant, device, _UnpackParams(matrix), matrix, "out.data", "values", "meta")
 
     def unpack(values: Tensor, meta: Tensor, *_: int) -> Tensor:
         values, meta, out = values.contiguous(), meta.contiguous(), values.new_empty(rows, columns)
-        launch(current_stream(device.ordinal), (out.data_ptr(), values.data_ptr(), meta.data_ptr()))
+        start(out=out, values=values, meta=meta)
         return out
 
     return unpack
@@ -145,12 +142,13 @@ def _unpack(device: Device, values: Tensor, meta: Tensor, rows: int, columns: in
 def _scale(device: Device, x: Tensor, masks: Tensor, flipped: bool, *factors: float) -> Callable[..., Any]:
     matrix, copy = _matrix(x)
     result = _new_matrix(x.shape[0], x.shape[1], x.dtype)
-    params = _ScaleParams(matrix, result, None, *(pytorch.rounded(factor, x.dtype) for factor in factors), flipped)
-    launch = _launch(scale_variant(x.dtype, device.arch), device, params, matrix, "x.data", "out.data", "masks")
+    pruned, kept = (pytorch.rounded(factor, x.dtype) for factor in factors)
+    arguments = _ScaleParams(x=matrix, out=result, pruned=pruned, kept=kept, flipped=flipped)
+    start = _launcher(scale_variant(x.dtype, device.arch), device, arguments, matrix, "x.data", "out.data", "masks")
 
     def scale(x: Tensor, masks: Tensor, *_: object) -> Tensor:
         x, masks, out = x.contiguous() if copy else x, masks.contiguous(), x.new_empty(x.shape)
-        launch(current_stream(device.ordinal), (x.data_ptr(), out.data_ptr(), masks.data_ptr()))
+        start(x=x, out=out, masks=masks)
         return out
 
     return scale

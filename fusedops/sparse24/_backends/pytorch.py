@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._runtime import torch_private
 from ..._runtime.device import Device
 from .._format import ABSENT, ALGORITHMS, SQUARE, Algorithm, masks_shape, meta_shape, values_shape
 
@@ -143,7 +144,7 @@ def scale(x: Tensor, masks: Tensor, flipped: bool, pruned: float, kept: float) -
 
 def multiply(matrix: Tensor, dense: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     left, right = (dense, matrix.t()) if transposed else (matrix, dense)
-    with torch._C._DisableAutocast():
+    with torch_private.without_autocast():
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 

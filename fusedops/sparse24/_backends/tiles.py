@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._runtime.arithmetic import ceil_div
+from ..._runtime.device import HOPPER
 
-_SHARED_LIMIT = 227 << 10
 STEP = 64
 
 
@@ -37,7 +37,10 @@ class Tile(NamedTuple):
     @property
     def pieces(self) -> int:
         """As few rounds of staging as fit, all about equally large."""
-        in_all, fit = self.slabs * self.columns // self.piece, (_SHARED_LIMIT - self._fixed_bytes) // (256 * self.piece)
+        in_all, fit = (
+            self.slabs * self.columns // self.piece,
+            (HOPPER.shared_bytes - self._fixed_bytes) // (256 * self.piece),
+        )
         return ceil_div(in_all, ceil_div(in_all, fit))
 
     @property

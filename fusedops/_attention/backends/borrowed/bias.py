@@ -16,10 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...adapters.modifiers import without_unseen
-from ...adapters.shapes import Adapter
-from ...mask import FULL, Mask
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...adapters import Adapter
+from ...adapters.modifiers import without_expansion, without_unseen
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...mask import FULL
+from ...problem import Problem
 
 _SATURATED_FROM = 2.0**28
 _STAND_IN = -(2.0**40)
@@ -42,12 +43,11 @@ class GuardBias(Adapter):
         if problem.bias is not None:
             self.inner = problem._replace(band=FULL)
 
-    def _inputs(self, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Mask, _Rows]:
-        problem = self.problem
+    def _inputs(self, call: Call) -> tuple[Call, _Rows]:
+        problem, (q, k, v), bias = self.problem, call.operands, call.modifiers.bias
+        assert bias is not None
         can_saturate = bias.dtype in (torch.float32, torch.bfloat16)
-        for dim in range(4):
-            if bias.stride(dim) == 0:
-                bias = bias.narrow(dim, 0, 1)
+        bias = without_expansion(bias)
         if bias.dtype == torch.bool:
             bias = torch.where(bias, k.new_zeros(()), -torch.inf)
         if problem.band != FULL:
@@ -67,13 +67,12 @@ class GuardBias(Adapter):
         aligned = k.new_zeros(*bias.shape[:3], problem.kv_len + -problem.kv_len % 16)[..., : problem.kv_len]
         torch.where(empty, k.new_zeros(()), bias, out=aligned)
         full = aligned.expand(problem.batch, problem.heads, problem.q_len, -1)
-        return k, v, Mask(bias=full), _Rows(top.squeeze(-1), empty.squeeze(-1), saturated, ties)
+        return Call(q, k, v).with_bias(full), _Rows(top.squeeze(-1), empty.squeeze(-1), saturated, ties)
 
     def forward(self, kernel: Forward) -> Forward:
-        def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-            assert mask.bias is not None
-            k, v, safe, rows = self._inputs(k, v, mask.bias)
-            out, lse, state = kernel(q, k, v, safe)
+        def run(call: Call) -> Outputs:
+            safe, rows = self._inputs(call)
+            out, lse, state = kernel(safe)
             if lse is not None:
                 lse = torch.where(rows.empty if rows.saturated is None else rows.empty | rows.saturated, rows.top, lse)
             return out.masked_fill_(_by_row(rows.empty), 0), lse, state
@@ -82,18 +81,18 @@ class GuardBias(Adapter):
 
     def backward(self, kernel: Backward) -> Backward:
         def run(saved: Saved) -> Grads:
-            bias = saved.mask.bias
+            bias = saved.call.modifiers.bias
             assert bias is not None
-            k, v, safe, rows = self._inputs(saved.k, saved.v, bias)
+            safe, rows = self._inputs(saved.call)
             # Under a merged LSE that is larger, a saturated row of this part has no weight.
             weightless, lse, d_out = rows.empty | saved.lse.isinf(), saved.lse, saved.d_out
             if rows.saturated is not None and rows.ties is not None:
                 weightless = weightless | (rows.saturated & (lse > rows.top))
                 lse = lse.masked_fill(rows.saturated, _STAND_IN)
                 d_out = d_out / _by_row(rows.ties.where(rows.saturated, 1))
-            q, d_out = (x.masked_fill(_by_row(weightless), 0).contiguous() for x in (saved.q, d_out))
+            q, d_out = (x.masked_fill(_by_row(weightless), 0).contiguous() for x in (saved.call.q, d_out))
             grads = kernel(
-                saved._replace(q=q, k=k, v=v, mask=safe, lse=lse.masked_fill(weightless, -_STAND_IN), d_out=d_out)
+                saved._replace(call=safe._replace(q=q), lse=lse.masked_fill(weightless, -_STAND_IN), d_out=d_out)
             )
             return grads if grads.bias is None else grads._replace(bias=grads.bias.sum_to_size(bias.shape))
 

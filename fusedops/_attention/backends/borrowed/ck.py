@@ -6,25 +6,31 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...._runtime.device import Device
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...mask import PAGED, PAGED_GAPPY, Mask
-from ...problem import Backward, Forward, Grads, Operand, Outputs, Problem, Saved
+from ...problem import Problem
+from ...strides import Operand
 from .. import rules
 from . import packages
 from .bias import GuardBias
 
 _FORWARD = "efficient_attention_forward_ck"
+_PROVIDERS = ("xformers", "mslk")
 
 
 def _missing(device: Device) -> str | None:
     if device.kind != "rocm":
         return f"needs an AMD GPU, not {device}"
-    return packages.operator_is_missing("xformers", _FORWARD, "xformers", "a ROCm build of xformers")
+    # From xFormers 0.0.36 on, `mslk` registers the operators.
+    reasons = [
+        packages.operator_is_missing("xformers", _FORWARD, name, f"a ROCm build of {name}") for name in _PROVIDERS
+    ]
+    return reasons[0] if all(reasons) else None
 
 
 def _band_arguments(problem: Problem) -> dict[str, Any]:
@@ -58,11 +64,12 @@ def _plan_forward(problem: Problem) -> Forward:
         **_band_arguments(problem),
     )
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        table = None if mask.seqs is None else mask.seqs.page_table
-        out, lse, *state = attention(q, k, v, mask.bias, block_tables=table, **_sequence_arguments(problem, mask))
+    def run(call: Call) -> Outputs:
+        table = None if call.mask.seqs is None else call.mask.seqs.page_table
+        sequences = _sequence_arguments(problem, call.mask)
+        out, lse, *state = attention(*call.operands, call.modifiers.bias, block_tables=table, **sequences)
         lse = lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf) if problem.needs_lse else None
-        return out, lse, (torch.tensor(state, device="cpu"),) if problem.dropout else ()
+        return out, lse, torch.tensor(state, device="cpu") if problem.dropout else None
 
     return run
 
@@ -76,12 +83,12 @@ def _plan_backward(problem: Problem) -> Backward:
     )
 
     def run(saved: Saved) -> Grads:
-        seed, offset = saved.dropout_state[0].tolist() if problem.dropout else (0, 0)
+        seed, offset = saved.seed.tolist() if problem.dropout else (0, 0)
         # The operator makes a gradient only for a bias that requires one.
-        bias = None if saved.mask.bias is None else saved.mask.bias.detach().requires_grad_(learned)
+        bias = None if saved.call.modifiers.bias is None else saved.call.modifiers.bias.detach().requires_grad_(learned)
         dq, dk, dv, d_bias = attention(
-            compact(saved.d_out), *saved[:3], bias, logsumexp=compact(saved.lse), output=compact(saved.out),
-            rng_seed=seed, rng_offset=offset, **_sequence_arguments(problem, saved.mask),
+            compact(saved.d_out), *saved.call.operands, bias, logsumexp=compact(saved.lse), output=compact(saved.out),
+            rng_seed=seed, rng_offset=offset, **_sequence_arguments(problem, saved.call.mask),
         )  # fmt: skip
         return Grads(dq, dk, dv, d_bias if learned else None)
 
@@ -127,7 +134,9 @@ BACKEND = Backend(
     # Its bfloat16 backward is known to be inaccurate.
     Capabilities(frozenset({*_SHARED, Feature.BIAS_GRADIENT}), (torch.float16,), 256, (*_RULES, _rows_fit_backward)),
     functools.partial(
-        adapters.adapted_forward, (*_STEPS, adapters.Align, adapters.ZeroLeftoverRows, GuardBias), _plan_forward
+        adapters.adapted_forward,
+        (*_STEPS, adapters.Align, adapters.ZeroLeftoverRows, adapters.ClampLengths, GuardBias),
+        _plan_forward,
     ),
     functools.partial(
         adapters.adapted_backward,

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 
 import torch
-from torch import Tensor
 
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ...._runtime import torch_private
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import HALF, Backend, Capabilities, Feature
-from ...mask import FULL, Mask
-from ...problem import Backward, Forward, Grads, Operand, Outputs, Problem, Saved
+from ...mask import FULL
+from ...problem import Problem
+from ...strides import Operand
 from .. import rules
 from .bias import GuardBias
 
@@ -28,26 +30,25 @@ STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, _AlignInOrder)
 
 
 def _plan_forward(problem: Problem) -> Forward:
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        results = torch._scaled_dot_product_cudnn_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask.bias, problem.needs_lse, problem.dropout,
-            problem.band != FULL, scale=problem.scale,
-        )  # fmt: skip
-        lse = results[1].view(results[1].shape[:3]) if problem.needs_lse else None
-        state = (torch.cat([results[6].view(1), results[7].view(1)]),) if problem.dropout else ()
-        return results[0].transpose(1, 2).contiguous(), lse, state
+    def run(call: Call) -> Outputs:
+        q, k, v = (x.transpose(1, 2) for x in call.operands)
+        out, lse, _, _, _, _, seed, offset, _ = torch_private.cudnn_attention(
+            q, k, v, call.modifiers.bias, problem.needs_lse, problem.dropout, problem.band != FULL, scale=problem.scale
+        )
+        state = torch.cat([seed.view(1), offset.view(1)]) if problem.dropout else None
+        return out.transpose(1, 2).contiguous(), lse.view(lse.shape[:3]) if problem.needs_lse else None, state
 
     return run
 
 
 def _plan_backward(problem: Problem) -> Backward:
-    attention = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+    attention = torch_private.cudnn_attention_backward
 
     def run(saved: Saved) -> Grads:
-        tensors = (x.transpose(1, 2) for x in (compact(saved.d_out), saved.q, saved.k, saved.v, compact(saved.out)))
-        state = saved.dropout_state[0] if problem.dropout else saved.lse.new_empty(2, dtype=torch.int64)
+        tensors = (x.transpose(1, 2) for x in (compact(saved.d_out), *saved.call.operands, compact(saved.out)))
+        seed, offset = saved.seed if problem.dropout else saved.lse.new_empty(2, dtype=torch.int64)
         grads = attention(
-            *tensors, compact(saved.lse).unsqueeze(-1), state[0], state[1].clone(), saved.mask.bias, None, None,
+            *tensors, compact(saved.lse).unsqueeze(-1), seed, offset.clone(), saved.call.modifiers.bias, None, None,
             problem.q_len, problem.kv_len, problem.dropout, problem.band != FULL, scale=problem.scale,
         )  # fmt: skip
         return Grads(*(grad.transpose(1, 2) for grad in grads))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 
-from ...mask import CAUSAL, FULL, Mask
-from ...problem import Forward, Outputs, Problem
+from ...call import Call, Forward, Outputs
+from ...mask import CAUSAL, FULL
+from ...problem import Problem
 from ...quantized import FP8, scale_of_head
 from . import frontend
 
@@ -36,16 +36,19 @@ def plan(problem: Problem) -> Forward:
         graph.output(maximum, _SCALAR).set_data_type(torch.float32)
     graph.build()
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+    def run(call: Call) -> Outputs:
+        q, k, v = call.operands
+        scales = call.quantization
         # No result exceeds the largest value, so that is where FP8's range is made to end.
         largest = (v.view(torch.uint8) & 0x7F).amax().clamp(1, _LARGEST_CODE).view(FP8).float()
         one, down, up, *maxima = (largest.new_full((), x) for x in (1, 1 / _LARGEST, _LARGEST, 0, 0))
-        of_q, of_k = (one, one) if mask.scales is None else mask.scales[:2]
+        of_q, of_k = (one, one) if scales is None else (scales.q, scales.k)
         out, lse = q.new_empty(out_shape), largest.new_empty(problem.batch, problem.heads, problem.q_len)
+        assert of_q is not None
         graph(q, k, v, of_q, of_k, one, down, up, up / largest, out, lse, *maxima)
         factor = largest / _LARGEST
-        if mask.scales is not None:
-            factor = factor * scale_of_head(mask.scales[2], problem.batch, problem.heads)[:, None, :, None]
-        return (out.float() * factor).bfloat16(), lse, ()
+        if scales is not None:
+            factor = factor * scale_of_head(scales.v, problem.batch, problem.heads)[:, None, :, None]
+        return (out.float() * factor).bfloat16(), lse, None
 
     return run

@@ -9,13 +9,12 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import HALF, Backend, Capabilities, Feature
-from ...mask import Mask
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...problem import Problem
 from ...quantized import FP8
 from . import cudnn, cudnn_fp8, frontend
 from .frontend import Graph
@@ -42,10 +41,11 @@ def _plan_half(problem: Problem) -> Forward:
     graph.output(results[1], *lse_layout).set_data_type(torch.float32)
     graph.build()
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        out, lse = q.new_empty(out_shape), q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32)
-        graph(q, k, v, out, lse)
-        return out, lse, ()
+    def run(call: Call) -> Outputs:
+        out = call.q.new_empty(out_shape)
+        lse = out.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32)
+        graph(*call.operands, out, lse)
+        return out, lse, None
 
     return run
 
@@ -63,8 +63,8 @@ def _plan_backward(problem: Problem) -> Backward:
     graph.build()
 
     def run(saved: Saved) -> Grads:
-        grads = [x.new_empty(x.shape) for x in saved[:3]]
-        graph(*saved[:3], compact(saved.out), compact(saved.d_out), compact(saved.lse), *grads)
+        grads = [x.new_empty(x.shape) for x in saved.call.operands]
+        graph(*saved.call.operands, compact(saved.out), compact(saved.d_out), compact(saved.lse), *grads)
         return Grads(*grads)
 
     return run

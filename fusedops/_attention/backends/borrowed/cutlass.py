@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ...._runtime import torch_private
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...mask import FULL, Mask, row_keys
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...problem import Problem
 from .. import rules
 from .bias import GuardBias
 
@@ -36,18 +38,20 @@ def _sequence_arguments(problem: Problem, mask: Mask) -> tuple[Any, ...]:
 
 
 def _plan_forward(problem: Problem) -> Forward:
-    attention = torch.ops.aten._efficient_attention_forward.default
+    attention = torch_private.efficient_attention
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+    def run(call: Call) -> Outputs:
+        mask = call.mask
         # The LSE is always requested: without it, a tile of one row takes a faulty shortcut.
         out, lse, seed, offset, *_ = attention(
-            q, k, v, mask.bias, *_sequence_arguments(problem, mask), problem.dropout, _mask_type(problem), True,
+            *call.operands, call.modifiers.bias, *_sequence_arguments(problem, mask),
+            problem.dropout, _mask_type(problem), True,
             scale=problem.scale, seqlen_k=None if mask.seqs is None else mask.seqs.kv_len, window_size=_window(problem),
         )  # fmt: skip
         if mask.seqs is None:
             lse = lse[..., : problem.q_len]
         else:
-            rows = row_keys(mask.seqs, problem.band, torch.arange(problem.q_len, device=q.device))
+            rows = row_keys(mask.seqs, problem.band, torch.arange(problem.q_len, device=out.device))
             empty = rows.first >= rows.end
             out.masked_fill_(empty[:, None, None], 0)
             lse = (
@@ -55,7 +59,7 @@ def _plan_forward(problem: Problem) -> Forward:
                 .masked_fill_(empty[:, None], -torch.inf)
                 .T[None]
             )
-        return out, lse, (seed, offset) if problem.dropout else ()
+        return out, lse, torch.stack([seed, offset]) if problem.dropout else None
 
     return run
 
@@ -64,7 +68,7 @@ def _padded_lse(problem: Problem, saved: Saved) -> Tensor:
     """`[sequences, heads, longest]`, padded with +inf to whole tiles."""
     width = problem.max_q_len + -problem.max_q_len % _LSE_ROWS
     lse = saved.lse.nan_to_num(torch.nan, torch.inf, torch.inf)
-    if (seqs := saved.mask.seqs) is None:
+    if (seqs := saved.call.mask.seqs) is None:
         return torch.nn.functional.pad(lse, (0, width - problem.q_len), value=torch.inf).contiguous()
     rows = seqs.q_start[:-1, None] + torch.arange(width, device=lse.device)
     padded = lse[0, :, rows.clamp_max(problem.q_len - 1)].masked_fill_(rows >= seqs.q_start[1:, None], torch.inf)
@@ -72,20 +76,18 @@ def _padded_lse(problem: Problem, saved: Saved) -> Tensor:
 
 
 def _plan_backward(problem: Problem) -> Backward:
-    attention = torch.ops.aten._efficient_attention_backward.default
+    attention = torch_private.efficient_attention_backward
     bias_gradient = problem.bias is not None and problem.bias.needs_gradient
 
     def run(saved: Saved) -> Grads:
-        seed, offset = (
-            saved.dropout_state if problem.dropout else [torch.zeros((), dtype=torch.int64, device="cpu")] * 2
-        )
+        seed, offset = saved.seed if problem.dropout else torch.zeros(2, dtype=torch.int64, device="cpu")
         dq, dk, dv, d_bias = attention(
-            compact(saved.d_out), saved.q, saved.k, saved.v, saved.mask.bias, compact(saved.out),
-            *_sequence_arguments(problem, saved.mask), _padded_lse(problem, saved), problem.dropout, seed, offset,
-            _mask_type(problem), bias_gradient,
+            compact(saved.d_out), *saved.call.operands, saved.call.modifiers.bias, compact(saved.out),
+            *_sequence_arguments(problem, saved.call.mask), _padded_lse(problem, saved),
+            problem.dropout, seed, offset, _mask_type(problem), bias_gradient,
             scale=problem.scale, num_splits_key=1 if problem.deterministic else None, window_size=_window(problem),
         )  # fmt: skip
-        if (seqs := saved.mask.seqs) is not None and problem.may_have_empty_rows:
+        if (seqs := saved.call.mask.seqs) is not None and problem.may_have_empty_rows:
             # The kernel leaves a sequence unwritten if it has no queries or no keys.
             for grads, own, other in (((dq,), seqs.q_start, seqs.kv_start), ((dk, dv), seqs.kv_start, seqs.q_start)):
                 sequence = torch.searchsorted(
@@ -168,7 +170,7 @@ BACKEND = Backend(
     Capabilities(
         _FEATURES - {Feature.PADDED, Feature.GAPPY}, (*HALF, torch.float32), 65536, (*_RULES, _window_fits_backward)
     ),
-    functools.partial(adapters.adapted_forward, (*_STEPS, GuardBias), _plan_forward),
+    functools.partial(adapters.adapted_forward, (*_STEPS, adapters.ClampLengths, GuardBias), _plan_forward),
     functools.partial(
         adapters.adapted_backward, (*_STEPS, adapters.LSEGradient, GuardBias, adapters.ZeroLeftoverRows), _plan_backward
     ),

@@ -6,15 +6,18 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
 
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ...._runtime import torch_private
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import HALF, Backend, Capabilities, Feature
-from ...mask import FULL, Mask
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...mask import FULL
+from ...problem import Problem
 from .. import rules
 
-STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows)
+STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows, adapters.ClampLengths)
 BACKWARD_STEPS = (*STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient)
 
 
@@ -50,10 +53,11 @@ def lengths(problem: Problem) -> tuple[int, int]:
 
 def _plan_forward(problem: Problem) -> Forward:
     band, longest = _band_arguments(problem), lengths(problem)
-    attention = torch.ops.aten._flash_attention_forward.default
+    attention = torch_private.flash_attention
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        if (seqs := mask.seqs) is None:
+    def run(call: Call) -> Outputs:
+        q, k, v = call.operands
+        if (seqs := call.mask.seqs) is None:
             out, lse, state, *_ = attention(q, k, v, None, None, *longest, problem.dropout, False, False, **band)
         else:
             out, lse, state, *_ = attention(
@@ -70,20 +74,20 @@ def _plan_forward(problem: Problem) -> Forward:
                 **band,
             )
             out, lse = out[None], lse[None]
-        return out.contiguous(), canonical_lse(problem, lse), (state.view(torch.int64),) if problem.dropout else ()
+        return out.contiguous(), canonical_lse(problem, lse), state.view(torch.int64) if problem.dropout else None
 
     return run
 
 
 def _plan_backward(problem: Problem) -> Backward:
     band, longest = _band_arguments(problem), lengths(problem)
-    attention = torch.ops.aten._flash_attention_backward.default
+    attention = torch_private.flash_attention_backward
 
     def run(saved: Saved) -> Grads:
         lse = own_lse(problem, saved.lse)
-        tensors = [compact(saved.d_out), saved.q, saved.k, saved.v, compact(saved.out), lse]
-        state = saved.dropout_state[0].view(torch.uint64) if problem.dropout else lse.new_empty(2, dtype=torch.uint64)
-        if (seqs := saved.mask.seqs) is None:
+        tensors = [compact(saved.d_out), *saved.call.operands, compact(saved.out), lse]
+        state = saved.seed.view(torch.uint64) if problem.dropout else lse.new_empty(2, dtype=torch.uint64)
+        if (seqs := saved.call.mask.seqs) is None:
             return Grads(*attention(*tensors, None, None, *longest, problem.dropout, False, state, state, **band))
         grads = attention(
             *(x[0] for x in tensors),
@@ -113,6 +117,19 @@ def _band_fits(problem: Problem) -> str | None:
     return None
 
 
+def _replacement_fits(problem: Problem) -> str | None:
+    """`activate_flash_attention_impl` puts other kernels behind PyTorch's operators."""
+    if (replacement := current_flash_attention_impl()) and (problem.dropout or problem.packing is not None):
+        return f"is replaced by {replacement}, which has no dropout and may read past a packed sequence's end"
+    return None
+
+
+def _replacement_fits_backward(problem: Problem) -> str | None:
+    if (replacement := current_flash_attention_impl()) and problem.band != FULL:
+        return f"is replaced by {replacement}, whose backward may refuse a window"
+    return None
+
+
 def _shared_memory_fits(problem: Problem) -> str | None:
     small = problem.device.arch not in (80, 90, 100, 103)
     if small and problem.head_dim > 192 and (problem.head_dim <= 224 or problem.dropout):
@@ -122,17 +139,21 @@ def _shared_memory_fits(problem: Problem) -> str | None:
 
 _BANDS = {Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW}
 RULES = (rules.grid_fits, rules.hides_no_packed_keys, _band_fits)
+BACKWARD_RULES = (*RULES, rules.accumulator_fits, _shared_memory_fits)
 
 BACKEND = Backend(
     "flash2",
     Capabilities(
-        frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}), HALF, 256, RULES
+        frozenset({*_BANDS, Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.DROPOUT}),
+        HALF,
+        256,
+        (*RULES, _replacement_fits),
     ),
     Capabilities(
         frozenset({*_BANDS, Feature.PACKED, Feature.DROPOUT}),
         HALF,
         256,
-        (*RULES, rules.accumulator_fits, _shared_memory_fits),
+        (*BACKWARD_RULES, _replacement_fits, _replacement_fits_backward),
     ),
     functools.partial(adapters.adapted_forward, STEPS, _plan_forward),
     functools.partial(adapters.adapted_backward, BACKWARD_STEPS, _plan_backward),

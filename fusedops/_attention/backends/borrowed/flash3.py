@@ -10,14 +10,13 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...._runtime.device import Device
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import HALF, Backend, Capabilities, Feature
-from ...mask import Mask
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...problem import Problem
 from ...quantized import FP8, scale_of_head
 from .. import rules
 from . import flash2, packages
@@ -31,10 +30,12 @@ def _arguments(problem: Problem) -> dict[str, Any]:
 def _plan_forward(problem: Problem) -> Forward:
     attention = functools.partial(torch.ops.flash_attn_3.fwd, num_splits=1, **_arguments(problem))
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        scales = (scale_of_head(x, problem.batch, problem.kv_heads) for x in mask.scales or ())
-        out, lse, *_ = attention(q, k, v, **dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=False)))
-        return out.contiguous(), flash2.canonical_lse(problem, lse), ()
+    def run(call: Call) -> Outputs:
+        scales = (scale_of_head(x, problem.batch, problem.kv_heads) for x in call.quantization or () if x is not None)
+        out, lse, *_ = attention(
+            *call.operands, **dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=False))
+        )
+        return out.contiguous(), flash2.canonical_lse(problem, lse), None
 
     return run
 
@@ -43,8 +44,8 @@ def _plan_backward(problem: Problem) -> Backward:
     attention = functools.partial(torch.ops.flash_attn_3.bwd, **_arguments(problem))
 
     def run(saved: Saved) -> Grads:
-        grads = [x.new_empty(x.shape) for x in saved[:3]]
-        attention(compact(saved.d_out), *saved[:3], compact(saved.out), compact(saved.lse), *grads)
+        grads = [x.new_empty(x.shape) for x in saved.call.operands]
+        attention(compact(saved.d_out), *saved.call.operands, compact(saved.out), compact(saved.lse), *grads)
         return Grads(*grads)
 
     return run

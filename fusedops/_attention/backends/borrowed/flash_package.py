@@ -9,14 +9,12 @@ import dataclasses
 import functools
 from typing import Any
 
-from torch import Tensor
-
 from ...._runtime.device import Device
-from ...adapters import shapes as adapters
-from ...adapters.shapes import compact
+from ... import adapters
+from ...adapters import compact
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import Feature
-from ...mask import Mask
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...problem import Problem
 from . import flash2, packages
 
 _MODULE = "flash_attn.flash_attn_interface"
@@ -40,7 +38,7 @@ def _function(problem: Problem, direction: str, **options: Any) -> Any:
         causal=False,
         window_size_left=left,
         window_size_right=right,
-        softcap=problem.softcap,
+        softcap=problem.modifiers.softcap,
         alibi_slopes=None,
         **options,
     )
@@ -49,12 +47,13 @@ def _function(problem: Problem, direction: str, **options: Any) -> Any:
 def _plan_forward(problem: Problem) -> Forward:
     attention = _function(problem, "forward", return_softmax=False)
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        if (seqs := mask.seqs) is None:
+    def run(call: Call) -> Outputs:
+        q, k, v = call.operands
+        if (seqs := call.mask.seqs) is None:
             out, lse, *_ = attention(q, k, v)
         else:
             out, lse = (x[None] for x in attention(q[0], k[0], v[0], seqs.q_start, seqs.kv_start)[:2])
-        return out.contiguous(), flash2.canonical_lse(problem, lse), ()
+        return out.contiguous(), flash2.canonical_lse(problem, lse), None
 
     return run
 
@@ -63,9 +62,15 @@ def _plan_backward(problem: Problem) -> Backward:
     attention = _function(problem, "backward", deterministic=problem.deterministic)
 
     def run(saved: Saved) -> Grads:
-        grads = [x.new_empty(x.shape) for x in saved[:3]]
-        tensors = [compact(saved.d_out), *saved[:3], compact(saved.out), flash2.own_lse(problem, saved.lse), *grads]
-        if (seqs := saved.mask.seqs) is None:
+        grads = [x.new_empty(x.shape) for x in saved.call.operands]
+        tensors = [
+            compact(saved.d_out),
+            *saved.call.operands,
+            compact(saved.out),
+            flash2.own_lse(problem, saved.lse),
+            *grads,
+        ]
+        if (seqs := saved.call.mask.seqs) is None:
             attention(*tensors)
         else:
             attention(*(x[0] for x in tensors), seqs.q_start, seqs.kv_start)
@@ -78,8 +83,8 @@ _FEATURES = flash2.BACKEND.backward.features - {Feature.DROPOUT} | {Feature.SOFT
 
 BACKEND = dataclasses.replace(
     flash2.BACKEND,
-    forward=dataclasses.replace(flash2.BACKEND.forward, features=_FEATURES),
-    backward=dataclasses.replace(flash2.BACKEND.backward, features=_FEATURES),
+    forward=dataclasses.replace(flash2.BACKEND.forward, features=_FEATURES, rules=flash2.RULES),
+    backward=dataclasses.replace(flash2.BACKEND.backward, features=_FEATURES, rules=flash2.BACKWARD_RULES),
     plan_forward=functools.partial(adapters.adapted_forward, flash2.STEPS, _plan_forward),
     plan_backward=functools.partial(adapters.adapted_backward, flash2.BACKWARD_STEPS, _plan_backward),
     missing=_missing,

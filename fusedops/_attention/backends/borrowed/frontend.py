@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ...._runtime.device import Device
-from ...._runtime.launch import current_stream
-from ...._runtime.selection import KernelUnavailable
-from ...problem import Operand, Problem, Strides
+from ...._runtime.dispatch import KernelUnavailable
+from ...._runtime.torch_private import current_stream
+from ...problem import Problem
+from ...strides import Operand, Strides
 from . import packages
 
 _TYPES = {torch.float16: "HALF", torch.bfloat16: "BFLOAT16", torch.float8_e4m3fn: "FP8_E4M3"}

@@ -6,10 +6,11 @@ import functools
 
 import torch
 
-from ...adapters import shapes as adapters
+from ... import adapters
+from ...call import Forward
 from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...mask import PAGED
-from ...problem import Forward, Problem
+from ...problem import Problem
 from .. import rules
 from . import backward, decode, forward, fp8, guard
 
@@ -34,14 +35,24 @@ def _bias_fits_backward(problem: Problem) -> str | None:
     return None
 
 
-def _pages_fit(problem: Problem) -> str | None:
+def _cannot_read_pages(problem: Problem) -> str | None:
     if problem.packing is None or not problem.table_width:
         return None
     if problem.packing.page_size % 16:
-        return f"takes pages of a multiple of 16 keys, not {problem.packing.page_size}"
+        return f"reads pages of a multiple of 16 keys, not {problem.packing.page_size}"
     if not decode.suits(problem) and (problem.packing.layout != PAGED or problem.band.left is not None):
-        return "takes more than 16 queries only on pages that are seen from their first key"
+        return "reads pages for more than 16 queries only if they are seen from their first key"
     return None
+
+
+def _pages_fit(problem: Problem) -> str | None:
+    """A copy of the pages is made only for a caller who insists on this backend."""
+    return None if problem.forced else _cannot_read_pages(problem)
+
+
+class _GatherPages(adapters.GatherPages):
+    def applies(self) -> bool:
+        return _cannot_read_pages(self.problem) is not None
 
 
 def _plan_forward(problem: Problem) -> Forward:
@@ -61,7 +72,7 @@ BACKEND = Backend(
         256,
         (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward),
     ),
-    functools.partial(adapters.adapted_forward, (*_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
+    functools.partial(adapters.adapted_forward, (_GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
     functools.partial(
         adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
     ),

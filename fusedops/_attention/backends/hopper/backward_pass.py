@@ -3,47 +3,89 @@
 from __future__ import annotations
 
 import ctypes as C
+import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from ...._runtime import launch
+from ...._runtime import launch, params
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants, Variant
-from ...._runtime.driver import TensorMap
-from ...._runtime.launch import params_bytes
+from ...._runtime.driver import MapLayout
+from ...._runtime.params import FLOAT, INT, INT64, POINTER, TENSOR_MAP, fields
 from ...mask import FULL, Mask
-from ...problem import Problem, Strides
+from ...problem import Problem
+from ...strides import Strides
 from . import modifiers
-from .modifiers import Extras
+from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
 from .schedule import Jobs, Schedule, section_tiles
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 
+_MODES = params.enumeration(
+    "generated/backward_modes.cuh",
+    NO_DQ=NO_DQ,
+    DQ_SUMMED=DQ_SUMMED,
+    DQ_IN_PLACE=DQ_IN_PLACE,
+    UNSHARED=UNSHARED,
+    INTO_SUMS=INTO_SUMS,
+    INTO_PARTS=INTO_PARTS,
+    BIAS_STORED=modifiers.STORED,
+    BIAS_ADDED=modifiers.ADDED,
+)
+
 
 class _Params(C.Structure):
-    _fields_ = (
-        *((name, TensorMap) for name in ("fixed1", "fixed2", "stream1", "stream2", "out", "bias")),
-        *((name, Strided) for name in ("gradient1", "gradient2", "dq")),
-        *((name, C.c_void_p) for name in ("sums1", "sums2", "q_sums", "offsets", "deltas", "q_partials", "q_tickets")),
-        ("schedule", Schedule),
-        *(
-            (name, C.c_int)
-            for name in ("q_heads", "heads_per_kv", "gradient_heads", "heads_per_job", "head_splits", "row_splits")
-        ),
-        ("tickets_per_head", C.c_int),
-        ("partial_steps", C.c_int),
-        ("scale", C.c_float),
-        ("scale_log2", C.c_float),
-        ("extras", Extras),
-        ("excesses", C.c_void_p),
-        ("d_bias", C.c_void_p),
-        ("d_bias_strides", C.c_int64 * 4),
+    _fields_ = fields(
+        fixed1=TENSOR_MAP,
+        fixed2=TENSOR_MAP,
+        stream1=TENSOR_MAP,
+        stream2=TENSOR_MAP,
+        out=TENSOR_MAP,
+        bias=TENSOR_MAP,
+        gradient1=Strided,
+        gradient2=Strided,
+        dq=Strided,
+        sums1=POINTER,
+        sums2=POINTER,
+        q_sums=POINTER,
+        offsets=POINTER,
+        deltas=POINTER,
+        q_partials=POINTER,
+        q_tickets=POINTER,
+        schedule=Schedule,
+        q_heads=INT,
+        heads_per_kv=INT,
+        gradient_heads=INT,
+        heads_per_job=INT,
+        head_splits=INT,
+        row_splits=INT,
+        tickets_per_head=INT,
+        partial_steps=INT,
+        scale=FLOAT,
+        scale_log2=FLOAT,
+        modifiers=ModifierParams,
+        excesses=POINTER,
+        d_bias=POINTER,
+        d_bias_strides=INT64 * 4,
     )
+
+
+_POINTERS = (
+    *("gradient1.data", "gradient2.data", "dq.data"),
+    *("sums1", "sums2", "q_sums", "offsets", "deltas", "q_partials", "q_tickets"),
+    *Jobs.POINTERS,
+)
+_MODIFIER_POINTERS = ("excesses", "d_bias", *ModifierParams.POINTERS)
+
+# Which tensor plays each of the kernel's roles.
+_EITHER_WAY = {"gradient2": "dv", "sums1": "k_sums", "sums2": "v_sums"}
+_OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "gradient1": "dk", **_EITHER_WAY}
+_OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
+_WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
 
 
 class Sharing(NamedTuple):
@@ -75,7 +117,7 @@ def gradient_heads(problem: Problem) -> int:
 
 
 def tickets_per_head(problem: Problem) -> int:
-    """One for each piece of 64 queries, wherever sequences start."""
+    """One for each 64 queries, wherever sequences start."""
     return problem.q_len // 64 + problem.sequences + 3
 
 
@@ -93,61 +135,75 @@ def partial_words(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> i
     if problem.packing is None:
         blocks = min(blocks, problem.batch * gradient_heads(problem) * sharing.head_splits * sharing.row_splits)
     columns = 64 if tiles.parts > 1 else problem.head_dim
-    units = tiles.stream_rows // 64 * tiles.parts
-    return blocks * partial_steps(problem, tiles, sharing) * units * 128 * (columns // 4 + 1)
+    dq_tiles = tiles.stream_rows // 64 * tiles.parts
+    return blocks * partial_steps(problem, tiles, sharing) * dq_tiles * 128 * (columns // 4 + 1)
 
 
+def _is_ordered(tiles: BackwardTiles, deterministic: bool) -> bool:
+    return deterministic and tiles.fused_dq == DQ_SUMMED
+
+
+@functools.cache
 def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool) -> Variant:
-    flags = (
+    constants: Constants = (
+        ("ELEMENT", ELEMENTS[dtype]),
         ("SHARING", sharing if tiles.over_keys else UNSHARED),
-        ("ORDERED", deterministic and tiles.fused_dq == DQ_SUMMED),
+        ("ORDERED", _is_ordered(tiles, deterministic)),
+        *tiles.constants(),
     )
-    constants: Constants = (("ELEMENT", ELEMENTS[dtype]), params_bytes(_Params, 64), *flags, *tiles.constants())
-    return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants)
+    return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, (params.header(_Params), _MODES))
+
+
+def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: int) -> Jobs:
+    packed, ordered = problem.packing is not None, _is_ordered(tiles, problem.deterministic)
+    whole_heads, fixed_rows = tiles.fused_dq == DQ_IN_PLACE, 64 * tiles.groups
+    # Sections put jobs that wait for each other far apart, besides putting long ones first.
+    uneven = ordered or ((packed or problem.band != FULL) and not whole_heads)
+    row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
+    return Jobs(
+        problem,
+        kernel,
+        heads=heads,
+        tile_rows=0 if whole_heads else fixed_rows,
+        over_keys=tiles.over_keys,
+        section=section_tiles(fixed_rows * row_bytes // (2 if ordered else 1)) if uneven else 0,
+        dynamic=uneven or (packed and problem.max_q_len > 256),
+    )
+
+
+def _maps(problem: Problem, tiles: BackwardTiles, layouts: Layouts, roles: dict[str, str]) -> dict[str, MapLayout]:
+    q_shape, k_shape, v_shape = problem.shapes
+    q, k, v = problem.operands
+    out_shape = (*q_shape[:3], problem.value_dim)
+    tensors = {
+        "q": (q_shape, q.strides),
+        "k": (k_shape, k.strides),
+        "v": (v_shape, v.strides),
+        "out": (out_shape, layouts.out),
+        "d_out": (out_shape, layouts.d_out),
+    }
+    fixed_rows = 64 * tiles.groups
+    box_rows = {"fixed1": fixed_rows, "fixed2": fixed_rows, "stream1": tiles.stream_rows, "stream2": tiles.stream_rows}
+    if tiles.fused_dq == DQ_IN_PLACE:
+        box_rows["out"] = tiles.stream_rows
+    maps = {
+        role: map_layout(*tensors[roles.get(role, role)], problem.packing is not None, rows, tiles.slab)
+        for role, rows in box_rows.items()
+    }
+    if problem.bias is not None:
+        maps["bias"] = modifiers.bias_layout(problem, tiles.stream_rows if tiles.over_keys else fixed_rows)
+    return maps
 
 
 class Pass:
     def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, layouts: Layouts) -> None:
-        self._over_keys, self._reads_out = tiles.over_keys, tiles.fused_dq == DQ_IN_PLACE
-        chosen = variant(problem.dtype, tiles, sharing.mode, problem.deterministic)
-        kernel, ordered = launch.load(chosen, problem.device.ordinal), dict(chosen.constants)["ORDERED"]
-        packed, fixed_rows = problem.packing is not None, 64 * tiles.groups
-        heads, (head_splits, row_splits, _) = (
-            (gradient_heads(problem), sharing) if tiles.over_keys else (problem.heads, Sharing())
-        )
-        heads_per_job = problem.heads // (heads * head_splits)
-
-        # Sections put jobs that wait for each other far apart, besides putting long ones first.
-        uneven = bool(ordered) or ((packed or problem.band != FULL) and not self._reads_out)
-        row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
-        section = section_tiles(fixed_rows * row_bytes // (2 if ordered else 1)) if uneven else 0
-        self._jobs = Jobs(
-            problem,
-            kernel,
-            heads=heads * head_splits * row_splits,
-            tile_rows=0 if self._reads_out else fixed_rows,
-            over_keys=tiles.over_keys,
-            section=section,
-            dynamic=uneven or (packed and problem.max_q_len > 256),
-        )
-
-        q_shape, k_shape, v_shape = problem.shapes
-        q, k, v = (operand.strides for operand in problem.operands)
-        out_shape = (*q_shape[:3], problem.value_dim)
-        queries, keys = [(q_shape, q), (out_shape, layouts.d_out)], [(k_shape, k), (v_shape, v)]
-        tensors = (keys + queries if tiles.over_keys else queries + keys) + [(out_shape, layouts.out)] * self._reads_out
-        boxes = {"fixed1": fixed_rows, "fixed2": fixed_rows} | dict.fromkeys(
-            ("stream1", "stream2", "out"), tiles.stream_rows
-        )
-        maps = {
-            name: map_layout(*tensor, packed, rows, tiles.slab)
-            for (name, rows), tensor in zip(boxes.items(), tensors, strict=False)
-        }
-        if problem.bias is not None:
-            maps["bias"] = modifiers.bias_layout(problem, tiles.stream_rows if tiles.over_keys else fixed_rows)
-        self._biased = problem.bias is not None
-
-        params = _Params(
+        kernel = launch.load(variant(problem.dtype, tiles, sharing.mode, problem.deterministic), problem.device.ordinal)
+        own_statistics = tiles.fused_dq == DQ_IN_PLACE
+        roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
+        heads = gradient_heads(problem) if tiles.over_keys else problem.heads
+        splits = sharing if tiles.over_keys else Sharing()
+        self._jobs = _jobs(problem, tiles, kernel, heads * splits.head_splits * splits.row_splits)
+        arguments = _Params(
             gradient1=Strided.of(layouts.dk if tiles.over_keys else layouts.dq),
             gradient2=Strided.of(layouts.dv),
             dq=Strided.of(layouts.dq),
@@ -155,53 +211,30 @@ class Pass:
             q_heads=problem.heads,
             heads_per_kv=problem.heads // problem.kv_heads,
             gradient_heads=heads,
-            heads_per_job=heads_per_job,
-            head_splits=head_splits,
-            row_splits=row_splits,
+            heads_per_job=problem.heads // (heads * splits.head_splits),
+            head_splits=splits.head_splits,
+            row_splits=splits.row_splits,
             tickets_per_head=tickets_per_head(problem),
             partial_steps=partial_steps(problem, tiles, sharing),
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),
-            extras=Extras.of(problem),
+            modifiers=ModifierParams.of(problem),
             d_bias_strides=layouts.d_bias,
-        )
-        pointers = (
-            "gradient1.data",
-            "gradient2.data",
-            "dq.data",
-            "sums1",
-            "sums2",
-            "q_sums",
-            "offsets",
-            "deltas",
-            "q_partials",
-            "q_tickets",
-            "excesses",
-            "d_bias",
-            *Extras.POINTERS,
         )
         self._launch = launch.Launch(
             kernel,
-            params,
+            arguments,
             blocks=min(self._jobs.most, problem.device.multiprocessors),
             threads=128 * (tiles.groups + 1),
-            pointers=pointers + Jobs.POINTERS,
-            maps=maps,
-            dependent=packed or not self._reads_out,
+            pointers=_POINTERS + _MODIFIER_POINTERS if tiles.flags.per_score else _POINTERS,
+            maps=_maps(problem, tiles, layouts, roles),
+            sources=roles,
+            dependent=problem.packing is not None or not own_statistics,
         )
 
-    def __call__(
-        self, stream: int, mask: Mask, inputs: Sequence[int], gradients: Sequence[int], scratch: Sequence[int]
-    ) -> None:
-        """`inputs` are the addresses of q, k, v, d_out, out and the bias; `scratch` the pointers from `sums1` on."""
-        (q, k, v, d_out, out, bias), (dq, dk, dv) = inputs, gradients
-        table, counter, _held = self._jobs.prepare(mask, stream)
-        mapped = (k, v, q, d_out, out) if self._reads_out else (k, v, q, d_out) if self._over_keys else (q, d_out, k, v)
-        self._launch(
-            stream,
-            (dk if self._over_keys else dq, dv, dq, *scratch, table, counter),
-            (*mapped, bias) if self._biased else mapped,
-        )
+    def __call__(self, stream: int, mask: Mask, addresses: dict[str, int]) -> None:
+        _table = self._jobs.prepare(mask, stream, addresses)
+        self._launch(stream, addresses)
 
 
 def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import ctypes as C
+import functools
 
 import torch
-from torch import Tensor
 
-from ...._runtime import launch
+from ...._runtime import launch, params, torch_private
 from ...._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ...._runtime.compiler import Variant
-from ...mask import PACKED, PAGED, PAGED_GAPPY, Mask
-from ...problem import Forward, Outputs, Problem
+from ...._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
+from ...call import Call, Forward, Outputs
+from ...mask import PACKED, PAGED, PAGED_GAPPY, Sequences
+from ...problem import Problem
 from . import modifiers
-from .modifiers import Extras, Flags
+from .modifiers import Flags, ModifierParams
 from .operands import ELEMENTS, Strided
-from .schedule import Band
+from .schedule import Band, key_positions, most_keys
 
 _MOST_QUERIES, _LEAST_KEYS = 16, 192
-_KEYS, _STAGES, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 3, 2, 8, 128
+_KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
+_STAGES = 3
+"""More in flight gains nothing."""
 _POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
+_DENSE_BATCH = dict.fromkeys(("q_start", "kv_start", "kv_len", "pages"), 0)
 
 
 class _Divisor(C.Structure):
-    _fields_ = (("inverse", C.c_uint64), ("value", C.c_uint))
+    _fields_ = fields(inverse=UINT64, value=UINT)
 
     @classmethod
     def of(cls, value: int) -> _Divisor:
@@ -31,15 +36,36 @@ class _Divisor(C.Structure):
 
 
 class _Params(C.Structure):
-    _fields_ = (
-        *((name, Strided) for name in "qkv"),
-        *((name, C.c_void_p) for name in _POINTERS),
-        *((name, _Divisor) for name in ("units", "shares", "heads_per_kv", "page_size")),
-        ("extras", Extras),
-        ("band", Band),
-        *((name, C.c_int) for name in ("sequences", "q_rows", "kv_rows", "positions", "last_page", "table_width")),
-        *((name, C.c_int) for name in ("ends_given", "heads", "row_blocks", "merge_blocks", "least_share")),
-        ("scale_log2", C.c_float),
+    _fields_ = fields(
+        q=Strided,
+        k=Strided,
+        v=Strided,
+        out=POINTER,
+        lse=POINTER,
+        partials=POINTER,
+        q_start=POINTER,
+        kv_start=POINTER,
+        kv_len=POINTER,
+        pages=POINTER,
+        head_blocks=_Divisor,
+        shares=_Divisor,
+        heads_per_kv=_Divisor,
+        page_size=_Divisor,
+        modifiers=ModifierParams,
+        band=Band,
+        sequences=INT,
+        q_rows=INT,
+        kv_rows=INT,
+        positions=INT,
+        last_page=INT,
+        table_width=INT,
+        ends_given=INT,
+        heads=INT,
+        row_blocks=INT,
+        merge_blocks=INT,
+        least_share=INT,
+        scale_log2=FLOAT,
+        most_keys=INT,
     )
 
 
@@ -57,6 +83,7 @@ def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int, sequenc
     return 2 if widest <= 64 or (widest <= 128 and (row_tiles == 4 or changes)) else 1
 
 
+@functools.cache
 def variants(
     dtype: torch.dtype,
     head_dim: int,
@@ -64,15 +91,14 @@ def variants(
     row_tiles: int,
     page_size: int,
     flags: Flags,
-    many_pieces: bool = False,
+    many_splits: bool = False,
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
     stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
-    at_once = 16 // ceil_div(value_dim, 128) if many_pieces else 4
+    at_once = 16 // ceil_div(value_dim, 128) if many_splits else 4
     common = (
         ("ELEMENT", ELEMENTS[dtype]),
-        launch.params_bytes(_Params),
         ("VALUE_DIM", value_dim),
         ("ROW_TILES", row_tiles),
         ("PAGED", page_size > 0),
@@ -82,9 +108,10 @@ def variants(
         ("STAGES", _STAGES),
         ("SHARED_BYTES", max(_STAGES * stage, sums)),
     )
+    headers = (params.header(_Params),)
     return (
-        Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants())),
-        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", at_once))),
+        Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants()), headers),
+        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", at_once)), headers),
     )
 
 
@@ -99,67 +126,97 @@ def _shares(room: int, sequences: int, tiles: int) -> int:
     return next(even, most)
 
 
-def plan(problem: Problem) -> Forward:
-    index, group, sequences = (
-        problem.device.ordinal,
-        problem.heads // problem.kv_heads,
-        problem.sequences or problem.batch,
+def _arguments(problem: Problem, shares: int, row_blocks: int, merge_blocks: int) -> _Params:
+    q, k, v = (Strided.of(operand.strides) for operand in problem.operands)
+    page_size = max(problem.packing.page_size, 1) if problem.packing else 1
+    return _Params(
+        q=q,
+        k=k,
+        v=v,
+        head_blocks=_Divisor.of(problem.kv_heads * row_blocks),
+        shares=_Divisor.of(shares),
+        heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
+        page_size=_Divisor.of(page_size),
+        modifiers=ModifierParams.of(problem),
+        band=Band.of(problem),
+        sequences=problem.sequences or problem.batch,
+        q_rows=problem.q_len,
+        kv_rows=problem.kv_len,
+        positions=key_positions(problem),
+        last_page=problem.kv_len // page_size - 1,
+        table_width=problem.table_width,
+        ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY),
+        heads=problem.heads,
+        row_blocks=row_blocks,
+        merge_blocks=merge_blocks,
+        least_share=_LEAST_SHARE,
+        scale_log2=modifiers.scale_log2(problem),
+        most_keys=most_keys(problem),
     )
-    layout, page_size = (None, 0) if problem.packing is None else (problem.packing.layout, problem.packing.page_size)
-    rows = max(problem.max_q_len, 1) * group
+
+
+def _sequence_addresses(seqs: Sequences) -> dict[str, int]:
+    kv_start = seqs.kv_start.data_ptr()
+    return {
+        "q_start": seqs.q_start.data_ptr(),
+        "kv_start": 0 if seqs.packing.layout == PAGED else kv_start,
+        # A packed sequence ends where the next starts.
+        "kv_len": kv_start + 4 if seqs.kv_len is None else seqs.kv_len.data_ptr(),
+        "pages": 0 if seqs.page_table is None else seqs.page_table.data_ptr(),
+    }
+
+
+def plan(problem: Problem) -> Forward:
+    device, processors = problem.device.ordinal, problem.device.multiprocessors
+    sequences = problem.sequences or problem.batch
+    rows = max(problem.max_q_len, 1) * (problem.heads // problem.kv_heads)
     row_tiles = min(power_of_two(ceil_div(rows, 16)), 8)
     row_blocks = ceil_div(rows, 16 * row_tiles)
-    units, sizes = problem.kv_heads * row_blocks, (problem.head_dim, problem.value_dim, row_tiles)
-    processors = problem.device.multiprocessors
-    resident = processors * _blocks_per_processor(*sizes, sequences * units / processors)
-    shares = _shares(resident // units, sequences, ceil_div(problem.max_kv_len, _KEYS))
+    head_blocks = problem.kv_heads * row_blocks
+    sizes = (problem.head_dim, problem.value_dim, row_tiles)
+    resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
+    shares = _shares(resident // head_blocks, sequences, ceil_div(problem.max_kv_len, _KEYS))
+    merge_blocks = min(rows, _MERGE_BLOCKS)
 
-    q_strides, k_strides, v_strides = (Strided.of(operand.strides) for operand in problem.operands)
-    params = _Params(
-        q_strides, k_strides, v_strides, extras=Extras.of(problem), band=Band.of(problem), sequences=sequences,
-        q_rows=problem.q_len, kv_rows=problem.kv_len, positions=page_size * problem.table_width or problem.kv_len,
-        units=_Divisor.of(units), shares=_Divisor.of(shares), heads_per_kv=_Divisor.of(group),
-        page_size=_Divisor.of(page_size or 1), last_page=problem.kv_len // (page_size or 1) - 1,
-        table_width=problem.table_width, ends_given=layout in (PACKED, PAGED_GAPPY), heads=problem.heads,
-        row_blocks=row_blocks, merge_blocks=min(rows, _MERGE_BLOCKS), least_share=_LEAST_SHARE,
-        scale_log2=modifiers.scale_log2(problem),
-    )  # fmt: skip
-    kernel, merging = (
-        launch.load(each, index)
-        for each in variants(problem.dtype, *sizes, page_size, Flags.of(problem, False), shares > 16 * sequences)
-    )
-    pointers = (*_POINTERS, "q.data", "k.data", "v.data", *Extras.POINTERS)
+    arguments = _arguments(problem, shares, row_blocks, merge_blocks)
+    page_size = 0 if problem.packing is None else problem.packing.page_size
+    flags = Flags.of(problem, False)
+    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, shares > 16 * sequences)
+    plain = flags == modifiers.PLAIN
     start = launch.Launch(
-        kernel, params, blocks=shares * units, threads=32 * max(row_tiles, 4), pointers=pointers, dependent=True
+        launch.load(decoding, device),
+        arguments,
+        blocks=shares * head_blocks,
+        threads=32 * max(row_tiles, 4),
+        pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
+        dependent=True,
     )
     merge = launch.Launch(
-        merging,
-        params,
-        blocks=(shares - 1) * units * params.merge_blocks,
+        launch.load(merging, device),
+        arguments,
+        blocks=(shares - 1) * head_blocks * merge_blocks,
         threads=_MERGE_THREADS,
         pointers=_POINTERS,
         dependent=True,
     )
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
-    scratch_floats = shares * 2 * units * 16 * row_tiles * (problem.value_dim + 8)
+    partial_floats = shares * 2 * head_blocks * 16 * row_tiles * (problem.value_dim + 8)
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        out, lse = q.new_empty(out_shape), None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
-        scratch = q.new_empty(scratch_floats, dtype=torch.float32) if shares > 1 else None
-        results, held, stream = (
-            modifiers.addresses(out, lse, scratch),
-            modifiers.tensors(mask, None),
-            launch.current_stream(index),
-        )
-        lengths = [0] * 4 if mask.seqs is None else modifiers.addresses(*mask.seqs[1:])
-        if layout == PAGED:
-            lengths[1] = 0
-        elif layout == PACKED:  # each sequence ends where the next starts
-            lengths[2] = lengths[1] + 4
-        start(stream, results + lengths + modifiers.addresses(q, k, v, *held))
+    def run(call: Call) -> Outputs:
+        q, k, v, (_, seqs), _, _ = call
+        out = q.new_empty(out_shape)
+        lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
+        partials = q.new_empty(partial_floats, dtype=torch.float32) if shares > 1 else None
+        tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "partials": partials}
+        if not plain:
+            tensors |= modifiers.tensors(call.modifiers, None)
+        addresses = launch.addresses_of(tensors)
+        addresses |= _DENSE_BATCH if seqs is None else _sequence_addresses(seqs)
+        stream = torch_private.current_stream(device)
+        start(stream, addresses)
         if shares > 1:
-            merge(stream, results + lengths)
-        return out, lse, ()
+            merge(stream, addresses)
+        return out, lse, None
 
     return run

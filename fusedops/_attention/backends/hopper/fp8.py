@@ -11,14 +11,15 @@ import ctypes as C
 import torch
 from torch import Tensor
 
-from ...._runtime import launch
+from ...._runtime import launch, params
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Variant
-from ...adapters.shapes import Adapter, Inputs
-from ...mask import Mask
-from ...problem import Operand, Problem
+from ...._runtime.params import INT, INT64, POINTER, fields
+from ...adapters import Adapter
+from ...call import Call
+from ...problem import Problem
 from ...quantized import scales_by_row
-from .modifiers import addresses
+from ...strides import Operand
 from .operands import Strided
 from .schedule import Schedule
 
@@ -29,29 +30,36 @@ _LEAST_READERS, _MORE_READERS = {64: 0, 128: 64, 256: 256}, 800
 
 
 class Widening(C.Structure):
-    _fields_ = (
-        ("source", Strided),
-        *((name, C.c_void_p) for name in ("to", "scales", "progress")),
-        ("scale_strides", C.c_int64 * 3),
-        *((name, C.c_int) for name in ("rows", "heads", "early", "late")),
+    _fields_ = fields(
+        codes=Strided,
+        wide=POINTER,
+        v_scales=POINTER,
+        progress=POINTER,
+        scale_strides=INT64 * 3,
+        rows=INT,
+        heads=INT,
+        early_heads=INT,
+        late_heads=INT,
     )
 
 
-_POINTERS = ("source.data", "to", "scales", "progress")
+_POINTERS = ("codes.data", "wide", "v_scales", "progress")
 LATE_POINTERS = tuple(f"widening.{name}" for name in _POINTERS)
 
 
 def takes(problem: Problem) -> bool:
     """Whether the kernel takes these inputs as they are. Others are dequantised first."""
-    plain = problem.bias is None and not (problem.softcap or problem.alibi or problem.dropout or problem.table_width)
+    plain = problem.bias is None and not (
+        problem.modifiers.softcap or problem.modifiers.alibi or problem.dropout or problem.table_width
+    )
     sizes = problem.head_dim == problem.value_dim and problem.head_dim in (64, 128, 256)
     by_head = problem.scales is None or not problem.scales[1].by_row
     return problem.dtype == torch.float8_e4m3fn and plain and sizes and by_head and problem.max_q_len > 16
 
 
 def variant(value_dim: int) -> Variant:
-    constants = (("ELEMENT", "bf16"), ("VALUE_DIM", value_dim), launch.params_bytes(Widening))
-    return Variant("fmha/widen.cu", "fusedops_fmha_widen", constants)
+    constants = (("ELEMENT", "bf16"), ("VALUE_DIM", value_dim))
+    return Variant("fmha/widen.cu", "fusedops_fmha_widen", constants, (params.header(Widening),))
 
 
 class InPairs(Adapter):
@@ -65,45 +73,57 @@ class InPairs(Adapter):
                 dtype=torch.bfloat16, head_dim=problem.head_dim // 2, operands=(q, k, v), fp8_pairs=True
             )
 
-    def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
-        return q, k, v.view(torch.bfloat16), mask
+    def inputs(self, call: Call) -> Call:
+        return call.with_operands(call.q, call.k, call.v.view(torch.bfloat16))
 
 
-def _early_units(problem: Problem, schedule: Schedule) -> int:
-    """Those of the first jobs, and those that the forward kernel has no time for."""
-    units, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
+def _early_heads(problem: Problem, schedule: Schedule) -> int:
+    """Over the whole batch: the value heads of the first jobs, and those that the forward kernel has no time for."""
+    all_heads, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
     if problem.packing is not None:
-        return units
+        return all_heads
     middle = problem.band.keys(range(problem.q_len // 2, problem.q_len // 2 + 1), problem.q_len, problem.kv_len)
     readers = group * problem.q_len * len(middle) // problem.kv_len
     early = max(
         ceil_div(max(problem.device.multiprocessors, schedule.section_tiles), schedule.tiles * group),
         _LEAST_EARLY_BYTES // (problem.kv_len * problem.value_dim),
-        units - units * (readers - _LEAST_READERS[problem.value_dim]) // _MORE_READERS,
+        all_heads - all_heads * (readers - _LEAST_READERS[problem.value_dim]) // _MORE_READERS,
     )
-    return min(early if early < problem.kv_heads else round_up(early, problem.kv_heads), units)
+    return min(early if early < problem.kv_heads else round_up(early, problem.kv_heads), all_heads)
 
 
 class Widener:
     """Launches `csrc/fmha/widen.cu`."""
 
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
-        units, early = problem.batch * problem.kv_heads, _early_units(problem, schedule)
+        all_heads, early = problem.batch * problem.kv_heads, _early_heads(problem, schedule)
         strides = (0, 0, 0) if problem.scales is None else problem.scales[2].row_strides(problem, problem.kv_len)
-        source, self._shape, self._late = Strided.of(problem.operands[2].strides), problem.shapes[2], units - early
-        self.params = Widening(source, None, None, None, strides, problem.kv_len, problem.kv_heads, early, self._late)
+        self._shape = problem.shapes[2]
+        self._late = all_heads - early
+        self.arguments = Widening(
+            codes=Strided.of(problem.operands[2].strides),
+            scale_strides=strides,
+            rows=problem.kv_len,
+            heads=problem.kv_heads,
+            early_heads=early,
+            late_heads=self._late,
+        )
         self._launch = launch.Launch(
             launch.load(variant(problem.value_dim), problem.device.ordinal),
-            self.params,
+            self.arguments,
             blocks=ceil_div(early * problem.kv_len * problem.value_dim // 8, _THREADS * _AT_ONCE),
             threads=_THREADS,
             pointers=_POINTERS,
         )
 
-    def __call__(self, v: Tensor, mask: Mask, stream: int) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-        """V in bfloat16, and the tensors that `LATE_POINTERS` name."""
-        scales = None if mask.scales is None else scales_by_row(mask.scales[2], mask, v.shape[1], of_keys=True)
-        wide = v.new_empty(self._shape)
-        progress = v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None
-        self._launch(stream, addresses(v, wide, scales, progress))
-        return wide, (v, wide, scales, progress)
+    def __call__(self, call: Call, stream: int) -> dict[str, Tensor | None]:
+        """The tensors that `LATE_POINTERS` name. "wide" is V in bfloat16."""
+        v, scales = call.v, call.quantization
+        tensors = {
+            "codes": v,
+            "wide": v.new_empty(self._shape),
+            "v_scales": None if scales is None else scales_by_row(scales.v, call.mask, v.shape[1], of_keys=True),
+            "progress": v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None,
+        }
+        self._launch(stream, launch.addresses_of(tensors))
+        return tensors

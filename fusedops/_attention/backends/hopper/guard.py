@@ -7,35 +7,47 @@ import functools
 import math
 
 import torch
-from torch import Tensor
 
-from ...._runtime import launch
+from ...._runtime import launch, params, torch_private
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Variant
-from ...adapters.shapes import Adapter, Inputs
-from ...mask import Mask
-from ...problem import Operand, Problem, broadcast_strides
-from .modifiers import addresses
+from ...._runtime.params import INT, INT64, POINTER, fields
+from ...adapters import Adapter
+from ...call import Call
+from ...problem import Problem
+from ...strides import Operand, broadcast_strides
 from .operands import ELEMENTS, Strided
-from .schedule import reach
+from .schedule import keys_ahead
 
 _THREADS, _KEYS_PER_BLOCK, _ROWS_PER_WARP, _RUN = 256, 32, 4, 256
 
 
 class _Params(C.Structure):
-    _fields_ = (
-        *((name, Strided) for name in ("v", "k")),
-        *((name, C.c_void_p) for name in ("v_copy", "k_copy", "bias", "bias_copy")),
-        ("bias_strides", C.c_int64 * 4),
-        ("bias_sizes", C.c_int * 3),
-        *((name, C.c_int) for name in ("bias_pitch", "value_dim", "head_dim", "key_blocks", "batch", "q_rows")),
-        *((name, C.c_int) for name in ("kv_rows", "kv_heads", "heads_per_kv", "reach", "unused")),
+    _fields_ = fields(
+        v=Strided,
+        k=Strided,
+        v_copy=POINTER,
+        k_copy=POINTER,
+        bias=POINTER,
+        bias_copy=POINTER,
+        bias_strides=INT64 * 4,
+        bias_sizes=INT * 3,
+        bias_pitch=INT,
+        value_dim=INT,
+        head_dim=INT,
+        key_blocks=INT,
+        batch=INT,
+        q_rows=INT,
+        kv_rows=INT,
+        kv_heads=INT,
+        heads_per_kv=INT,
+        keys_ahead=INT,
     )
 
 
 def variant(dtype: torch.dtype, boolean: bool) -> Variant:
-    constants = (("ELEMENT", ELEMENTS[dtype]), ("BOOLEAN", boolean), launch.params_bytes(_Params))
-    return Variant("fmha/guard.cu", "fusedops_fmha_guard", constants)
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("BOOLEAN", boolean))
+    return Variant("fmha/guard.cu", "fusedops_fmha_guard", constants, (params.header(_Params),))
 
 
 class _Guard(Adapter):
@@ -53,29 +65,44 @@ class _Guard(Adapter):
             strides = broadcast_strides((*sizes, pitch), Operand.contiguous((*sizes, pitch)).strides)
             bias = bias._replace(dtype=problem.dtype, strides=strides, aligned=True)
         (q, k, v), (_, new_k, new_v) = problem.operands, problem.with_contiguous_operands().operands
-        self.inner = problem._replace(operands=(q, new_k if with_k else k, new_v), bias=bias)
+        self.inner = problem.with_bias(bias)._replace(operands=(q, new_k if with_k else k, new_v))
 
         key_blocks = ceil_div(problem.batch * problem.kv_len * problem.kv_heads, _KEYS_PER_BLOCK)
         warps = 0 if readable else math.prod(sizes[:2]) * ceil_div(sizes[2], _ROWS_PER_WARP) * ceil_div(pitch, _RUN)
-        params = _Params(
-            Strided.of(v.strides), Strided.of(k.strides), None, None, None, None, given.strides, sizes, pitch,
-            problem.value_dim, problem.head_dim, key_blocks, problem.batch, problem.q_len, problem.kv_len,
-            problem.kv_heads, problem.heads // problem.kv_heads, reach(problem),
-        )  # fmt: skip
+        arguments = _Params(
+            v=Strided.of(v.strides),
+            k=Strided.of(k.strides),
+            bias_strides=given.strides,
+            bias_sizes=sizes,
+            bias_pitch=pitch,
+            value_dim=problem.value_dim,
+            head_dim=problem.head_dim,
+            key_blocks=key_blocks,
+            batch=problem.batch,
+            q_rows=problem.q_len,
+            kv_rows=problem.kv_len,
+            kv_heads=problem.kv_heads,
+            heads_per_kv=problem.heads // problem.kv_heads,
+            keys_ahead=keys_ahead(problem),
+        )
         self._launch = launch.Launch(
             launch.load(variant(problem.dtype, given.dtype == torch.bool), problem.device.ordinal),
-            params,
+            arguments,
             blocks=key_blocks * (1 + with_k) + ceil_div(warps, _THREADS // 32),
             threads=_THREADS,
             pointers=("v.data", "k.data", "v_copy", "k_copy", "bias", "bias_copy"),
         )
 
-    def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Inputs:
-        new_v, new_k = v.new_empty(v.shape), k.new_empty(k.shape) if self._with_k else None
-        copy = None if self._copy_shape is None else q.new_empty(self._copy_shape)
-        stream = launch.current_stream(self.problem.device.ordinal)
-        self._launch(stream, addresses(v, k if self._with_k else None, new_v, new_k, mask.bias, copy))
-        return q, k if new_k is None else new_k, new_v, mask if copy is None else mask._replace(bias=copy)
+    def inputs(self, call: Call) -> Call:
+        q, k, v = call.operands
+        v_copy = v.new_empty(v.shape)
+        k_copy = k.new_empty(k.shape) if self._with_k else None
+        bias_copy = None if self._copy_shape is None else q.new_empty(self._copy_shape)
+        sources = {"v": v, "k": k if self._with_k else None, "bias": call.modifiers.bias}
+        copies = {"v_copy": v_copy, "k_copy": k_copy, "bias_copy": bias_copy}
+        self._launch(torch_private.current_stream(self.problem.device.ordinal), launch.addresses_of(sources | copies))
+        call = call.with_operands(q, k if k_copy is None else k_copy, v_copy)
+        return call if bias_copy is None else call.with_bias(bias_copy)
 
 
 GuardValues = functools.partial(_Guard, with_k=False)

@@ -1,4 +1,4 @@
-"""The host side of `csrc/fmha/extras.cuh`."""
+"""The host side of `csrc/fmha/modifiers.cuh`."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ from torch import Tensor
 
 from ...._runtime.compiler import Constants
 from ...._runtime.driver import MapLayout
+from ...._runtime.params import FLOAT, INT, POINTER, UINT, fields
 from ...adapters.modifiers import dropout_threshold
-from ...mask import Mask
+from ...modifiers import Modifiers
 from ...problem import Problem
 from .operands import five_dimensional
 
 NO_GRADIENT, STORED, ADDED = range(3)
+"""What becomes of a bias' gradient: 16 bits in aligned rows, or added to float32 sums where the bias is broadcast."""
 
 
 class Flags(NamedTuple):
-    """Which extras a kernel is compiled with."""
+    """Which modifiers a kernel is compiled with."""
 
     softcap: bool = False
     alibi: bool = False
@@ -30,16 +32,26 @@ class Flags(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, backward: bool) -> Flags:
-        bias, gradient = problem.bias, NO_GRADIENT
-        if backward and bias is not None and bias.needs_gradient:
+        modifiers, gradient = problem.modifiers, NO_GRADIENT
+        if backward and modifiers.bias is not None and modifiers.bias.needs_gradient:
             gradient = ADDED if problem.bias_is_broadcast else STORED
-        sinks = problem.sinks and not backward
-        return cls(problem.softcap > 0, problem.alibi, sinks, bias is not None, problem.dropout > 0, gradient)
+        return cls(
+            softcap=modifiers.softcap > 0,
+            alibi=modifiers.alibi,
+            sinks=modifiers.sinks and not backward,
+            bias=modifiers.bias is not None,
+            dropout=problem.dropout > 0,
+            bias_gradient=gradient,
+        )
 
     @property
     def per_score(self) -> bool:
         """Whether they add work for each score, and so need registers."""
         return self.softcap or self.alibi or self.bias or self.dropout
+
+    def has_shortcut(self, reversed_keys: bool) -> bool:
+        """Whether softcap or ALiBi joins the forward kernel's exponent: see `csrc/fmha/forward/modifiers.cuh`."""
+        return not self.bias and ((reversed_keys and not self.softcap) if self.alibi else self.softcap)
 
     def constants(self) -> Constants:
         return tuple((name.upper(), value) for name, value in self._asdict().items())
@@ -48,37 +60,46 @@ class Flags(NamedTuple):
 PLAIN = Flags()
 
 
-class Extras(C.Structure):
-    _fields_ = (
-        *((name, C.c_void_p) for name in ("slopes", "sinks", "seed")),
-        *((name, C.c_int) for name in ("slope_stride", "keys_before", "keys_after")),
-        ("unit", C.c_float),
-        ("before_tanh", C.c_float),
-        ("drop_below", C.c_uint),
-        ("keep_scale", C.c_float),
-        ("unused", C.c_int),
+class ModifierParams(C.Structure):
+    _fields_ = fields(
+        slopes=POINTER,
+        sinks=POINTER,
+        seed=POINTER,
+        slope_stride=INT,
+        keys_before=INT,
+        keys_after=INT,
+        logit_scale=FLOAT,
+        tanh_scale=FLOAT,
+        drop_below=UINT,
+        keep_scale=FLOAT,
     )
-    POINTERS = ("extras.slopes", "extras.sinks", "extras.seed")
+    POINTERS = ("modifiers.slopes", "modifiers.sinks", "modifiers.seed")
 
     @classmethod
-    def of(cls, problem: Problem) -> Extras:
-        unit, before_tanh = problem.softcap or problem.scale, problem.scale / (problem.softcap or 1)
-        dropout = dropout_threshold(problem.dropout), 1 / (1 - problem.dropout)
+    def of(cls, problem: Problem) -> ModifierParams:
+        softcap = problem.modifiers.softcap
+        keys_before, keys_after = problem.trimmed
         return cls(
-            None, None, None, problem.heads * problem.slopes_per_sequence, *problem.trimmed, unit, before_tanh, *dropout
+            slope_stride=problem.heads * problem.modifiers.slopes_per_sequence,
+            keys_before=keys_before,
+            keys_after=keys_after,
+            logit_scale=softcap or problem.scale,
+            tanh_scale=problem.scale / (softcap or 1),
+            drop_below=dropout_threshold(problem.dropout),
+            keep_scale=1 / (1 - problem.dropout),
         )
 
 
-class Series(C.Structure):
+class SoftcapSeries(C.Structure):
     """The polynomial that stands in for softcap's tanh: see `csrc/fmha/forward/modifiers.cuh`."""
 
-    _fields_ = tuple((name, C.c_float) for name in ("linear", "cubic", "quintic", "reach"))
+    _fields_ = fields(linear=FLOAT, cubic=FLOAT, quintic=FLOAT, accurate_up_to=FLOAT)
     TERMS, END = (1.0, -0.33249288, 0.11944358), 0.45
     """Its relative error is below 2e-5 up to the end."""
 
     @classmethod
-    def of(cls, problem: Problem) -> Series:
-        inner, outer = problem.scale / (problem.softcap or math.inf), scale_log2(problem)
+    def of(cls, problem: Problem) -> SoftcapSeries:
+        inner, outer = problem.scale / (problem.modifiers.softcap or math.inf), scale_log2(problem)
         if not (1e-6 < inner < 1e3 and outer < 1e6):  # the terms must fit float32, and the references be steady
             return cls()
         terms = (outer * term * inner ** (2 * i + 1) for i, term in enumerate(cls.TERMS))
@@ -86,17 +107,13 @@ class Series(C.Structure):
 
 
 def scale_log2(problem: Problem) -> float:
-    return (problem.softcap or problem.scale) * math.log2(math.e)
+    return (problem.modifiers.softcap or problem.scale) * math.log2(math.e)
 
 
-def tensors(mask: Mask, seed: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Those that `Extras.POINTERS` name."""
-    slopes, sinks = (None if x is None else x.float().contiguous() for x in (mask.slopes, mask.sinks))
-    return slopes, sinks, seed
-
-
-def addresses(*held: Tensor | None) -> list[int]:
-    return [0 if x is None else x.data_ptr() for x in held]
+def tensors(modifiers: Modifiers, seed: Tensor | None) -> dict[str, Tensor | None]:
+    """What the kernels read, by the names of their arguments."""
+    slopes, sinks = (None if x is None else x.float().contiguous() for x in (modifiers.slopes, modifiers.sinks))
+    return {"bias": modifiers.bias, "slopes": slopes, "sinks": sinks, "seed": seed}
 
 
 def bias_layout(problem: Problem, box_rows: int) -> MapLayout:

@@ -7,18 +7,19 @@ import ctypes as C
 import torch
 
 from ...._runtime.driver import MapLayout
-from ...problem import Strides
+from ...._runtime.params import INT64, POINTER, fields
+from ...strides import Strides
 
 ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _FAR = 1 << 30
 
 
 class Strided(C.Structure):
-    _fields_ = (("data", C.c_void_p), ("strides", C.c_int64 * 3))
+    _fields_ = fields(data=POINTER, batch_stride=INT64, row_stride=INT64, head_stride=INT64)
 
     @classmethod
     def of(cls, strides: Strides) -> Strided:
-        return cls(None, tuple(strides[:3]))
+        return cls(None, *strides[:3])
 
 
 def five_dimensional(

@@ -9,10 +9,10 @@ import itertools
 import torch
 from torch import Tensor
 
-from ...._runtime import launch
+from ...._runtime import launch, params, tracing
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
-from ...._runtime.launch import params_bytes
+from ...._runtime.params import INT, POINTER, fields
 from ...mask import Mask
 from ...problem import Problem
 
@@ -28,13 +28,13 @@ def section_tiles(tile_bytes: int) -> int:
     return _L2_BUDGET // max(tile_bytes, 1024)
 
 
-def reach(problem: Problem) -> int:
+def keys_ahead(problem: Problem) -> int:
     """In a dense batch, query i sees keys up to i plus this."""
     return Band.of(problem).right + problem.band.shift(problem.q_len, problem.kv_len)
 
 
 class Band(C.Structure):
-    _fields_ = (("left", C.c_int), ("right", C.c_int), ("bottom_right", C.c_int))
+    _fields_ = fields(left=INT, right=INT, bottom_right=INT)
 
     @classmethod
     def of(cls, problem: Problem) -> Band:
@@ -43,26 +43,48 @@ class Band(C.Structure):
 
 
 class Schedule(C.Structure):
-    _fields_ = (
-        ("table", C.c_void_p),
-        ("counter", C.c_void_p),
-        *(
-            (name, C.c_int)
-            for name in ("batch", "heads", "q_rows", "kv_rows", "tiles", "section_tiles", "last_section_tiles")
-        ),
-        ("band", Band),
+    _fields_ = fields(
+        table=POINTER,
+        counter=POINTER,
+        batch=INT,
+        heads=INT,
+        q_rows=INT,
+        kv_rows=INT,
+        tiles=INT,
+        section_tiles=INT,
+        last_section_tiles=INT,
+        band=Band,
     )
 
 
 class _TableParams(C.Structure):
-    _fields_ = (
-        *((name, C.c_void_p) for name in ("table", "q_start", "kv_start", "kv_len")),
-        *((name, C.c_int) for name in ("sequences", "q_rows", "kv_rows", "capacity", "tile_rows", "over_keys")),
-        ("band", Band),
+    _fields_ = fields(
+        table=POINTER,
+        q_start=POINTER,
+        kv_start=POINTER,
+        kv_len=POINTER,
+        sequences=INT,
+        q_rows=INT,
+        kv_rows=INT,
+        most_keys=INT,
+        capacity=INT,
+        tile_rows=INT,
+        over_keys=INT,
+        band=Band,
     )
 
 
-TABLE = Variant("fmha/table.cu", "fusedops_fmha_table", (params_bytes(_TableParams),))
+TABLE = Variant("fmha/table.cu", "fusedops_fmha_table", (), (params.header(_TableParams),))
+
+
+def key_positions(problem: Problem) -> int:
+    """The rows of K, or the positions of a paged sequence."""
+    return problem.max_kv_len if problem.table_width else problem.kv_len
+
+
+def most_keys(problem: Problem) -> int:
+    """A longer sequence is cut off here, so that it cannot reach its neighbour's rows."""
+    return problem.max_kv_len if problem.uses_cache else problem.kv_len
 
 
 class _Counters:
@@ -110,17 +132,16 @@ class Jobs:
         # A packed batch ends on its shortest sequences anyway.
         last_section = max(section, 3 * problem.device.multiprocessors) if section and problem.packing is None else 0
         self.schedule = Schedule(
-            None,
-            None,
-            problem.batch,
-            heads,
-            problem.q_len,
-            problem.kv_len,
-            tiles,
-            section,
-            last_section,
-            Band.of(problem),
+            batch=problem.batch,
+            heads=heads,
+            q_rows=problem.q_len,
+            kv_rows=problem.kv_len,
+            tiles=tiles,
+            section_tiles=section,
+            last_section_tiles=last_section,
+            band=Band.of(problem),
         )
+        self._ordinal = kernel.device
         self._device = torch.device("cuda", kernel.device)
         self._counters = _counters(kernel) if dynamic else None
         self._table = None
@@ -128,41 +149,45 @@ class Jobs:
             # Gappy keys may overlap, so their tiles are bounded only sequence by sequence.
             spaced = over_keys and problem.uses_cache and tile_rows
             tiles = 2 + (problem.sequences * ceil_div(longest, tile_rows) if spaced else problem.sequences + tiles)
-            params = _TableParams(
-                None,
-                None,
-                None,
-                None,
-                problem.sequences,
-                problem.q_len,
-                problem.table_width * problem.packing.page_size or problem.kv_len,
-                tiles,
-                tile_rows,
-                over_keys,
-                Band.of(problem),
+            arguments = _TableParams(
+                sequences=problem.sequences,
+                q_rows=problem.q_len,
+                kv_rows=key_positions(problem),
+                most_keys=most_keys(problem),
+                capacity=tiles,
+                tile_rows=tile_rows,
+                over_keys=over_keys,
+                band=self.schedule.band,
             )
             self._table_ints = (tiles + 1) * _TABLE_ROW_INTS
             self._table = launch.Launch(
                 launch.load(TABLE, kernel.device),
-                params,
+                arguments,
                 blocks=1,
                 threads=_TABLE_THREADS,
                 pointers=("table", "q_start", "kv_start", "kv_len"),
             )
         self.most = tiles * problem.batch * heads
 
-    def prepare(self, mask: Mask, stream: int) -> tuple[int, int, Tensor | None]:
-        """The addresses of the table and the counter, and a tensor to hold until the launch is queued."""
+    def prepare(self, mask: Mask, stream: int, addresses: dict[str, int]) -> Tensor | None:
+        """Adds the table and the counter to `addresses`. The result must be held until the launch is queued."""
+        addresses["table"] = addresses["counter"] = 0
         if self._table is not None and (seqs := mask.seqs) is not None:
             table = torch.empty(self._table_ints, dtype=torch.int32, device=self._device)
-            address, lengths = table.data_ptr(), 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
-            starts = seqs.kv_start.data_ptr() if seqs.page_table is None else 0
-            self._table(stream, (address, seqs.q_start.data_ptr(), starts, lengths))
-            return address, 0 if self._counters is None else address, table
+            addresses["table"] = table.data_ptr()
+            addresses["q_start"] = seqs.q_start.data_ptr()
+            addresses["kv_start"] = seqs.kv_start.data_ptr() if seqs.page_table is None else 0
+            addresses["kv_len"] = 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
+            self._table(stream, addresses)
+            if self._counters is not None:  # the table starts with one
+                addresses["counter"] = addresses["table"]
+            return table
         if self._counters is None:
-            return 0, 0, None
+            return None
         # A graph may be replayed on any stream, beside other graphs, so it gets a counter of its own.
-        if not torch._C._cuda_isCurrentStreamCapturing() and (address := self._counters.address(stream)):
-            return 0, address, None
+        if not tracing.is_capturing(self._ordinal) and (address := self._counters.address(stream)):
+            addresses["counter"] = address
+            return None
         counter = torch.zeros(1, dtype=torch.int32, device=self._device)
-        return 0, counter.data_ptr(), counter
+        addresses["counter"] = counter.data_ptr()
+        return counter

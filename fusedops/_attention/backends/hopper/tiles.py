@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants
+from ...._runtime.device import HOPPER
 from ...mask import FULL
 from ...problem import Problem
 from .modifiers import PLAIN, Flags
@@ -16,22 +17,17 @@ T = TypeVar("T")
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 
-_SM_SHARED_BYTES, _RESERVED_PER_BLOCK = 228 << 10, 1 << 10
 _BOOKKEEPING_BYTES = 1280
 """Barriers and the job queue."""
-
-
-def _shared_limit(blocks_per_sm: int = 1) -> int:
-    return _SM_SHARED_BYTES // blocks_per_sm - _RESERVED_PER_BLOCK
 
 
 def _row_bytes(dim: int, slab: int) -> int:
     return 2 * ceil_div(dim, slab) * slab
 
 
-def _registers(groups: int, blocks_per_sm: int = 1) -> Constants:
+def _registers(groups: int) -> Constants:
     """The math groups take what the producer group gives up, which must add up to what the launch got."""
-    total = min(512 // ((groups + 1) * blocks_per_sm) // 8 * 8, 248) * (groups + 1)
+    total = min(512 // (groups + 1) // 8 * 8, 248) * (groups + 1)
     math = min((total - 32) // groups // 8 * 8, 240)
     return ("PRODUCER_REGISTERS", min(total - groups * math, 56)), ("MATH_REGISTERS", math)
 
@@ -61,9 +57,7 @@ class ForwardTiles(NamedTuple):
     q_stages: int = 2
     overlap: bool = True
     """A group's softmax runs under its own previous product, which needs registers for both."""
-    take_turns: bool = True
-    q_in_registers: bool = False
-    blocks_per_sm: int = 1
+    ping_pong: bool = True
     flags: Flags = PLAIN
     page_rows: int = 0
     fp8: bool = False
@@ -77,7 +71,7 @@ class ForwardTiles(NamedTuple):
             self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
         )
         k_row += 128 * self.groups * self.flags.bias
-        room = (_shared_limit(self.blocks_per_sm) - used) // self.keys
+        room = (HOPPER.shared_bytes - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
         k_stages = min((room - v_stages * v_row) // k_row, 8)
         k_stages, v_stages = (4 if 4 < stages < 8 else stages for stages in (k_stages, v_stages))
@@ -85,7 +79,8 @@ class ForwardTiles(NamedTuple):
             raise ValueError(f"{self} does not fit in shared memory")
         shared = used + self.keys * (k_stages * k_row + v_stages * v_row)
         sizes = (("K_STAGES", k_stages), ("V_STAGES", v_stages), ("SHARED_BYTES", shared))
-        return _named(self) + sizes + _registers(self.groups, self.blocks_per_sm)
+        shortcut = (("HAS_SHORTCUT", self.flags.has_shortcut(self.reversed_keys)),)
+        return _named(self) + sizes + shortcut + _registers(self.groups)
 
 
 class BackwardTiles(NamedTuple):
@@ -100,27 +95,27 @@ class BackwardTiles(NamedTuple):
     fixed_in_registers: int = 0
     """How many of the two fixed operands."""
     parts: int = 1
-    """How many groups share a piece of dQ, by columns."""
-    take_turns: bool = False
+    """How many groups share 64 rows of dQ, by columns."""
+    ping_pong: bool = False
     over_keys: bool = True
     gradient1: bool = True
     gradient2: bool = True
     flags: Flags = PLAIN
 
     def constants(self) -> Constants:
-        """The stream gets as many stages as fit."""
+        """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
         first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
         used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
         stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
-        stages = min((_shared_limit() - used) // stage, 4)
+        stages = min((HOPPER.shared_bytes - used) // stage, 4)
         if stages < 2:
             raise ValueError(f"{self} does not fit in shared memory")
         used += stages * stage
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
-        more_out = 2 if used + 2 * out_bytes <= _shared_limit() else 0
+        more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
         return _named(self) + sizes + _registers(self.groups)
 
@@ -143,7 +138,7 @@ _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     192: (_Option(1.0, 2, 96, q_stages=1),),
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
-_FORWARD_OPTIONS_WITH_EXTRAS: dict[int, tuple[_Option, ...]] = {
+_FORWARD_OPTIONS_WITH_MODIFIERS: dict[int, tuple[_Option, ...]] = {
     64: (_Option(1.0, 4, 64), _Option(1.15, 2, 128)),
     128: (_Option(1.0, 2, 128),),
     256: (_Option(1.0, 2, 64, q_stages=1),),
@@ -167,8 +162,8 @@ def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option
         return _FORWARD_OPTIONS_WITH_BIAS
     if not flags.per_score:
         return _FORWARD_OPTIONS
-    shortcut = (flags.softcap and not flags.alibi) or (reversed_keys and not flags.softcap)
-    return _FORWARD_OPTIONS_WITH_SHORTCUT if shortcut and not flags.dropout else _FORWARD_OPTIONS_WITH_EXTRAS
+    shortcut = flags.has_shortcut(reversed_keys)
+    return _FORWARD_OPTIONS_WITH_SHORTCUT if shortcut and not flags.dropout else _FORWARD_OPTIONS_WITH_MODIFIERS
 
 
 @functools.cache
@@ -218,7 +213,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
-    40: {"stream_rows": 128, "fixed_in_registers": 2, "take_turns": True},
+    40: {"stream_rows": 128, "fixed_in_registers": 2, "ping_pong": True},
     64: {"groups": 3},
     96: {"fixed_in_registers": 1},
     128: {},
@@ -227,11 +222,11 @@ _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
     80: {"fixed_stages": 2, "fixed_in_registers": 1},
     96: {"fixed_stages": 2},
-    128: {"take_turns": True},
+    128: {"ping_pong": True},
 }
 _MOST_WAITING_ROWS = 1024
 _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
-    192: ({"stream_rows": 64, "fixed_stages": 2, "take_turns": True}, {"stream_rows": 80, "take_turns": True}),
+    192: ({"stream_rows": 64, "fixed_stages": 2, "ping_pong": True}, {"stream_rows": 80, "ping_pong": True}),
     256: ({"stream_rows": 80}, {"stream_rows": 48}),
 }
 """For the pass that makes dV, and for those that make dK and dQ."""
@@ -241,7 +236,7 @@ def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = P
     base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
     widest, short = max(head_dim, value_dim), short and not flags.bias
     if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
-        base = base._replace(take_turns=True)
+        base = base._replace(ping_pong=True)
         return base, base._replace(over_keys=False, gradient2=False)
     if widest > 128:
         values, others = _row(_WIDE_BACKWARD, widest)
@@ -251,7 +246,7 @@ def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = P
         fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
     )
     if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
-        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), take_turns=False)
+        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False)
     elif flags.per_score and not short:
         fused = fused._replace(fixed_in_registers=0)
     return (fused._replace(parts=2) if head_dim > 96 else fused,)

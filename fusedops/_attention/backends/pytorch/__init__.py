@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from ...._runtime.torch_private import without_autocast
+from ...adapters import adapted_backward, adapted_forward
 from ...adapters.modifiers import ApplySinks
-from ...adapters.shapes import adapted_backward, adapted_forward
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import Backend, Capabilities
-from ...mask import Mask
-from ...problem import Backward, Forward, Grads, Outputs, Problem, Saved
+from ...problem import Problem
 from . import dense, gathered, looped
 from .dropout import Dropout
 
@@ -24,20 +21,14 @@ def _walker(problem: Problem) -> Any:
     return looped if problem.device.kind == "cpu" else gathered
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(x.device.type):
-        return torch.autocast(x.device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
 def _plan_forward(problem: Problem) -> Forward:
     walker = _walker(problem)
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
-        dropout = Dropout.draw(problem.dropout, q.device) if problem.dropout else None
-        with _without_autocast(q):
-            out, lse = walker.forward(q, k, v, mask, dense.Settings(problem.scale, dropout))
-        return out.to(problem.out_dtype), lse, () if dropout is None else (dropout.seed,)
+    def run(call: Call) -> Outputs:
+        dropout = Dropout.draw(problem.dropout, call.q.device) if problem.dropout else None
+        with without_autocast():
+            out, lse = walker.forward(call, dense.Settings(problem.scale, dropout))
+        return out.to(problem.out_dtype), lse, None if dropout is None else dropout.seed
 
     return run
 
@@ -46,8 +37,8 @@ def _plan_backward(problem: Problem) -> Backward:
     walker, bias_gradient = _walker(problem), problem.bias is not None and problem.bias.needs_gradient
 
     def run(saved: Saved) -> Grads:
-        dropout = Dropout(problem.dropout, saved.dropout_state[0]) if problem.dropout else None
-        with _without_autocast(saved.q):
+        dropout = Dropout(problem.dropout, saved.seed) if problem.dropout else None
+        with without_autocast():
             grads = walker.backward(
                 saved, dense.Settings(problem.scale, dropout, bias_gradient, problem.gradient_per_head)
             )

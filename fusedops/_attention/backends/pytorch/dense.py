@@ -11,8 +11,10 @@ import math
 import torch
 from torch import Tensor
 
-from ...mask import CAUSAL, FULL, Mask
-from ...problem import Grads, Saved
+from ...._runtime import torch_private
+from ...adapters.modifiers import without_expansion
+from ...call import Call, Grads, Saved
+from ...mask import CAUSAL, FULL
 from . import tiled
 from .tiled import Settings
 
@@ -21,21 +23,17 @@ __all__ = ["Settings", "backward", "forward"]
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def _fused_causal(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> bool | None:
+def _fused_causal(call: Call, settings: Settings) -> bool | None:
     """The fused kernel's causal flag, or None if it cannot serve."""
-    if (
-        not q.is_cpu
-        or q.dtype not in _FUSED_DTYPES
-        or settings.dropout
-        or mask.softcap
-        or mask.slopes is not None
-        or settings.scale < 1e-30
-        or not 0 < q.shape[3] == v.shape[3]
-    ):
+    q, k, v = call.operands
+    bias = call.modifiers.bias
+    if not q.is_cpu or q.dtype not in _FUSED_DTYPES or not 0 < q.shape[3] == v.shape[3]:
         return None
-    if mask.bias is not None and mask.bias.dtype not in (q.dtype, torch.bool):
+    if settings.dropout or settings.scale < 1e-30 or call.modifiers.softcap or call.modifiers.slopes is not None:
         return None
-    band = mask.band.simplified(q.shape[1], k.shape[1])
+    if bias is not None and bias.dtype not in (q.dtype, torch.bool):
+        return None
+    band = call.mask.band.simplified(q.shape[1], k.shape[1])
     return False if band == FULL else True if band == CAUSAL else None
 
 
@@ -46,6 +44,7 @@ def _heads_first(x: Tensor) -> Tensor:
 def _additive(bias: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
     if bias is None:
         return None
+    bias = without_expansion(bias)
     if bias.dtype == torch.bool:
         bias = torch.where(bias, q.new_zeros(()), -torch.inf)
     return bias.to(q.dtype).expand(-1, -1, -1, kv_len)
@@ -55,11 +54,12 @@ def _finite(*tensors: Tensor) -> bool:
     return all(math.isfinite(x.sum(dtype=torch.float32 if x.dtype == torch.float16 else None)) for x in tensors)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> tuple[Tensor, Tensor]:
-    causal = _fused_causal(q, k, v, mask, settings)
+def forward(call: Call, settings: Settings) -> tuple[Tensor, Tensor]:
+    q, k, v = call.operands
+    causal = _fused_causal(call, settings)
     if causal is not None:
-        bias = _additive(mask.bias, q, k.shape[1])
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+        bias = _additive(call.modifiers.bias, q, k.shape[1])
+        out, lse = torch_private.cpu_attention(
             _heads_first(q), _heads_first(k), _heads_first(v), 0.0, causal, attn_mask=bias, scale=settings.scale
         )
         # A sum of logarithms is finite only if no LSE is 0, infinite or NaN.
@@ -70,23 +70,28 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
             lse.masked_fill_(empty, -torch.inf)
         if trusted and ((bias is None and not (causal and k.shape[1] > q.shape[1])) or _finite(out)):
             return out.transpose(1, 2).contiguous(), lse
-    return tiled.forward(q, k, v, mask, settings)
+    return tiled.forward(call, settings)
 
 
 def backward(saved: Saved, settings: Settings) -> Grads:
-    q, k, v, mask = saved[:4]
-    causal = _fused_causal(q, k, v, mask, settings)
+    call = saved.call
+    q, k, v = call.operands
+    causal = _fused_causal(call, settings)
     if causal is not None and saved.d_lse is None and not (settings.bias_gradient or settings.gradient_per_head):
         lse = saved.lse.nan_to_num(torch.nan, 0, 0)
         if lse.abs().max() < tiled.ROUNDED_LSE:
             # The kernel reads the LSE in the layout that its forward pass writes.
             lse = lse.transpose(1, 2).contiguous().transpose(1, 2)
-            # It also sums dk and dv in the inputs' dtype, which 16 bits cannot bear over a group of heads.
-            dtype = q.dtype if q.shape[2] == k.shape[2] else tiled.work_dtype(q)
-            tensors = [_heads_first(x.to(dtype)) for x in (saved.d_out, q, k, v, saved.out)]
-            grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-                *tensors, lse, 0.0, causal, attn_mask=_additive(mask.bias, tensors[1], k.shape[1]), scale=settings.scale
+            # It also sums the gradients in the inputs' dtype, which 16 bits cannot bear.
+            tensors = [_heads_first(x.to(tiled.work_dtype(q))) for x in (saved.d_out, q, k, v, saved.out)]
+            grads = torch_private.cpu_attention_backward(
+                *tensors,
+                lse,
+                0.0,
+                causal,
+                attn_mask=_additive(call.modifiers.bias, tensors[1], k.shape[1]),
+                scale=settings.scale,
             )
-            if (mask.bias is None and not (causal and k.shape[1] > q.shape[1])) or _finite(*grads):
+            if (call.modifiers.bias is None and not (causal and k.shape[1] > q.shape[1])) or _finite(*grads):
                 return Grads(*(grad.transpose(1, 2) for grad in grads))
     return tiled.backward(saved, settings)

@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from ...adapters.modifiers import slopes_by_sequence
-from ...mask import Mask, row_keys
-from ...problem import Grads, Saved
+from ...call import Call, Grads, Saved
+from ...mask import row_keys
+from ...modifiers import Modifiers
 from . import tiled
 from .tiled import Settings
 
 
 class _Slots:
-    def __init__(self, q: Tensor, k: Tensor, mask: Mask) -> None:
-        assert mask.seqs is not None
-        self.seqs, band, self.q_rows, self.kv_rows = mask.seqs, mask.band, q.shape[1], k.shape[1]
+    def __init__(self, call: Call) -> None:
+        q, k, _ = call.operands
+        band, seqs = call.mask
+        assert seqs is not None
+        self.seqs, self.q_rows, self.kv_rows = seqs.within_capacity(), q.shape[1], k.shape[1]
         starts, packing = self.seqs.q_start.long(), self.seqs.packing
         count = len(starts) - 1
         height = min(max(self.q_rows // count, 1), 256)
@@ -37,14 +40,16 @@ class _Slots:
         keys = row_keys(self.seqs, band, self.rows)
         self.first, self.end = keys.first, keys.end.masked_fill(~self.real, 0)
 
-        self.softcap, self.slopes = mask.softcap, None
-        if mask.slopes is not None:
-            self.slopes = slopes_by_sequence(mask.slopes, count, tiled.work_dtype(q))[self.sequence, :, None, None]
+        self.softcap, self.slopes = call.modifiers.softcap, None
+        if call.modifiers.slopes is not None:
+            self.slopes = slopes_by_sequence(call.modifiers.slopes, count, tiled.work_dtype(q))[
+                self.sequence, :, None, None
+            ]
             self.diagonal = keys.position + (self.seqs.key_spans()[1] - starts.diff())[keys.sequence]
 
-        self.reach = packing.max_kv_len
+        self.most_keys = packing.max_kv_len
         if band.left is not None and band.right is not None:
-            self.reach = min(self.reach, band.left + band.right + height)
+            self.most_keys = min(self.most_keys, band.left + band.right + height)
         per_key = len(slot) * max(q.shape[2] * height, k.shape[2] * k.shape[3])
         self.width = max(tiled.scores_per_tile(q.device) // per_key, min(height, 64))
 
@@ -60,11 +65,11 @@ class _Slots:
         whole[self.rows.masked_fill(~self.real, self.q_rows)] = x
         return whole[None, :-1]
 
-    def steps(self) -> Iterator[tuple[int, Tensor, Tensor, Mask]]:
-        """For each step: its number, the rows of K for each slot, which of them each query sees, and that as a mask."""
+    def steps(self) -> Iterator[tuple[int, Tensor, Tensor, Modifiers]]:
+        """For each step: its number, the rows of K for each slot, which of them each query sees, and that as a bias."""
         seqs, start = self.seqs, self.seqs.key_spans()[0].long()[self.sequence, None]
-        for done in range(0, self.reach, self.width):
-            key = self.first[:, :1] + torch.arange(done, min(done + self.width, self.reach), device=start.device)
+        for done in range(0, self.most_keys, self.width):
+            key = self.first[:, :1] + torch.arange(done, min(done + self.width, self.most_keys), device=start.device)
             visible = (key[:, None] >= self.first[..., None]) & (key[:, None] < self.end[..., None])
             row = start + key
             if seqs.page_table is not None:
@@ -76,16 +81,17 @@ class _Slots:
                 bias = torch.where(
                     bias, -self.slopes * (key[:, None] - self.diagonal[..., None]).abs()[:, None], -torch.inf
                 )
-            yield done, row.clamp(0, self.kv_rows - 1), visible, Mask(bias=bias, softcap=self.softcap)
+            yield done, row.clamp(0, self.kv_rows - 1), visible, Modifiers(bias=bias, softcap=self.softcap)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> tuple[Tensor, Tensor]:
-    slots = _Slots(q, k, mask)
+def forward(call: Call, settings: Settings) -> tuple[Tensor, Tensor]:
+    q, k, v = call.operands
+    slots = _Slots(call)
     queries = slots.take(q).to(tiled.work_dtype(q))
     out = queries.new_zeros(*queries.shape[:3], v.shape[3])
     lse = queries.new_full((*queries.shape[:3], 1), -torch.inf)
-    for step, rows, _, step_mask in slots.steps():
-        part, part_lse = tiled.forward(queries, k[0, rows], v[0, rows], step_mask, settings.fork(step))
+    for step, rows, _, modifiers in slots.steps():
+        part, part_lse = tiled.forward(Call(queries, k[0, rows], v[0, rows], modifiers=modifiers), settings.fork(step))
         part_lse = part_lse.transpose(1, 2).unsqueeze(-1)
         share = torch.sigmoid(part_lse - lse).masked_fill_(part_lse == -torch.inf, 0)
         out, lse = out.mul_(1 - share).addcmul_(part, share), torch.logaddexp(lse, part_lse)
@@ -93,16 +99,18 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
 
 
 def backward(saved: Saved, settings: Settings) -> Grads:
-    q, k, v, mask = saved[:4]
-    slots, dtype = _Slots(q, k, mask), tiled.work_dtype(q)
+    call = saved.call
+    q, k, v = call.operands
+    slots, dtype = _Slots(call), tiled.work_dtype(q)
     queries, out, d_out = (slots.take(x).to(dtype) for x in (q, saved.out, saved.d_out))
     lse, d_lse = slots.take_lse(saved.lse, -torch.inf), None if saved.d_lse is None else slots.take_lse(saved.d_lse, 0)
     heads = q.shape[2] if settings.gradient_per_head else k.shape[2]
     dq = torch.zeros_like(queries)
     dk, dv = (x.new_zeros(x.shape[1], heads, x.shape[3], dtype=dtype) for x in (k, v))
-    for step, rows, visible, step_mask in slots.steps():
+    for step, rows, visible, modifiers in slots.steps():
         grads = tiled.backward(
-            Saved(queries, k[0, rows], v[0, rows], step_mask, out, lse, d_out, d_lse), settings.fork(step)
+            Saved(Call(queries, k[0, rows], v[0, rows], modifiers=modifiers), out, lse, d_out, d_lse),
+            settings.fork(step),
         )
         dq += grads.q
         unseen = ~visible.any(1).view(*rows.shape, 1, 1)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...mask import Mask, Sequences
-from ...problem import Grads, Saved
+from ...call import Call, Grads, Saved
+from ...mask import PADDED, Mask, Sequences
 from . import dense, tiled
 from .tiled import Settings
 
@@ -27,11 +27,11 @@ class _Run:
     def count(self) -> int:
         return len(self.sequences)
 
-    def mask(self, whole: Mask) -> Mask:
-        slopes = whole.slopes
+    def call(self, whole: Call) -> Call:
+        modifiers, slopes = whole.modifiers, whole.modifiers.slopes
         if slopes is not None and slopes.ndim == 2 and len(slopes) > 1:
-            slopes = slopes[self.sequences]
-        return Mask(whole.band, softcap=whole.softcap, slopes=slopes)
+            modifiers = modifiers.replacing(slopes=slopes[self.sequences])
+        return Call(self.queries(whole.q), self.keys(whole.k), self.keys(whole.v), Mask(whole.mask.band), modifiers)
 
     def queries(self, x: Tensor) -> Tensor:
         return x[0].narrow(0, self.q_start, self.count * self.q_len).unflatten(0, (self.count, self.q_len))
@@ -72,6 +72,10 @@ def _runs(seqs: Sequences, q_rows: int, kv_rows: int) -> Iterator[_Run]:
             raise ValueError(
                 f"attn_bias: sequence {b} overruns: {q_len} queries from {q_start}, {kv_len} keys from {kv_start}"
             )
+        if seqs.packing.layout == PADDED and kv_len > seqs.packing.max_kv_len:
+            raise ValueError(
+                f"attn_bias: sequence {b} has {kv_len} keys, above its padding of {seqs.packing.max_kv_len}"
+            )
         if not (q_len and kv_len):
             continue
         if seqs.page_table is not None:
@@ -91,30 +95,28 @@ def _runs(seqs: Sequences, q_rows: int, kv_rows: int) -> Iterator[_Run]:
         yield run
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> tuple[Tensor, Tensor]:
-    assert mask.seqs is not None
+def forward(call: Call, settings: Settings) -> tuple[Tensor, Tensor]:
+    q, k, v = call.operands
+    assert call.mask.seqs is not None
     out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=torch.float32 if q.element_size() == 1 else q.dtype)
     lse = q.new_full((1, q.shape[2], q.shape[1]), -torch.inf, dtype=tiled.work_dtype(q))
-    for run in _runs(mask.seqs, q.shape[1], k.shape[1]):
-        part, part_lse = dense.forward(
-            run.queries(q), run.keys(k), run.keys(v), run.mask(mask), settings.fork(run.q_start)
-        )
+    for run in _runs(call.mask.seqs, q.shape[1], k.shape[1]):
+        part, part_lse = dense.forward(run.call(call), settings.fork(run.q_start))
         run.queries(out).copy_(part)
         run.lse(lse).copy_(part_lse)
     return out, lse
 
 
 def backward(saved: Saved, settings: Settings) -> Grads:
-    q, k, v, mask = saved[:4]
-    assert mask.seqs is not None
+    call = saved.call
+    q, k, v = call.operands
+    assert call.mask.seqs is not None
     heads = q.shape[2] if settings.gradient_per_head else k.shape[2]
     dq = q.new_zeros(q.shape)
     dk, dv = (x.new_zeros(1, x.shape[1], heads, x.shape[3], dtype=tiled.work_dtype(q)) for x in (k, v))
-    for run in _runs(mask.seqs, q.shape[1], k.shape[1]):
-        part = Saved(
-            run.queries(q), run.keys(k), run.keys(v), run.mask(mask), run.queries(saved.out), run.lse(saved.lse),
-            run.queries(saved.d_out), None if saved.d_lse is None else run.lse(saved.d_lse),
-        )  # fmt: skip
+    for run in _runs(call.mask.seqs, q.shape[1], k.shape[1]):
+        d_lse = None if saved.d_lse is None else run.lse(saved.d_lse)
+        part = Saved(run.call(call), run.queries(saved.out), run.lse(saved.lse), run.queries(saved.d_out), d_lse)
         grads = dense.backward(part, settings.fork(run.q_start))
         run.queries(dq).copy_(grads.q)
         run.add_to_keys(dk, grads.k)

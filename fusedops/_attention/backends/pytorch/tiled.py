@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...mask import Mask
-from ...problem import Grads, Saved
+from ...call import Call, Grads, Saved
 from .dropout import Dropout
 
 ROUNDED_LSE = 2.0**12
@@ -52,8 +51,11 @@ def _bias_tile(bias: Tensor, rows: range, keys: range) -> Tensor:
 class _Tiles:
     """Queries are `[batch, heads, rows, dim]`. Those that share a key head multiply it as one matrix."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> None:
-        self.q, self.k, self.v, self.mask, self.settings = q, k, v, mask, settings
+    def __init__(self, call: Call, settings: Settings) -> None:
+        self.q, self.k, self.v = q, k, _ = call.operands
+        self.band = call.mask.band
+        self.modifiers = call.modifiers
+        self.settings = settings
         self.batch, self.q_len, self.heads, _ = q.shape
         self.kv_len, self.kv_heads, self.dtype = k.shape[1], k.shape[2], work_dtype(q)
         area = scores_per_tile(q.device) // (self.batch * self.heads)
@@ -78,7 +80,7 @@ class _Tiles:
         return torch.arange(corner, corner + len(keys), device=device) - torch.arange(len(rows), device=device)[:, None]
 
     def _outside_band(self, rows: range, keys: range) -> Tensor | None:
-        band = self.mask.band
+        band = self.band
         corner = keys.start - rows.start - band.shift(self.q_len, self.kv_len)
         left = math.inf if band.left is None else band.left
         right = math.inf if band.right is None else band.right
@@ -88,10 +90,10 @@ class _Tiles:
 
     def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor | None, Tensor]]:
         """For each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores, -inf if hidden."""
-        for keys in _cut(self.mask.band.keys(rows, self.q_len, self.kv_len), self.width):
+        for keys in _cut(self.band.keys(rows, self.q_len, self.kv_len), self.width):
             k, v, hidden, bias = self.take(self.k, keys), self.take(self.v, keys), self._outside_band(rows, keys), None
-            if self.mask.bias is not None:
-                bias = _bias_tile(self.mask.bias, rows, keys)
+            if self.modifiers.bias is not None:
+                bias = _bias_tile(self.modifiers.bias, rows, keys)
                 barred = ~bias if bias.dtype == torch.bool else bias == -torch.inf
                 hidden = barred if hidden is None else hidden | barred
                 # A key that no row sees may hold NaN, which a weight of 0 would let through.
@@ -99,12 +101,12 @@ class _Tiles:
                 unseen = unseen if unseen.shape[1] == 1 else unseen.unflatten(1, (self.kv_heads, -1)).all(2)
                 k, v = k.masked_fill(unseen[..., None], 0), v.masked_fill(unseen[..., None], 0)
             s, capped = self.times(q, k.mT).mul_(self.settings.scale), None
-            if self.mask.softcap:
-                capped = s.div_(self.mask.softcap).tanh_()
-                s = capped * self.mask.softcap
-            if self.mask.slopes is not None:
+            if self.modifiers.softcap:
+                capped = s.div_(self.modifiers.softcap).tanh_()
+                s = capped * self.modifiers.softcap
+            if self.modifiers.slopes is not None:
                 distance = self._ahead(rows, keys, self.kv_len - self.q_len).abs()
-                s -= self.mask.slopes.to(self.dtype)[..., None, None] * distance
+                s -= self.modifiers.slopes.to(self.dtype)[..., None, None] * distance
             if bias is not None and bias.dtype != torch.bool:
                 s += bias
             yield keys, k, v, capped, s if hidden is None else s.masked_fill_(hidden, -torch.inf)
@@ -114,8 +116,9 @@ class _Tiles:
         return None if dropout is None else dropout.factors(self.batch, self.heads, rows, keys, self.dtype)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> tuple[Tensor, Tensor]:
-    tiles = _Tiles(q, k, v, mask, settings)
+def forward(call: Call, settings: Settings) -> tuple[Tensor, Tensor]:
+    q, _, v = call.operands
+    tiles = _Tiles(call, settings)
     out = q.new_empty(*q.shape[:3], v.shape[3], dtype=tiles.dtype if q.element_size() == 1 else q.dtype)
     lse = q.new_empty(tiles.batch, tiles.heads, tiles.q_len, dtype=tiles.dtype)
     for rows in tiles.row_spans():
@@ -138,19 +141,20 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, settings: Settings) -> 
 def _lse_may_be_rounded(saved: Saved) -> bool:
     if saved.lse.device.type == "cpu":
         return bool(saved.lse.nan_to_num(0, 0, 0).abs().max() >= ROUNDED_LSE)
-    return saved.mask.bias is not None and saved.mask.bias.dtype != torch.bool
+    return saved.call.modifiers.bias is not None and saved.call.modifiers.bias.dtype != torch.bool
 
 
 def backward(saved: Saved, settings: Settings) -> Grads:
     """dk and dv come back in the working dtype."""
-    q, k, v, mask = saved[:4]
-    tiles = _Tiles(q, k, v, mask, settings)
+    call, bias = saved.call, saved.call.modifiers.bias
+    q, k, v = call.operands
+    tiles = _Tiles(call, settings)
     grad_heads = tiles.heads if settings.gradient_per_head else tiles.kv_heads
     dq = q.new_empty(q.shape)
     dk, dv = (x.new_zeros(*x.shape[:2], grad_heads, x.shape[3], dtype=tiles.dtype) for x in (k, v))
     d_bias = None
-    if settings.bias_gradient and mask.bias is not None:
-        d_bias = mask.bias.new_zeros(mask.bias.shape, dtype=tiles.dtype if 1 in mask.bias.shape[2:] else None)
+    if settings.bias_gradient and bias is not None:
+        d_bias = bias.new_zeros(bias.shape, dtype=tiles.dtype if 1 in bias.shape[2:] else None)
     renormalize = _lse_may_be_rounded(saved)
 
     for rows in tiles.row_spans():
@@ -191,6 +195,4 @@ def backward(saved: Saved, settings: Settings) -> Grads:
                     (tiles.grouped(left, grad_heads).mT @ tiles.grouped(right, grad_heads)).transpose(1, 2)
                 )
         _rows(dq, 1, rows).copy_(d_queries.mul_(settings.scale).transpose(1, 2))
-    return Grads(
-        dq, dk.mul_(settings.scale), dv, None if d_bias is None or mask.bias is None else d_bias.to(mask.bias.dtype)
-    )
+    return Grads(dq, dk.mul_(settings.scale), dv, None if d_bias is None or bias is None else d_bias.to(bias.dtype))

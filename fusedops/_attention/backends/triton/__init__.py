@@ -6,11 +6,13 @@ import functools
 
 import torch
 
-from ...._runtime import settings, triton_choice
-from ...adapters import shapes as adapters
+from ...._runtime import settings, triton_support
+from ... import adapters
 from ...adapters.modifiers import ClearUnseenKeys
+from ...call import Backward, Forward
 from ...capabilities import HALF, Backend, Capabilities
-from ...problem import Backward, Forward, Problem
+from ...problem import Problem
+from ...strides import Operand
 from .. import rules
 from .arguments import NO_BOUND
 from .tiles import tiles_for
@@ -34,7 +36,7 @@ def _plan_backward(problem: Problem) -> Backward:
 class _Align(adapters.Align):
     """Offsets within a tile have 32 bits."""
 
-    def fits(self, operand: adapters.Operand, shape: tuple[int, ...]) -> bool:
+    def fits(self, operand: Operand, shape: tuple[int, ...]) -> bool:
         if self.problem.cache_groups and operand is not self.problem.operands[0]:  # read word by word
             return operand.strides[3] == 1
         return super().fits(operand, shape) and operand.strides[1] < 1 << 23
@@ -82,5 +84,5 @@ BACKEND = Backend(
     takes_quantized=lambda problem: (
         problem.cache_groups > 0 and problem.bias is None and problem.head_dim in _CACHE_DIMS
     ),
-    missing=triton_choice.unavailable,
+    missing=triton_support.unavailable,
 )

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ...adapters.modifiers import dropout_threshold
-from ...mask import GAPPY, PACKED, PADDED, PAGED, PAGED_GAPPY, Mask
-from ...problem import Problem, Strides
+from ...call import INDICES, Call
+from ...mask import GAPPY, PACKED, PADDED, PAGED, PAGED_GAPPY
+from ...problem import Problem
+from ...strides import Strides
 
 NO_BOUND = 1 << 28
 _LAYOUTS = {None: 0, PACKED: 1, PADDED: 2, GAPPY: 2, PAGED: 3, PAGED_GAPPY: 4}
@@ -27,8 +29,10 @@ class Sizes(NamedTuple):
     tiles: int
     table_stride: int
     slope_stride: int
-    reach: int
+    key_positions: int
     """The rows of K, or the positions of a paged sequence."""
+    most_keys: int
+    """Of one sequence."""
     splits: int
 
 
@@ -45,11 +49,22 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
     """From `q_strides` on."""
     left, right = (NO_BOUND if bound is None else min(bound, NO_BOUND) for bound in problem.band[:2])
     page = 0 if problem.packing is None else problem.packing.page_size
+    key_positions = page * problem.table_width or problem.kv_len
     sizes = Sizes(
-        problem.heads, problem.heads // problem.kv_heads, problem.q_len, problem.kv_len, left, right,
-        problem.band.bottom_right, tiles, problem.table_width, problem.heads * problem.slopes_per_sequence,
-        page * problem.table_width or problem.kv_len, splits,
-    )  # fmt: skip
+        heads=problem.heads,
+        group=problem.heads // problem.kv_heads,
+        q_rows=problem.q_len,
+        kv_rows=problem.kv_len,
+        left=left,
+        right=right,
+        bottom_right=problem.band.bottom_right,
+        tiles=tiles,
+        table_stride=problem.table_width,
+        slope_stride=problem.heads * problem.modifiers.slopes_per_sequence,
+        key_positions=key_positions,
+        most_keys=problem.max_kv_len if problem.uses_cache else key_positions,
+        splits=splits,
+    )
     q, k, v = problem.operands
     return (
         in_chunks(q.strides, problem.dtype),
@@ -57,18 +72,19 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
         None if problem.bias is None else problem.bias.strides,
         opaque(sizes),
         problem.scale,
-        problem.softcap or None,
+        problem.modifiers.softcap or None,
         # Always 64 bits wide; the kernels keep the low 32 of the value.
         *opaque([dropout_threshold(problem.dropout) + (1 << 32)]),
         1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0,
     )
 
 
-def tensors(q: Tensor, k: Tensor, v: Tensor, mask: Mask, seed: Tensor | None) -> tuple[Tensor | None, ...]:
+def tensors(call: Call, seed: Tensor | None) -> tuple[Tensor | None, ...]:
     """From `q` to `seed`."""
-    indices = (None,) * 4 if mask.seqs is None else mask.seqs[1:]
-    slopes, sinks = (None if x is None else x.float().contiguous() for x in (mask.slopes, mask.sinks))
-    return q, k, v, mask.bias, *indices, slopes, sinks, seed
+    seqs, modifiers = call.mask.seqs, call.modifiers
+    indices = (None,) * len(INDICES) if seqs is None else seqs.indices
+    slopes, sinks = (None if x is None else x.float().contiguous() for x in (modifiers.slopes, modifiers.sinks))
+    return *call.operands, modifiers.bias, *indices, slopes, sinks, seed
 
 
 def _precision(problem: Problem) -> str:
@@ -79,7 +95,11 @@ def _precision(problem: Problem) -> str:
 
 
 def constants(problem: Problem) -> dict[str, Any]:
-    plain = problem.bias is None and not (problem.softcap or problem.alibi) and 1e-30 < problem.scale < 1e30
+    plain = (
+        problem.bias is None
+        and not (problem.modifiers.softcap or problem.modifiers.alibi)
+        and 1e-30 < problem.scale < 1e30
+    )
     return {
         "DIM": problem.head_dim,
         "VALUE_DIM": problem.value_dim,

@@ -13,13 +13,21 @@ from .kernels.merge import merge_parts
 from .kernels.quantize import quantize_rows
 
 
-def merge(out: Tensor, lse: Tensor | None, outs: Sequence[Tensor], lses: Sequence[Tensor], parts: int) -> None:
-    """Each of `outs` and `lses` holds `parts` stacked results."""
+def merge(
+    outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor], write_lse: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """`outs` and `lses` are both stacked, or both sequences."""
+    out = outs[0].new_empty(outs[0].shape, dtype=dtype)
+    lse = lses[0].new_empty(lses[0].shape) if write_lse else None
+    parts = 1
+    if isinstance(outs, Tensor) and isinstance(lses, Tensor):
+        parts, outs, lses = len(outs), [outs], [lses]
     length, dim, at_once = out.shape[1], out.shape[-1], min(power_of_two(parts), 8)
     count, rows = out.numel() // dim, max(1024 // (power_of_two(dim) * at_once), 1)
     tensors = (tuple(x.contiguous() for x in each) for each in (outs, lses))
     sizes = (parts, count, length, count // (len(out) * length))
     launch(merge_parts, ceil_div(count, rows), out, out, lse, *tensors, *sizes, DIM=dim, PARTS=at_once, ROWS=rows)
+    return out, lse
 
 
 def _quantizing_options(x: Tensor, rotated: bool) -> dict[str, int]:

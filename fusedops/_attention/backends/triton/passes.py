@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ...._runtime.arithmetic import ceil_div, power_of_two
 from ...._runtime.triton_launch import Launch
+from ...adapters import compact
 from ...adapters.modifiers import draw_seed, sink_gradient
-from ...adapters.shapes import compact
-from ...mask import FULL, Mask
-from ...problem import Backward, Forward, Grads, Operand, Outputs, Problem, Saved, broadcast_strides
+from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...mask import FULL
+from ...problem import Problem
+from ...strides import Operand, broadcast_strides
 from . import arguments
 from .kernels import backward, forward, merge
 from .tiles import Tile, Tiles, tiles_for
@@ -51,16 +53,17 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
         merge.merge_parts, count, device, DIM=problem.value_dim, PARTS=16, ROWS=1, num_warps=2, debug=False
     )
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Outputs:
+    def run(call: Call) -> Outputs:
+        q, words = call.q, call.quantization
         results = out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
         seed = draw_seed(q.device) if problem.dropout else None
         if splits > 1:
             results = lse.new_empty(splits, *out_shape), lse.new_empty(splits, *lse_shape)
-        coefficients = [(x, x.stride()) for x in mask.scales[1:]] if mask.scales else [(None, None)] * 2
-        launch(*results, *coefficients, *arguments.tensors(q, k, v, mask, seed), *numbers)
+        coefficients = [(x, x.stride()) for x in (words.k, words.v)] if words else [(None, None)] * 2
+        launch(*results, *coefficients, *arguments.tensors(call, seed), *numbers)
         if splits > 1:
             combine(out, lse, results[:1], results[1:], splits, count, problem.q_len, problem.heads)
-        return out, lse, () if seed is None else (seed,)
+        return out, lse, seed
 
     return run
 
@@ -94,20 +97,24 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
     key_dtype = torch.float32 if problem.keys_may_overlap else problem.dtype
 
     def run(saved: Saved) -> Grads:
-        q, k, v, mask = saved[:4]
+        q, k, v = saved.call.operands
+        sinks = saved.call.modifiers.sinks
         out, d_out, lse = compact(saved.out), compact(saved.d_out), compact(saved.lse)
         d_lse = None if saved.d_lse is None else compact(saved.d_lse)
-        dq, deltas = q.new_empty(q.shape), lse.new_zeros(lse.shape) if problem.sinks else lse.new_empty(lse.shape)
+        dq, deltas = (
+            q.new_empty(q.shape),
+            lse.new_zeros(lse.shape) if problem.modifiers.sinks else lse.new_empty(lse.shape),
+        )
         dk, dv = (new_gradient(q, (*x.shape[:2], heads, x.shape[3]), dtype=key_dtype) for x in (k, v))
         excesses = None if bias is None or bias.dtype == torch.bool else lse.new_empty(lse.shape)
         d_bias = None
         if bias is not None and bias_shape is not None:
             d_bias = new_bias(q, bias_shape, dtype=torch.float32 if summed else bias.dtype)
-        inputs = arguments.tensors(q, k, v, mask, saved.dropout_state[0] if problem.dropout else None)
+        inputs = arguments.tensors(saved.call, saved.seed if problem.dropout else None)
         over_queries(dq, d_bias, deltas, excesses, out, d_out, lse, d_lse, *inputs, *dq_numbers)
         for launch, targets in zip(over_keys, [(dk, None), (None, dv)] if tiles.apart else [(dk, dv)], strict=True):
             launch(*targets, deltas, excesses, d_out, lse, *inputs, *dkv_numbers)
-        d_sinks = None if mask.sinks is None else sink_gradient(mask.sinks, lse, deltas)
+        d_sinks = None if sinks is None else sink_gradient(sinks, lse, deltas)
         d_bias = None if d_bias is None or bias is None else d_bias.to(bias.dtype)
         return Grads(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_sinks)
 

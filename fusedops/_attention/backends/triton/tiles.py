@@ -73,20 +73,15 @@ _SMALL = {
 }
 
 
-def shared_limit(device: Device) -> int:
-    """The bytes of shared memory that a block may use. An unknown card is taken for a small one."""
-    return {0: 64, 80: 163, 90: 227, 100: 227, 103: 227}.get(device.arch, 99) << 10
-
-
 def largest_rotation(device: Device) -> int:
     """The head size up to which the quantising kernel can rotate. At 256, the matrix alone takes 128 KB."""
-    return 256 if shared_limit(device) > 200 << 10 else 128
+    return 256 if device.shared_bytes > 200 << 10 else 128
 
 
 def _table(device: Device) -> dict[int, dict[int, Tiles]]:
     if device.arch == 90 or device.kind == "cpu":
         return _HOPPER
-    return _LARGE if shared_limit(device) >= 163 << 10 else _SMALL
+    return _LARGE if device.shared_bytes >= 163 << 10 else _SMALL
 
 
 def tiles_for(problem: Problem) -> Tiles | None:

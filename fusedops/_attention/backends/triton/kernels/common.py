@@ -12,9 +12,21 @@ from ....._runtime import settings
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 DENSE, PACKED, SPACED, PAGED, PAGED_GAPPY = (tl.constexpr(i) for i in range(5))
-HEADS, GROUP, Q_ROWS, KV_ROWS, LEFT, RIGHT, BOTTOM_RIGHT, TILES, TABLE_STRIDE, SLOPE_STRIDE, REACH, SPLITS = (
-    tl.constexpr(i) for i in range(12)
-)
+(
+    HEADS,
+    GROUP,
+    Q_ROWS,
+    KV_ROWS,
+    LEFT,
+    RIGHT,
+    BOTTOM_RIGHT,
+    TILES,
+    TABLE_STRIDE,
+    SLOPE_STRIDE,
+    REACH,
+    MOST_KEYS,
+    SPLITS,
+) = (tl.constexpr(i) for i in range(13))
 VARYING = ["q_start", "kv_start", "kv_len", "pages", "slopes", "sinks", "seed"]
 """Tensors of any alignment."""
 
@@ -84,7 +96,7 @@ def sequence(n, q_start, kv_start, kv_len, sizes, LAYOUT: tl.constexpr):
         keys = tl.load(kv_start + n + 1) if LAYOUT == PACKED else tl.load(kv_len + n)
         if LAYOUT == PACKED or LAYOUT == PAGED_GAPPY:  # noqa: SIM109 (Triton has no `in`)
             keys -= kv_first
-        keys = tl.minimum(keys, size(sizes, REACH) - kv_first)
+        keys = tl.minimum(tl.minimum(keys, size(sizes, MOST_KEYS)), size(sizes, REACH) - kv_first)
     return batch, q_first, queries, kv_first, keys, (keys - queries) * size(sizes, BOTTOM_RIGHT)
 
 

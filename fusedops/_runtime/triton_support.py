@@ -1,4 +1,4 @@
-"""Chooses between `triton` and `torch`, for the families that have just those two backends."""
+"""Where Triton runs, and the choice between `triton` and `torch` for the families that have just those two."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from pathlib import Path
 import torch
 
 from . import settings
-from .device import Device, describe
-from .plan_cache import PlanCache
-from .selection import Selection
+from .device import Device
+from .dispatch import Family, Selection
 
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -45,21 +44,12 @@ def objections(name: str, device: Device, dtypes: tuple[torch.dtype, ...] = ()) 
     return [f"does not take {dtype}" for dtype in dict.fromkeys(dtypes) if dtype not in _TRITON_DTYPES]
 
 
-def select(family: str, device: Device, dtypes: tuple[torch.dtype, ...], scoped: str) -> Selection:
+def select(family: Family, device: Device, dtypes: tuple[torch.dtype, ...], scoped: str) -> Selection:
     """Triton's interpreter serves only when asked for."""
     preference = ("triton", "torch") if device.kind in ("cuda", "rocm") else ("torch", "triton")
-    override = settings.resolve(family, scoped)
-    return Selection.among(f"{family} on {device}", preference, override, lambda name: objections(name, device, dtypes))
-
-
-class TritonChoice:
-    def __init__(self, family: str) -> None:
-        self._family, self._environment = family, settings.environment_reader(family)
-        self._chosen: PlanCache[str] = PlanCache()
-
-    def __call__(self, device: torch.device, dtypes: tuple[torch.dtype, ...], scoped: str) -> bool:
-        """Whether Triton serves a call on tensors of these dtypes."""
-        key = (device, dtypes, scoped, self._environment())
-        if (name := self._chosen.get(key)) is None:
-            name = self._chosen.add(key, select(self._family, describe(device), dtypes, scoped).build(str))
-        return name == "triton"
+    return Selection(
+        lambda: f"{family.name} on {device}",
+        preference,
+        family.override(scoped),
+        lambda name: objections(name, device, dtypes),
+    )

@@ -7,21 +7,20 @@
 #include "common/element.cuh"
 #include "fmha/mask.cuh"
 
-struct Extras {
+struct ModifierParams {
   const float *slopes, *sinks;
   const uint4* seed;
   int slope_stride;
   int keys_before, keys_after;  // that the host cut off
-  float unit, before_tanh;
+  float logit_scale, tanh_scale;
   u32 drop_below;
   float keep_scale;
-  int unused;
 
-  DEVICE float slope(int sequence, int head) const { return -slopes[(i64)sequence * slope_stride + head] / unit; }
+  DEVICE float slope(int sequence, int head) const { return -slopes[(i64)sequence * slope_stride + head] / logit_scale; }
 };
 
-template <int N> DEVICE void apply_softcap(float (&s)[N], const Extras& e) {
-  UNROLL for (int i = 0; i < N; ++i) asm("tanh.approx.f32 %0, %1;" : "=f"(s[i]) : "f"(s[i] * e.before_tanh));
+template <int N> DEVICE void apply_softcap(float (&s)[N], const ModifierParams& e) {
+  UNROLL for (int i = 0; i < N; ++i) asm("tanh.approx.f32 %0, %1;" : "=f"(s[i]) : "f"(s[i] * e.tanh_scale));
 }
 
 // `diagonal` is the tile's column at which row 0 of the warpgroup has a distance of zero.
@@ -64,8 +63,8 @@ struct Stream {
     return (x ^ x >> 16) | 1;
   }
   DEVICE Stream from(u32 index) const { return {start + index, salt}; }
-  static DEVICE Stream of_queries(const Extras& e) { return {e.seed->x, e.seed->y}; }
-  static DEVICE Stream of_keys(const Extras& e) { return {e.seed->z + e.keys_before, e.seed->w}; }
+  static DEVICE Stream of_queries(const ModifierParams& e) { return {e.seed->x, e.seed->y}; }
+  static DEVICE Stream of_keys(const ModifierParams& e) { return {e.seed->z + e.keys_before, e.seed->w}; }
 };
 
 // Calls use(i, kept) for each element. The lanes share the work of making the columns' words.

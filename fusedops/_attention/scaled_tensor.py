@@ -1,0 +1,214 @@
+"""A tensor of FP8 codes that carries its scale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import torch_private
+from . import scale_views
+from .quantized import times_scale
+
+aten = torch.ops.aten
+Dequantizer = Callable[[Tensor, Tensor], Tensor]
+
+
+class ScaledTensor(Tensor):
+    """FP8 data, and a float32 `scale` that multiplies it back to real values.
+
+    `scale` is a scalar, `[batch or sequences, heads]`, or `[batch, length, heads]`. Views and copies keep it. Any
+    other operator raises: call `dequantize` or `unpack` first.
+    """
+
+    _codes: Tensor
+    scale: Tensor
+    dequant_func: Dequantizer
+    original_dtype: torch.dtype
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        data: Tensor,
+        scale: Tensor,
+        dequant_func: Dequantizer,
+        original_dtype: torch.dtype,
+        require_grad: bool = False,
+    ) -> ScaledTensor:
+        codes = data._codes if isinstance(data, ScaledTensor) else data.detach() if data.requires_grad else data
+        self = torch_private.make_wrapper_subclass(
+            cls,
+            codes.shape,
+            codes.stride(),
+            codes.storage_offset(),
+            dtype=codes.dtype,
+            device=codes.device,
+            requires_grad=require_grad,
+        )
+        self._codes = codes
+        self.scale = scale
+        self.dequant_func = dequant_func
+        self.original_dtype = original_dtype
+        return self
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__()
+
+    def unpack(self) -> tuple[Tensor, Tensor]:
+        """The codes, as an ordinary tensor on the same memory, and the scale."""
+        return self._codes, self.scale
+
+    def dequantize(self) -> Tensor:
+        return self.dequant_func(self._codes.float(), self.scale).to(self.original_dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ScaledTensor(shape={self.shape}, scale={self.scale.shape}, original_dtype={self.original_dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        x, *rest = args or (None,)
+        kwargs = kwargs or {}
+        if func in _COMPOSITE:  # inference mode has no autograd above to take them apart
+            return torch_private.decomposition(func)(*args, **kwargs)
+        if not isinstance(x, ScaledTensor) or func not in _RULES:
+            raise _would_lose_scale(func)
+        # A view of an ordinary tensor needs a version counter, even in inference mode.
+        with torch.inference_mode(x.is_inference() if func.is_view else torch.is_inference_mode_enabled()):
+            return _RULES[func](func, x, *rest, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Dequantizer, torch.dtype]]:
+        return ["_codes", "scale"], (self.dequant_func, self.original_dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> ScaledTensor:
+        return ScaledTensor(inner["_codes"], inner["scale"], *context)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A call of a public name, so that it does not depend on this module."""
+        if self.dequant_func is dequantized:
+            return pack_fp8_tensorwise_per_head, (self._codes, self.scale, self.original_dtype)
+        return ScaledTensor, (self._codes, self.scale, self.dequant_func, self.original_dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+
+def dequantized(x: Tensor, scale: Tensor) -> Tensor:
+    """The usual `dequant_func`."""
+    return times_scale(x._codes if isinstance(x, ScaledTensor) else x, scale)
+
+
+def pack_fp8_tensorwise_per_head(x: Tensor, scale: Tensor | float, original_dtype: torch.dtype) -> ScaledTensor:
+    """Attaches a scale to FP8 data. For grouped heads, that of the query may have an entry for each key head."""
+    return ScaledTensor(x, torch.as_tensor(scale, dtype=torch.float32, device=x.device), dequantized, original_dtype)
+
+
+ScaledTensor.__module__ = pack_fp8_tensorwise_per_head.__module__ = "fusedops.fmha.common"
+torch.serialization.add_safe_globals([pack_fp8_tensorwise_per_head])
+
+
+def _would_lose_scale(operator: object) -> NotImplementedError:
+    return NotImplementedError(
+        f"{operator} would lose the scale of a ScaledTensor; use .dequantize(), or .unpack() for its codes and scale"
+    )
+
+
+def _goes_by_sequence(x: ScaledTensor) -> bool:
+    """Then only a mask can tell which rows an entry of the scale belongs to."""
+    return x.scale.ndim > 1 and x.scale.shape[0] not in (1, x.shape[0])
+
+
+def _full_rank_scale(operator: object, x: ScaledTensor) -> Tensor:
+    if _goes_by_sequence(x):
+        raise _would_lose_scale(f"with a scale for each packed sequence, {operator}")
+    return scale_views.in_full_rank(x.scale, x.shape)
+
+
+def _with_full_rank_scale(x: ScaledTensor, codes: Tensor, scale: Tensor) -> ScaledTensor:
+    if x.scale.numel() == 1:
+        return ScaledTensor(codes, x.scale, x.dequant_func, x.original_dtype)
+    return ScaledTensor(codes, scale_views.from_full_rank(scale, codes.shape), dequantized, x.original_dtype)
+
+
+def _alias(func: Any, x: ScaledTensor) -> Tensor:
+    return ScaledTensor(func(x._codes), x.scale, x.dequant_func, x.original_dtype)
+
+
+def _copy(func: Any, x: ScaledTensor, **options: Any) -> Tensor:
+    codes = func(x._codes, **options)
+    return ScaledTensor(codes, x.scale.to(codes.device, copy=True), x.dequant_func, x.original_dtype)
+
+
+def _view(func: Any, x: ScaledTensor, *arguments: Any, **options: Any) -> Any:
+    codes = func(x._codes, *arguments, **options)
+    scales = func(_full_rank_scale(func, x).expand(x.shape), *arguments, **options)
+    if isinstance(codes, Tensor):
+        return _with_full_rank_scale(x, codes, scales)
+    return [_with_full_rank_scale(x, *pair) for pair in zip(codes, scales, strict=True)]
+
+
+def _slice(func: Any, x: ScaledTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    if not _goes_by_sequence(x) or (dim % x.ndim == 1 and (start or step != 1)):
+        return _view(func, x, dim, start, end, step)
+    codes, scale = func(x._codes, dim, start, end, step), x.scale
+    if dim % x.ndim > 1:
+        shape = (len(scale), 1, *x.shape[2:])
+        scale = func(scale_views.in_full_rank(scale, shape).expand(shape), dim, start, end, step)
+        scale = scale_views.from_full_rank(scale, codes.shape)
+    return ScaledTensor(codes, scale, dequantized, x.original_dtype)
+
+
+def _reshape(func: Any, x: ScaledTensor, shape: Sequence[int]) -> Tensor:
+    codes = func(x._codes, shape)
+    if codes.shape == x.shape:
+        return ScaledTensor(codes, x.scale, x.dequant_func, x.original_dtype)
+    return _with_full_rank_scale(x, codes, scale_views.reshaped(_full_rank_scale(func, x), x.shape, codes.shape))
+
+
+def _index_select(func: Any, x: ScaledTensor, dim: int, index: Tensor) -> Tensor:
+    scale = scale_views.selected(_full_rank_scale(func, x), dim, index)
+    return _with_full_rank_scale(x, func(x._codes, dim, index), scale)
+
+
+def _index(func: Any, x: ScaledTensor, indices: Sequence[Tensor | None]) -> Tensor:
+    scale = scale_views.indexed(_full_rank_scale(func, x), x.shape, indices)
+    return _with_full_rank_scale(x, func(x._codes, indices), scale)
+
+
+def _write(func: Any, x: ScaledTensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Takes bare codes, or a `ScaledTensor` with the same scale."""
+    if source.dtype != x.dtype:
+        raise _would_lose_scale(f"copying {source.dtype} into {x.dtype}")
+    if isinstance(source, ScaledTensor):
+        own, theirs = _full_rank_scale(func, x), _full_rank_scale(func, source)
+        if source.scale is not x.scale and (own != theirs.to(own.device)).any():
+            raise _would_lose_scale("copying between different scales")
+        source = source._codes
+    func(x._codes, source, non_blocking)
+    return x
+
+
+_VIEWS = (
+    *(aten.select.int, aten.transpose.int, aten.permute.default, aten.t.default, aten.expand.default),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+    *(aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int),
+)
+_COMPOSITE = (
+    *(aten.reshape.default, aten.contiguous.default, aten.narrow.default, aten.chunk.default, aten.mT.default),
+    *(aten.flatten.using_ints, aten.unflatten.int, aten.movedim.int),
+    *(aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other),
+)
+_RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.detach.default, aten.alias.default), _alias),
+    **dict.fromkeys((aten.clone.default, torch_private.to_copy), _copy),
+    **dict.fromkeys((aten.view.default, torch_private.unsafe_view), _reshape),
+    **dict.fromkeys(_VIEWS, _view),
+    aten.slice.Tensor: _slice,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: _index,
+    aten.copy_.default: _write,
+}

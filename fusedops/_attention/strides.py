@@ -1,0 +1,24 @@
+"""How a tensor lies in memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+Strides = tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    """How q, k or v lies in memory, as `[batch, length, heads, dim]`."""
+
+    strides: Strides
+    aligned: bool = True
+    """Its first element is on a 16-byte boundary."""
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...]) -> Operand:
+        _, length, heads, dim = shape
+        return cls((length * heads * dim, heads * dim, dim, 1))
+
+
+def broadcast_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
+    return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))

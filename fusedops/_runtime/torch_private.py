@@ -1,0 +1,133 @@
+"""Every name that we use and that PyTorch does not promise to keep.
+
+Most are here for speed: the public function, named beside them, costs several times as much on a warm call.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+_C: Any = torch._C
+_aten = torch.ops.aten
+
+# Who is watching a call.
+dispatch_modes = _C._len_torch_dispatch_stack
+functorch_is_active = _C._are_functorch_transforms_active
+jit_is_tracing = _C._is_tracing  # torch.jit.is_tracing
+is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+forward_gradients_enabled = _C._is_fwd_grad_enabled
+
+
+def in_forward_mode() -> bool:
+    """Inside `torch.func.jvp` or a `dual_level`."""
+    return forward_ad._current_level >= 0
+
+
+def in_backward_pass() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+# Global settings.
+any_autocast_enabled = _C._is_any_autocast_enabled
+without_autocast = _C._DisableAutocast
+deterministic = _C._get_deterministic_algorithms  # torch.are_deterministic_algorithms_enabled
+
+
+def tf32_is_allowed() -> bool:
+    return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"  # torch.backends.cuda.matmul.fp32_precision
+
+
+# CUDA. A build for the CPU has none of these, and never calls them.
+current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+raw_allocate: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None)  # torch.cuda.caching_allocator_alloc
+raw_free = getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete)
+
+# Autograd.
+increment_versions = _C._increment_version  # torch.autograd.graph.increment_version
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, without its first step, which unwraps each argument for functorch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def version(x: Tensor) -> int:
+    return x._version
+
+
+def base(x: Tensor) -> Tensor:
+    """The tensor of which `x` is a view, or else `x`."""
+    return x if x._base is None else x._base
+
+
+# Tensor subclasses and tracing.
+no_torch_function = _C._disabled_torch_function_impl
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+assert_async = torch._assert_async
+
+
+def mark_parameter(x: Tensor, is_parameter: bool) -> None:
+    """How a tensor subclass passes for an `nn.Parameter`."""
+    x._is_param = is_parameter  # type: ignore[attr-defined]
+
+
+def mark_dynamic(x: Tensor, *dims: int) -> None:
+    """What `torch._dynamo.maybe_mark_dynamic` does, without the seconds that importing it takes."""
+    x._dynamo_weak_dynamic_indices = set(dims)  # type: ignore[attr-defined]
+
+
+def decomposition(operator: Any) -> Callable[..., Any]:
+    """An ATen operator in terms of simpler ones."""
+    return lambda *arguments, **options: operator._op_dk(
+        _C.DispatchKey.CompositeImplicitAutograd, *arguments, **options
+    )
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def jagged_parts(x: Any) -> tuple[int, int | None]:
+    """The ragged dimension of a jagged nested tensor, and its longest length if the host knows that."""
+    return x._ragged_idx, x._maybe_max_seqlen
+
+
+# The kernels that PyTorch ships.
+unsafe_view = _aten._unsafe_view.default
+to_copy = _aten._to_copy.default
+cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+flash_attention = _aten._flash_attention_forward.default
+flash_attention_backward = _aten._flash_attention_backward.default
+efficient_attention = _aten._efficient_attention_forward.default
+efficient_attention_backward = _aten._efficient_attention_backward.default
+cudnn_attention = torch._scaled_dot_product_cudnn_attention
+cudnn_attention_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
+cusparselt_compress = torch._cslt_compress
+cusparselt_multiply = torch._cslt_sparse_mm
+cusparselt_operator = _aten._cslt_sparse_mm
+cusparselt_search_operator = _aten._cslt_sparse_mm_search
+
+
+def flash_version() -> str:
+    return getattr(torch.nn.attention, "_get_flash_version", lambda: "2")()
+
+
+def raw_environment_reader(names: Sequence[str]) -> Callable[[], tuple[Any, ...]]:
+    """Reads three variables. `os.environ.get` raises and catches a KeyError for each unset one, about 1 us apiece."""
+    raw = getattr(os.environ, "_data", None)
+    get = os.environ.get if raw is None else raw.get
+    first, second, third = (name if raw is None else os.environ.encodekey(name) for name in names)
+    return lambda: (get(first), get(second), get(third))

@@ -1,0 +1,136 @@
+"""The masks that a transformers model gets under "fusedops".
+
+To the model each is the additive tensor that "eager" would give it, since many compute with it themselves.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._attention.mask import CAUSAL, Mask
+from .._runtime import torch_private
+from .._runtime.tracing import is_capturing, is_transformed
+from ._structure import intervals, recognize
+
+_ELEMENTS_AT_ONCE = 1 << 26
+
+
+class StructuredMask(Tensor):
+    """An additive `[batch, 1, queries, keys]` that is only written out if a model computes with it."""
+
+    structure: Mask | None
+    dense: Callable[[], Tensor]
+    documents: tuple[Tensor, Mask] | None = None
+    """The last `position_ids` that came with it, and its structure under them."""
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @staticmethod
+    def __new__(
+        cls: Any, shape: Any, dtype: torch.dtype, device: Any, structure: Mask | None, dense: Callable[[], Tensor]
+    ) -> Any:
+        self = torch_private.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.structure, self.dense = structure, dense
+        return self
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:  # as activation checkpointing does
+            mask = args[0]
+            return cls(mask.shape, mask.dtype, mask.device, mask.structure, mask.dense)
+        if isinstance(args[0], cls) and (torch_private.writes_to_arguments(func) or func.is_view):
+            args[0].structure = None  # what follows may write to it
+        args, kwargs = torch_private.pytree.tree_map_only(cls, lambda mask: mask.dense(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def can_read(device: torch.device) -> bool:
+    """Whether the host may look at values, which takes a sync."""
+    if torch.compiler.is_compiling() or device.type == "meta" or is_transformed() or torch.jit.is_tracing():
+        return False
+    return device.type != "cuda" or not is_capturing(
+        torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **options: Any) -> Tensor | None:
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
+
+    device = torch.device(options.get("device", "cpu"))
+    # A static cache, whose offset is a tensor, is meant for compiled code.
+    if not can_read(device) or isinstance(q_offset, Tensor):
+        return eager_mask(batch_size, q_length, kv_length, q_offset, **options)
+
+    whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    function = options.get("mask_function", causal_mask_function)
+    padding = options.get("attention_mask")
+    kv_end = options.get("kv_offset", 0) + kv_length
+    structure = None
+    if function is bidirectional_mask_function and options.get("allow_is_bidirectional_skip"):
+        if padding is None or (padding.shape[-1] >= kv_end and padding.all()):
+            return None
+    elif padding is None and function is bidirectional_mask_function:
+        structure = Mask()
+    elif padding is None and function is causal_mask_function and q_offset + q_length == kv_end:
+        structure = Mask(CAUSAL._replace(bottom_right=True))
+    if structure is None and batch_size * q_length * kv_length:
+        rows = max(_ELEMENTS_AT_ONCE // (batch_size * kv_length), 1)
+        runs = intervals(
+            sdpa_mask(batch_size, min(rows, q_length - first), kv_length, q_offset + first, **whole)[:, 0]
+            for first in range(0, q_length, rows)
+        )
+        structure = runs and recognize(*runs, kv_length, device)
+    dense = functools.cache(lambda: eager_mask(batch_size, q_length, kv_length, q_offset, **whole))
+    if structure is None:
+        return dense()
+    shape = (batch_size, 1, q_length, kv_length)
+    return StructuredMask(shape, options.get("dtype", torch.float32), device, structure, dense)
+
+
+def restarts(position_ids: Any, length: int) -> Tensor | None:
+    """Which tokens, after the first, begin a document: as for FlashAttention, those with their row's least position."""
+    if not isinstance(position_ids, Tensor) or position_ids.ndim != 2 or not position_ids.shape[1] == length > 1:
+        return None
+    return F.pad(position_ids[:, 1:] == position_ids.amin(1, keepdim=True), (1, 0))
+
+
+def separating_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the step in which transformers finds packed documents. It overlooks them beside a mask or a cache."""
+
+    @functools.wraps(preprocess)
+    def wrapper(
+        config: Any,
+        inputs_embeds: Tensor,
+        attention_mask: Any,
+        past_key_values: Any,
+        position_ids: Any,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        found = preprocess(config, inputs_embeds, attention_mask, past_key_values, position_ids, *rest, **more)
+        if config._attn_implementation != "fusedops":
+            return found
+        done, padding, documents, q_length, kv_length, q_offset, kv_offset = found
+        if done or documents is not None or (not isinstance(q_offset, Tensor) and q_offset):
+            return found
+        if (starts := restarts(position_ids, q_length)) is None:
+            return found
+        # Padding and earlier tokens disturb the positions, so a batch with either is taken as it is.
+        starts = starts.to(inputs_embeds.device) & (q_offset == 0)
+        if padding is not None:
+            starts = starts & padding[:, :q_length].all()
+        if can_read(starts.device) and not starts.any():
+            return found
+        documents = F.pad(starts.cumsum(1), (0, kv_offset + kv_length - q_length)).expand(len(inputs_embeds), -1)
+        return done, padding, documents, q_length, kv_length, q_offset, kv_offset
+
+    return wrapper
