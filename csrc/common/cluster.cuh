@@ -8,29 +8,42 @@ DEVICE void cluster_sync() {
 }
 
 DEVICE void barrier_arrive_at(u32 bar, u32 rank) {
-  asm volatile("{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there];}"
-               ::"r"(bar), "r"(rank) : "memory");
+  asm volatile(
+      "{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there];}" ::
+          "r"(bar),
+      "r"(rank)
+      : "memory");
 }
 
 // Loads a box of a matrix to the same offset in each of the cluster's first `Blocks` blocks, and
 // counts its bytes on the barrier of each. With one block, that is the caller.
-template <int Blocks> DEVICE void tma_load_matrix(u32 to, const TensorMap& map, u32 bar, int column, int row) {
-  if constexpr (Blocks == 1)
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(bar), "r"(column), "r"(row) : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3,%4}], [%2], %5;"
-                 ::"r"(to), "l"(&map), "r"(bar), "r"(column), "r"(row), "h"((u16)((1 << Blocks) - 1)) : "memory");
+template <int Blocks>
+DEVICE void tma_load_matrix(u32 to, const TensorMap& map, u32 bar, int column, int row) {
+  if constexpr (Blocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4}], [%2];" ::"r"(
+            to),
+        "l"(&map), "r"(bar), "r"(column), "r"(row)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, "
+        "{%3,%4}], [%2], %5;" ::"r"(to),
+        "l"(&map), "r"(bar), "r"(column), "r"(row), "h"((u16)((1 << Blocks) - 1))
+        : "memory");
+  }
 }
 
 // What lies outside the matrix is dropped.
 DEVICE void tma_store_matrix(const TensorMap& map, u32 from, int column, int row) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2,%3}], [%1];"
-               ::"l"(&map), "r"(from), "r"(column), "r"(row) : "memory");
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2,%3}], [%1];" ::"l"(&map), "r"(from),
+               "r"(column), "r"(row)
+               : "memory");
 }
 DEVICE void commit_bulk() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 bar) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(bar) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(bar)
+               : "memory");
 }

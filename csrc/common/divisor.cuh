@@ -7,6 +7,10 @@ struct Divisor {
   u32 value;
 
   // For n below 2^32 - 1.
-  DEVICE u32 quotient(u32 n) const { return ((n + 1) * (inverse >> 32) + ((n + 1) * (inverse & 0xffffffff) >> 32)) >> 32; }
+  DEVICE u32 quotient(u32 n) const {
+    const u64 high = (n + 1) * (inverse >> 32);
+    const u64 low = (n + 1) * (inverse & 0xffffffff);
+    return (high + (low >> 32)) >> 32;
+  }
   DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
 };

@@ -14,12 +14,15 @@ DEVICE float2 unpack(u32 packed) {
   if constexpr (ELEMENT_IS_BF16) return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
   float2 pair;
   asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-      : "=f"(pair.x), "=f"(pair.y) : "r"(packed));
+      : "=f"(pair.x), "=f"(pair.y)
+      : "r"(packed));
   return pair;
 }
 
 // Rounds an accumulator. The result is also the register layout of a wgmma's A operand, four
 // registers for each step of 16 columns.
-template <int N> DEVICE void pack(u32 (&to)[N], const float (&from)[2 * N]) {
-  UNROLL for (int i = 0; i < N; ++i) to[i] = pack(from[2 * i], from[2 * i + 1]);
+template <int N>
+DEVICE void pack(u32 (&to)[N], const float (&from)[2 * N]) {
+  UNROLL
+  for (int i = 0; i < N; ++i) to[i] = pack(from[2 * i], from[2 * i + 1]);
 }

@@ -4,8 +4,10 @@
 
 DEVICE u32 widen(u16 pair, float scale) {
   float low, high;
-  asm("{.reg .b32 both; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {a, b}, both; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-      : "=f"(low), "=f"(high) : "h"(pair));
+  asm("{.reg .b32 both; .reg .b16 a, b; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {a, b}, both; cvt.f32.f16 %0, a; "
+      "cvt.f32.f16 %1, b;}"
+      : "=f"(low), "=f"(high)
+      : "h"(pair));
   return pack(low * scale, high * scale);
 }
 

@@ -4,7 +4,8 @@
 #include "generated/wgmma.cuh"
 
 // 64 rows of a shared-memory tile as the left operand, read into registers once if there is room.
-template <class TileType, int Columns, bool InRegisters> struct Rows {
+template <class TileType, int Columns, bool InRegisters>
+struct Rows {
   static constexpr int STEPS = ceil_div(Columns, 16);
   u32 tile;
   u32 held[InRegisters ? 4 * STEPS : 1];
@@ -12,28 +13,36 @@ template <class TileType, int Columns, bool InRegisters> struct Rows {
   DEVICE explicit Rows(u32 address) : tile(address) {
     if constexpr (InRegisters) {
       const u32 thread = thread_here();
-      UNROLL for (int i = 0; i < STEPS; ++i) read(held + 4 * i, thread, i);
+      UNROLL
+      for (int i = 0; i < STEPS; ++i) read(held + 4 * i, thread, i);
     }
   }
 
   DEVICE void read(u32* to, u32 thread, int step) const {
-    load_matrices(to, tile + TileType::offset(thread / 32 % 4 * 16 + thread % 16, 2 * step + thread / 16 % 2));
+    load_matrices(to, tile + TileType::offset(warp_row(thread) + thread % 16, 2 * step + thread / 16 % 2));
   }
 
   // d = these rows * other^T
-  template <class OtherTile, int N> DEVICE void issue_times_transposed(float (&d)[N], u32 other) const {
+  template <class OtherTile, int N>
+  DEVICE void issue_times_transposed(float (&d)[N], u32 other) const {
     wgmma_fence();
-    UNROLL for (int i = 0; i < STEPS; ++i) {
-      if constexpr (InRegisters) wgmma<0>(d, held + 4 * i, OtherTile::over_columns(other, i), i > 0);
-      else wgmma<0, 0>(d, TileType::over_columns(tile, i), OtherTile::over_columns(other, i), i > 0);
+    UNROLL
+    for (int i = 0; i < STEPS; ++i) {
+      if constexpr (InRegisters) {
+        wgmma<0>(d, held + 4 * i, OtherTile::over_columns(other, i), i > 0);
+      } else {
+        wgmma<0, 0>(d, TileType::over_columns(tile, i), OtherTile::over_columns(other, i), i > 0);
+      }
     }
     wgmma_commit();
   }
 };
 
 // d += packed * tile
-template <class TileType, int N, int M> DEVICE void issue_accumulate(float (&d)[N], const u32 (&packed)[M], u32 tile) {
+template <class TileType, int N, int M>
+DEVICE void issue_accumulate(float (&d)[N], const u32 (&packed)[M], u32 tile) {
   wgmma_fence();
-  UNROLL for (int i = 0; i < M / 4; ++i) wgmma<1>(d, packed + 4 * i, TileType::over_rows(tile, i), true);
+  UNROLL
+  for (int i = 0; i < M / 4; ++i) wgmma<1>(d, packed + 4 * i, TileType::over_rows(tile, i), true);
   wgmma_commit();
 }

@@ -1,43 +1,20 @@
-// Thin wrappers of Hopper's PTX. Shared memory is addressed by 32-bit offsets throughout.
+// Thin wrappers of Hopper's PTX.
 #pragma once
-#include "common/base.cuh"
+#include "common/sm80.cuh"
 
-struct alignas(64) TensorMap { char opaque[128]; };
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
 
-DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
-
-DEVICE int4 load_shared(u32 address) {
-  int4 v;
-  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
-  return v;
-}
-DEVICE float load_shared_float(u32 address) {
-  float v;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(address) : "memory");
-  return v;
-}
-DEVICE void store_shared(u32 address, int4 v) {
-  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
-}
-DEVICE void store_shared(u32 address, float2 v) {
-  asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
-}
-DEVICE void store_shared(u32 address, float v) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v) : "memory"); }
-
-DEVICE void load_matrices(u32* r, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-}
-DEVICE void load_matrices_transposed(u32* r, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
-}
 DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(a), "r"(b), "r"(c),
+               "r"(d)
+               : "memory");
 }
 DEVICE void store_matrices_transposed(u32 address, const u32 (&r)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};"
-               ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
 }
 DEVICE void store_matrices(u32 address, u32 a, u32 b) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1,%2};" ::"r"(address), "r"(a), "r"(b) : "memory");
@@ -45,6 +22,8 @@ DEVICE void store_matrices(u32 address, u32 a, u32 b) {
 
 // Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+constexpr int MBARRIER_BYTES = 8;
 
 DEVICE void barrier_init(u32 bar, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(count) : "memory");
@@ -54,12 +33,14 @@ DEVICE void barrier_expect(u32 bar, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
 }
 DEVICE void barrier_wait(u32 bar, int parity) {
-  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-               ::"r"(bar), "r"(parity) : "memory");
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(bar),
+               "r"(parity)
+               : "memory");
 }
 // One arrival for the calling warp, which must be converged.
 DEVICE void barrier_arrive_warp(u32 bar) {
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(bar) : "memory");
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(bar)
+               : "memory");
 }
 DEVICE bool elect_lane() {
   u32 elected;
@@ -71,7 +52,6 @@ DEVICE bool elect_lane() {
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // The fifth coordinate of every copy, and the rows of a packed map: see hopper/operands.py.
@@ -80,27 +60,31 @@ constexpr int FAR = 1 << 30;
 // Coordinates run from the contiguous dimension outwards. What lies outside the tensor arrives as
 // zeros, and still counts towards the barrier's bytes.
 DEVICE void tma_load(u32 to, const TensorMap& map, u32 bar, int c0, int c1, int c2, int c3) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], [%2];"
-               ::"r"(to), "l"(&map), "r"(bar), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(FAR) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], "
+      "[%2];" ::"r"(to),
+      "l"(&map), "r"(bar), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(FAR)
+      : "memory");
 }
 
 DEVICE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2, int c3) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];"
-               ::"l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(FAR) : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map), "r"(c0), "r"(c1),
+               "r"(c2), "r"(c3), "r"(FAR)
+               : "memory");
 }
 
 // Adds floats in shared memory to global memory, as one group of the calling thread.
 DEVICE void bulk_add(float* to, u32 from, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
-               ::"l"(to), "r"(from), "r"(bytes) : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
+          to),
+      "r"(from), "r"(bytes)
+      : "memory");
 }
 DEVICE void await_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void await_bulk_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Copies one float, or writes a zero. `barrier_arrive_after_copies` counts as one of the barrier's arrivals.
-DEVICE void copy_float(u32 to, const float* from, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
-}
+// Counts as one of the barrier's arrivals, once this thread's `cp.async` copies have landed.
 DEVICE void barrier_arrive_after_copies(u32 bar) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(bar) : "memory");
 }
@@ -114,28 +98,24 @@ DEVICE int read_ticket(const int* counter) {
 DEVICE void call_ticket(int* counter, int ticket) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(ticket) : "memory");
 }
-DEVICE void count_ticket(int* counter) { asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory"); }
+DEVICE void count_ticket(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
 // Orders ordinary accesses to global memory with bulk ones, in both directions.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-// Programmatic dependent launch: a kernel launched with that attribute may start while its
-// predecessor runs, and must wait here before it touches global memory.
-DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-
-template <int Count> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
-template <int Count> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
-
-// Stops the compiler from moving uses of an accumulator across a wgmma_wait.
-template <int N> DEVICE void pin(float (&d)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
+template <int Pending>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-
-// Element i of a thread's accumulator lies in row lane / 4 + 8 * half_of(i) of its warp's 16 rows,
-// and in column column_of(i) + 2 * (lane % 4).
-__host__ __device__ constexpr int half_of(int i) { return i / 2 % 2; }
-__host__ __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }

@@ -4,10 +4,14 @@
 #include "common/tile.cuh"
 
 // Rows 16 * warp onwards of a shared-memory tile receive the packed accumulator.
-template <class TileType, int N> DEVICE void stage_rows(u32 tile, int warp, int lane, const u32 (&packed)[N]) {
+template <class TileType, int N>
+DEVICE void stage_rows(u32 tile, int warp, int lane, const u32 (&packed)[N]) {
   const u32 row = warp * 16 + lane % 16;
-  UNROLL for (int i = 0; i < N / 4; ++i)
-    store_matrices(tile + TileType::offset(row, 2 * i + lane / 16), packed[4 * i], packed[4 * i + 1], packed[4 * i + 2], packed[4 * i + 3]);
+  UNROLL
+  for (int i = 0; i < N / 4; ++i) {
+    store_matrices(tile + TileType::offset(row, 2 * i + lane / 16), packed[4 * i], packed[4 * i + 1], packed[4 * i + 2],
+                   packed[4 * i + 3]);
+  }
   if constexpr (N % 4) store_matrices(tile + TileType::offset(row, N / 2 - 1), packed[N - 2], packed[N - 1]);
 }
 
@@ -16,15 +20,23 @@ template <class TileType, int N> DEVICE void stage_rows(u32 tile, int warp, int 
 // tile may go back to TMA without a proxy fence.
 template <class TileType, int N>
 DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const u32 (&packed)[N]) {
-  constexpr int ACROSS = TileType::ROW_CHUNKS, DOWN = 32 / ACROSS, CHUNKS = N / 2;
-  const u32 thread = thread_here(), lane = thread % 32, warp = thread / 32 % 4;
+  // One store of the warp covers DOWN rows, with ACROSS chunks of 16 bytes in each.
+  constexpr int ACROSS = TileType::ROW_CHUNKS;
+  constexpr int DOWN = 32 / ACROSS;
+  constexpr int CHUNKS = N / 2;
+  const u32 thread = thread_here();
+  const u32 lane = thread % 32;
+  const u32 warp = thread / 32 % 4;
   stage_rows<TileType>(tile, warp, lane, packed);
   __syncwarp();
-  UNROLL for (int r = 0; r < 16; r += DOWN) {
+  UNROLL
+  for (int r = 0; r < 16; r += DOWN) {
     const int row = r + lane / ACROSS;
     int4* line = (int4*)(to + row * row_stride) + lane % ACROSS;
-    UNROLL for (int c = 0; c < CHUNKS; c += ACROSS) {
-      const int4 chunk = load_shared(tile + TileType::offset(warp * 16 + row, lane % ACROSS) + c / ACROSS * TileType::SLAB_BYTES);
+    UNROLL
+    for (int c = 0; c < CHUNKS; c += ACROSS) {
+      const int4 chunk =
+          load_shared(tile + TileType::offset(warp * 16 + row, lane % ACROSS) + c / ACROSS * TileType::SLAB_BYTES);
       if (row < rows && (c + ACROSS <= CHUNKS || c + lane % ACROSS < CHUNKS)) line[c] = chunk;
     }
   }
@@ -36,16 +48,21 @@ template <int N>
 DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N], int columns = 4 * N) {
   const int lane = thread_here() % 32;
   const bool odd = lane % 2;
-  UNROLL for (int half = 0; half < 2; ++half) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;
     u16* line = to + row * row_stride;
-    UNROLL for (int i = 0; i < N / 4; ++i) {
-      const u32 left = packed[4 * i + half], right = packed[4 * i + 2 + half];
+    UNROLL
+    for (int i = 0; i < N / 4; ++i) {
+      const u32 left = packed[4 * i + half];
+      const u32 right = packed[4 * i + 2 + half];
       const u32 got = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
-      if (row < rows && (columns >= 4 * N || 16 * i + 8 * odd < columns))
+      if (row < rows && (columns >= 4 * N || 16 * i + 8 * odd < columns)) {
         ((uint2*)line)[4 * i + 2 * odd + lane / 2 % 2] = odd ? uint2{got, right} : uint2{left, got};
+      }
     }
-    if constexpr (N % 4)
+    if constexpr (N % 4) {
       if (row < rows) ((u32*)line)[2 * N - 4 + lane % 4] = packed[N - 2 + half];
+    }
   }
 }

@@ -4,9 +4,12 @@
 
 // Stored as slabs of [Rows][SlabColumns], each swizzled over its full width (16, 32 or 64 columns).
 // A tile starts on a multiple of eight slab rows; its last slab may be partly unused.
-template <int Rows, int Columns, int SlabColumns> struct Tile {
-  static constexpr int ROW_BYTES = 2 * SlabColumns, ROW_CHUNKS = SlabColumns / 8;
-  static constexpr int SLABS = ceil_div(Columns, SlabColumns), SLAB_BYTES = Rows * ROW_BYTES;
+template <int Rows, int Columns, int SlabColumns>
+struct Tile {
+  static constexpr int ROW_BYTES = 2 * SlabColumns;
+  static constexpr int ROW_CHUNKS = SlabColumns / 8;
+  static constexpr int SLABS = ceil_div(Columns, SlabColumns);
+  static constexpr int SLAB_BYTES = Rows * ROW_BYTES;
   static constexpr int BYTES = SLABS * SLAB_BYTES;
 
   // Where the 16-byte chunk `chunk` of a row lies.
@@ -15,11 +18,15 @@ template <int Rows, int Columns, int SlabColumns> struct Tile {
   }
 
   static DEVICE void load(u32 tile, const TensorMap& map, u32 bar, int row, int head, int outer, int column = 0) {
-    UNROLL for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, column + s * SlabColumns, row, head, outer);
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
+      tma_load(tile + s * SLAB_BYTES, map, bar, column + s * SlabColumns, row, head, outer);
+    }
   }
 
   static DEVICE void prefetch(const TensorMap& map, int row, int head, int outer) {
-    UNROLL for (int s = 0; s < SLABS; ++s) tma_prefetch(map, s * SlabColumns, row, head, outer);
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) tma_prefetch(map, s * SlabColumns, row, head, outer);
   }
 
   // The operand of a product that sums over columns 16 * step onwards ("K-major").
@@ -31,6 +38,8 @@ template <int Rows, int Columns, int SlabColumns> struct Tile {
   static DEVICE u64 over_rows(u32 tile, int step) { return descriptor(tile, step * 16 * ROW_BYTES, SLAB_BYTES); }
 
  private:
+  // The low word has the address and the leading offset, and the high one the stride between groups of eight rows and
+  // the swizzle mode. Bytes are counted in sixteens.
   static DEVICE u64 descriptor(u32 tile, u32 bytes, u32 leading_bytes) {
     constexpr u32 SWIZZLE = SlabColumns == 64 ? 1 : SlabColumns == 32 ? 2 : 3;
     const u32 low = (tile >> 4) + (bytes / 16 + (leading_bytes / 16 << 16));

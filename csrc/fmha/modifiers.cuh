@@ -1,10 +1,11 @@
 // Softcap, ALiBi, a tensor bias and dropout on a tile of scores. The host defines SOFTCAP, ALIBI,
-// SINKS, BIAS and DROPOUT: see hopper/extras.py.
+// SINKS, BIAS and DROPOUT: see hopper/modifiers.py.
 //
-// A score times `unit` is its logit. With a bias the unit is 1 and logits stay in base e until their
+// A score times `logit_scale` is its logit. A bias is added to logits, which then stay in base e until their
 // maximum is subtracted, because the lowest finite bias would overflow in base 2.
 #pragma once
 #include "common/element.cuh"
+#include "common/sm80.cuh"
 #include "fmha/mask.cuh"
 
 struct ModifierParams {
@@ -16,65 +17,89 @@ struct ModifierParams {
   u32 drop_below;
   float keep_scale;
 
-  DEVICE float slope(int sequence, int head) const { return -slopes[(i64)sequence * slope_stride + head] / logit_scale; }
+  DEVICE float slope(int sequence, int head) const {
+    return -slopes[(i64)sequence * slope_stride + head] / logit_scale;
+  }
 };
 
-template <int N> DEVICE void apply_softcap(float (&s)[N], const ModifierParams& e) {
-  UNROLL for (int i = 0; i < N; ++i) asm("tanh.approx.f32 %0, %1;" : "=f"(s[i]) : "f"(s[i] * e.tanh_scale));
+template <int N>
+DEVICE void apply_softcap(float (&s)[N], const ModifierParams& m) {
+  UNROLL
+  for (int i = 0; i < N; ++i) asm("tanh.approx.f32 %0, %1;" : "=f"(s[i]) : "f"(s[i] * m.tanh_scale));
 }
 
 // `diagonal` is the tile's column at which row 0 of the warpgroup has a distance of zero.
-template <int N> DEVICE void apply_alibi(float (&s)[N], float slope, int diagonal) {
+template <int N>
+DEVICE void apply_alibi(float (&s)[N], float slope, int diagonal) {
   const float own = diagonal + upper_row() - 2 * (int)(thread_here() % 4);
-  UNROLL for (int i = 0; i < N; ++i) s[i] = fmaf(fabsf(own + (8 * half_of(i) - column_of(i))), slope, s[i]);
+  UNROLL
+  for (int i = 0; i < N; ++i) s[i] = fmaf(fabsf(own + (8 * half_of(i) - column_of(i))), slope, s[i]);
 }
 
 // A bias tile is queries by keys. `first` is the warp's first query, or key if `Transposed`.
 // This is the row of an 8 x 8 matrix that a lane names for the 16 columns of scores from 16 * `step`.
-template <class BiasTile, bool Transposed> DEVICE u32 bias_offset(u32 first, u32 lane, int step) {
+template <class BiasTile, bool Transposed>
+DEVICE u32 bias_offset(u32 first, u32 lane, int step) {
   return Transposed ? BiasTile::offset(16 * step + lane / 16 * 8 + lane % 8, first / 8 + lane / 8 % 2)
                     : BiasTile::offset(first + lane % 16, 2 * step + lane / 16);
 }
 
 // With `Select`, a bias of -inf hides even a score that is NaN.
-template <class BiasTile, bool Transposed, bool Select, int N> DEVICE void apply_bias(float (&s)[N], float unit, u32 tile, u32 block) {
-  const u32 thread = thread_here(), first = 64 * block + thread / 32 % 4 * 16;
-  UNROLL for (int step = 0; step < N / 8; ++step) {
+template <class BiasTile, bool Transposed, bool Select, int N>
+DEVICE void apply_bias(float (&s)[N], float logit_scale, u32 tile, u32 block) {
+  const u32 thread = thread_here();
+  const u32 first = 64 * block + warp_row(thread);
+  UNROLL
+  for (int step = 0; step < N / 8; ++step) {
     u32 words[4];
     const u32 address = tile + bias_offset<BiasTile, Transposed>(first, thread % 32, step);
-    if constexpr (Transposed) load_matrices_transposed(words, address);
-    else load_matrices(words, address);
-    UNROLL for (int i = 0; i < 8; ++i) {
+    if constexpr (Transposed) {
+      load_matrices_transposed(words, address);
+    } else {
+      load_matrices(words, address);
+    }
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
       const float bias = i % 2 ? unpack(words[i / 2]).y : unpack(words[i / 2]).x;
-      s[8 * step + i] = Select && bias == -INFINITY ? bias : fmaf(s[8 * step + i], unit, bias);
+      s[8 * step + i] = Select && bias == -INFINITY ? bias : fmaf(s[8 * step + i], logit_scale, bias);
     }
   }
 }
 
 // Each query and each key has a random odd word, and a weight is kept if their product is large
 // enough. That is one multiplication a weight, the same whichever of the two runs along the columns.
-struct Stream {
+struct DropoutHash {
   u32 start, salt;
 
+  // Multiplications by odd constants and shifts, as in any integer hash. The Triton kernels use the same.
   DEVICE u32 word(u32 index) const {
     u32 x = (start + index) * 0x9e3779b1;
     x = (x ^ x >> 16 ^ salt) * 0x2c1b3c6d;
     x = (x ^ x >> 15) * 0x297a2d39;
     return (x ^ x >> 16) | 1;
   }
-  DEVICE Stream from(u32 index) const { return {start + index, salt}; }
-  static DEVICE Stream of_queries(const ModifierParams& e) { return {e.seed->x, e.seed->y}; }
-  static DEVICE Stream of_keys(const ModifierParams& e) { return {e.seed->z + e.keys_before, e.seed->w}; }
+  DEVICE DropoutHash from(u32 index) const { return {start + index, salt}; }
+  static DEVICE DropoutHash of_queries(const ModifierParams& m) { return {m.seed->x, m.seed->y}; }
+  static DEVICE DropoutHash of_keys(const ModifierParams& m) { return {m.seed->z + m.keys_before, m.seed->w}; }
 };
 
 // Calls use(i, kept) for each element. The lanes share the work of making the columns' words.
-template <int N, class Use> DEVICE void each_draw(const u32 (&rows)[2], Stream columns, u32 drop_below, Use use) {
-  UNROLL for (int first = 0; first < 2 * N; first += 64) UNROLL for (int odd = 0; odd < 2; ++odd) {
-    const u32 made = columns.word(first + 2 * (thread_here() % 32) + odd);
-    UNROLL for (int quad = 0; quad < 8 && first + 8 * quad < 2 * N; ++quad) {
-      u32 word;  // from the lane in the same place of that quad
-      asm volatile("shfl.sync.idx.b32 %0, %1, %2, 0x31f, 0xffffffff;" : "=r"(word) : "r"(made), "r"(4 * quad));
-      UNROLL for (int half = 0; half < 2; ++half) use(first / 2 + 4 * quad + 2 * half + odd, rows[half] * word >= drop_below);
+template <int N, class Use>
+DEVICE void each_draw(const u32 (&rows)[2], DropoutHash columns, u32 drop_below, Use use) {
+  UNROLL
+  for (int first = 0; first < 2 * N; first += 64) {
+    UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const u32 made = columns.word(first + 2 * (thread_here() % 32) + odd);
+      UNROLL
+      for (int quad = 0; quad < 8 && first + 8 * quad < 2 * N; ++quad) {
+        u32 word;  // from the lane in the same place of that quad
+        asm volatile("shfl.sync.idx.b32 %0, %1, %2, 0x31f, 0xffffffff;" : "=r"(word) : "r"(made), "r"(4 * quad));
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+          use(first / 2 + 4 * quad + 2 * half + odd, rows[half] * word >= drop_below);
+        }
+      }
     }
   }
 }

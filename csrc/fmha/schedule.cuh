@@ -1,6 +1,7 @@
 // Cuts attention into jobs, one for each (sequence, head, tile), and deals them to persistent blocks.
 #pragma once
 #include "common/ring.cuh"
+#include "fmha/band.cuh"
 
 // One for each tile of a packed batch, written by table.cu. Row 0 is a header:
 // its `tiles` counts the others, and its first word is a zeroed job counter.
@@ -10,20 +11,12 @@ struct alignas(16) TableRow {
   int keys_after;  // that no query sees, and kv_len leaves out
 };
 
-// Row i of a sequence sees keys i + shift - left to i + shift + right. No bound exceeds 2^29.
-struct Band {
-  int left, right, bottom_right;
-  DEVICE int shift(int q_len, int kv_len) const { return bottom_right ? kv_len - q_len : 0; }
-  // Keys from here on are seen by no query. They are never loaded, so they may hold anything.
-  DEVICE int seen_keys(int q_len, int kv_len) const { return clamp(q_len + shift(q_len, kv_len) + right, 0, kv_len); }
-};
-
 struct Schedule {
   const TableRow* table;  // null for a dense batch
   u32* counter;           // zero between launches; null deals the jobs round-robin
   int batch, heads;
-  int q_rows, kv_rows;    // of the tensors: one sequence if dense, all of them if packed
-  int tiles;              // of one dense sequence
+  int q_rows, kv_rows;                    // of the tensors: one sequence if dense, all of them if packed
+  int tiles;                              // of one dense sequence
   int section_tiles, last_section_tiles;  // see locate()
   Band band;
 };
@@ -35,7 +28,9 @@ struct Job {
 
 // Where a sequence's row 0 lies in a tensor map (see hopper/operands.py). A packed sequence ends
 // where the map's row dimension does, so TMA clips at its end as it does for a dense one.
-struct Origin { int row, outer; };
+struct Origin {
+  int row, outer;
+};
 DEVICE Origin origin(const Schedule& s, int batch, int start, int length) {
   return s.table ? Origin{FAR - length, start + length} : Origin{0, batch};
 }
@@ -46,54 +41,77 @@ DEVICE u32 count_jobs(const Schedule& s) { return (s.table ? s.table->tiles : s.
 // section the last tiles come first, across all its heads: under a causal mask they are the longest.
 // The last section is larger, so that it has enough short jobs to even out the finish.
 DEVICE Job locate(const Schedule& s, u32 index) {
-  Job job{0, 0, 0, 0, s.tiles, 0, s.q_rows, 0, s.kv_rows};
+  Job job{.tiles = s.tiles, .q_len = s.q_rows, .kv_len = s.kv_rows};
   u32 heads = s.heads * s.batch;
   if (s.table) {
     const TableRow row = s.table[1 + index / s.heads];
-    job = {0, row.sequence, 0, 0, row.tiles, row.q_start, row.q_len, row.kv_start, row.kv_len, row.keys_after};
-    index -= row.first_tile * s.heads, heads = s.heads;
+    job = {.sequence = row.sequence,
+           .tiles = row.tiles,
+           .q_start = row.q_start,
+           .q_len = row.q_len,
+           .kv_start = row.kv_start,
+           .kv_len = row.kv_len,
+           .keys_after = row.keys_after};
+    index -= row.first_tile * s.heads;
+    heads = s.heads;
   }
-  const u32 tiles = job.tiles, from_end = heads * tiles - 1 - index, last = min(s.last_section_tiles / tiles, heads);
-  u32 section = last, first_head = 0;
+  const u32 tiles = job.tiles;
+  const u32 from_end = heads * tiles - 1 - index;
+  const u32 last = min(s.last_section_tiles / tiles, heads);
+  u32 section = last;
+  u32 first_head = 0;
   if (from_end >= last * tiles) {
     section = min(max(s.section_tiles / tiles, 1u), heads);
     first_head = last + (from_end - last * tiles) / (section * tiles) * section;
   }
   const u32 within = from_end - first_head * tiles;
-  const u32 size = min(section, heads - first_head), head = heads - 1 - first_head - within % size;
+  const u32 size = min(section, heads - first_head);
+  const u32 head = heads - 1 - first_head - within % size;
   job.tile = within / size;
-  job.batch = head / s.heads, job.head = head % s.heads;
+  job.batch = head / s.heads;
+  job.head = head % s.heads;
   return job;
 }
 
 // One counter for each stream, since launches on one stream do not overlap.
-extern "C" { __device__ u32 fusedops_job_counters[1024]; }
+extern "C" {
+__device__ u32 fusedops_job_counters[1024];
+}
 
 // Run by one warp: fills `queue` with this block's jobs, and then an end mark, whose first word is -1.
 // `publish(job, queue)` pushes a job in the form that the kernel wants.
 //
-// With a counter, the next job is claimed only when the loader arrives on `hungry`, so that no block
-// sits on work which an idle one could do. Without one, the lanes look up `Lookahead` jobs at a time.
+// With a counter, the next job is claimed only when the loader arrives on `next_job_wanted`, so that no
+// block sits on work which an idle one could do. Without one, the lanes look up `Lookahead` jobs at a time.
 // `Ordered` jobs wait for earlier ones, which must then belong to a running block: so even the first
 // comes from the counter.
 template <bool Ordered, int Lookahead, class Queue, class Publish>
-DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 hungry, Publish publish) {
-  const u32 jobs = count_jobs(s), lane = lane_index(), batch = s.counter ? 1 : Lookahead;
-  NO_UNROLL for (u32 round = 0;; ++round) {
+DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publish publish) {
+  const u32 jobs = count_jobs(s);
+  const u32 lane = lane_index();
+  const u32 at_once = s.counter ? 1 : Lookahead;
+  NO_UNROLL
+  for (u32 round = 0;; ++round) {
     u32 index = blockIdx.x + (Lookahead * round + lane) * gridDim.x;
     if (Ordered || (s.counter && round)) {
-      if (round) barrier_wait(hungry, (round - 1) % 2);
+      if (round) barrier_wait(next_job_wanted, (round - 1) % 2);
       // The last of a launch's claims wraps the counter back to zero.
-      if (lane == 0) index = Ordered ? atomicInc(s.counter, jobs + gridDim.x - 1) : gridDim.x + atomicInc(s.counter, jobs - 1);
+      if (lane == 0) {
+        index = Ordered ? atomicInc(s.counter, jobs + gridDim.x - 1) : gridDim.x + atomicInc(s.counter, jobs - 1);
+      }
     }
-    const bool real = lane < batch && index < jobs;
+    const bool real = lane < at_once && index < jobs;
     Job job;
     if (real) job = locate(s, index);
     const u32 found = __popc(__ballot_sync(ALL_LANES, real));
-    NO_UNROLL for (u32 i = 0; i < batch; ++i) {
+    NO_UNROLL
+    for (u32 i = 0; i < at_once; ++i) {
       if (lane == i) {
-        if (real) publish(job, queue);
-        else queue.push([](u32 to) { store_shared(to, int4{-1, 0, 0, 0}); });
+        if (real) {
+          publish(job, queue);
+        } else {
+          queue.push([](u32 to) { store_shared(to, int4{-1, 0, 0, 0}); });
+        }
       }
       queue.count = __shfl_sync(ALL_LANES, queue.count, i);
       if (i == found) return;

@@ -1,15 +1,17 @@
 // Lists the tiles of a packed batch, longest sequences first, from the lengths on the device.
 #include "fmha/schedule.cuh"
 
-constexpr int THREADS = 1024, BUCKETS = 128;
+constexpr int THREADS = 1024;
+constexpr int BUCKETS = 128;
 
 struct Params {
   TableRow* table;
   const int *q_start, *kv_start;  // pages have no kv_start
-  const int* kv_len;  // null if each sequence's keys end where the next one's start
-  int sequences, q_rows, kv_rows, most_keys;
-  int capacity;       // rows of the table after its header
-  int tile_rows;      // 0 makes each sequence one tile
+  const int* kv_len;              // null if each sequence's keys end where the next one's start
+  int sequences, q_rows, kv_rows;
+  int most_keys;  // of one sequence
+  int capacity;   // rows of the table after its header
+  int tile_rows;  // 0 makes each sequence one tile
   int over_keys;
   Band band;
 };
@@ -19,7 +21,11 @@ struct Params {
 // the last real one, so that they too are written. Lengths are clipped to the tensors.
 DEVICE TableRow describe(const Params& p, int b) {
   const int n = p.sequences;
-  int q_start = clamp(p.q_start[min(b, n)], 0, p.q_rows), q_end = q_start, kv_start = 0, kv_len = 0, keys_after = 0;
+  int q_start = clamp(p.q_start[min(b, n)], 0, p.q_rows);
+  int q_end = q_start;
+  int kv_start = 0;
+  int kv_len = 0;
+  int keys_after = 0;
   if (b < n) {
     q_end = p.q_start[b + 1];
     if (p.kv_start) kv_start = clamp(p.kv_start[b], 0, p.kv_rows);
@@ -27,23 +33,34 @@ DEVICE TableRow describe(const Params& p, int b) {
   } else if (b == n) {
     q_end = p.q_rows;
   } else if (!p.kv_len) {
-    kv_start = clamp(p.kv_start[n], 0, p.kv_rows), kv_len = p.kv_rows;
+    kv_start = clamp(p.kv_start[n], 0, p.kv_rows);
+    kv_len = p.kv_rows;
   }
   const int q_len = clamp(q_end, q_start, p.q_rows) - q_start;
   kv_len = clamp(kv_len, 0, min(p.kv_rows - kv_start, p.most_keys));
   if (b < n) {
     // Keys that no query sees are cut off. They lie at the end away from the band's anchor, so it stays put.
-    const int end = p.band.seen_keys(q_len, kv_len), first = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, end);
-    keys_after = kv_len - end, kv_start += first, kv_len = end - first;
+    const int end = p.band.seen_keys(q_len, kv_len);
+    const int first = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, end);
+    keys_after = kv_len - end;
+    kv_start += first;
+    kv_len = end - first;
   }
   const int tiles = p.tile_rows ? ceil_div(p.over_keys ? kv_len : q_len, p.tile_rows) : q_len + kv_len > 0;
-  return {q_start, q_len, kv_start, kv_len, 0, tiles, b, keys_after};
+  return {.q_start = q_start,
+          .q_len = q_len,
+          .kv_start = kv_start,
+          .kv_len = kv_len,
+          .tiles = tiles,
+          .sequence = b,
+          .keys_after = keys_after};
 }
 
 // Four buckets for each doubling of the length that a job walks; the longest has the lowest.
 DEVICE int bucket(const Params& p, const TableRow& row) {
   const float length = (p.over_keys ? row.q_len : row.kv_len) + 1;
-  return BUCKETS - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> 21);
+  constexpr int DROPPED_BITS = 23 - 2;  // of the mantissa
+  return BUCKETS - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> DROPPED_BITS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_table(const __grid_constant__ Params p) {
@@ -51,26 +68,34 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_table(const 
   admit_next_kernel();
   if (threadIdx.x < BUCKETS) cursor[threadIdx.x] = 0;
   __syncthreads();
+
+  // Count each bucket's tiles.
   for (int b = threadIdx.x; b < p.sequences + 2; b += THREADS) {
     const TableRow row = describe(p, b);
     atomicAdd(&cursor[bucket(p, row)], row.tiles);
   }
   __syncthreads();
+
+  // One warp turns the counts into starts.
   if (threadIdx.x < 32) {
     int total = 0;
-    UNROLL for (int i = threadIdx.x; i < BUCKETS; i += 32) {
+    UNROLL
+    for (int i = threadIdx.x; i < BUCKETS; i += 32) {
       const int own = cursor[i];
       int sum = own;
-      UNROLL for (int step = 1; step < 32; step *= 2) {
+      UNROLL
+      for (int step = 1; step < 32; step *= 2) {
         const int below = __shfl_up_sync(ALL_LANES, sum, step);
         if (threadIdx.x >= step) sum += below;
       }
       cursor[i] = total + sum - own;
       total += __shfl_sync(ALL_LANES, sum, 31);
     }
-    if (threadIdx.x == 0) *p.table = {0, 0, 0, 0, 0, min(total, p.capacity), 0, 0};
+    if (threadIdx.x == 0) *p.table = {.tiles = min(total, p.capacity)};
   }
   __syncthreads();
+
+  // Each sequence claims its rows of the table.
   for (int b = threadIdx.x; b < p.sequences + 2; b += THREADS) {
     TableRow row = describe(p, b);
     row.first_tile = atomicAdd(&cursor[bucket(p, row)], row.tiles);

@@ -2,13 +2,18 @@
 #pragma once
 #include "sparse24/block.cuh"
 
-constexpr int SQUARE_VALUE_BYTES = SQUARE * SQUARE / 2 * ELEMENT_BYTES, SQUARE_META_BYTES = SQUARE * SQUARE / 8;
+constexpr int SQUARE_VALUE_BYTES = SQUARE * SQUARE / 2 * ELEMENT_BYTES;
+constexpr int SQUARE_META_BYTES = SQUARE * SQUARE / 8;
 
 // The four values that row r of block (row, column) keeps.
-struct alignas(4 * ELEMENT_BYTES) Kept { u32 words[ELEMENT_BYTES]; };
+struct alignas(4 * ELEMENT_BYTES) Kept {
+  u32 words[ELEMENT_BYTES];
+};
 
 // In units of Kept.
-DEVICE u32 kept_index(u32 row, u32 column, u32 r) { return column / 8 * 1024 + row * 64 + r * 8 + (column % 8 ^ r / 2 * 2); }
+DEVICE u32 kept_index(u32 row, u32 column, u32 r) {
+  return column / 8 * 1024 + row * 64 + r * 8 + (column % 8 ^ r / 2 * 2);
+}
 
 // The byte with that row's two nibbles.
 DEVICE u32 meta_index(u32 row, u32 column, u32 r) {

@@ -18,14 +18,18 @@ struct alignas(8) Recipe {
   u32 kept;      // a 16-bit mask for each of the two values
 
   static DEVICE Recipe of(u32 bits) {
-    const u32 first = bits % 8 ? __ffs(bits) - 1 : 0, rest = bits & bits - 1, second = rest ? __ffs(rest) - 1 : 3;
+    const u32 first = bits % 8 ? __ffs(bits) - 1 : 0;
+    const u32 rest = bits & bits - 1;
+    const u32 second = rest ? __ffs(rest) - 1 : 3;
+    // Element i of a line is bytes 2i and 2i + 1, so its two nibbles of the selector are 0x22 * i + 0x10.
     return {first * 0x22 + second * 0x2200 + 0x1010 | (first | second << 2) << 24,
             (bits >> first & 1) * 0xffff | (bits >> second & 1) * 0xffff0000};
   }
 
   DEVICE void apply(const Line& line, u32* to) const {
     if constexpr (WIDE) {
-      const u32 first = selector >> 24 & 3, second = selector >> 26;
+      const u32 first = selector >> 24 & 3;
+      const u32 second = selector >> 26;
       to[0] = kept & 1 ? (first == 0 ? line.get(0) : first == 1 ? line.get(1) : line.get(2)) : 0;
       to[1] = kept >> 31 ? (second == 1 ? line.get(1) : second == 2 ? line.get(2) : line.get(3)) : 0;
     } else {
@@ -42,11 +46,14 @@ struct Staging {
   // Spreads the blocks of one column over the banks, by moving whole 16-byte chunks.
   static DEVICE u32 spread(u32 row) { return row % 2 * 8 + (row & 6); }
 
-  template <class Lines> DEVICE void put(u32 row, u32 column, BlockMask mask, const Recipe* recipes, Lines lines) {
-    UNROLL for (int r = 0; r < 8; ++r) {
+  template <class Lines>
+  DEVICE void put(u32 row, u32 column, BlockMask mask, const Recipe* recipes, Lines lines) {
+    UNROLL
+    for (int r = 0; r < 8; ++r) {
       Kept kept;
       u32 nibbles = 0;
-      UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
         const Recipe recipe = *(const Recipe*)((const char*)recipes + mask.line<3>(r, half));
         recipe.apply(lines(r, half), kept.words + half * ELEMENT_BYTES / 2);
         nibbles += recipe.selector << 4 * half;
@@ -57,18 +64,24 @@ struct Staging {
   }
 
   DEVICE void send(char* to_values, char* to_meta, i64 square) const {
-    UNROLL for (int i = 0; i < SQUARE_VALUE_BYTES / 16 / THREADS; ++i) {
-      const u32 chunk = i * THREADS + threadIdx.x, row = chunk * 16 / sizeof(Kept) / 64;
-      ((uint4*)(to_values + square * SQUARE_VALUE_BYTES))[chunk] = ((const uint4*)values)[chunk ^ spread(row) * sizeof(Kept) / 16];
+    UNROLL
+    for (int i = 0; i < SQUARE_VALUE_BYTES / 16 / THREADS; ++i) {
+      const u32 chunk = i * THREADS + threadIdx.x;
+      const u32 row = chunk * 16 / sizeof(Kept) / 64;
+      ((uint4*)(to_values + square * SQUARE_VALUE_BYTES))[chunk] =
+          ((const uint4*)values)[chunk ^ spread(row) * sizeof(Kept) / 16];
     }
-    if constexpr (META) ((uint2*)(to_meta + square * SQUARE_META_BYTES))[threadIdx.x] = ((const uint2*)meta)[threadIdx.x];
+    if constexpr (META) {
+      ((uint2*)(to_meta + square * SQUARE_META_BYTES))[threadIdx.x] = ((const uint2*)meta)[threadIdx.x];
+    }
   }
 };
 
 static_assert(SHARED_BYTES == (STRAIGHT + TRANSPOSE) * sizeof(Staging));
 
 extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_sparse24_pack(const Params p) {
-  extern __shared__ __align__(16) Staging staging[];
+  extern __shared__ __align__(16) char memory[];
+  Staging* const staging = (Staging*)memory;
   __shared__ u32 increments[16];
   __shared__ Recipe recipes[16];
   const int square_columns = p.x.square_columns();
@@ -78,7 +91,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_spa
   BlockMask mask;
   block.load(p.x, at, LEAST);
   if constexpr (RULE == GIVEN) mask = BlockMask::load(p.masks, p.flipped, p.x, at);
-  if (threadIdx.x < 16) increments[threadIdx.x] = state_increment(threadIdx.x), recipes[threadIdx.x] = Recipe::of(threadIdx.x);
+  if (threadIdx.x < 16) {
+    increments[threadIdx.x] = state_increment(threadIdx.x);
+    recipes[threadIdx.x] = Recipe::of(threadIdx.x);
+  }
   __syncthreads();
 
   if constexpr (RULE != GIVEN) {
@@ -86,11 +102,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_spa
     mask.clip(p.x, at);
     p.masks[(i64)at.block_row() * square_columns * 16 + at.block_column()] = mask;
   }
-  if constexpr (STRAIGHT) staging[0].put(at.row, at.column, mask, recipes, [&](int r, int half) { return block.lines[r][half]; });
-  if constexpr (TRANSPOSE)
-    staging[STRAIGHT].put(at.column, at.row, mask.transposed(), recipes, [&](int r, int half) { return block.column(r, half); });
+  if constexpr (STRAIGHT) {
+    staging[0].put(at.row, at.column, mask, recipes, [&](int r, int half) { return block.lines[r][half]; });
+  }
+  if constexpr (TRANSPOSE) {
+    staging[STRAIGHT].put(at.column, at.row, mask.transposed(), recipes,
+                          [&](int r, int half) { return block.column(r, half); });
+  }
   __syncthreads();
 
   if constexpr (STRAIGHT) staging[0].send(p.values, p.meta, blockIdx.x);
-  if constexpr (TRANSPOSE) staging[STRAIGHT].send(p.values_t, p.meta_t, (i64)at.square_column * p.x.square_rows() + at.square_row);
+  if constexpr (TRANSPOSE) {
+    staging[STRAIGHT].send(p.values_t, p.meta_t, (i64)at.square_column * p.x.square_rows() + at.square_row);
+  }
 }

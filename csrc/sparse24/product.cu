@@ -7,24 +7,30 @@
 #include "generated/wgmma_sparse.cuh"
 
 DEVICE void load_step(const Params& p, u32 to, u32 bar, int row, int column, int step) {
-  const int rank = blockIdx.x % CLUSTER, k = step * STEP;
+  const int rank = blockIdx.x % CLUSTER;
+  const int k = step * STEP;
   if constexpr (RIGHT_K_MAJOR) {
     const int first = rank * COLUMNS / CLUSTER;
     tma_load_matrix<CLUSTER>(to + first * 128, p.right, bar, k, column + first);
   } else {
     const int first = rank * STEP / CLUSTER;
-    UNROLL for (int s = 0; s < RightByRows::SLABS; ++s)
-      tma_load_matrix<CLUSTER>(to + s * RightByRows::SLAB_BYTES + first * 128, p.right, bar, column + 64 * s, k + first);
+    UNROLL
+    for (int s = 0; s < RightByRows::SLABS; ++s) {
+      tma_load_matrix<CLUSTER>(to + s * RightByRows::SLAB_BYTES + first * 128, p.right, bar, column + 64 * s,
+                               k + first);
+    }
   }
   if constexpr (SPARSE) {
-    UNROLL for (int s = 0; s < SLABS; ++s) {
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
       // Beyond the last panel of rows, that one is read again; the results are dropped.
       const i64 panel = (i64)(min(row + 128 * s, p.rows - 1) / 128) * p.steps + step;
       bulk_load(to + LEFT_AT + s * 2 * SLAB_BYTES, p.values + panel * 2 * SLAB_BYTES, 2 * SLAB_BYTES, bar);
       bulk_load(to + META_AT + s * 2 * SLAB_META_BYTES, p.meta + panel * 2 * SLAB_META_BYTES, 2 * SLAB_META_BYTES, bar);
     }
   } else {
-    UNROLL for (int s = 0; s < 2; ++s) tma_load_matrix<1>(to + LEFT_AT + s * SLAB_BYTES, p.left, bar, row + 64 * s, k);
+    UNROLL
+    for (int s = 0; s < 2; ++s) tma_load_matrix<1>(to + LEFT_AT + s * SLAB_BYTES, p.left, bar, row + 64 * s, k);
   }
 }
 
@@ -34,75 +40,118 @@ DEVICE u64 right_operand(u32 stage, int k) {
 
 DEVICE void multiply_step(float (&sums)[SLABS][COLUMNS / 2], u32 stage, u32 group, bool accumulate) {
   // In a cluster, an address has the block's rank in its top byte, which a descriptor has no room for.
-  const u32 right = stage & 0xffffff, left = right + LEFT_AT + group * SLABS * SLAB_BYTES;
+  const u32 right = stage & 0xffffff;
+  const u32 left = right + LEFT_AT + group * SLABS * SLAB_BYTES;
   if constexpr (SPARSE) {
     u32 meta[SLABS];
-    UNROLL for (int s = 0; s < SLABS; ++s)
-      meta[s] = __float_as_uint(load_shared_float(stage + META_AT + (group * SLABS + s) * SLAB_META_BYTES + threadIdx.x % 128 * 4));
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
+      meta[s] = __float_as_uint(
+          load_shared_float(stage + META_AT + (group * SLABS + s) * SLAB_META_BYTES + threadIdx.x % 128 * 4));
+    }
     wgmma_fence();
-    UNROLL for (int s = 0; s < SLABS; ++s)
-      wgmma_sparse<0, !RIGHT_K_MAJOR>(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, 0), right_operand(right, 0), meta[s], accumulate);
-    UNROLL for (int s = 0; s < SLABS; ++s)
-      wgmma_sparse<1, !RIGHT_K_MAJOR>(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, 1), right_operand(right, 32), meta[s], true);
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
+      wgmma_sparse<0, !RIGHT_K_MAJOR>(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, 0),
+                                      right_operand(right, 0), meta[s], accumulate);
+    }
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
+      wgmma_sparse<1, !RIGHT_K_MAJOR>(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, 1),
+                                      right_operand(right, 32), meta[s], true);
+    }
   } else {
     wgmma_fence();
-    UNROLL for (int i = 0; i < STEP / 16; ++i)
+    UNROLL
+    for (int i = 0; i < STEP / 16; ++i) {
       wgmma<1, 1>(sums[0], DenseSlab::over_rows(left, i), right_operand(right, 16 * i), accumulate || i);
+    }
   }
   wgmma_commit();
 }
 
 DEVICE void release(u32 empty) {
-  if constexpr (CLUSTER == 1) barrier_arrive_warp(empty);
-  else if (lane_index() < CLUSTER) barrier_arrive_at(empty, lane_index());
+  if constexpr (CLUSTER == 1) {
+    barrier_arrive_warp(empty);
+  } else if (lane_index() < CLUSTER) {
+    barrier_arrive_at(empty, lane_index());
+  }
 }
 
+DEVICE void load_tile(const Params& p, Stages& stages, int row, int column) {
+  NO_UNROLL
+  for (int step = 0; step < p.steps; ++step) {
+    stages.await_empty();
+    barrier_expect(stages.full(), STAGE_BYTES);
+    load_step(p, stages.buffer(), stages.full(), row, column, step);
+    stages.advance();
+  }
+}
+
+DEVICE void multiply_tile(const Params& p, Stages& stages, u32 group, float (&sums)[SLABS][COLUMNS / 2]) {
+  // Steps come in pairs, so that the one in flight keeps its metadata registers.
+  u32 previous_stage;
+  NO_UNROLL
+  for (int step = 0; step < p.steps; step += 2) {
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      stages.await_full();
+      multiply_step(sums, stages.buffer(), group, step + i);
+      wgmma_wait<1>();
+      if (step + i) release(previous_stage);
+      previous_stage = stages.empty();
+      stages.advance();
+    }
+  }
+  wgmma_wait<0>();
+  release(previous_stage);
+  UNROLL
+  for (int s = 0; s < SLABS; ++s) pin(sums[s]);
+}
+
+// The launch has 168 for each thread of three warpgroups.
+constexpr int PRODUCER_REGISTERS = 24;
+constexpr int MATH_REGISTERS = 240;
+
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-fusedops_sparse24_product(const __grid_constant__ Params p) {
+    fusedops_sparse24_product(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const u32 shared = shared_address(memory);
-  const int group = uniform(threadIdx.x / 128) - 1;
+  const int group = uniform(threadIdx.x / WARPGROUP_THREADS) - 1;
   Stages stages{shared, shared + BARRIERS_AT};
-  if (threadIdx.x < 32) stages.init(MATH_WARPS * CLUSTER), fence_async();
-  if (threadIdx.x == 32) prefetch_map(p.right), prefetch_map(p.out);
-  if constexpr (CLUSTER > 1) cluster_sync();
-  else __syncthreads();
+  if (threadIdx.x < 32) {
+    stages.init(MATH_WARPS * CLUSTER);
+    fence_async();
+  }
+  if (threadIdx.x == 32) {
+    prefetch_map(p.right);
+    prefetch_map(p.out);
+  }
+  if constexpr (CLUSTER > 1) {
+    cluster_sync();
+  } else {
+    __syncthreads();
+  }
   await_previous_kernel();
   admit_next_kernel();
 
   if (group < 0) {
-    shrink_registers<24>();
-    if (uniform(threadIdx.x / 32) == 0 && elect_lane())
-      for_each_tile(p, [&](int row, int column) {
-        NO_UNROLL for (int step = 0; step < p.steps; ++step, stages.advance()) {
-          stages.await_empty();
-          barrier_expect(stages.full(), STAGE_BYTES);
-          load_step(p, stages.buffer(), stages.full(), row, column, step);
-        }
-      });
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (uniform(threadIdx.x / 32) == 0 && elect_lane()) {
+      for_each_tile(p, [&](int row, int column) { load_tile(p, stages, row, column); });
+    }
   } else {
-    grow_registers<240>();
+    grow_registers<MATH_REGISTERS>();
     for_each_tile(p, [&](int row, int column) {
       const Epilogue epilogue(p, shared, group, row, column);
       // The first step overwrites these. Left unset, they make NVRTC 12 serialise the products.
       float sums[SLABS][COLUMNS / 2] = {};
-      UNROLL for (int s = 0; s < SLABS; ++s) pin(sums[s]);
-      // Steps come in pairs, so that the one in flight keeps its metadata registers.
-      u32 before;
-      NO_UNROLL for (int step = 0; step < p.steps; step += 2)
-        UNROLL for (int i = 0; i < 2; ++i) {
-          stages.await_full();
-          multiply_step(sums, stages.buffer(), group, step + i);
-          wgmma_wait<1>();
-          if (step + i) release(before);
-          before = stages.empty(), stages.advance();
-        }
-      wgmma_wait<0>();
-      release(before);
-      UNROLL for (int s = 0; s < SLABS; ++s) pin(sums[s]);
+      UNROLL
+      for (int s = 0; s < SLABS; ++s) pin(sums[s]);
+      multiply_tile(p, stages, group, sums);
       epilogue.write(p, sums);
     });
-    if (threadIdx.x % 128 == 0) await_bulk_done();
+    if (threadIdx.x % WARPGROUP_THREADS == 0) await_bulk_done();
   }
   // No block may leave while another can still arrive on its barriers.
   if constexpr (CLUSTER > 1) cluster_sync();

@@ -6,6 +6,7 @@
 
 #include "threads.h"
 #undef INFINITY
+#undef NAN
 
 #define __host__
 #define __device__

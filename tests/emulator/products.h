@@ -17,7 +17,7 @@ static float decode(Format format, uint32_t bits) {
   }();
   if (format == BF16) return __uint_as_float(bits << 16);
   if (format == F16) return halves[bits & 0xffff];
-  return (bits & 0x7f) == 0x7f ? NAN : 256 * halves[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
+  return (bits & 0x7f) == 0x7f ? nanf("") : 256 * halves[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
 }
 
 static uint32_t encode(float x) {

@@ -43,10 +43,11 @@ def test_fp8():
     [
         ("fmha/forward/load.cuh", "ring.await_empty();", ""),
         ("fmha/forward/mainloop.cuh", "shared.q.await_full();", ""),
-        ("fmha/forward/mainloop.cuh", "turns.start();", ""),
+        ("fmha/forward/mainloop.cuh", "ping_pong.start();", ""),
     ],
 )
 def test_the_emulator_notices_a_broken_protocol(monkeypatch, path, right, wrong):
+    assert right.encode() in compiler._sources()[path]
     broken = compiler._sources() | {path: compiler._sources()[path].replace(right.encode(), wrong.encode())}
     monkeypatch.setattr(compiler, "_sources", lambda: broken)
     monkeypatch.setattr(build, "library", build.library.__wrapped__)

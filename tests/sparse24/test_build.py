@@ -22,7 +22,7 @@ VARIANTS = [
         )
     ),
     *(hopper.product_variant(FP16, tile, True, True, True) for tile in tiles.SPARSE),
-    *(hopper.product_variant(BF16, tile, False, False, True) for tile in tiles.SPARSE if tile.piece == 64),
+    *(hopper.product_variant(BF16, tile, False, False, True) for tile in tiles.SPARSE if tile.box_columns == 64),
     hopper.product_variant(BF16, tiles.MASKED, False, False, False),
 ]
 
@@ -37,7 +37,7 @@ def test_no_spill_and_no_serialised_wgmma(nvrtc, variant):
 
 @pytest.mark.parametrize("rows", [1, 130, 4096, 50_000])
 @pytest.mark.parametrize("columns", [1, 100, 1024, 50_000])
-def test_only_whole_pieces_where_the_layout_needs_them(rows, columns):
+def test_only_whole_boxes_where_the_layout_needs_them(rows, columns):
     tile = tiles.choose(rows, columns, False, 132)
-    assert tile.piece == 64
+    assert tile.box_columns == 64
     assert 1 <= tile.band(rows, columns, 4096) <= tile.counts(rows, columns)[0]

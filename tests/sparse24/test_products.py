@@ -122,9 +122,9 @@ def test_every_tile_over_many_waves(tile, monkeypatch, fresh_plans):
         sparse = sp24.sparsify24(integers(rows, depth, on="cuda"))
         x = integers(columns, depth, on="cuda") if k_major else integers(depth, columns, on="cuda").t()
         bias, expected = integers(rows, on="cuda"), exact(x, sparse.t())
-        if k_major or tile.piece == 64:
+        if k_major or tile.box_columns == 64:
             assert all(torch.equal(F.linear(x, sparse, bias), expected + bias) for _ in range(20))
-        if tile.piece == 64:
+        if tile.box_columns == 64:
             same(sparse @ x.t(), expected.t())
 
 

@@ -1,5 +1,4 @@
-// Arguments and shared-memory layout of the backward kernel. The host defines the names in capitals
-// that this file does not: see BackwardTiles in hopper/tiles.py.
+// Arguments and shared-memory layout of the backward kernel.
 //
 // A task holds some rows of two tensors fixed, 64 for each math warpgroup, and streams two others past
 // them. OVER_KEYS fixes K and V and streams Q and dO; otherwise it is the reverse. Either way:
@@ -9,12 +8,50 @@
 //
 // Up to head size 128, one launch over keys keeps both gradients and also makes dQ = dS^T * K for
 // each streamed tile. Above that the registers hold one gradient, and there is a launch for each.
+//
+// The host defines (see hopper/tiles.py):
+//
+//   HEAD_DIM, VALUE_DIM    the head sizes, stored in slabs of SLAB columns
+//   GROUPS                 math warpgroups
+//   STREAM_ROWS            rows of a streamed tile
+//   GRADIENT1, GRADIENT2   which gradients are kept in registers
+//   FIXED_IN_REGISTERS     how many of the two fixed operands are too
+//   PING_PONG              groups take turns at issuing products
+//   FUSED_DQ               NO_DQ;
+//                          DQ_SUMMED: one task a job, and dQ goes through shared memory into float32 sums;
+//                          DQ_IN_PLACE: a job is all the keys of a head, so it alone writes those rows of dQ
+//   PARTS                  groups that share 64 rows of dQ, by columns
+//   ORDERED                jobs add to the sums of dQ in a fixed order
+//   SHARING                UNSHARED, or what jobs on the same keys do:
+//                          INTO_SUMS: they add to float32 sums, in no fixed order;
+//                          INTO_PARTS: each writes a head of its own, and the host adds them up
+//   BIAS_GRADIENT          0, BIAS_STORED in 16 bits, or BIAS_ADDED to float32 sums where the bias is broadcast
+//   FIXED_STAGES, STREAM_STAGES, OUT_STAGES, PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of
+//   fmha/modifiers.cuh
+//
+//   barrier            arrivals                                         who waits
+//   tasks.full         1: the scheduler                                 all other warps that have work
+//   tasks.empty        MATH_WARPS, the loader and any helpers           the scheduler
+//   fixed.full         1: the loader, and its copies' bytes             math warps
+//   stream.full        the same; over keys also the loader's 32 lanes,  math warps, and the helpers of DQ_IN_PLACE
+//                      as their copies of the statistics land
+//   fixed.empty        MATH_WARPS                                       the loader
+//   stream.empty       MATH_WARPS                                       the loader
+//   out.full           1: the loader, and its copy's bytes              the helpers of DQ_IN_PLACE
+//   out.empty          2: those                                         the loader
+//   statistics_ready   2: those                                         math warps
+//   scores.full        MATH_WARPS, as they share their dS               the groups that make dQ from it
+//   scores.empty       4 * DQ_TILES: their warps                        math warps
+//   sums.full          4 * PARTS: the warps that made 64 rows of dQ     one helper of DQ_SUMMED
+//   sums.empty         1: that helper                                   those warps
+//   next_job_wanted    1: the loader                                    the scheduler, if jobs come from a counter
+//   named 1 + g        groups g - 1 and g                               group g, for its turn
 #pragma once
+#include "common/strided.cuh"
 #include "common/tile.cuh"
-#include "fmha/backward/operand.cuh"
+#include "fmha/backward/statistics.cuh"
 #include "fmha/modifiers.cuh"
 #include "fmha/schedule.cuh"
-
 #include "generated/backward_modes.cuh"
 
 struct Params {
@@ -31,16 +68,20 @@ struct Params {
   int tickets_per_head, partial_steps;
   float scale, scale_log2;
   ModifierParams modifiers;
-  const float* excesses;          // from prepare.cu, with a bias
+  const float* excesses;  // from prepare.cu, with a bias
   void* d_bias;
   i64 d_bias_strides[4];
 };
 #include "generated/params.cuh"
 
-constexpr int FIXED_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
-// A step's dQ is PIECES of 64 rows, each in PARTS by columns. One warpgroup makes one such unit.
-constexpr int PIECES = STREAM_ROWS / 64, DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM, UNITS = PIECES * PARTS;
-static_assert(!FUSED_DQ || (UNITS <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
+constexpr int FIXED_ROWS = 64 * GROUPS;
+constexpr int MATH_WARPS = 4 * GROUPS;
+constexpr int HELPER_WARPS = 2;
+// A step's dQ is DQ_BLOCKS blocks of 64 rows, each in PARTS by columns. One warpgroup makes one such tile.
+constexpr int DQ_BLOCKS = STREAM_ROWS / 64;
+constexpr int DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM;
+constexpr int DQ_TILES = DQ_BLOCKS * PARTS;
+static_assert(!FUSED_DQ || (DQ_TILES <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
 
 using Fixed1 = Tile<FIXED_ROWS, HEAD_DIM, SLAB>;
@@ -53,19 +94,19 @@ constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the s
 static_assert(!BIAS || !OWN_STATISTICS);
 
 struct Task {
-  int rows;                 // fixed rows that exist; -1 ends the queue
-  int begin, end;           // streamed tiles. They are visited from the last, each for all the job's heads
-  int diagonal;             // the streamed row on the diagonal of fixed row 0
+  int rows;        // fixed rows that exist; -1 ends the queue
+  int begin, end;  // streamed tiles. They are visited from the last, each for all the job's heads
+  int diagonal;    // the streamed row on the diagonal of fixed row 0
   int batch, sequence;
-  int row, head;            // of the gradients that are kept in registers
+  int row, head;  // of the gradients that are kept in registers
   int fixed_head, stream_head;
   int stream_start, stream_len;
   Origin fixed, stream;
-  int tile, earlier_end;    // which tile of its sequence this is, and where the one before it stops streaming
+  int tile, earlier_end;  // which tile of its sequence this is, and where the one before it stops streaming
   int last_of_job, alibi_diagonal;
   int job_begin;               // the first streamed tile of the whole job
   int later_begin, later_end;  // the streamed tiles that later tasks of the job visit
-  int unused;
+  int padding;
 };
 
 using TaskQueue = Ring<8, sizeof(Task)>;
@@ -79,7 +120,9 @@ using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets, its deltas and, with a bias, its excesses, ordered so that one
 // load gives a thread its four of every 16.
-constexpr int STATISTICS_BYTES = (BIAS ? 12 : 8) * STREAM_ROWS, DELTAS = 4 * STREAM_ROWS, EXCESSES = 8 * STREAM_ROWS;
+constexpr int STATISTICS_BYTES = (BIAS ? 12 : 8) * STREAM_ROWS;
+constexpr int DELTAS = 4 * STREAM_ROWS;
+constexpr int EXCESSES = 8 * STREAM_ROWS;
 DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
 
 struct Shared {
@@ -89,12 +132,14 @@ struct Shared {
   OutRing out;
   SumRing sums;
   TaskQueue tasks;
-  u32 all_statistics, all_ready, hungry;
+  u32 all_statistics, all_ready, next_job_wanted;
 
-  static constexpr int TILE_BYTES = ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
-  static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES + ScoreRing::BARRIER_BYTES +
-                               FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES + OutRing::BARRIER_BYTES +
-                               SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES + STREAM_STAGES * 8 + 8;
+  static constexpr int TILE_BYTES =
+      ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
+  static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES +
+                               ScoreRing::BARRIER_BYTES + FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES +
+                               OutRing::BARRIER_BYTES + SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES +
+                               (STREAM_STAGES + 1) * MBARRIER_BYTES;
 
   DEVICE explicit Shared(u32 base) {
     all_statistics = base + TILE_BYTES;
@@ -105,25 +150,29 @@ struct Shared {
     stream = {fixed.buffers + FixedRing::BYTES, fixed.barriers + FixedRing::BARRIER_BYTES};
     out = {stream.buffers + StreamRing::BYTES, stream.barriers + StreamRing::BARRIER_BYTES};
     sums = {out.buffers + OutRing::BYTES, out.barriers + OutRing::BARRIER_BYTES};
-    all_ready = sums.barriers + SumRing::BARRIER_BYTES, hungry = all_ready + STREAM_STAGES * 8;
+    all_ready = sums.barriers + SumRing::BARRIER_BYTES;
+    next_job_wanted = all_ready + STREAM_STAGES * MBARRIER_BYTES;
   }
 
   DEVICE u32 statistics() const { return all_statistics + stream.stage() * STATISTICS_BYTES; }
-  DEVICE u32 statistics_ready() const { return all_ready + stream.stage() * 8; }
+  DEVICE u32 statistics_ready() const { return all_ready + stream.stage() * MBARRIER_BYTES; }
 
   DEVICE void init() const {
-    scores.init(4 * larger(UNITS, 1), MATH_WARPS), fixed.init(MATH_WARPS), out.init(2), sums.init(1, 4 * PARTS);
-    stream.init(MATH_WARPS, OVER_KEYS ? 33 : 1);
-    tasks.init(MATH_WARPS + (FUSED_DQ ? 3 : 1));
-    if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * 8, 2);
-    if (lane_index() == 0) barrier_init(hungry, 1);
+    scores.init(4 * larger(DQ_TILES, 1), MATH_WARPS);
+    fixed.init(MATH_WARPS);
+    out.init(HELPER_WARPS);
+    sums.init(1, 4 * PARTS);
+    stream.init(MATH_WARPS, OVER_KEYS ? 1 + 32 : 1);
+    tasks.init(MATH_WARPS + 1 + (FUSED_DQ ? HELPER_WARPS : 0));
+    if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * MBARRIER_BYTES, HELPER_WARPS);
+    if (lane_index() == 0) barrier_init(next_job_wanted, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);
 
 // Fixed row r sees streamed rows diagonal + r - before to diagonal + r + after.
-DEVICE int reach_before(const Band& band) { return OVER_KEYS ? band.right : band.left; }
-DEVICE int reach_after(const Band& band) { return OVER_KEYS ? band.left : band.right; }
+DEVICE int window_before(const Band& band) { return OVER_KEYS ? band.right : band.left; }
+DEVICE int window_after(const Band& band) { return OVER_KEYS ? band.left : band.right; }
 
 // Where a query's row lies in the [batch, heads, rows] arrays.
 DEVICE i64 query_index(const Params& p, int batch, int head, int row) {
@@ -131,20 +180,29 @@ DEVICE i64 query_index(const Params& p, int batch, int head, int row) {
 }
 
 // Runs `visit(task)` for each task of the block. Called by a whole warp.
-template <class Visit> DEVICE void each_task(TaskQueue& tasks, Visit visit) {
-  NO_UNROLL for (;; __syncwarp(), tasks.release()) {
+template <class Visit>
+DEVICE void each_task(TaskQueue& tasks, Visit visit) {
+  NO_UNROLL
+  while (true) {
     tasks.await_full();
     const volatile Task& task = task_at(tasks.buffer());
     if (uniform(task.rows) < 0) return;
     visit(task);
+    __syncwarp();
+    tasks.release();
   }
 }
 
 // Runs `visit(tile, head)` in the order that every role follows. `head` counts from the job's first.
-template <class Visit> DEVICE void each_step(const Params& p, const volatile Task& task, Visit visit) {
+template <class Visit>
+DEVICE void each_step(const Params& p, const volatile Task& task, Visit visit) {
   const int begin = uniform(task.begin);
-  NO_UNROLL for (int tile = uniform(task.end) - 1, head = 0; tile >= begin;) {
+  NO_UNROLL
+  for (int tile = uniform(task.end) - 1, head = 0; tile >= begin;) {
     visit(tile, head);
-    if (!OVER_KEYS || ++head == p.heads_per_job) head = 0, --tile;
+    if (!OVER_KEYS || ++head == p.heads_per_job) {
+      head = 0;
+      --tile;
+    }
   }
 }

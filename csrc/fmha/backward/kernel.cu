@@ -3,29 +3,44 @@
 #include "fmha/backward/load.cuh"
 #include "fmha/backward/mainloop.cuh"
 
-extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1) fusedops_fmha_backward(const __grid_constant__ Params p) {
+// The producer's warps.
+constexpr int LOADER = 0;
+constexpr int SCHEDULER = 1;
+constexpr int FIRST_HELPER = 2;
+
+extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
+    fusedops_fmha_backward(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Shared shared(shared_address(memory));
   const int warp = uniform(threadIdx.x / 32);
-  if (warp == 0) shared.init(), fence_async();
-  if (threadIdx.x == 32) prefetch_map(p.fixed1), prefetch_map(p.fixed2), prefetch_map(p.stream1), prefetch_map(p.stream2);
+  if (warp == LOADER) {
+    shared.init();
+    fence_async();
+  }
+  if (threadIdx.x == 32 * SCHEDULER) {
+    prefetch_map(p.fixed1);
+    prefetch_map(p.fixed2);
+    prefetch_map(p.stream1);
+    prefetch_map(p.stream2);
+  }
   __syncthreads();
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) {
+    if (warp == LOADER) {
       load_tasks(p, shared);
-    } else if (warp == 1) {
+    } else if (warp == SCHEDULER) {
       await_previous_kernel();  // everything else follows from a task, and so from this wait
-      deal_jobs<ORDERED, 1>(p.schedule, shared.tasks, shared.hungry, [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
+      deal_jobs<ORDERED, 1>(p.schedule, shared.tasks, shared.next_job_wanted,
+                            [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
     } else if constexpr (FUSED_DQ == DQ_IN_PLACE) {
       make_statistics(p, shared);
     } else if constexpr (FUSED_DQ == DQ_SUMMED) {
-      drain_pieces(p, shared, warp - 2);
+      drain_dq(p, shared, warp - FIRST_HELPER);
     }
   } else {
     grow_registers<MATH_REGISTERS>();
-    MathTurns{warp / 4 - 1}.start();
+    MathPingPong{warp / 4 - 1}.start();
     each_task(shared.tasks, [&](const volatile Task& task) { compute_task(p, shared, task, warp / 4 - 1); });
   }
 }

@@ -4,33 +4,48 @@
 
 DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
   const Schedule& s = p.schedule;
-  const int fixed_len = OVER_KEYS ? job.kv_len : job.q_len, stream_len = OVER_KEYS ? job.q_len : job.kv_len;
+  const int fixed_len = OVER_KEYS ? job.kv_len : job.q_len;
+  const int stream_len = OVER_KEYS ? job.q_len : job.kv_len;
   // Under a causal mask the first keys have the most queries, so over keys they go first.
   int tile = FUSED_DQ == DQ_IN_PLACE ? 0 : OVER_KEYS ? job.tiles - 1 - job.tile : job.tile;
   bool last;
   int job_begin = 0;
-  NO_UNROLL do {
+  NO_UNROLL
+  do {
     queue.await_empty();
     volatile Task& task = const_cast<volatile Task&>(task_at(queue.buffer()));
     const u32 head = SHARING == INTO_SUMS ? (u32)job.head / (p.head_splits * p.row_splits) : job.head;
     const u32 q_head = (u32)job.head / p.row_splits * p.heads_per_job;
-    task.batch = job.batch, task.sequence = job.sequence, task.head = head, task.tile = tile;
+    task.batch = job.batch;
+    task.sequence = job.sequence;
+    task.head = head;
+    task.tile = tile;
     (OVER_KEYS ? task.stream_head : task.fixed_head) = q_head;
     (OVER_KEYS ? task.fixed_head : task.stream_head) = q_head / p.heads_per_kv;
 
-    const int row = tile * FIXED_ROWS, rows = min(FIXED_ROWS, fixed_len - row), shift = s.band.shift(job.q_len, job.kv_len);
+    const int row = tile * FIXED_ROWS;
+    const int rows = min(FIXED_ROWS, fixed_len - row);
+    const int shift = s.band.shift(job.q_len, job.kv_len);
     const int diagonal = OVER_KEYS ? row - shift : row + shift;
-    auto tiles_before = [&](int bound) { return (int)((u32)(clamp(bound, 0, stream_len) + STREAM_ROWS - 1) / STREAM_ROWS); };
+    auto tiles_before = [&](int bound) {
+      return (int)((u32)(clamp(bound, 0, stream_len) + STREAM_ROWS - 1) / STREAM_ROWS);
+    };
     auto first_tile_for = [&](int diagonal) {
-      const int first = max(diagonal - reach_before(s.band), 0);
+      const int first = max(diagonal - window_before(s.band), 0);
       return first < stream_len ? (int)((u32)first / STREAM_ROWS) : tiles_before(first);
     };
-    int begin = first_tile_for(diagonal), end = tiles_before(diagonal + rows + reach_after(s.band));
+    int begin = first_tile_for(diagonal);
+    int end = tiles_before(diagonal + rows + window_after(s.band));
     // The first task writes every row of dQ, and the others add to theirs.
-    if (FUSED_DQ == DQ_IN_PLACE && tile == 0) begin = 0, end = tiles_before(stream_len);
+    if (FUSED_DQ == DQ_IN_PLACE && tile == 0) {
+      begin = 0;
+      end = tiles_before(stream_len);
+    }
     if constexpr (SHARING != UNSHARED) {
-      const int share = (u32)(tiles_before(stream_len) + p.row_splits - 1) / p.row_splits, part = (u32)job.head % p.row_splits;
-      begin = max(begin, part * share), end = min(end, (part + 1) * share);
+      const int share = (u32)(tiles_before(stream_len) + p.row_splits - 1) / p.row_splits;
+      const int part = (u32)job.head % p.row_splits;
+      begin = max(begin, part * share);
+      end = min(end, (part + 1) * share);
     }
     if constexpr (FUSED_DQ == DQ_IN_PLACE) {
       const bool more = row + rows < fixed_len;
@@ -39,19 +54,34 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
       if (more && (end - job_begin) * p.heads_per_job > p.partial_steps) __trap();
       task.job_begin = job_begin;
       task.later_begin = first_tile_for(diagonal + FIXED_ROWS);
-      task.later_end = more ? tiles_before(diagonal - row + fixed_len + reach_after(s.band)) : 0;
+      task.later_end = more ? tiles_before(diagonal - row + fixed_len + window_after(s.band)) : 0;
     }
-    task.rows = rows, task.begin = begin, task.end = end, task.diagonal = diagonal;
-    if constexpr (ALIBI) task.alibi_diagonal = row + (OVER_KEYS ? -1 : 1) * (job.kv_len + job.keys_after + p.modifiers.keys_after - job.q_len);
-    task.earlier_end = tile ? tiles_before(diagonal + reach_after(s.band)) : 0;
+    task.rows = rows;
+    task.begin = begin;
+    task.end = end;
+    task.diagonal = diagonal;
+    if constexpr (ALIBI) {
+      task.alibi_diagonal =
+          row + (OVER_KEYS ? -1 : 1) * (job.kv_len + job.keys_after + p.modifiers.keys_after - job.q_len);
+    }
+    task.earlier_end = tile ? tiles_before(diagonal + window_after(s.band)) : 0;
 
-    const int fixed_start = OVER_KEYS ? job.kv_start : job.q_start, stream_start = OVER_KEYS ? job.q_start : job.kv_start;
+    const int fixed_start = OVER_KEYS ? job.kv_start : job.q_start;
+    const int stream_start = OVER_KEYS ? job.q_start : job.kv_start;
     const Origin fixed = origin(s, job.batch, fixed_start, fixed_len);
     const Origin stream = origin(s, job.batch, stream_start, stream_len);
-    task.row = fixed_start + row, task.stream_start = stream_start, task.stream_len = stream_len;
-    task.fixed.row = fixed.row + row, task.fixed.outer = fixed.outer, task.stream.row = stream.row, task.stream.outer = stream.outer;
-    task.last_of_job = last = FUSED_DQ != DQ_IN_PLACE || ++tile * FIXED_ROWS >= fixed_len;
-    barrier_arrive(queue.full()), queue.advance();
+    task.row = fixed_start + row;
+    task.stream_start = stream_start;
+    task.stream_len = stream_len;
+    task.fixed.row = fixed.row + row;
+    task.fixed.outer = fixed.outer;
+    task.stream.row = stream.row;
+    task.stream.outer = stream.outer;
+    ++tile;
+    last = FUSED_DQ != DQ_IN_PLACE || tile * FIXED_ROWS >= fixed_len;
+    task.last_of_job = last;
+    barrier_arrive(queue.full());
+    queue.advance();
   } while (!last);
 }
 
@@ -59,7 +89,9 @@ DEVICE void load_fixed(const Params& p, Shared& shared, const volatile Task& tas
   FixedRing& ring = shared.fixed;
   ring.await_empty();
   if (elect_lane()) {
-    const int row = task.fixed.row, head = task.fixed_head, outer = task.fixed.outer;
+    const int row = task.fixed.row;
+    const int head = task.fixed_head;
+    const int outer = task.fixed.outer;
     barrier_expect(ring.full(), FixedRing::BYTES / FIXED_STAGES);
     Fixed1::load(ring.buffer(), p.fixed1, ring.full(), row, head, outer);
     if constexpr (GRADIENT1) Fixed2::load(ring.buffer() + Fixed1::BYTES, p.fixed2, ring.full(), row, head, outer);
@@ -69,15 +101,20 @@ DEVICE void load_fixed(const Params& p, Shared& shared, const volatile Task& tas
 
 DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& task, int tile, int head) {
   StreamRing& ring = shared.stream;
-  const int row = task.stream.row + tile * STREAM_ROWS, outer = task.stream.outer;
+  const int row = task.stream.row + tile * STREAM_ROWS;
+  const int outer = task.stream.outer;
   head += task.stream_head;
   ring.await_empty();
   if (elect_lane()) {
     barrier_expect(ring.full(), StreamRing::BYTES / STREAM_STAGES);
     Stream1::load(ring.buffer(), p.stream1, ring.full(), row, head, outer);
     Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, ring.full(), row, head, outer);
-    if constexpr (BIAS && OVER_KEYS) BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), row, head, outer, task.row);
-    if constexpr (BIAS && !OVER_KEYS) BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), task.row, task.head, outer, row);
+    if constexpr (BIAS && OVER_KEYS) {
+      BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), row, head, outer, task.row);
+    }
+    if constexpr (BIAS && !OVER_KEYS) {
+      BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), task.row, task.head, outer, row);
+    }
   }
   if constexpr (OVER_KEYS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
@@ -85,13 +122,16 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
     const int rows = task.stream_len - tile * STREAM_ROWS;
     const bool has_deltas = !OWN_STATISTICS || p.deltas;
     const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
-    UNROLL for (int r = 0; r < STREAM_ROWS; r += 32) {
+    UNROLL
+    for (int r = 0; r < STREAM_ROWS; r += 32) {
       const int own = r + lane_index();
       if (r + 32 > STREAM_ROWS && own >= STREAM_ROWS) break;
       const u32 to = shared.statistics() + statistic_offset(own);
       const i64 from = first + min(own, rows - 1);
       copy_float(to, p.offsets + from, own < rows);
-      if constexpr (GRADIENT1) copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
+      if constexpr (GRADIENT1) {
+        copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
+      }
       if constexpr (BIAS) copy_float(to + EXCESSES, p.excesses + from, own < rows);
     }
     barrier_arrive_after_copies(ring.full());
@@ -100,7 +140,10 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   if constexpr (OWN_STATISTICS) {
     OutRing& out = shared.out;
     out.await_empty();
-    if (elect_lane()) barrier_expect(out.full(), Stream2::BYTES), Stream2::load(out.buffer(), p.out, out.full(), row, head, outer);
+    if (elect_lane()) {
+      barrier_expect(out.full(), Stream2::BYTES);
+      Stream2::load(out.buffer(), p.out, out.full(), row, head, outer);
+    }
     out.advance();
   }
 }
@@ -112,7 +155,7 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
   each_task(shared.tasks, [&](const volatile Task& task) {
     bool claimed = !p.schedule.counter || !task.last_of_job;
     auto claim_next = [&] {
-      if (!claimed) barrier_arrive_warp(shared.hungry);
+      if (!claimed) barrier_arrive_warp(shared.next_job_wanted);
       claimed = true;
     };
     // With one buffer for the fixed rows, they can only be brought as far as L2 for now, and the
@@ -127,10 +170,13 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
     each_step(p, task, [&](int tile, int head) {
       if (tile < task.begin + CLAIM_AHEAD) claim_next();
       load_streamed(p, shared, task, tile, head);
-      if (!fixed_loaded) load_fixed(p, shared, task), fixed_loaded = true;
+      if (!fixed_loaded) {
+        load_fixed(p, shared, task);
+        fixed_loaded = true;
+      }
     });
     if (!fixed_loaded) load_fixed(p, shared, task);
     claim_next();
   });
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_all_copies();
 }

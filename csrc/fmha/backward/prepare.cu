@@ -1,6 +1,7 @@
 // Before the backward pass over long sequences: each row's statistics, and zeros in the sums of dQ.
-#include "common/sm90.cuh"
-#include "fmha/backward/operand.cuh"
+#include "common/sm80.cuh"
+#include "common/strided.cuh"
+#include "fmha/backward/statistics.cuh"
 
 struct Params {
   Strided out, d_out;
@@ -8,15 +9,17 @@ struct Params {
   float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
   float4* q_sums;            // may be null
   int heads, rows, head_dim;
-  int keys_ahead;                 // query i sees keys up to i + reach
-  const u16* bias;           // or null. With one, the offsets stay in base e
+  int keys_ahead;   // query i sees keys up to i + keys_ahead
+  const u16* bias;  // or null. With one, the offsets stay in base e
   float* excesses;
   i64 bias_strides[3];
   int keys;
 };
 #include "generated/params.cuh"
 
-constexpr int BLOCK_ROWS = 64, THREADS = 4 * BLOCK_ROWS, CHUNKS = VALUE_DIM / 8;
+constexpr int BLOCK_ROWS = 64;
+constexpr int THREADS = 4 * BLOCK_ROWS;
+constexpr int CHUNKS = VALUE_DIM / 8;
 
 // A bias this large swallows the scores, and an LSE has no digits left for the logarithm of the sum.
 constexpr float SATURATED = 0x1p24f;
@@ -25,30 +28,48 @@ constexpr float SATURATED = 0x1p24f;
 DEVICE float saturated_sum(const Params& p, int batch, int head, int row, float lse) {
   const u16* bias = p.bias + batch * p.bias_strides[0] + head * p.bias_strides[1] + row * p.bias_strides[2];
   float sum = 0;
-  for (int key = threadIdx.x % 4; key < min(p.keys, row + p.keys_ahead + 1); key += 4) sum += __expf(unpack(bias[key]).x - lse);
+  for (int key = threadIdx.x % 4; key < min(p.keys, row + p.keys_ahead + 1); key += 4) {
+    sum += __expf(unpack(bias[key]).x - lse);
+  }
   return sum;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(const __grid_constant__ Params p) {
   admit_next_kernel();
-  const u32 tiles = ceil_div(p.rows, BLOCK_ROWS), head = blockIdx.x % p.heads, rest = blockIdx.x / p.heads;
-  const int batch = rest / tiles, first = rest % tiles * BLOCK_ROWS, row = first + threadIdx.x / 4, part = threadIdx.x % 4;
+  const u32 tiles = ceil_div(p.rows, BLOCK_ROWS);
+  const u32 head = blockIdx.x % p.heads;
+  const u32 rest = blockIdx.x / p.heads;
+  const int batch = rest / tiles;
+  const int first = rest % tiles * BLOCK_ROWS;
+  const int row = first + threadIdx.x / 4;
+  const int part = threadIdx.x % 4;
   const i64 head_start = ((i64)batch * p.heads + head) * p.rows;
 
-  int4 a[ceil_div(CHUNKS, 4)] = {}, b[ceil_div(CHUNKS, 4)] = {};
-  float lse = 0, delta = 0;
+  int4 a[ceil_div(CHUNKS, 4)] = {};
+  int4 b[ceil_div(CHUNKS, 4)] = {};
+  float lse = 0;
+  float delta = 0;
   if (row < p.rows) {
-    const int4 *out = (const int4*)p.out.at(batch, row, head), *d_out = (const int4*)p.d_out.at(batch, row, head);
-    UNROLL for (int c = 0; c < CHUNKS; c += 4)
-      if (c + part < CHUNKS) a[c / 4] = __ldcs(out + c + part), b[c / 4] = __ldg(d_out + c + part);
+    const int4* out = (const int4*)p.out.at(batch, row, head);
+    const int4* d_out = (const int4*)p.d_out.at(batch, row, head);
+    UNROLL
+    for (int c = 0; c < CHUNKS; c += 4) {
+      if (c + part < CHUNKS) {
+        a[c / 4] = __ldcs(out + c + part);
+        b[c / 4] = __ldg(d_out + c + part);
+      }
+    }
     lse = p.lse[head_start + row];
     if (p.d_lse && part == 0) delta = -p.d_lse[head_start + row];
   }
   if (p.q_sums) {
     float4* sums = p.q_sums + (head_start + first) * (p.head_dim / 4);
-    for (int i = threadIdx.x; i < min(BLOCK_ROWS, p.rows - first) * (p.head_dim / 4); i += THREADS) sums[i] = {0, 0, 0, 0};
+    for (int i = threadIdx.x; i < min(BLOCK_ROWS, p.rows - first) * (p.head_dim / 4); i += THREADS) {
+      sums[i] = {0, 0, 0, 0};
+    }
   }
-  UNROLL for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) delta += dot(a[c], b[c]);
+  UNROLL
+  for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) delta += dot(a[c], b[c]);
   delta = quad_sum(delta);
   float sum = 0;
   if (p.bias) sum = quad_sum(fabsf(lse) >= SATURATED && !isinf(lse) ? saturated_sum(p, batch, head, row, lse) : 0);

@@ -2,7 +2,7 @@
 //
 // It sums over the keys of all warpgroups, so each shares its dS. A step's dQ is then made during the
 // next step: nobody waits for the slowest group, and writing it out runs under that step's products.
-// It is cut into units of 64 rows by DQ_COLUMNS, which are dealt to the groups in rotation.
+// It is cut into tiles of 64 rows by DQ_COLUMNS, which are dealt to the groups in rotation.
 #pragma once
 #include "common/product.cuh"
 #include "common/store.cuh"
@@ -14,23 +14,26 @@ DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROW
   const u32 thread = thread_here();
   ring.await_empty();
   stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores);
-  fence_async(), __syncwarp();
+  fence_async();
+  __syncwarp();
   barrier_arrive_warp(ring.full());
 }
 
-// The step whose dS was shared last, and what this group owes for it.
-struct Debt {
-  int unit = UNITS;  // UNITS or more: nothing
-  int tile, head;
+// The step whose dS was shared last, and which tile of its dQ this group has yet to make.
+struct PendingDQ {
+  int dq_tile = DQ_TILES;  // DQ_TILES or more: none
+  int tile = 0;
+  int head = 0;
 
-  // A unit goes to the same group in every task of a job.
-  static DEVICE Debt after(const Params& p, int group, int tile, int head) {
-    const int first = UNITS == GROUPS ? 0 : (u32)(tile * p.heads_per_job + p.heads_per_job - 1 - head) * UNITS % GROUPS;
+  // A tile of dQ goes to the same group in every task of a job.
+  static DEVICE PendingDQ after(const Params& p, int group, int tile, int head) {
+    const int first =
+        DQ_TILES == GROUPS ? 0 : (u32)(tile * p.heads_per_job + p.heads_per_job - 1 - head) * DQ_TILES % GROUPS;
     return {group >= first ? group - first : group - first + GROUPS, tile, head};
   }
-  DEVICE bool owed() const { return unit < UNITS; }
-  DEVICE int piece() const { return PIECES > 1 ? unit / PARTS : 0; }
-  DEVICE int column() const { return PARTS > 1 ? unit % PARTS * DQ_COLUMNS : 0; }
+  DEVICE bool exists() const { return dq_tile < DQ_TILES; }
+  DEVICE int row_block() const { return DQ_BLOCKS > 1 ? dq_tile / PARTS : 0; }
+  DEVICE int column() const { return PARTS > 1 ? dq_tile % PARTS * DQ_COLUMNS : 0; }
 };
 
 struct QueryGradient {
@@ -40,57 +43,81 @@ struct QueryGradient {
   Waiting earlier;
 
   // A block reuses its space for every job, which keeps it in L2.
-  static DEVICE u32* partial(const Params& p, const volatile Task& task, Debt debt) {
-    const i64 step = (i64)blockIdx.x * p.partial_steps + ((debt.tile - task.job_begin) * p.heads_per_job + debt.head);
-    return p.q_partials + (step * UNITS + debt.unit) * Waiting::WORDS;
+  static DEVICE u32* partial(const Params& p, const volatile Task& task, PendingDQ pending) {
+    const i64 step =
+        (i64)blockIdx.x * p.partial_steps + ((pending.tile - task.job_begin) * p.heads_per_job + pending.head);
+    return p.q_partials + (step * DQ_TILES + pending.dq_tile) * Waiting::WORDS;
   }
 
   // The first of the warp's 16 rows.
-  static DEVICE int first_row(Debt debt) { return debt.tile * STREAM_ROWS + debt.piece() * 64 + thread_here() / 32 % 4 * 16; }
-
-  DEVICE void load_earlier(const Params& p, const volatile Task& task, Debt debt) {
-    earlier = {};
-    if (uniform(task.tile > 0 && first_row(debt) < task.stream_len)) earlier.load(partial(p, task, debt), thread_here() % 128);
+  static DEVICE int first_row(PendingDQ pending) {
+    return pending.tile * STREAM_ROWS + pending.row_block() * 64 + warp_row(thread_here());
   }
 
-  DEVICE void issue(const Params& p, const Shared& shared, const volatile Task& task, Debt debt) {
-    if constexpr (FUSED_DQ == DQ_IN_PLACE) load_earlier(p, task, debt);
+  DEVICE void load_earlier(const Params& p, const volatile Task& task, PendingDQ pending) {
+    earlier = {};
+    if (uniform(task.tile > 0 && first_row(pending) < task.stream_len)) {
+      earlier.load(partial(p, task, pending), thread_here() % WARPGROUP_THREADS);
+    }
+  }
+
+  DEVICE void issue(const Params& p, const Shared& shared, const volatile Task& task, PendingDQ pending) {
+    if constexpr (FUSED_DQ == DQ_IN_PLACE) load_earlier(p, task, pending);
     const ScoreRing scores = shared.scores.back(1);
-    const u32 left = scores.buffer() + debt.piece() * ScoreTile::SLAB_BYTES;
-    const u32 right = shared.fixed.buffer() + debt.column() / SLAB * Fixed1::SLAB_BYTES;
+    const u32 left = scores.buffer() + pending.row_block() * ScoreTile::SLAB_BYTES;
+    const u32 right = shared.fixed.buffer() + pending.column() / SLAB * Fixed1::SLAB_BYTES;
     scores.await_full();
     wgmma_fence();
-    UNROLL for (int i = 0; i < FIXED_ROWS / 16; ++i) wgmma<1, 1>(dq, ScoreTile::over_rows(left, i), Fixed1::over_rows(right, i), i > 0);
+    UNROLL
+    for (int i = 0; i < FIXED_ROWS / 16; ++i) {
+      wgmma<1, 1>(dq, ScoreTile::over_rows(left, i), Fixed1::over_rows(right, i), i > 0);
+    }
     wgmma_commit();
   }
 
   // After the product has been waited for.
-  DEVICE void write(const Params& p, const Shared& shared, const volatile Task& task, Debt debt) {
+  DEVICE void write(const Params& p, const Shared& shared, const volatile Task& task, PendingDQ pending) {
     pin(dq);
     barrier_arrive_warp(shared.scores.back(1).empty());
-    const u32 thread = thread_here();
     if constexpr (FUSED_DQ == DQ_SUMMED) {
-      const SumRing sums = shared.sums.back(PIECES - debt.piece());
-      const u32 own = thread / 32 % 4 * 16 + thread % 32 / 4, line = sums.buffer() + (own * HEAD_DIM + debt.column()) * 4;
-      sums.await_empty();
-      Sums<HEAD_DIM>::scatter(dq, task.stream_start + own, thread, [&](int half, u32 column, int further, float2 pair) {
-        if (HEAD_DIM % DQ_COLUMNS == 0 || debt.column() + column + further < HEAD_DIM) store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, pair);
-      });
-      fence_async(), __syncwarp();
-      barrier_arrive_warp(sums.full());
+      stage_for_sums(shared, task, pending);
     } else {
-      const int row = first_row(debt);
-      if (uniform(row >= task.stream_len)) return;
-      if (uniform(task.tile) > 0) earlier.add_to(dq);
-      if (uniform(debt.tile >= task.later_begin && debt.tile < task.later_end)) {
-        Waiting::store(partial(p, task, debt), thread % 128, dq);
-        return;
-      }
-      u32 packed[DQ_COLUMNS / 4];
-      UNROLL for (int i = 0; i < DQ_COLUMNS / 4; ++i) packed[i] = pack(dq[2 * i] * p.scale, dq[2 * i + 1] * p.scale);
-      u16* to = p.dq.at(task.batch, task.stream_start + row, task.stream_head + debt.head) + debt.column();
-      const int rows = task.stream_len - row, columns = HEAD_DIM % DQ_COLUMNS ? HEAD_DIM - debt.column() : DQ_COLUMNS;
-      store_rows_direct(to, p.dq.row_stride, rows, packed, columns);
+      write_in_place(p, task, pending);
     }
+  }
+
+  DEVICE void stage_for_sums(const Shared& shared, const volatile Task& task, PendingDQ pending) {
+    const u32 thread = thread_here();
+    const SumRing sums = shared.sums.back(DQ_BLOCKS - pending.row_block());
+    const u32 own = warp_row(thread) + thread % 32 / 4;
+    const u32 line = sums.buffer() + (own * HEAD_DIM + pending.column()) * 4;
+    sums.await_empty();
+    Sums<HEAD_DIM>::scatter(dq, task.stream_start + own, thread, [&](int half, u32 column, int further, float2 pair) {
+      if (HEAD_DIM % DQ_COLUMNS == 0 || pending.column() + column + further < HEAD_DIM) {
+        store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, pair);
+      }
+    });
+    fence_async();
+    __syncwarp();
+    barrier_arrive_warp(sums.full());
+  }
+
+  // The last key tile to add to these rows rounds them. An earlier one leaves them for the next.
+  DEVICE void write_in_place(const Params& p, const volatile Task& task, PendingDQ pending) {
+    const u32 thread = thread_here();
+    const int row = first_row(pending);
+    if (uniform(row >= task.stream_len)) return;
+    if (uniform(task.tile) > 0) earlier.add_to(dq);
+    if (uniform(pending.tile >= task.later_begin && pending.tile < task.later_end)) {
+      Waiting::store(partial(p, task, pending), thread % WARPGROUP_THREADS, dq);
+      return;
+    }
+    u32 packed[DQ_COLUMNS / 4];
+    UNROLL
+    for (int i = 0; i < DQ_COLUMNS / 4; ++i) packed[i] = pack(dq[2 * i] * p.scale, dq[2 * i + 1] * p.scale);
+    u16* to = p.dq.at(task.batch, task.stream_start + row, task.stream_head + pending.head) + pending.column();
+    const int rows = task.stream_len - row;
+    const int columns = HEAD_DIM % DQ_COLUMNS ? HEAD_DIM - pending.column() : DQ_COLUMNS;
+    store_rows_direct(to, p.dq.row_stride, rows, packed, columns);
   }
 };

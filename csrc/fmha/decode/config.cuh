@@ -1,58 +1,77 @@
-// Decoding: few queries on a long cache. The host defines the names in capitals that this file does
-// not: see hopper/decode.py.
+// Decoding: few queries on a long cache.
 //
-// A unit is one key head with up to ROWS of its (token, query head) pairs, so K and V are read once.
+// A head block is one key head with up to ROWS of its (token, query head) pairs, so K and V are read once.
 // The key tiles of all sequences are laid end to end and cut into equal shares, from the lengths on
-// the device. Each unit has a block for each share, and the blocks of a share run side by side, so
-// that together they read whole rows of the cache. A sequence that spans shares is merged afterwards.
+// the device. Each head block has a thread block for each share, and those of a share run side by side, so
+// that together they read whole rows of the cache. A split is the part of a sequence that lies in one share;
+// a sequence with several is merged afterwards.
+//
+// The host defines (see hopper/decode.py):
+//
+//   HEAD_DIM, VALUE_DIM   the head sizes
+//   ROW_TILES             tiles of 16 rows in a head block
+//   STAGES                tiles of K and V in flight
+//   PAGED                 keys are found through a page table
+//   AT_ONCE               splits that a warp of the merge loads together
+//   SHARED_BYTES, and the flags of fmha/modifiers.cuh
+//
+// There are no barriers in shared memory: each thread waits for its own copies, and then for its warp or block.
 #pragma once
 #include "common/divisor.cuh"
-#include "fmha/backward/operand.cuh"
+#include "common/strided.cuh"
+#include "fmha/band.cuh"
 #include "fmha/modifiers.cuh"
-#include "fmha/schedule.cuh"
 
 struct Params {
   Strided q, k, v;
-  u16* out;         // contiguous [batch, q_rows, heads, VALUE_DIM]
-  float* lse;       // contiguous [batch, heads, q_rows], or null
-  float* partials;  // [share][continued, started][unit][ROWS][PARTIAL_FLOATS]
+  u16* out;                                        // contiguous [batch, q_rows, heads, VALUE_DIM]
+  float* lse;                                      // contiguous [batch, heads, q_rows], or null
+  float* partials;                                 // [share][continued, started][head block][ROWS][PARTIAL_FLOATS]
   const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
   Divisor head_blocks, shares, heads_per_kv, page_size;
   ModifierParams modifiers;
   Band band;
   int sequences, q_rows, kv_rows;
-  int positions;    // the rows of K, or of a sequence's pages
+  int positions;                           // the rows of K, or of a sequence's pages
   int last_page, table_width, ends_given;  // with `ends_given`, kv_len holds where the keys end
   int heads, row_blocks;
-  int merge_blocks, least_share;  // the blocks that merge a unit, and the fewest tiles that a share is worth
+  int merge_blocks, least_share;  // the blocks that merge a head block, and the fewest tiles that a share is worth
   float scale_log2;
-  int most_keys;
+  int most_keys;  // of one sequence
 };
 #include "generated/params.cuh"
 
-constexpr int ROWS = 16 * ROW_TILES, KEYS = 64;
+constexpr int ROWS = 16 * ROW_TILES;
+constexpr int KEYS = 64;
+constexpr int MOST_ROW_TILES = 8;
 constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
 
-DEVICE float* partial_row(const Params& p, int share, bool started, int unit, int row) {
-  return p.partials + ((((i64)share * 2 + started) * p.head_blocks.value + unit) * ROWS + row) * PARTIAL_FLOATS;
+DEVICE float* partial_row(const Params& p, int share, bool started, int head_block, int row) {
+  return p.partials + ((((i64)share * 2 + started) * p.head_blocks.value + head_block) * ROWS + row) * PARTIAL_FLOATS;
 }
 
-// Only the largest tile of rows can leave a key head more than one unit.
-DEVICE u32 key_head(const Params& p, u32 unit) { return ROW_TILES < 8 ? unit : unit / p.row_blocks; }
-DEVICE u32 row_block(const Params& p, u32 unit) { return ROW_TILES < 8 ? 0 : unit % p.row_blocks; }
+// Only the largest tile of rows can leave a key head more than one head block.
+DEVICE u32 key_head(const Params& p, u32 head_block) {
+  return ROW_TILES < MOST_ROW_TILES ? head_block : head_block / p.row_blocks;
+}
+DEVICE u32 row_block(const Params& p, u32 head_block) {
+  return ROW_TILES < MOST_ROW_TILES ? 0 : head_block % p.row_blocks;
+}
 
-// Row `row` of a unit.
+// Row `row` of a head block.
 struct Query {
   int token, head;
-  DEVICE Query(const Params& p, int unit, int row) {
-    const u32 index = row_block(p, unit) * ROWS + row;
-    token = p.heads_per_kv.quotient(index), head = key_head(p, unit) * p.heads_per_kv.value + p.heads_per_kv.remainder(index);
+  DEVICE Query(const Params& p, int head_block, int row) {
+    const u32 index = row_block(p, head_block) * ROWS + row;
+    token = p.heads_per_kv.quotient(index);
+    head = key_head(p, head_block) * p.heads_per_kv.value + p.heads_per_kv.remainder(index);
   }
 };
 
 // Writes four columns of a finished row.
 DEVICE void write_result(const Params& p, int batch, int row, int head, int column, float4 x, float lse) {
-  *(uint2*)(p.out + (((i64)batch * p.q_rows + row) * p.heads + head) * VALUE_DIM + column) = {pack(x.x, x.y), pack(x.z, x.w)};
+  *(uint2*)(p.out + (((i64)batch * p.q_rows + row) * p.heads + head) * VALUE_DIM + column) = {pack(x.x, x.y),
+                                                                                              pack(x.z, x.w)};
   if (p.lse && column == 0) p.lse[((i64)batch * p.heads + head) * p.q_rows + row] = lse * LN_2;
 }
 

@@ -1,31 +1,37 @@
-// Streams a piece's tiles of K and V to shared memory. Each warp copies its own keys.
+// Streams a split's tiles of K and V to shared memory. Each warp copies its own keys.
 #pragma once
 #include "common/tile.cuh"
 #include "fmha/decode/shares.cuh"
 
-constexpr int WARPS = larger(ROW_TILES, 4), THREADS = 32 * WARPS, LOADED_KEYS = KEYS / WARPS;
+constexpr int WARPS = larger(ROW_TILES, 4);
+constexpr int THREADS = 32 * WARPS;
+constexpr int LOADED_KEYS = KEYS / WARPS;
 
-DEVICE void copy_chunk(u32 to, const u16* from, int bytes, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes), "l"(policy) : "memory");
-}
-
-template <int Dim> struct Half : Tile<KEYS, Dim, 64> {
+template <int Dim>
+struct KVTile : Tile<KEYS, Dim, 64> {
   static constexpr int STEPS = ceil_div(Dim, 16);
 
-  // Copies the warp's keys, 128 bytes of four at a time. Those outside `low` to `high`, counted from its first, become zeros unread.
+  // Copies the warp's keys, 128 bytes of four at a time. Those outside `low` to `high`, counted from its first,
+  // become zeros unread.
   static DEVICE void load(u32 to, const u16* from, i64 stride, int low, int high, u64 policy) {
-    const u32 thread = thread_here(), chunk = thread % 8;
+    const u32 thread = thread_here();
+    const u32 chunk = thread % 8;
     from += thread % 32 / 8 * stride + 8 * chunk;
-    UNROLL for (int i = 0; i < LOADED_KEYS; i += 4, from += 4 * stride) {
+    UNROLL
+    for (int i = 0; i < LOADED_KEYS; i += 4) {
       const int row = i + thread % 32 / 8;
-      const u32 first = to + Half::offset(thread / 32 * LOADED_KEYS + row, chunk);
-      UNROLL for (int slab = 0; slab < Half::SLABS; ++slab)
-        copy_chunk(first + slab * Half::SLAB_BYTES, from + 64 * slab, row >= low && row < high && 8 * slab + chunk < Dim / 8 ? 16 : 0, policy);
+      const u32 first = to + KVTile::offset(thread / 32 * LOADED_KEYS + row, chunk);
+      UNROLL
+      for (int slab = 0; slab < KVTile::SLABS; ++slab) {
+        copy_chunk(first + slab * KVTile::SLAB_BYTES, from + 64 * slab,
+                   row >= low && row < high && 8 * slab + chunk < Dim / 8 ? 16 : 0, policy);
+      }
+      from += 4 * stride;
     }
   }
 };
-using K = Half<HEAD_DIM>;
-using V = Half<VALUE_DIM>;
+using K = KVTile<HEAD_DIM>;
+using V = KVTile<VALUE_DIM>;
 constexpr int STAGE_BYTES = K::BYTES + V::BYTES;
 
 class Loader {
@@ -33,8 +39,11 @@ class Loader {
   const Sequence& s;
   const int* pages;
   int kv_head, tile, end;
-  int page, within, turn = 0;  // a lane looks up the tile that comes when `turn` is its number
-  u32 shared, stage = 0;
+  int page;
+  int within;
+  int turn = 0;  // a lane looks up the tile that comes when `turn` is its number
+  u32 shared;
+  u32 stage = 0;
   u64 policy;
 
   DEVICE int first_key() const { return s.origin + tile * KEYS + threadIdx.x / 32 * LOADED_KEYS; }
@@ -42,7 +51,8 @@ class Loader {
   // An entry past the sequence's end may hold anything.
   DEVICE void look_up() {
     const int key = first_key() + lane_index() * KEYS;
-    page = key < s.high ? pages[p.page_size.quotient(s.kv_start + key)] : 0, within = p.page_size.remainder(s.kv_start + key);
+    page = key < s.high ? pages[p.page_size.quotient(s.kv_start + key)] : 0;
+    within = p.page_size.remainder(s.kv_start + key);
   }
 
   DEVICE int row() {
@@ -51,8 +61,14 @@ class Loader {
   }
 
  public:
-  DEVICE Loader(const Params& p, const Sequence& s, const Piece& piece, int kv_head, u32 shared)
-      : p(p), s(s), pages(p.pages + (i64)piece.sequence * p.table_width), kv_head(kv_head), tile(piece.begin), end(piece.end), shared(shared) {
+  DEVICE Loader(const Params& p, const Sequence& s, const Split& split, int kv_head, u32 shared)
+      : p(p),
+        s(s),
+        pages(p.pages + (i64)split.sequence * p.table_width),
+        kv_head(kv_head),
+        tile(split.begin),
+        end(split.end),
+        shared(shared) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if constexpr (PAGED) look_up();
   }
@@ -60,14 +76,18 @@ class Loader {
   // Commits a group even past the end, so that the groups count tiles.
   DEVICE void next() {
     if (tile < end) {
-      const int first = first_key(), row = this->row();
+      const int first = first_key();
+      const int row = this->row();
       const u32 to = shared + stage * STAGE_BYTES;
       ++tile;
-      if (PAGED && turn == 32) turn = 0, look_up();
+      if (PAGED && turn == 32) {
+        turn = 0;
+        look_up();
+      }
       K::load(to, p.k.at(s.batch, row, kv_head), p.k.row_stride, s.low - first, s.high - first, policy);
       V::load(to + K::BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, s.low - first, s.high - first, policy);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 };

@@ -1,5 +1,5 @@
-// Finds the pieces of sequences that fall into a block's share. Every warp does so for itself. Memory idles
-// until the first piece is known, so the way there is kept short.
+// Finds the splits of sequences that fall into a block's share. Every warp does so for itself. Memory idles
+// until the first split is known, so the way there is kept short.
 #pragma once
 #include "fmha/decode/config.cuh"
 
@@ -12,55 +12,81 @@ struct Sequence {
 
   DEVICE Sequence(const Params& p, int n) : batch(n), q_start(0), q_len(p.q_rows), kv_start(0), kv_len(p.kv_rows) {
     if (p.q_start) {
-      const int i = min(n, p.sequences - 1), first = p.q_start[i], next = p.q_start[i + 1], length = p.kv_len[i];
+      const int i = min(n, p.sequences - 1);
+      const int first = p.q_start[i];
+      const int next = p.q_start[i + 1];
+      const int length = p.kv_len[i];
       if (p.kv_start) kv_start = clamp(p.kv_start[i], 0, p.positions);
-      batch = 0, q_start = clamp(first, 0, p.q_rows), q_len = clamp(next, q_start, p.q_rows) - q_start;
+      batch = 0;
+      q_start = clamp(first, 0, p.q_rows);
+      q_len = clamp(next, q_start, p.q_rows) - q_start;
       kv_len = clamp(length - (p.ends_given ? kv_start : 0), 0, min(p.positions - kv_start, p.most_keys));
     }
-    high = p.band.seen_keys(q_len, kv_len), low = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, high);
+    high = p.band.seen_keys(q_len, kv_len);
+    low = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, high);
     origin = PAGED ? low - (u32)(kv_start + low) % 16 : low;
     tiles = q_len && n < p.sequences ? max((u32)(high - origin + KEYS - 1) / KEYS, 1u) : 0;
   }
 
   DEVICE Sequence of_lane(int lane) const {
     Sequence s = *this;
-    auto fetch = [&](auto&... x) { ((x = __shfl_sync(ALL_LANES, x, lane)), ...); };
-    fetch(s.batch, s.q_start, s.q_len, s.kv_start, s.kv_len, s.low, s.high, s.origin, s.tiles);
+    s.batch = __shfl_sync(ALL_LANES, batch, lane);
+    s.q_start = __shfl_sync(ALL_LANES, q_start, lane);
+    s.q_len = __shfl_sync(ALL_LANES, q_len, lane);
+    s.kv_start = __shfl_sync(ALL_LANES, kv_start, lane);
+    s.kv_len = __shfl_sync(ALL_LANES, kv_len, lane);
+    s.low = __shfl_sync(ALL_LANES, low, lane);
+    s.high = __shfl_sync(ALL_LANES, high, lane);
+    s.origin = __shfl_sync(ALL_LANES, origin, lane);
+    s.tiles = __shfl_sync(ALL_LANES, tiles, lane);
     return s;
   }
 };
 
-struct Piece {
+struct Split {
   int sequence, begin, end;  // in tiles
   u32 share_size;
 };
 
-template <class Visit> DEVICE void each_piece(const Params& p, u32 share, Visit visit) {
+template <class Visit>
+DEVICE void each_split(const Params& p, u32 share, Visit visit) {
   const int lane = lane_index();
-  if (const int n = 32 * threadIdx.x; p.q_start && n < p.sequences) {
-    prefetch_line(p.q_start + n), prefetch_line(p.kv_len + n);
+  const int n = 32 * threadIdx.x;  // a line holds 32 lengths
+  if (p.q_start && n < p.sequences) {
+    prefetch_line(p.q_start + n);
+    prefetch_line(p.kv_len + n);
     if (p.kv_start) prefetch_line(p.kv_start + n);
   }
   Sequence own(p, lane);
   u32 total = own.tiles;
-  NO_UNROLL for (int first = 32; first < p.sequences; first += 32) total += Sequence(p, first + lane).tiles;
+  NO_UNROLL
+  for (int first = 32; first < p.sequences; first += 32) total += Sequence(p, first + lane).tiles;
   const u32 size = max(p.shares.quotient(__reduce_add_sync(ALL_LANES, total) + p.shares.value - 1), (u32)p.least_share);
-  const u32 from = share * size, to = from + size;
+  const u32 from = share * size;
+  const u32 to = from + size;
 
-  NO_UNROLL for (u32 first = 0, passed = 0;; own = Sequence(p, first + lane)) {
+  NO_UNROLL
+  for (u32 first = 0, passed = 0;; own = Sequence(p, first + lane)) {
     u32 after = own.tiles;
-    UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+    UNROLL
+    for (int gap = 1; gap < 32; gap *= 2) {
       const u32 earlier = __shfl_up_sync(ALL_LANES, after, gap);
       if (lane >= gap) after += earlier;
     }
-    const u32 end = passed + after, begin = end - own.tiles;
+    const u32 end = passed + after;
+    const u32 begin = end - own.tiles;
     passed = __shfl_sync(ALL_LANES, end, 31);
-    NO_UNROLL for (u32 mine = __ballot_sync(ALL_LANES, own.tiles && begin < to && end > from); mine; mine &= mine - 1) {
+    NO_UNROLL
+    for (u32 mine = __ballot_sync(ALL_LANES, own.tiles && begin < to && end > from); mine; mine &= mine - 1) {
       const int source = __ffs(mine) - 1;
       const Sequence s = own.of_lane(source);
       const u32 start = __shfl_sync(ALL_LANES, begin, source);
-      visit(s, Piece{(int)first + source, (int)(max(start, from) - start), (int)min((u32)s.tiles, to - start), size});
+      visit(s, Split{.sequence = (int)first + source,
+                     .begin = (int)(max(start, from) - start),
+                     .end = (int)min((u32)s.tiles, to - start),
+                     .share_size = size});
     }
-    if ((first += 32) >= p.sequences || passed >= to) return;
+    first += 32;
+    if (first >= p.sequences || passed >= to) return;
   }
 }

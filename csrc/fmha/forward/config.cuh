@@ -1,5 +1,25 @@
-// Arguments and shared-memory layout of the forward kernel. The host defines the names in capitals
-// that this file does not: see ForwardTiles in hopper/tiles.py.
+// Arguments and shared-memory layout of the forward kernel. The host defines (see hopper/tiles.py):
+//
+//   HEAD_DIM, VALUE_DIM   the head sizes, stored in slabs of SLAB columns
+//   GROUPS                math warpgroups, each with one block of 64 queries
+//   KEYS                  keys in a tile
+//   Q_STAGES              Q buffers for each group; K_STAGES and V_STAGES are for the whole block
+//   OVERLAP               a group's softmax runs under its own product with V
+//   PING_PONG             groups take turns at issuing products
+//   REVERSED_KEYS         tiles are visited from the diagonal backwards
+//   HAS_SHORTCUT          softcap or ALiBi can join the exponent: see forward/modifiers.cuh
+//   PAGE_ROWS             if K and V are paged: the keys that one copy brings, which divides the page size
+//   FP8                   Q and K hold pairs of FP8 numbers
+//   PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of fmha/modifiers.cuh
+//
+//   barrier            arrivals                                 who waits
+//   jobs.full          1: the scheduler                         the loader and all math warps
+//   jobs.empty         MATH_WARPS + 1: those                    the scheduler
+//   q, k, v .full      1: the loader, and its copies' bytes     math warps (for Q, of the group that owns the stage)
+//   q.empty            4: the warps of that group               the loader
+//   k, v .empty        MATH_WARPS                               the loader
+//   next_job_wanted    1: the loader                            the scheduler, if jobs come from a counter
+//   named 1 + g        groups g - 1 and g                       group g, for its turn
 #pragma once
 #include "common/element.cuh"
 #include "common/tile.cuh"
@@ -7,8 +27,10 @@
 #include "fmha/schedule.cuh"
 #include "fmha/widening.cuh"
 
-// A softcapped score in base 2, as an odd polynomial of the raw one. It is accurate up to `reach` in size.
-struct SoftcapSeries { float linear, cubic, quintic, accurate_up_to; };
+// A softcapped score in base 2, as an odd polynomial of the raw one. `accurate_up_to` bounds its result.
+struct SoftcapSeries {
+  float linear, cubic, quintic, accurate_up_to;
+};
 
 struct Params {
   TensorMap q, k, v, bias;
@@ -18,9 +40,9 @@ struct Params {
   int heads_per_kv;
   float scale_log2;
   ModifierParams modifiers;
-  const int* pages;  // if PAGE_ROWS: how many keys one copy brings, which divides the page size
+  const int* pages;
   int page_size, table_width;
-  // If FP8: Q and K hold pairs of FP8 numbers. Their scales may be null, and a query's serves `heads_per_scale`.
+  // The scales of FP8 may be null, and a query's serves `heads_per_scale`.
   const float *q_scales, *k_scales;
   int q_scale_strides[3], k_scale_strides[2], heads_per_scale;
   int last_sequence;  // the table lists leftover rows as a sequence after it
@@ -30,7 +52,8 @@ struct Params {
 #include "generated/params.cuh"
 
 // A job is up to GROUPS blocks of 64 queries, one for each math warpgroup, over shared keys.
-constexpr int JOB_ROWS = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
+constexpr int JOB_ROWS = 64 * GROUPS;
+constexpr int MATH_WARPS = 4 * GROUPS;
 
 using QTile = Tile<64, HEAD_DIM, SLAB>;
 using KTile = Tile<KEYS, HEAD_DIM, SLAB>;
@@ -43,17 +66,33 @@ constexpr bool STAGE_OUTPUT = Q_STAGES > 1;
 constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
 
 // A job as 16-byte words in the queue. Keys are counted from the first that the job loads.
-struct Extent { int rows, key_tiles, diagonal, keys; };  // `diagonal` is the key on row 0's diagonal
-struct Target { int batch, head, row, kv_head; };
-struct Source { Origin q, kv; };
-struct Place { int sequence, first_key, diagonal, unused; };  // `diagonal` is ALiBi's
+struct Extent {
+  int rows, key_tiles, diagonal, keys;
+};  // `diagonal` is the key on row 0's diagonal
+struct Target {
+  int batch, head, row, kv_head;
+};
+struct Source {
+  Origin q, kv;
+};
+struct Place {
+  int sequence, first_key, diagonal, padding;
+};  // `diagonal` is ALiBi's
 constexpr bool HAS_PLACE = ALIBI || DROPOUT || PAGE_ROWS || FP8;
 
-template <class Word> DEVICE Word read_word(u32 address) { return __builtin_bit_cast(Word, load_shared(address)); }
-template <class Word> DEVICE void write_word(u32 address, Word word) { store_shared(address, __builtin_bit_cast(int4, word)); }
-constexpr int TARGET_OFFSET = 16, SOURCE_OFFSET = 32, PLACE_OFFSET = 48;
+template <class Word>
+DEVICE Word read_word(u32 address) {
+  return __builtin_bit_cast(Word, load_shared(address));
+}
+template <class Word>
+DEVICE void write_word(u32 address, Word word) {
+  store_shared(address, __builtin_bit_cast(int4, word));
+}
+constexpr int TARGET_OFFSET = 16;
+constexpr int SOURCE_OFFSET = 32;
+constexpr int PLACE_OFFSET = 48;
 
-using JobQueue = Ring<8, HAS_PLACE ? 64 : 48>;
+using JobQueue = Ring<8, PLACE_OFFSET + HAS_PLACE * sizeof(Place)>;
 using KRing = Ring<K_STAGES, KTile::BYTES + BIAS * BiasTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 // Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.
@@ -65,27 +104,32 @@ struct Shared {
   KRing k;
   VRing v;
   JobQueue jobs;
-  u32 hungry;
+  u32 next_job_wanted;
 
   static constexpr int TILE_BYTES = QRing::BYTES + KRing::BYTES + VRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + JobQueue::BYTES + JobQueue::BARRIER_BYTES + QRing::BARRIER_BYTES +
-                               KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + 8;
+                               KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + MBARRIER_BYTES;
 
   DEVICE explicit Shared(u32 base) {
     jobs = {base + TILE_BYTES, base + TILE_BYTES + JobQueue::BYTES};
     q = {base, jobs.barriers + JobQueue::BARRIER_BYTES};
     k = {q.buffers + QRing::BYTES, q.barriers + QRing::BARRIER_BYTES};
     v = {k.buffers + KRing::BYTES, k.barriers + KRing::BARRIER_BYTES};
-    hungry = v.barriers + VRing::BARRIER_BYTES;
+    next_job_wanted = v.barriers + VRing::BARRIER_BYTES;
   }
 
   // Spread over the producer's four warps: in a small launch, every step before the first load shows.
   DEVICE void init(int warp) const {
-    if (warp == 0) q.init(4);
-    else if (warp == 1) jobs.init(MATH_WARPS + 1);
-    else if (warp == 2) k.init(MATH_WARPS);
-    else v.init(MATH_WARPS);
-    if (threadIdx.x == 96) barrier_init(hungry, 1);
+    if (warp == 0) {
+      q.init(4);
+    } else if (warp == 1) {
+      jobs.init(MATH_WARPS + 1);
+    } else if (warp == 2) {
+      k.init(MATH_WARPS);
+    } else {
+      v.init(MATH_WARPS);
+    }
+    if (threadIdx.x == 3 * 32) barrier_init(next_job_wanted, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);
@@ -95,4 +139,6 @@ DEVICE int tile_at(int step, int tiles) { return REVERSED_KEYS ? tiles - 1 - ste
 
 // Which block of a job's queries goes to its `slot`-th warpgroup. Every other job is reversed, so
 // that under a causal mask no group always has the longest rows.
-DEVICE int block_of_slot(int slot, int blocks, const JobQueue& jobs) { return jobs.count % 2 ? blocks - 1 - slot : slot; }
+DEVICE int block_of_slot(int slot, int blocks, const JobQueue& jobs) {
+  return jobs.count % 2 ? blocks - 1 - slot : slot;
+}

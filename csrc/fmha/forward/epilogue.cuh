@@ -2,38 +2,55 @@
 #pragma once
 #include "common/store.cuh"
 #include "fmha/forward/products.cuh"
-#include "fmha/forward/softmax.cuh"
+#include "fmha/softmax.cuh"
 
 DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const Output& o, const Softmax& softmax) {
   const Schedule& s = p.schedule;
   const Target target = read_word<Target>(job + TARGET_OFFSET);
-  const u32 thread = thread_here(), lane = thread % 32;
-  const int first = block * 64 + thread / 32 % 4 * 16, rows = read_word<Extent>(job).rows - first, row = target.row + first;
+  const u32 thread = thread_here();
+  const u32 lane = thread % 32;
+  const int first = block * 64 + warp_row(thread);
+  const int rows = read_word<Extent>(job).rows - first;
+  const int row = target.row + first;
 
   float sum[2], inverse[2];
-  UNROLL for (int r = 0; r < 2; ++r) {
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
     sum[r] = quad_sum(softmax.sum[r]);
     inverse[r] = sum[r] == 0 ? 0.f : __fdividef(DROPOUT ? p.modifiers.keep_scale : 1.f, sum[r]);
   }
-  auto log_sum = [](float reference, float sum) { return BIAS ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2; };
+  auto log_sum = [](float reference, float sum) {
+    return BIAS ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2;
+  };
   float with_sink[2];
   if constexpr (SINKS) {
     const float sink = p.modifiers.sinks[target.head];
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float lse = log_sum(softmax.reference[r], sum[r]), top = lse < sink ? sink : lse;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float lse = log_sum(softmax.reference[r], sum[r]);
+      const float top = lse < sink ? sink : lse;
       with_sink[r] = sum[r] == 0 ? sink : top + __logf(1 + __expf(-fabsf(lse - sink)));
       inverse[r] = sum[r] == 0 ? 0.f : __fdividef(inverse[r], 1 + __expf(sink - lse));
     }
   }
-  const int half = lane % 2, own = lane / 4 + 8 * half;
-  if (p.lse && lane % 4 < 2 && own < rows)
-    p.lse[(i64)(target.batch * s.heads + target.head) * s.q_rows + row + own] =
-        SINKS ? (half ? with_sink[1] : with_sink[0]) : log_sum(half ? softmax.reference[1] : softmax.reference[0], half ? sum[1] : sum[0]);
+
+  // Two lanes of each quad write the LSE of its two rows.
+  const int half = lane % 2;
+  const int own = lane / 4 + 8 * half;
+  if (p.lse && lane % 4 < 2 && own < rows) {
+    const float lse = SINKS ? (half ? with_sink[1] : with_sink[0])
+                            : log_sum(half ? softmax.reference[1] : softmax.reference[0], half ? sum[1] : sum[0]);
+    p.lse[(i64)(target.batch * s.heads + target.head) * s.q_rows + row + own] = lse;
+  }
 
   u32 packed[VALUE_DIM / 4];
-  UNROLL for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
+  UNROLL
+  for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
   const i64 stride = (i64)s.heads * VALUE_DIM;
   u16* to = p.out + ((i64)target.batch * s.q_rows + row) * stride + (i64)target.head * VALUE_DIM;
-  if constexpr (STAGE_OUTPUT) store_rows_staged<OutTile>(to, stride, rows, staging, packed);
-  else store_rows_direct(to, stride, rows, packed);
+  if constexpr (STAGE_OUTPUT) {
+    store_rows_staged<OutTile>(to, stride, rows, staging, packed);
+  } else {
+    store_rows_direct(to, stride, rows, packed);
+  }
 }

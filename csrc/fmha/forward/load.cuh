@@ -4,30 +4,50 @@
 
 DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   const Schedule& s = p.schedule;
-  const int row = job.tile * JOB_ROWS, rows = min(JOB_ROWS, job.q_len - row);
+  const int row = job.tile * JOB_ROWS;
+  const int rows = min(JOB_ROWS, job.q_len - row);
   const int diagonal = row + s.band.shift(job.q_len, job.kv_len);
   const int seen = s.band.seen_keys(job.q_len, job.kv_len);
-  const int first = clamp(diagonal - s.band.left, 0, seen), end = clamp(diagonal + rows + s.band.right, first, seen);
-  write_word(address, Extent{rows, ceil_div(end - first, KEYS), diagonal - first, seen - first});
-  write_word(address + TARGET_OFFSET, Target{job.batch, job.head, job.q_start + row, (int)((u32)job.head / p.heads_per_kv)});
+  const int first = clamp(diagonal - s.band.left, 0, seen);
+  const int end = clamp(diagonal + rows + s.band.right, first, seen);
+  const int key_tiles = ceil_div(end - first, KEYS);
+  write_word(address, Extent{.rows = rows, .key_tiles = key_tiles, .diagonal = diagonal - first, .keys = seen - first});
+  const int kv_head = (u32)job.head / p.heads_per_kv;
+  const Target target{.batch = job.batch, .head = job.head, .row = job.q_start + row, .kv_head = kv_head};
+  write_word(address + TARGET_OFFSET, target);
   Source source{origin(s, job.batch, job.q_start, job.q_len), origin(s, job.batch, job.kv_start, seen)};
-  source.q.row += row, source.kv.row += first;
+  source.q.row += row;
+  source.kv.row += first;
   write_word(address + SOURCE_OFFSET, source);
-  if constexpr (HAS_PLACE) write_word(address + PLACE_OFFSET, Place{job.sequence, first, row + job.kv_len + job.keys_after - job.q_len - first});
+  if constexpr (HAS_PLACE) {
+    const int alibi_diagonal = row + job.kv_len + job.keys_after - job.q_len - first;
+    write_word(address + PLACE_OFFSET, Place{.sequence = job.sequence, .first_key = first, .diagonal = alibi_diagonal});
+  }
 }
 
 // Fills a stage from pages. Each copy is clipped where the keys end, as that of a packed sequence is.
-template <class TileType, class RingType> DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u32 job, int tile) {
+template <class TileType, class RingType>
+DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u32 job, int tile) {
   constexpr int ROWS = larger(PAGE_ROWS, 1);
-  const int keys = read_word<Extent>(job).keys, head = read_word<Target>(job + TARGET_OFFSET).kv_head, all = p.schedule.kv_rows;
+  const int keys = read_word<Extent>(job).keys;
+  const int head = read_word<Target>(job + TARGET_OFFSET).kv_head;
+  const int all = p.schedule.kv_rows;
   const int* pages = p.pages + (i64)read_word<Place>(job + PLACE_OFFSET).sequence * p.table_width;
-  u32 page = (u32)(tile * KEYS) / p.page_size, within = tile * KEYS - page * p.page_size;
+  u32 page = (u32)(tile * KEYS) / p.page_size;
+  u32 within = tile * KEYS - page * p.page_size;
   int number = __ldg(pages + page);
   ring.await_empty();
   barrier_expect(ring.full(), TileType::BYTES);
-  NO_UNROLL for (int first = 0; first < KEYS; first += ROWS) {
-    const int count = clamp(keys - tile * KEYS - first, 0, ROWS), row = min((u32)number * p.page_size, (u32)(all - p.page_size)) + within;
-    if ((within += ROWS) == p.page_size) within = 0, number = __ldg(pages + min(++page, p.table_width - 1));
+  NO_UNROLL
+  for (int first = 0; first < KEYS; first += ROWS) {
+    const int count = clamp(keys - tile * KEYS - first, 0, ROWS);
+    const int row = min((u32)number * p.page_size, (u32)(all - p.page_size)) + within;
+    within += ROWS;
+    if (within == p.page_size) {
+      within = 0;
+      ++page;
+      number = __ldg(pages + min(page, p.table_width - 1));
+    }
     TileType::load(ring.buffer() + first * TileType::ROW_BYTES, map, ring.full(), FAR - count, head, row + count);
   }
   ring.advance();
@@ -37,14 +57,18 @@ template <class TileType, class RingType> DEVICE void load_pages(const Params& p
 constexpr int CLAIM_AHEAD = 2;
 
 DEVICE void load_jobs(const Params& p, Shared shared) {
-  NO_UNROLL for (;; barrier_arrive(shared.jobs.empty()), shared.jobs.advance()) {
+  NO_UNROLL
+  while (true) {
     shared.jobs.await_full();
     const Extent extent = read_word<Extent>(shared.jobs.buffer());
     if (extent.rows < 0) return;
-    if constexpr (FP8) fence_async_global();  // for V, which ordinary stores wrote
+    if constexpr (FP8) {
+      fence_async_global();  // for V, which ordinary stores wrote
+    }
     const Target target = read_word<Target>(shared.jobs.buffer() + TARGET_OFFSET);
     const Source source = read_word<Source>(shared.jobs.buffer() + SOURCE_OFFSET);
-    const int tiles = extent.key_tiles, blocks = ceil_div(extent.rows, 64);
+    const int tiles = extent.key_tiles;
+    const int blocks = ceil_div(extent.rows, 64);
     auto load_k = [&](int step) {
       const int t = tile_at(step, tiles);
       KRing& ring = shared.k;
@@ -52,27 +76,41 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
       ring.await_empty();
       barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
       KTile::load(ring.buffer(), p.k, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
-      if constexpr (BIAS) BiasTile::load(ring.buffer() + KTile::BYTES, p.bias, ring.full(), target.row, target.head, target.batch, t * KEYS);
+      if constexpr (BIAS) {
+        BiasTile::load(ring.buffer() + KTile::BYTES, p.bias, ring.full(), target.row, target.head, target.batch,
+                       t * KEYS);
+      }
       ring.advance();
     };
     auto load_v = [&](int step) {
       const int t = tile_at(step, tiles);
-      if constexpr (PAGE_ROWS > 0) load_pages<VTile>(p, shared.v, p.v, shared.jobs.buffer(), t);
-      else shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
+      if constexpr (PAGE_ROWS > 0) {
+        load_pages<VTile>(p, shared.v, p.v, shared.jobs.buffer(), t);
+      } else {
+        shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
+      }
     };
-    auto claim_next = [&] { if (p.schedule.counter) barrier_arrive(shared.hungry); };
+    auto claim_next = [&] {
+      if (p.schedule.counter) barrier_arrive(shared.next_job_wanted);
+    };
 
     if (tiles < CLAIM_AHEAD) claim_next();
     // Whichever buffer frees first is filled first: a spare Q buffer is free long before the next K buffer.
     if (!STAGE_OUTPUT && tiles) load_k(0);
-    NO_UNROLL for (int slot = 0; slot < blocks; ++slot)
-      shared.q.load<QTile>(p.q, source.q.row + 64 * block_of_slot(slot, blocks, shared.jobs), target.head, source.q.outer);
+    NO_UNROLL
+    for (int slot = 0; slot < blocks; ++slot) {
+      shared.q.load<QTile>(p.q, source.q.row + 64 * block_of_slot(slot, blocks, shared.jobs), target.head,
+                           source.q.outer);
+    }
     if (STAGE_OUTPUT && tiles) load_k(0);
-    NO_UNROLL for (int t = 0; t < tiles; ++t) {
+    NO_UNROLL
+    for (int t = 0; t < tiles; ++t) {
       if (t == tiles - CLAIM_AHEAD) claim_next();
       if (!OVERLAP) load_v(t);
       if (t + 1 < tiles) load_k(t + 1);
       if (OVERLAP) load_v(t);
     }
+    barrier_arrive(shared.jobs.empty());
+    shared.jobs.advance();
   }
 }

@@ -1,202 +1,248 @@
-// The math side: each warpgroup walks the key tiles that its own 64 rows can see.
+// The math side: each warpgroup walks the key tiles that its own 64 rows can see. docs/kernels.md has a timeline.
 #pragma once
-#include "common/turns.cuh"
+#include "common/ping_pong.cuh"
 #include "fmha/forward/epilogue.cuh"
 #include "fmha/forward/modifiers.cuh"
+#include "fmha/forward/visible.cuh"
 
-// In the order of the visit.
-struct TileRange {
-  int begin, end;
-  DEVICE bool has(int t) const { return t >= begin && t < end; }
-};
+using MathPingPong = PingPong<GROUPS, PING_PONG>;
 
-DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
-  const int first = max(e.diagonal + block * 64 - band.left, 0);
-  const int end = min(e.diagonal + min(block * 64 + 64, e.rows) + band.right, e.keys);
-  if constexpr (REVERSED_KEYS) return first < end ? TileRange{e.key_tiles - ceil_div(end, KEYS), e.key_tiles - first / KEYS} : TileRange{0, 0};
-  return first < end ? TileRange{(int)((u32)first / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
-}
-
-// The band as one block of 64 rows meets it. Only the tiles on its edges pay for masking.
-struct Edges {
-  int diagonal, keys, tiles;
-
-  DEVICE bool cut(const Band& band, int tile) const {
-    const int own = diagonal - tile * KEYS;
-    return min(own + band.right + 1, keys - tile * KEYS) < KEYS | own + 63 > band.left;
-  }
-
-  DEVICE void apply(Scores& s, const Band& band, int tile) const {
-    const int own = diagonal - tile * KEYS, last = keys - tile * KEYS;
-    if (min(own + band.right + 1, last) < KEYS) {
-      const int end = own + upper_row() + band.right + 1;
-      hide_from(s, min(end, last), min(end + 8, last), -INFINITY);
-    }
-    if (own + 63 > band.left) {
-      const int begin = own + upper_row() - band.left;
-      hide_before(s, begin, begin + 8, -INFINITY);
-    }
-  }
-};
-
-using MathTurns = Turns<GROUPS, PING_PONG>;
-
-// Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
-DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
-  const TileRange last = visible_tiles(band, e, REVERSED_KEYS ? 0 : GROUPS - 1);
-  if (!PING_PONG || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
-  return {last.begin + 1, visible_tiles(band, e, REVERSED_KEYS ? GROUPS - 1 : 0).end};
-}
-
-// A bias, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there the maximum is always taken.
+// A bias, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there the maximum is
+// always taken.
 constexpr bool LAZY = !BIAS && (!ALIBI || REVERSED_KEYS);
 
-// Accumulates `tiles`, which is not empty. K is held until its softmax stands, since that may need
-// the scores again.
-DEVICE void attend(const Params& p, Shared& shared, MathTurns turns, TileRange tiles, TileRange in_turn, Edges edges,
-                   Modifiers modifiers, Output& o, Softmax& softmax) {
-  const Band& band = p.schedule.band;
-  const Queries queries(shared.q.buffer());
-  Weights weights;
-  float factor[2];
-  auto shape = [&](Scores& s, int step) {
-    const int tile = tile_at(step, edges.tiles);
-    modifiers.to_scores(s, p, tile, shared.k.buffer()), edges.apply(s, band, tile);
-  };
-  auto exact = [&](Scores& s) {
-    if constexpr (BIAS) softmax.natural(s, factor);
-    else softmax.exact(s, modifiers.scale, factor);
-  };
-  auto rescale = [&] { UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] *= factor[half_of(i)]; };
-  {
+// Always true. ptxas cannot know that, so it keeps what follows the branch after what is inside it.
+DEVICE bool scheduling_fence(const Params& p) { return p.heads_per_kv; }
+
+// One block of queries on its way over `tiles`, which is not empty. A step counts tiles in the order of the visit.
+struct Mainloop {
+  const Params& p;
+  Shared& shared;
+  const MathPingPong ping_pong;
+  const TileRange tiles;
+  const TileRange in_turn;
+  const Edges edges;
+  Modifiers modifiers;
+  Output& o;
+  Softmax& softmax;
+
+  const Queries queries{shared.q.buffer()};
+
+  DEVICE void run() {
+    Weights weights;  // of the step before, for the product with V
+    float factor[2];  // by which that step's softmax shrank the earlier weights
+    first_step(weights, factor);
+    UNROLL
+    for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
+
+    bool moved = false;  // whether a reference did, so that `o` needs the factor
+    NO_UNROLL
+    for (int step = tiles.begin + 1; step < tiles.end; ++step) {
+      Scores s;
+      if constexpr (OVERLAP) {
+        multiply_overlapped(s, weights, step, moved, factor);
+      } else {
+        multiply_in_series(s, weights, step);
+      }
+      if constexpr (!HAS_SHORTCUT) modify_and_mask(s, step);
+
+      // The branches also keep ptxas from hoisting the wait for the values above the exponentials.
+      if constexpr (LAZY) {
+        moved = softmax.method == Softmax::LAZY ? lazy_softmax(s, step, factor) : exact_softmax(s, step, factor);
+        if constexpr (OVERLAP) await_values();
+        if (!OVERLAP && moved) rescale_output(factor);
+      } else {
+        __syncwarp();
+        shared.k.release();
+        if (scheduling_fence(p)) exponentiate_exactly(s, factor);
+        if constexpr (OVERLAP) await_values();
+        if (any_moved(factor)) rescale_output(factor);
+      }
+      round_weights(weights, s, step);
+    }
+
+    if (OVERLAP && moved) rescale_output(factor);
+    if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+    shared.v.await_full();
+    issue_values(o, weights, shared.v.buffer());
+    await_values();
+  }
+
+  DEVICE void first_step(Weights& weights, float (&factor)[2]) {
     Scores s;
     shared.k.await_full();
     queries.issue_scores(s, shared.k.buffer());
-    wgmma_wait<0>(), pin(s);
+    wgmma_wait<0>();
+    pin(s);
     if constexpr (!BIAS) shared.k.release();
-    modifiers.combine_scales(p), shape(s, tiles.begin);
-    if constexpr (BIAS) __syncwarp(), shared.k.release();
-    exact(s);
-    modifiers.to_weights(s, p, tile_at(tiles.begin, edges.tiles));
-    pack(weights, s);
-  }
-  UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
-
-  bool moved = false;
-  NO_UNROLL for (int t = tiles.begin + 1; t < tiles.end; ++t) {
-    Scores s;
-    auto choose_method = [&] {
-      if (LAZY && softmax.method_is_open()) softmax.choose_method((t - tiles.begin) * KEYS), modifiers.review(p, softmax);
-    };
-    if constexpr (OVERLAP) {
-      const bool turn = PING_PONG && in_turn.has(t);
-      shared.k.await_full();
-      if (turn) turns.await();
-      queries.issue_scores(s, shared.k.buffer());
-      if (moved) rescale();
-      shared.v.await_full();
-      issue_values(o, weights, shared.v.buffer());
-      if (turn) turns.pass();
-      choose_method();
-      wgmma_wait<1>(), pin(s);
-    } else {
-      shared.v.await_full();
-      issue_values(o, weights, shared.v.buffer());
-      choose_method();
-      shared.k.await_full();
-      wgmma_wait<0>(), pin(o);
-      queries.issue_scores(s, shared.k.buffer());
-      shared.v.release();
-      wgmma_wait<0>(), pin(s);
+    modifiers.combine_scales(p);
+    modify_and_mask(s, tiles.begin);
+    if constexpr (BIAS) {  // it lies in the stage of K
+      __syncwarp();
+      shared.k.release();
     }
-    if constexpr (!HAS_SHORTCUT) shape(s, t);
-
-    if constexpr (LAZY) {
-      // The branches also keep ptxas from hoisting the wait below above the exponentials.
-      const int visited = t - tiles.begin + 1;
-      const bool shortcut = modifiers.allows_shortcut(softmax, tile_at(t, edges.tiles));
-      if (softmax.method == Softmax::LAZY) {
-        if (shortcut) {
-          if (edges.cut(band, tile_at(t, edges.tiles))) edges.apply(s, band, tile_at(t, edges.tiles));
-          modifiers.take_shortcut(s, p, softmax, tile_at(t, edges.tiles));
-        } else {
-          if constexpr (HAS_SHORTCUT) shape(s, t);
-          softmax.lazy(s, modifiers.scale);
-        }
-        if (softmax.within_bounds()) {
-          softmax.accept();
-          moved = false;
-        } else {
-          if (softmax.within(modifiers.valid_sums(p, softmax, shortcut))) {
-            softmax.catch_up(s, factor);
-          } else {
-            queries.recompute_scores(s, shared.k.buffer()), shape(s, t);
-            softmax.method = Softmax::OPEN;
-            exact(s);
-          }
-          moved = true;
-        }
-        shared.k.release();
-      } else {
-        shared.k.release();
-        if constexpr (HAS_SHORTCUT) shape(s, t);
-        exact(s);
-        moved = __any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1);
-        if ((visited & (visited - 1)) == 0) softmax.reopen_method();
-      }
-      if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
-      if (!OVERLAP && moved) rescale();
-    } else {
-      __syncwarp(), shared.k.release();
-      if (p.heads_per_kv) exact(s);  // always; the branch is there as above
-      if constexpr (OVERLAP) wgmma_wait<0>(), pin(o), shared.v.release();
-      if (__any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1)) rescale();
-    }
-    modifiers.to_weights(s, p, tile_at(t, edges.tiles));
-    pack(weights, s);
+    exponentiate_exactly(s, factor);
+    round_weights(weights, s, tiles.begin);
   }
 
-  if (OVERLAP && moved) rescale();
-  if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
-  shared.v.await_full();
-  issue_values(o, weights, shared.v.buffer());
-  wgmma_wait<0>(), pin(o), shared.v.release();
+  // Returns with this step's scores, while the product of the last step's weights and V still runs.
+  DEVICE void multiply_overlapped(Scores& s, const Weights& weights, int step, bool moved, const float (&factor)[2]) {
+    const bool takes_turn = PING_PONG && in_turn.has(step);
+    shared.k.await_full();
+    if (takes_turn) ping_pong.await_turn();
+    queries.issue_scores(s, shared.k.buffer());
+    if (moved) rescale_output(factor);
+    shared.v.await_full();
+    issue_values(o, weights, shared.v.buffer());
+    if (takes_turn) ping_pong.pass_turn();
+    choose_method(step);
+    wgmma_wait<1>();
+    pin(s);
+  }
+
+  // For when the registers cannot hold the weights beside the next scores.
+  DEVICE void multiply_in_series(Scores& s, const Weights& weights, int step) {
+    shared.v.await_full();
+    issue_values(o, weights, shared.v.buffer());
+    choose_method(step);
+    shared.k.await_full();
+    wgmma_wait<0>();
+    pin(o);
+    queries.issue_scores(s, shared.k.buffer());
+    shared.v.release();
+    wgmma_wait<0>();
+    pin(s);
+  }
+
+  DEVICE void choose_method(int step) {
+    if (LAZY && softmax.method_is_open()) {
+      softmax.choose_method((step - tiles.begin) * KEYS);
+      modifiers.update_shortcut_range(p, softmax);
+    }
+  }
+
+  // Keeps the references if the sums allow it, and says whether they moved. K is held until then, since the scores
+  // may be needed again.
+  DEVICE bool lazy_softmax(Scores& s, int step, float (&factor)[2]) {
+    const Band& band = p.schedule.band;
+    const int tile = tile_at(step, edges.tiles);
+    const bool shortcut = modifiers.allows_shortcut(softmax, tile);
+    if (shortcut) {
+      if (edges.cut(band, tile)) edges.apply(s, band, tile);
+      modifiers.take_shortcut(s, p, softmax, tile);
+    } else {
+      if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
+      softmax.lazy(s, modifiers.scale);
+    }
+
+    bool moved = true;
+    if (softmax.within_bounds()) {
+      softmax.accept();
+      moved = false;
+    } else if (softmax.within(modifiers.valid_sums(p, softmax, shortcut))) {
+      softmax.catch_up(s, factor);
+    } else {
+      queries.recompute_scores(s, shared.k.buffer());
+      modify_and_mask(s, step);
+      softmax.method = Softmax::OPEN;
+      exponentiate_exactly(s, factor);
+    }
+    shared.k.release();
+    return moved;
+  }
+
+  // Takes the maximum, and says whether a reference moved. After 2, 4, 8, ... tiles the method is chosen anew.
+  DEVICE bool exact_softmax(Scores& s, int step, float (&factor)[2]) {
+    shared.k.release();
+    if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
+    exponentiate_exactly(s, factor);
+    const bool moved = any_moved(factor);
+    const int visited = step - tiles.begin + 1;
+    if ((visited & (visited - 1)) == 0) softmax.reopen_method();
+    return moved;
+  }
+
+  DEVICE void modify_and_mask(Scores& s, int step) const {
+    const int tile = tile_at(step, edges.tiles);
+    modifiers.to_scores(s, p, tile, shared.k.buffer());
+    edges.apply(s, p.schedule.band, tile);
+  }
+
+  DEVICE void exponentiate_exactly(Scores& s, float (&factor)[2]) {
+    if constexpr (BIAS) {
+      softmax.natural(s, factor);
+    } else {
+      softmax.exact(s, modifiers.scale, factor);
+    }
+  }
+
+  DEVICE void round_weights(Weights& weights, Scores& s, int step) const {
+    modifiers.to_weights(s, p, tile_at(step, edges.tiles));
+    pack(weights, s);
+  }
+
+  DEVICE void await_values() {
+    wgmma_wait<0>();
+    pin(o);
+    shared.v.release();
+  }
+
+  DEVICE void rescale_output(const float (&factor)[2]) {
+    UNROLL
+    for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] *= factor[half_of(i)];
+  }
+};
+
+DEVICE void skip_tiles(Shared& shared, int count) {
+  NO_UNROLL
+  for (int t = 0; t < count; ++t) {
+    shared.k.skip();
+    shared.v.skip();
+  }
+}
+
+// Computes and writes one block of the job at the head of the queue. Returns how many of its tiles it has passed.
+DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong, const Extent& extent, int block) {
+  const Band& band = p.schedule.band;
+  const TileRange tiles = visible_tiles(band, extent, block);
+  Output o;
+  Softmax softmax;
+  const Modifiers modifiers(p, shared.jobs.buffer(), block);
+  skip_tiles(shared, tiles.begin);
+  shared.q.await_full();
+  if (tiles.end) {
+    const Edges edges{.diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles};
+    Mainloop{p, shared, ping_pong, tiles, tiles_in_turn(band, extent), edges, modifiers, o, softmax}.run();
+  } else {
+    UNROLL
+    for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
+    if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+  }
+  write_block(p, shared.jobs.buffer(), block, shared.q.buffer(), o, softmax);
+  if constexpr (STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+  shared.q.count = (shared.q.count + GROUPS) % (2 * GROUPS * Q_STAGES);
+  return tiles.end;
 }
 
 DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
-  const Band& band = p.schedule.band;
-  const MathTurns turns{group};
-  turns.start();
+  const MathPingPong ping_pong{group};
+  ping_pong.start();
   shared.q.count = group;
-  auto skip_tiles = [&](int count) { NO_UNROLL for (int t = 0; t < count; ++t) shared.k.skip(), shared.v.skip(); };
 
-  NO_UNROLL for (int slot = group;; shared.jobs.release()) {
+  // Blocks are dealt in rotation. `slot` is the place of this group's next one, counted from the job's first.
+  NO_UNROLL
+  for (int slot = group;; shared.jobs.release()) {
     shared.jobs.await_full();
     const Extent read = read_word<Extent>(shared.jobs.buffer());
-    const Extent e{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
-    if (e.rows < 0) return;
-    const int blocks = (u32)(e.rows + 63) / 64;
+    const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
+    if (extent.rows < 0) return;
+    const int blocks = (u32)(extent.rows + 63) / 64;
     int passed = 0;
     if (slot < blocks) {
-      const int block = block_of_slot(slot, blocks, shared.jobs);
-      const TileRange tiles = visible_tiles(band, e, block);
-      Output o;
-      Softmax softmax;
-      const Modifiers modifiers(p, shared.jobs.buffer(), block);
-      skip_tiles(tiles.begin);
-      shared.q.await_full();
-      if (tiles.end) {
-        attend(p, shared, turns, tiles, tiles_in_turn(band, e), Edges{e.diagonal + block * 64, e.keys, e.key_tiles}, modifiers, o, softmax);
-      } else {
-        UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
-        if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
-      }
-      write_block(p, shared.jobs.buffer(), block, shared.q.buffer(), o, softmax);
-      if constexpr (STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
-      shared.q.count = (shared.q.count + GROUPS) % (2 * GROUPS * Q_STAGES);
-      passed = tiles.end, slot += GROUPS;
+      passed = compute_block(p, shared, ping_pong, extent, block_of_slot(slot, blocks, shared.jobs));
+      slot += GROUPS;
     }
     slot -= blocks;
-    skip_tiles(e.key_tiles - passed);
+    skip_tiles(shared, extent.key_tiles - passed);
   }
 }

@@ -15,7 +15,8 @@ struct Queries : Rows<QTile, HEAD_DIM, false> {
   DEVICE void issue_scores(Scores& s, u32 keys) const {
     if constexpr (FP8) {
       wgmma_fence();
-      UNROLL for (int i = 0; i < STEPS; ++i) wgmma_fp8(s, QTile::over_columns(tile, i), KTile::over_columns(keys, i), i > 0);
+      UNROLL
+      for (int i = 0; i < STEPS; ++i) wgmma_fp8(s, QTile::over_columns(tile, i), KTile::over_columns(keys, i), i > 0);
       wgmma_commit();
     } else {
       issue_times_transposed<KTile>(s, keys);
@@ -26,14 +27,18 @@ struct Queries : Rows<QTile, HEAD_DIM, false> {
   // need all four warps to agree, and so a barrier in every iteration.
   DEVICE void recompute_scores(Scores& s, u32 keys) const {
     const u32 thread = thread_here();
-    UNROLL for (int i = 0; i < KEYS / 2; ++i) s[i] = 0;
-    NO_UNROLL for (int step = 0; step < STEPS; ++step) {
+    UNROLL
+    for (int i = 0; i < KEYS / 2; ++i) s[i] = 0;
+    NO_UNROLL
+    for (int step = 0; step < STEPS; ++step) {
       u32 a[4], b[4];
       read(a, thread, step);
       const u32 first = keys + KTile::offset(thread % 8 + thread / 16 % 2 * 8, 2 * step + thread / 8 % 2);
-      UNROLL for (int n = 0; n < KEYS / 16; ++n) {
+      UNROLL
+      for (int n = 0; n < KEYS / 16; ++n) {
         load_matrices(b, first + n * 16 * KTile::ROW_BYTES);
-        warp_product<FP8>(s + 8 * n, a, b), warp_product<FP8>(s + 8 * n + 4, a, b + 2);
+        warp_product<FP8>(s + 8 * n, a, b);
+        warp_product<FP8>(s + 8 * n + 4, a, b + 2);
       }
     }
   }

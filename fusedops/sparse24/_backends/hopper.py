@@ -47,8 +47,8 @@ def product_variant(dtype: torch.dtype, tile: Tile, k_major: bool, transposed: b
         "COLUMNS": tile.columns,
         "CLUSTER": tile.cluster,
         "STAGES": tile.stages,
-        "PIECE": tile.piece,
-        "PIECES": tile.pieces,
+        "BOX_COLUMNS": tile.box_columns,
+        "BOXES": tile.boxes,
         "RIGHT_K_MAJOR": k_major,
         "TRANSPOSED": transposed,
         "BIAS": bias,
@@ -115,7 +115,7 @@ def _product(
     right, ordinal = _Operand(dense), device.ordinal
     k_major = right.inner == transposed
     tile = tiles.choose(rows, columns, k_major and transposed, device.multiprocessors)
-    result = _Result(columns, rows, tile.piece) if transposed else _Result(rows, columns, 64)
+    result = _Result(columns, rows, tile.box_columns) if transposed else _Result(rows, columns, 64)
     start = _launch(
         product_variant(dense.dtype, tile, k_major, transposed, bias is not None),
         tile,

@@ -26,7 +26,7 @@ class Tile(NamedTuple):
         return 128 * self.slabs
 
     @property
-    def piece(self) -> int:
+    def box_columns(self) -> int:
         return 16 if self.columns % 64 else 64
 
     @property
@@ -35,17 +35,17 @@ class Tile(NamedTuple):
         return self.stages * (stage + 16) + (4 if self.sparse else 16) * self.columns
 
     @property
-    def pieces(self) -> int:
+    def boxes(self) -> int:
         """As few rounds of staging as fit, all about equally large."""
         in_all, fit = (
-            self.slabs * self.columns // self.piece,
-            (HOPPER.shared_bytes - self._fixed_bytes) // (256 * self.piece),
+            self.slabs * self.columns // self.box_columns,
+            (HOPPER.shared_bytes - self._fixed_bytes) // (256 * self.box_columns),
         )
         return ceil_div(in_all, ceil_div(in_all, fit))
 
     @property
     def shared_bytes(self) -> int:
-        return self._fixed_bytes + 256 * self.piece * self.pieces
+        return self._fixed_bytes + 256 * self.box_columns * self.boxes
 
     def counts(self, rows: int, columns: int) -> tuple[int, int]:
         """Tiles of a whole cluster, down and across."""
@@ -80,7 +80,7 @@ SPARSE = (
 
 def choose(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Tile:
     """Without `any_width`, the right operand or the result moves in boxes of 64 columns."""
-    able = (tile for tile in SPARSE if any_width or tile.piece == 64)
+    able = (tile for tile in SPARSE if any_width or tile.box_columns == 64)
     return min(able, key=lambda tile: tile.cost(rows, columns, multiprocessors))
 
 

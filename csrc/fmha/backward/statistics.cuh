@@ -1,13 +1,6 @@
-// What the kernels of the backward pass share.
+// What the backward pass needs of each row: its offset, which is the LSE in base 2, and its delta, rowsum(dO * O).
 #pragma once
 #include "common/element.cuh"
-
-// A 16-bit [batch, rows, heads, dim] tensor, with strides in elements.
-struct Strided {
-  u16* data;
-  i64 batch_stride, row_stride, head_stride;
-  DEVICE u16* at(int batch, int row, int head) const { return data + batch * batch_stride + row * row_stride + head * head_stride; }
-};
 
 DEVICE float dot(int4 a, int4 b) {
   auto pair = [](int x, int y) { return unpack(x).x * unpack(y).x + unpack(x).y * unpack(y).y; };

@@ -13,9 +13,14 @@
 //   sharp   no weight may pass the reference. Such a warp is lazy only after a tile that would have passed.
 // Underflow needs no check: the reference never exceeds the row's largest score.
 #pragma once
-#include "common/sm90.cuh"
+#include "common/fragment.cuh"
 
-struct Scale { float of_row[2]; };
+struct Scale {
+  float of_row[2];
+};
+
+// Whether any row of the warp has a new reference.
+DEVICE bool any_moved(const float (&factor)[2]) { return __any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1); }
 
 struct Softmax {
   static constexpr float FLOAT16_LIMIT = 0x1p15f;
@@ -35,63 +40,89 @@ struct Softmax {
   float part[2];          // the last tile's share of it
   float bound[2];         // for `part`
   // What the whole warp does with the next tile. The last two await `choose_method`.
-  enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE } method = OPEN;
+  enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE };
+  Method method = OPEN;
 
   // Leaves in `factor` what earlier weights must be multiplied by.
-  template <int N> DEVICE void exact(float (&s)[N], Scale scale, float (&factor)[2]) {
+  template <int N>
+  DEVICE void exact(float (&s)[N], Scale scale, float (&factor)[2]) {
     float base[2], largest[2];
     if (method == EXACT_POSITIVE) {
-      UNROLL for (int r = 0; r < 2; ++r) largest[r] = own_positive_max(s, r);
+      UNROLL
+      for (int r = 0; r < 2; ++r) largest[r] = own_positive_max(s, r);
     } else {
-      UNROLL for (int r = 0; r < 2; ++r) largest[r] = own_max(s, r);
+      UNROLL
+      for (int r = 0; r < 2; ++r) largest[r] = own_max(s, r);
     }
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       const float top = fmaxf(reference[r], __fmul_rn(quad_max(largest[r]), scale.of_row[r]));
       base[r] = top == -INFINITY ? 0.f : top;
       factor[r] = fast_exp2(reference[r] - base[r]);
       reference[r] = top;
     }
     if (!is_moderate()) {
-      UNROLL for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
+      UNROLL
+      for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
       scale = {1, 1};
     }
     exponentiate(s, scale, base);
-    UNROLL for (int r = 0; r < 2; ++r) sum[r] = sum[r] * factor[r] + part[r];
+    UNROLL
+    for (int r = 0; r < 2; ++r) sum[r] = sum[r] * factor[r] + part[r];
   }
 
   // As `exact`, for logits in base e, which is then the base of `reference` too.
-  template <int N> DEVICE void natural(float (&s)[N], float (&factor)[2]) {
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(reference[r], quad_max(own_max(s, r))), base = top == -INFINITY ? 0.f : top;
+  template <int N>
+  DEVICE void natural(float (&s)[N], float (&factor)[2]) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float top = fmaxf(reference[r], quad_max(own_max(s, r)));
+      const float base = top == -INFINITY ? 0.f : top;
       factor[r] = fast_exp2((reference[r] - base) * LOG2_E);
-      reference[r] = top, sum[r] *= factor[r];
-      UNROLL for (int i = 0; i < N; ++i)
-        if (half_of(i) == r) s[i] = fast_exp2((s[i] - base) * LOG2_E), sum[r] += s[i];
+      reference[r] = top;
+      sum[r] *= factor[r];
+      UNROLL
+      for (int i = 0; i < N; ++i) {
+        if (half_of(i) != r) continue;
+        s[i] = fast_exp2((s[i] - base) * LOG2_E);
+        sum[r] += s[i];
+      }
     }
   }
 
-  template <int N> DEVICE void lazy(float (&s)[N], Scale scale) { exponentiate(s, scale, reference); }
+  template <int N>
+  DEVICE void lazy(float (&s)[N], Scale scale) {
+    exponentiate(s, scale, reference);
+  }
   // As `lazy`, where `exponent(i)` has the reference taken off already.
-  template <int N, class Exponent> DEVICE void weigh(float (&s)[N], Exponent exponent) {
-    UNROLL for (int i = 0; i < N; ++i) {
+  template <int N, class Exponent>
+  DEVICE void weigh(float (&s)[N], Exponent exponent) {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
       s[i] = fast_exp2(exponent(i));
       part[half_of(i)] = i == 0 || i == 2 ? s[i] : part[half_of(i)] + s[i];
     }
   }
   DEVICE bool within_bounds() const { return __all_sync(ALL_LANES, part[0] <= bound[0] & part[1] <= bound[1]); }
   DEVICE bool within(float limit) const { return __all_sync(ALL_LANES, part[0] <= limit & part[1] <= limit); }
-  DEVICE void accept() { sum[0] += part[0], sum[1] += part[1]; }
+  DEVICE void accept() {
+    sum[0] += part[0];
+    sum[1] += part[1];
+  }
 
   // Makes the largest of the lazy weights the reference, if it has passed the old one.
-  template <int N> DEVICE void catch_up(float (&s)[N], float (&factor)[2]) {
-    UNROLL for (int r = 0; r < 2; ++r) {
+  template <int N>
+  DEVICE void catch_up(float (&s)[N], float (&factor)[2]) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       const float raised = reference[r] + __log2f(fmaxf(quad_max(own_positive_max(s, r)), 1.f));
       factor[r] = fast_exp2(reference[r] - raised);
       reference[r] = raised;
       sum[r] = (sum[r] + part[r]) * factor[r];
     }
     method = OPEN;
-    UNROLL for (int i = 0; i < N; ++i) s[i] *= factor[half_of(i)];
+    UNROLL
+    for (int i = 0; i < N; ++i) s[i] *= factor[half_of(i)];
   }
 
   DEVICE void reopen_method() { method = within(SHARP_BOUND) ? OPEN_AFTER_QUIET_TILE : OPEN; }
@@ -101,12 +132,15 @@ struct Softmax {
   DEVICE void choose_method(int keys) {
     const bool positive = __all_sync(ALL_LANES, fminf(reference[0], reference[1]) > 0);
     bool is_lazy = is_moderate();
-    const float unit = rsqrtf(keys);
+    const float inverse_root = rsqrtf(keys);
     // A thread has a quarter of each of two rows.
-    const bool own_flat = (sum[0] + sum[1]) * unit >= LEAST_FLAT_SUM / 2;
-    const bool flat = __popc(__ballot_sync(ALL_LANES, own_flat)) >= 16;
+    const bool own_flat = (sum[0] + sum[1]) * inverse_root >= LEAST_FLAT_SUM / 2;
+    const bool flat = __popc(__ballot_sync(ALL_LANES, own_flat)) >= 32 / 2;  // most lanes
     if (flat) {
-      UNROLL for (int r = 0; r < 2; ++r) bound[r] = fminf(fmaxf(quad_sum(sum[r]) * unit * FLAT_BOUND, SHARP_BOUND), FLOAT16_LIMIT);
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
+        bound[r] = fminf(fmaxf(quad_sum(sum[r]) * inverse_root * FLAT_BOUND, SHARP_BOUND), FLOAT16_LIMIT);
+      }
     } else {
       bound[0] = bound[1] = SHARP_BOUND;
       is_lazy &= method == OPEN_AFTER_QUIET_TILE;
@@ -115,26 +149,37 @@ struct Softmax {
   }
 
  private:
-  DEVICE bool is_moderate() const { return __all_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < LARGE); }
+  DEVICE bool is_moderate() const {
+    return __all_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < LARGE);
+  }
 
-  template <int N> static DEVICE float own_max(const float (&s)[N], int r) {
-    float even = s[2 * r], odd = s[2 * r + 1];
-    UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
+  template <int N>
+  static DEVICE float own_max(const float (&s)[N], int r) {
+    float even = s[2 * r];
+    float odd = s[2 * r + 1];
+    UNROLL
+    for (int i = 4 + 2 * r; i < N; i += 4) {
+      even = fmaxf(even, s[i]);
+      odd = fmaxf(odd, s[i + 1]);
+    }
     return fmaxf(even, odd);
   }
 
   // The same if it is positive, and else something negative. Floats then order as integers do, of which Hopper
   // compares three in one instruction.
-  template <int N> static DEVICE float own_positive_max(const float (&s)[N], int r) {
+  template <int N>
+  static DEVICE float own_positive_max(const float (&s)[N], int r) {
     int top[2] = {};
-    UNROLL for (int i = 0; i < N / 4; ++i) {
+    UNROLL
+    for (int i = 0; i < N / 4; ++i) {
       const int pair = max(__float_as_int(s[4 * i + 2 * r]), __float_as_int(s[4 * i + 2 * r + 1]));
       top[i % 2] = i < 2 ? pair : max(top[i % 2], pair);
     }
     return __int_as_float(max(top[0], top[1]));
   }
 
-  template <int N> DEVICE void exponentiate(float (&s)[N], Scale scale, const float (&base)[2]) {
+  template <int N>
+  DEVICE void exponentiate(float (&s)[N], Scale scale, const float (&base)[2]) {
     weigh(s, [&](int i) { return fmaf(s[i], scale.of_row[half_of(i)], -base[half_of(i)]); });
   }
 };

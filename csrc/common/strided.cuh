@@ -1,0 +1,11 @@
+// A 16-bit [batch, rows, heads, dim] tensor in global memory, with strides in elements.
+#pragma once
+#include "common/base.cuh"
+
+struct Strided {
+  u16* data;
+  i64 batch_stride, row_stride, head_stride;
+  DEVICE u16* at(int batch, int row, int head) const {
+    return data + batch * batch_stride + row * row_stride + head * head_stride;
+  }
+};

@@ -1,0 +1,48 @@
+// Which tiles of keys a block of 64 queries visits, and which of their scores it hides.
+#pragma once
+#include "fmha/forward/products.cuh"
+
+// In the order of the visit.
+struct TileRange {
+  int begin, end;
+  DEVICE bool has(int t) const { return t >= begin && t < end; }
+};
+
+DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
+  const int first = max(e.diagonal + block * 64 - band.left, 0);
+  const int end = min(e.diagonal + min(block * 64 + 64, e.rows) + band.right, e.keys);
+  if constexpr (REVERSED_KEYS) {
+    return first < end ? TileRange{e.key_tiles - ceil_div(end, KEYS), e.key_tiles - first / KEYS} : TileRange{0, 0};
+  }
+  return first < end ? TileRange{(int)((u32)first / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
+}
+
+// The band as one block of 64 rows meets it. Only the tiles on its edges pay for masking.
+struct Edges {
+  int diagonal, keys, tiles;
+
+  DEVICE bool cut(const Band& band, int tile) const {
+    const int own = diagonal - tile * KEYS;
+    return min(own + band.right + 1, keys - tile * KEYS)<KEYS | own + 63> band.left;
+  }
+
+  DEVICE void apply(Scores& s, const Band& band, int tile) const {
+    const int own = diagonal - tile * KEYS;
+    const int last = keys - tile * KEYS;
+    if (min(own + band.right + 1, last) < KEYS) {
+      const int end = own + upper_row() + band.right + 1;
+      hide_from(s, min(end, last), min(end + 8, last), -INFINITY);
+    }
+    if (own + 63 > band.left) {
+      const int begin = own + upper_row() - band.left;
+      hide_before(s, begin, begin + 8, -INFINITY);
+    }
+  }
+};
+
+// Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
+DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
+  const TileRange last = visible_tiles(band, e, REVERSED_KEYS ? 0 : GROUPS - 1);
+  if (!PING_PONG || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
+  return {last.begin + 1, visible_tiles(band, e, REVERSED_KEYS ? GROUPS - 1 : 0).end};
+}
