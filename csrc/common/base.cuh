@@ -26,8 +26,13 @@ DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// Tells ptxas that a value is the same in every lane, so that it may live in a uniform register.
-DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+// Tells ptxas that a value is the same in every lane, so that it may live in a uniform register. It sees that only if
+// the source lane is a literal: `__shfl_sync` may take it from any register that holds 0, a loop's counter included.
+DEVICE int uniform(int x) {
+  int first;
+  asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, 0xffffffff;" : "=r"(first) : "r"(x));
+  return first;
+}
 
 // threadIdx.x, read anew, so that what derives from it is computed here and not kept in registers
 // across the enclosing loop.

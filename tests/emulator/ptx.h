@@ -26,6 +26,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("cvt.f32.f16 %0, a") O(0) = decode(F16, O(2)), O(1) = decode(F16, O(2) >> 16);
   ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
   ON("x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2));
+  ON("%1, 0, 31") O(0) = gather(O(1))(0);
   ON("0x31f") O(0) = gather(O(1))(O(2) | lane() % 4);
 
   ON("ld.shared.v4") std::tie(O(0), O(1), O(2), O(3)) = std::tuple_cat(*(std::array<int, 4>*)shared_at(O(4), 16));
