@@ -70,7 +70,7 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
         in_chunks(q.strides, problem.dtype),
         *(x.strides if problem.cache_groups else in_chunks(x.strides, problem.dtype) for x in (k, v)),
         None if problem.bias is None else problem.bias.strides,
-        opaque(sizes),
+        Sizes(*opaque(sizes)),
         problem.scale,
         problem.modifiers.softcap or None,
         # Always 64 bits wide; the kernels keep the low 32 of the value.

@@ -14,10 +14,11 @@ from ...mask import FULL
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
 from . import arguments
-from .kernels import backward, forward, merge
+from .kernels import backward, forward, merge, records
 from .tiles import Tile, Tiles, tiles_for
 
 _FEW_QUERIES, _LEAST_SPLIT, _PROGRAMS_PER_PROCESSOR = 16, 256, 2
+_NO_COEFFICIENTS = [records.Operand(None, None)] * 2
 
 
 def _required(problem: Problem) -> Tiles:
@@ -59,7 +60,7 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
         seed = draw_seed(q.device) if problem.dropout else None
         if splits > 1:
             results = lse.new_empty(splits, *out_shape), lse.new_empty(splits, *lse_shape)
-        coefficients = [(x, x.stride()) for x in (words.k, words.v)] if words else [(None, None)] * 2
+        coefficients = [records.Operand(x, x.stride()) for x in (words.k, words.v)] if words else _NO_COEFFICIENTS
         launch(*results, *coefficients, *arguments.tensors(call, seed), *numbers)
         if splits > 1:
             combine(out, lse, results[:1], results[1:], splits, count, problem.q_len, problem.heads)
