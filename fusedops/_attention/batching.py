@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime.torch_private import pytree
 from . import operators
-from .call import INDICES, SCALES, TENSORS, Call, Grads, Options, Saved
+from .call import INDICES, SCALES, Call, Grads, Options, Saved
 from .modifiers import AXES, LEARNED
 
 Dims = dict[str, int | None]
@@ -100,6 +100,10 @@ def _call_with_samples_first(call: Call, dims: Dims, samples: int) -> Call:
     return Call(q, k, v, call.mask, call.modifiers.replacing(**changes))
 
 
+def _dims(call: Call, tensor_dims: Sequence[int | None]) -> Dims:
+    return operators.by_name(tensor_dims, operators.presence(call.flatten()[0]))
+
+
 def _folds(call: Call, options: Options, dims: Dims) -> bool:
     """A dropout pattern belongs to one call's shape, and one call has one set of lengths and scales."""
     return not options.p and call.quantization is None and all(dims[name] is None for name in INDICES + SCALES)
@@ -131,7 +135,7 @@ def _generator_resetter(device: torch.device) -> Callable[[], None]:
 def _forward(info: Any, in_dims: Sequence[Any], draw: Tensor | None, *arguments: Any) -> tuple[Any, Any]:
     call, options = operators.unflatten(arguments)
     draw_dim, tensor_dims, *_ = in_dims
-    dims, samples = dict(zip(TENSORS, tensor_dims, strict=True)), info.batch_size
+    dims, samples = _dims(call, tensor_dims), info.batch_size
     if not _folds(call, options, dims):
 
         def one(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
@@ -152,7 +156,7 @@ def _forward(info: Any, in_dims: Sequence[Any], draw: Tensor | None, *arguments:
 def _backward(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
     saved, options = operators.unflatten_saved(arguments)
     out_dim, lse_dim, d_out_dim, d_lse_dim, _, tensor_dims, *_ = in_dims
-    dims, samples = dict(zip(TENSORS, tensor_dims, strict=True)), info.batch_size
+    dims, samples = _dims(saved.call, tensor_dims), info.batch_size
     batched = (0,) * len(Grads._fields)
     if not _folds(saved.call, options, dims):
         return _one_by_one(torch.ops.fusedops._attention_backward, samples, arguments, in_dims, lambda: None), batched

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.derivatives import Rule, Tensors, Wanted, spread
-from .._runtime.torch_private import is_legacy_batched
+from .._runtime.torch_private import is_legacy_batched, over_legacy_batch
 from .._runtime.tracing import needs_operator
 from . import operators, plain
 from .call import BACKWARD, BOTH_PASSES, TENSORS, VARIABLES, Call, Grads, Options, Saved
@@ -45,7 +45,7 @@ class _Attention:
     def _gradients(self, saved: Saved, bias_gradient: bool) -> Grads:
         options = self._options._replace(passes=BACKWARD, bias_gradient=bias_gradient)
         gradients = [x for x in (saved.d_out, saved.d_lse) if x is not None]
-        if options.traced or needs_operator(*saved.call.operands, *gradients) or any(map(is_legacy_batched, gradients)):
+        if options.traced or needs_operator(*saved.call.operands, *gradients):
             return operators.backward(saved, options)
         return plan_for(saved.call, options).backward(saved)
 
@@ -110,7 +110,9 @@ def backward(saved: Saved, options: Options, needed: Sequence[bool]) -> Grads:
     wanted = tuple(by_name.get(name, False) for name in VARIABLES)
     results = (saved.out.detach(), saved.lse.detach(), saved.dropout_state)
     pullback = _Attention(saved.call, options).rule.pullback(wanted)
-    grads = pullback((*variables, saved.d_out, saved.d_lse), (*constants, None, *results))
+    grads = over_legacy_batch(
+        lambda *gradients: pullback((*variables, *gradients), (*constants, None, *results)), saved.d_out, saved.d_lse
+    )
     found = dict(zip(VARIABLES, spread(grads, wanted), strict=True))
     return Grads(*(found[name] for name in Grads._fields))
 
@@ -125,12 +127,13 @@ def _differentiate_operator(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None
     out, lse, state, *tensors = ctx.saved_tensors
     call, options = operators.unflatten((tensors, *ctx.rest))
     saved = Saved(call, out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse, state)
-    needed = dict(zip(TENSORS, ctx.needs_input_grad[1], strict=True))
-    if torch.is_grad_enabled():
-        grads = backward(saved, options, [needed[name] for name in Grads._fields])
+    needed = operators.by_name(ctx.needs_input_grad[1], operators.presence(call.flatten()[0]))
+    if torch.is_grad_enabled() or any(x is not None and is_legacy_batched(x) for x in (d_out, d_lse)):
+        grads = backward(saved, options, [bool(needed[name]) for name in Grads._fields])
     else:
-        grads = operators.backward(saved, options._replace(bias_gradient=needed["bias"]))
-    return None, [getattr(grads, name, None) if needed[name] else None for name in TENSORS], *[None] * len(ctx.rest)
+        grads = operators.backward(saved, options._replace(bias_gradient=bool(needed["bias"])))
+    passed = [name for name in TENSORS if needed[name] is not None]
+    return None, [getattr(grads, name, None) if needed[name] else None for name in passed], *[None] * len(ctx.rest)
 
 
 for _name in operators.FORWARD_NAMES:

@@ -12,27 +12,40 @@ import torch
 from torch import Tensor
 
 from .._runtime.tracing import refuse_forward_mode
-from .call import BACKWARD, Call, Grads, Options, Saved
+from .call import BACKWARD, TENSORS, Call, Grads, Options, Saved
 from .planning import plan_for
 from .problem import default_output_dtype
 
-_CALL = "Tensor?[] tensors, SymInt[] integers, float[] numbers"
+# Autograd overlooks a list that holds a None. So only the tensors that exist are passed, and `present` has their bits.
+_CALL = "Tensor[] tensors, int present, SymInt[] integers, float[] numbers"
 _OPTIONS = (
     "float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, "
     "bool bias_gradient"
 )
 
 
+def presence(tensors: Sequence[Tensor | None]) -> int:
+    return sum([1 << place for place, x in enumerate(tensors) if x is not None])
+
+
 def flatten(call: Call, options: Options) -> tuple[Any, ...]:
     """The arguments that all the operators end with."""
     p, scale, output_dtype, forward_op, backward_op, scoped, passes, _, bias_gradient, _ = options
-    return *call.flatten(), p, scale, output_dtype, forward_op, backward_op, scoped, passes, bias_gradient
+    tensors, integers, numbers = call.flatten()
+    flat_call = ([x for x in tensors if x is not None], presence(tensors), integers, numbers)
+    return *flat_call, p, scale, output_dtype, forward_op, backward_op, scoped, passes, bias_gradient
+
+
+def by_name(values: Sequence[Any], present: int) -> dict[str, Any]:
+    """From a value for each tensor that was passed, to one for each of `TENSORS`."""
+    remaining = iter(values)
+    return {name: next(remaining) if present >> place & 1 else None for place, name in enumerate(TENSORS)}
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Call, Options]:
-    tensors, integers, numbers, *leading, bias_gradient = arguments
+    tensors, present, integers, numbers, *leading, bias_gradient = arguments
     options = Options(*leading)._replace(needs_lse=True, bias_gradient=bias_gradient, traced=True)
-    return Call.unflatten(tensors, integers, numbers), options
+    return Call.unflatten(list(by_name(tensors, present).values()), integers, numbers), options
 
 
 def unflatten_saved(arguments: Sequence[Any]) -> tuple[Saved, Options]:

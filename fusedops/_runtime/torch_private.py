@@ -32,8 +32,24 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def without_forward_gradients() -> Any:
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
 def in_backward_pass() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def over_legacy_batch(function: Callable[..., Sequence[Tensor]], *tensors: Any) -> Sequence[Tensor]:
+    """`is_grads_batched` and `vectorize` use an older vmap that takes no rules from us. This hands its batch on."""
+    dims = tuple(0 if x is not None and is_legacy_batched(x) else None for x in tensors)
+    if 0 not in dims:
+        return function(*tensors)
+    level = 1  # they never nest
+    stacked = [
+        x if dim is None else torch._remove_batch_dim(x, level, 0, 0) for x, dim in zip(tensors, dims, strict=True)
+    ]
+    return [torch._add_batch_dim(x, 0, level) for x in torch.vmap(function, dims)(*stacked)]
 
 
 # Global settings.

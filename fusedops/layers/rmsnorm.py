@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._runtime.torch_private import in_forward_mode
+
 __all__ = ["RMSNorm", "rms_norm", "rms_norm_add"]
 
 
@@ -24,6 +26,10 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
     """`x * (mean(x ** 2) + eps) ** -0.5 * weight` over the last dimension, in float32, rounded once to `x`'s dtype."""
     _check(x, weight)
     dtype = x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
+    if in_forward_mode():  # the fused operator's second derivative in forward mode is wrong
+        wide = x.to(torch.promote_types(dtype, torch.float32))
+        normed = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return (normed if weight is None else normed * weight).to(x.dtype)
     return F.rms_norm(x.to(dtype), x.shape[-1:], None if weight is None else weight.to(dtype), eps).to(x.dtype)
 
 

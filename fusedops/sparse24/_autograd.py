@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.torch_private import is_legacy_batched
+from .._runtime.tracing import is_transformed
+from . import _dense
+from ._backends import pytorch
 from ._packed import Packed
 from ._tensor import CLASSES, Sparse24Tensor, parts_of
 
@@ -23,6 +27,9 @@ def _gradient(ctx: Any, incoming: Tensor) -> Tensor:
         raise AssertionError("sparsify24_ste needs a dense gradient, but got a Sparse24Tensor")
     if ctx.gradient == "ste" or isinstance(incoming, Sparse24Tensor):
         return incoming
+    if is_transformed() or (type(incoming) is Tensor and is_legacy_batched(incoming)):
+        keep = pytorch.decode_masks(ctx.pattern.masks, ctx.pattern.flipped, *incoming.shape)
+        return _dense.scaled(incoming, keep, *ctx.factors)
     if ctx.gradient == "24sparse":
         return _Mask.apply(incoming, ctx.pattern, ctx.kind, "24sparse", (0.0, 1.0))
     return _Mask.apply(incoming, ctx.pattern, None, "scaled", ctx.factors).contiguous()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._runtime.torch_private import without_forward_gradients
 from ._format import ALGORITHMS
 from ._packed import Packed
 
@@ -18,7 +19,8 @@ MASKS = WeakIdKeyDictionary()
 @torch.library.custom_op("fusedops::_sparse24_kept", mutates_args=())
 def kept(x: Tensor, algo: str, scoped: str) -> Tensor:
     """The mask, as booleans."""
-    return Packed.prune(x, algo, scoped).keep().clone(memory_format=torch.contiguous_format)
+    with without_forward_gradients():
+        return Packed.prune(x, algo, scoped).keep().clone(memory_format=torch.contiguous_format)
 
 
 @kept.register_fake
@@ -35,7 +37,7 @@ def _kept_for_each(info: Any, in_dims: Any, x: Tensor, algo: str, scoped: str) -
     return kept(padded.flatten(0, 1), algo, scoped).view(padded.shape)[:, :rows], 0
 
 
-def _scaled(x: Tensor, keep: Tensor, pruned: float, kept: float) -> Tensor:
+def scaled(x: Tensor, keep: Tensor, pruned: float, kept: float) -> Tensor:
     """A factor of zero gives zero, whatever the element."""
     return torch.where(keep, x * kept if kept else 0, x * pruned if pruned else x.new_zeros(()))
 
@@ -57,11 +59,11 @@ class StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return _scaled(gradient, ctx.saved_tensors[0], ctx.pruned, ctx.kept), None, None, None, None
+        return scaled(gradient, ctx.saved_tensors[0], ctx.pruned, ctx.kept), None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _scaled(tangent, ctx.saved_tensors[0], ctx.pruned, ctx.kept)
+        return scaled(tangent, ctx.saved_tensors[0], ctx.pruned, ctx.kept)
 
 
 def factors_for(gradient: str) -> tuple[float, float]:

@@ -103,6 +103,9 @@ class Sparse24Tensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if (handler := HANDLERS.get(func)) is None:
             raise unsupported(func)
+        if torch_private.in_forward_mode():  # autograd has dealt with the tangents by now
+            with torch_private.without_forward_gradients():
+                return handler(*args, **kwargs or {})
         return handler(*args, **kwargs) if kwargs else handler(*args)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[type[Sparse24Tensor], bool]]:

@@ -1,7 +1,7 @@
-"""Runs the `hopper` attention backend on CPU tensors, with its real host code and its real kernel source.
+"""Runs the `hopper` backends of attention and 2:4 on CPU tensors, with its real host code and its real kernel source.
 
-It checks indices, layouts, masks and barrier protocols. It says nothing of speed, of memory fences, or of blocks
-that wait for each other, since they run one after the other. A kernel that passes here has still not run on a GPU.
+It checks indices, layouts, masks and barrier protocols. It says nothing of speed, of memory fences, of clusters,
+or of blocks that wait for later ones, since they run in turn. A kernel that passes here has still not run on a GPU.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ from fusedops._attention import planning
 from fusedops._attention.backends.hopper import schedule
 from fusedops._runtime import driver, launch, torch_private, tracing
 from fusedops._runtime.device import Device
+from fusedops.sparse24 import _plan as sparse_plan
+from fusedops.sparse24._backends import tiles as sparse_tiles
 
 from . import build
 
@@ -40,7 +42,8 @@ class Driver:
 
     def cuTensorMapEncodeTiled(self, into, dtype, rank, address, sizes, strides, box, *options):
         assert address.value % 16 == 0 and all(stride % 16 == 0 for stride in strides) and max(box) <= 256
-        fields = (C.c_int64 * 15)(address.value, *sizes, *strides[:4], *box)
+        missing = [1] * (5 - rank)
+        fields = (C.c_int64 * 15)(address.value, *sizes, *missing, *strides[: rank - 1], *missing, *box, *missing)
         C.memmove(into, fields, C.sizeof(fields))
 
     def cuTensorMapReplaceAddress(self, into, address):
@@ -61,6 +64,11 @@ def has_compiler():
     )
 
 
+def forget_plans():
+    planning.PLANS.clear()
+    sparse_plan._plans.clear()
+
+
 @contextlib.contextmanager
 def hopper(folder, card=CARD):
     """`folder` keeps the compiled kernels."""
@@ -74,8 +82,11 @@ def hopper(folder, card=CARD):
         patch.setattr(torch_private, "current_stream", lambda _: 0)
         patch.setattr(tracing, "is_capturing", lambda _: False)
         patch.setattr(schedule.Jobs, "_device", property(lambda _: "cpu", lambda *_: None), raising=False)
-        planning.PLANS.clear()
+        patch.setattr(sparse_plan, "describe", lambda _: card)
+        patch.setattr(sparse_tiles, "MASKED", sparse_tiles.MASKED._replace(cluster=1))
+        patch.setattr(sparse_tiles, "SPARSE", tuple(tile._replace(cluster=1) for tile in sparse_tiles.SPARSE))
+        forget_plans()
         try:
             yield
         finally:
-            planning.PLANS.clear()
+            forget_plans()

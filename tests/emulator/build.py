@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 OPTIONS = "-std=c++20 -O1 -w -Wno-narrowing -fwrapv -fno-strict-aliasing -fno-gnu-unique -fPIC"
 STRING = r'"(?:[^"\\]|\\.)*"'
 # The text, and everything up to the parenthesis and semicolon that end the statement.
-ASM = re.compile(rf'\basm(?: volatile)?\(((?:{STRING}|[\s\w])+?)\s*(:(?:{STRING}|[^";])*?)?\)(?=;|\n)')
+ASM = re.compile(rf'\basm(?: volatile)?\(((?:{STRING}|[\s\w])+?)\s*(:(?:{STRING}|[^";])*?)?\)(?=;|\n(?!\s*:))')
 LAUNCH = """
 extern "C" const char* launch(unsigned blocks, unsigned threads, unsigned shared_bytes, const Params* given) {
   static const Params* params;

@@ -18,18 +18,47 @@ struct Barrier {
 // As the stand-in driver encodes it.
 struct Map { int64_t address, sizes[5], strides[4], box[5]; };
 
-static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, std::array<int64_t, 5> at) {
+using Place = std::array<int64_t, 5>;
+
+// Calls `visit(in shared memory, in global memory)` for each element of a box. The latter is null outside the tensor.
+template <class Visit> static void each_in_box(uint32_t address, const Map& map, Place at, Visit visit) {
+  for (uint32_t i = 0; i < map.box[0] * map.box[1]; ++i) {
+    const Place place = {at[0] + i % map.box[0], at[1] + i / map.box[0], at[2], at[3], at[4]};
+    int64_t global = map.address;
+    bool inside = true;
+    for (int d = 0; d < 5; ++d) {
+      inside &= place[d] >= 0 && place[d] < map.sizes[d];
+      global += place[d] * (d ? map.strides[d - 1] : 2);
+    }
+    visit(*(uint16_t*)(shared + swizzle(address + 2 * i, 2 * map.box[0])), inside ? (uint16_t*)global : nullptr);
+  }
+}
+
+static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, Place at) {
   const uint32_t width = 2 * map.box[0], bytes = width * map.box[1];
   require(to % (8 * width) == 0, "a box is not aligned to its swizzle");
   poison(shared_at(to, bytes), bytes);
   block.in_flight.push_back([=, &barrier = Barrier::at(barrier_address)] {
-    for (uint32_t i = 0; i < bytes / 2; ++i) {
-      const int64_t place[5] = {at[0] + i % map.box[0], at[1] + i / map.box[0], at[2], at[3], at[4]};
-      int64_t from = map.address;
-      bool inside = true;
-      for (int d = 0; d < 5; ++d) inside &= place[d] >= 0 && place[d] < map.sizes[d], from += place[d] * (d ? map.strides[d - 1] : 2);
-      *(uint16_t*)(shared + swizzle(to + 2 * i, width)) = inside ? *(const uint16_t*)from : 0;
-    }
+    each_in_box(to, map, at, [](uint16_t& cell, const uint16_t* global) { cell = global ? *global : 0; });
+    barrier.add(-bytes);
+  });
+}
+
+// Reads shared memory only when it is waited for.
+static void store_box(const Map& map, uint32_t from, Place at) {
+  require(from % (16 * map.box[0]) == 0, "a box is not aligned to its swizzle");
+  self().copies.open.push_back([=] {
+    each_in_box(from, map, at, [](uint16_t cell, uint16_t* global) {
+      if (global) *global = cell;
+    });
+  });
+}
+
+static void load_bytes(uint32_t address, const void* from, uint32_t bytes, uint32_t barrier_address) {
+  char* to = shared_at(address, bytes);
+  poison(to, bytes);
+  block.in_flight.push_back([=, &barrier = Barrier::at(barrier_address)] {
+    memcpy(to, from, bytes);
     barrier.add(-bytes);
   });
 }

@@ -28,6 +28,17 @@ static uint32_t encode(float x) {
 static uint32_t encode(float low, float high) { return encode(low) | encode(high) << 16; }
 static float2 decode_pair(uint32_t bits) { return {decode(ELEMENT_FORMAT, bits), decode(ELEMENT_FORMAT, bits >> 16)}; }
 
+// Arithmetic on the GPU gives one NaN.
+static float canonical(float x) { return x != x ? __uint_as_float(0x7fffffff) : x; }
+
+// A selector's top bit spreads the sign of its byte.
+static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t chosen = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i)
+    if (selector >> 4 * i & 8) chosen = chosen & ~(255u << 8 * i) | (chosen >> (8 * i + 7) & 1) * 255 << 8 * i;
+  return chosen;
+}
+
 static uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ address / 128 % (width / 16) * 16; }
 
 // The 32 bytes of a row of A or a column of B over which one instruction sums.
@@ -103,4 +114,23 @@ template <int TransposeB, int N> void wgmma(float (&d)[N], const uint32_t* a, ui
 }
 template <int N> void wgmma_fp8(float (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
   emulator::wgmma(emulator::E4M3, d, N, emulator::shared_rows(a, false), b, false, accumulate);
+}
+
+// A quad's lanes 2 * Selector and the next hold the positions of 16 columns each: a nibble for each group of four,
+// with the upper row in the low half. It runs as two dense products, one for each of those lanes.
+template <int Selector, int TransposeB, int N> void wgmma_sparse(float (&d)[N], uint64_t a, uint64_t b, uint32_t meta, bool accumulate) {
+  using namespace emulator;
+  const auto of = gather(meta);
+  const uint32_t metas[2] = {of(lane() / 4 * 4 + 2 * Selector), of(lane() / 4 * 4 + 2 * Selector + 1)};
+  for (int part = 0; part < 2; ++part) {
+    const auto spread_row = [a, part, positions = metas[part]](int half) {
+      const Line kept = shared_rows(a, false)(half);
+      Line row = {};
+      for (int i = 0; i < 8; ++i)
+        ((uint16_t*)&row)[i / 2 * 4 + (positions >> (16 * half + 2 * i) & 3)] = ((const uint16_t*)&kept)[8 * part + i];
+      return row;
+    };
+    const uint64_t sixteen_rows = TransposeB ? 2 * ((b >> 32) % 0x4000) : 2;
+    emulator::wgmma(ELEMENT_FORMAT, d, N, spread_row, b + part * sixteen_rows, TransposeB, accumulate || part);
+  }
 }

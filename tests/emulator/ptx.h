@@ -16,7 +16,8 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   auto all = std::tie(operands...);
 #define ON(part) else if constexpr (T.has(part))
 #define O(i) std::get<i>(all)
-  if constexpr (sizeof(T) == 1 || T.has("fence") || T.has("prefetch") || T.has("griddepcontrol") || T.has("setmaxnreg") || T.has("createpolicy")) {}
+  if constexpr (T.has("barrier.cluster") || T.has("mapa")) require(false, "the emulator has no clusters");
+  else if constexpr (sizeof(T) == 1 || T.has("fence") || T.has("prefetch") || T.has("griddepcontrol") || T.has("setmaxnreg") || T.has("createpolicy")) {}
   ON("%%tid.x") O(0) = threadIdx.x;
   ON("mov.b64") O(0) = (uint32_t)O(1) | (uint64_t)(uint32_t)O(2) << 32;
   ON("ex2.approx.ftz") O(0) = O(1) < -126 ? 0 : exp2f(O(1));
@@ -26,10 +27,18 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("cvt.f32.f16 %0, a") O(0) = decode(F16, O(2)), O(1) = decode(F16, O(2) >> 16);
   ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
   ON("x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2));
+  ON("cvt.f32.f16 %0, %1") O(0) = decode(F16, O(1));
+  ON("x2.f32 %0, 0f00000000") O(0) = encode(O(1));
+  ON("add.rn.f32") O(0) = __float_as_uint(canonical(__uint_as_float(O(0)) + 0.f));
+  ON("x2 %0, %0, %1, %2") O(0) = encode(decode_pair(O(0)).x + 0.f, decode_pair(O(0)).y + 0.f);  // times 1, plus 0
+  ON("mul.rn.f32") O(0) = canonical(O(0) * O(1));
+  ON("0, 0xaa88") O(0) = permute_bytes(O(1), 0, 0xaa88);
+  ON("prmt.b32") O(0) = permute_bytes(O(1), O(2), O(3));
   ON("%1, 0, 31") O(0) = gather(O(1))(0);
   ON("0x31f") O(0) = gather(O(1))(O(2) | lane() % 4);
 
   ON("ld.shared.v4") std::tie(O(0), O(1), O(2), O(3)) = std::tuple_cat(*(std::array<int, 4>*)shared_at(O(4), 16));
+  ON("ld.shared.u8") O(0) = *(uint8_t*)shared_at(O(1), 1);
   ON("ld.shared.f32") O(0) = *(float*)shared_at(O(1), 4);
   ON("st.shared.v4") *(int4*)shared_at(O(0), 16) = {O(1), O(2), O(3), O(4)};
   ON("st.shared.v2.f32") *(float2*)shared_at(O(0), 8) = {O(1), O(2)};
@@ -52,12 +61,15 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("bar.arrive") arrive(block.named[O(0)], O(1));
 
   ON("cp.async.bulk.tensor.5d") load_box(O(0), *(const Map*)O(1), O(2), {O(3), O(4), O(5), O(6), O(7)});
+  ON("cp.async.bulk.tensor.2d.shared") load_box(O(0), *(const Map*)O(1), O(2), {O(3), O(4)});
+  ON("cp.async.bulk.tensor.2d.global") store_box(*(const Map*)O(0), O(1), {O(2), O(3)});
+  ON("cp.async.bulk.shared") load_bytes(O(0), O(1), O(2), O(3));
   ON("cp.reduce.async.bulk") self().copies.open.push_back([to = O(0), from = (float*)shared_at(O(1), O(2)), count = O(2) / 4] {
     for (uint32_t i = 0; i < count; ++i) to[i] += from[i];
   });
   ON("cp.async.ca") copy_async(O(0), O(1), 4, O(2));
   ON("cp.async.cg") copy_async(O(0), O(1), 16, O(2));
-  ON("cp.async.commit_group") self().copies.commit();
+  else if constexpr (T.has("cp.async.commit_group") || T.has("cp.async.bulk.commit_group")) self().copies.commit();
   ON("cp.async.wait_group") self().copies.wait(O(0));
   else if constexpr (T.has("cp.async.wait_all") || T.has("cp.async.bulk.wait_group")) self().copies.commit(), self().copies.wait(0);
 

@@ -29,11 +29,12 @@ CARDS = {
 
 
 @pytest.fixture
-def explain(monkeypatch):
+def explain(monkeypatch, card):
     monkeypatch.setattr(settings, "triton_is_interpreted", lambda: False)
 
-    def on(card, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
-        monkeypatch.setattr(planning, "describe", lambda device: CARDS[card])
+    def on(name, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
+        planning.PLANS.clear()
+        card(CARDS[name])
         q, k = (
             torch.empty(1, length, heads, dim, dtype=dtype, device="meta", requires_grad=True)
             for length in (q_len, kv_len)
@@ -48,7 +49,7 @@ def bias(kv_len=512, dtype=BF16, learned=False):
 
 
 @pytest.mark.parametrize(
-    ("card", "call", "forward", "backward"),
+    ("name", "call", "forward", "backward"),
     [
         ("H100", {}, "hopper", "hopper"),
         ("H100", {"dim": 20, "dtype": FP16}, "hopper", "hopper"),
@@ -79,8 +80,8 @@ def bias(kv_len=512, dtype=BF16, learned=False):
         ("MI300", {"dtype": FP16}, "triton", "triton"),
     ],
 )
-def test_choice(explain, card, call, forward, backward):
-    verdict = explain(card, **call)
+def test_choice(explain, name, call, forward, backward):
+    verdict = explain(name, **call)
     assert (verdict.forward, verdict.backward) == (forward, backward), verdict
 
 

@@ -1,6 +1,7 @@
 """A sample of the Hopper kernels' tests, on the CPU. With EMULATE_HOPPER=1, `pytest -k hopper` runs all that fit."""
 
 import pytest
+import torch
 
 from fusedops._runtime import compiler
 from fusedops.fmha import attn_bias as masks
@@ -17,6 +18,20 @@ pytestmark = pytest.mark.emulated
 @pytest.mark.parametrize("lengths, dim", [((130, 197), 64), ((270, 400), 64), ((70, 140), 160)], ids=str)
 def test_each_form_of_the_backward(band, lengths, dim):
     check(EMULATED, *EMULATED.inputs(1, *lengths, 2, dim, FP16, kv_heads=1), BANDS[band])
+
+
+@pytest.mark.parametrize("lengths, heads", [((130, 197), 2), ((200, 530), 2), ((700, 100), 1)], ids=str)
+def test_the_deterministic_backward(deterministic, lengths, heads):
+    """With so few heads, the jobs of a key tile are split over its queries or its grouped heads."""
+    inputs = EMULATED.inputs(1, *lengths, heads, 64, FP16, kv_heads=1)
+    d_out = torch.randn_like(inputs[0])
+    first, second = (check(EMULATED, *inputs, BANDS["two-sided"], d_out=d_out) for _ in range(2))
+    assert len(first) == 5 and all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("lengths", [(70, 140), (100, 400)], ids=str)
+def test_a_dense_batch(lengths):
+    check(EMULATED, *EMULATED.inputs(3, *lengths, 2, 64, FP16), BANDS["bottom-right"])
 
 
 def test_packed_sequences():

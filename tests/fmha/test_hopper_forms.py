@@ -40,9 +40,9 @@ def test_alibi_from_the_diagonal_backwards(target, shape, force_tiles, band, len
 
 def test_the_polynomial_is_accurate_and_then_outgrows_tanh():
     x = torch.linspace(1e-4, 20, 100_000, dtype=torch.float64)
-    ratio = sum(term * x ** (2 * i + 1) for i, term in enumerate(modifiers.Series.TERMS)) / x.tanh()
-    assert (ratio[x <= modifiers.Series.END] - 1).abs().max() < 2e-5
-    assert ratio[x > modifiers.Series.END].min() > 1
+    ratio = sum(term * x ** (2 * i + 1) for i, term in enumerate(modifiers.SoftcapSeries.TERMS)) / x.tanh()
+    assert (ratio[x <= modifiers.SoftcapSeries.END] - 1).abs().max() < 2e-5
+    assert ratio[x > modifiers.SoftcapSeries.END].min() > 1
 
 
 @everywhere("shape", [(each,) for each in shapes(Flags(softcap=True))])
@@ -87,7 +87,7 @@ def test_shortcuts_over_pages(target, name, page, dim):
 def test_widening_ahead_changes_no_bit(target, monkeypatch, dim, batch, kv_heads):
     inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []
     for early in (batch * kv_heads, min(kv_heads, 2)):
-        monkeypatch.setattr(fp8, "_early_units", lambda *_, early=early: early)
+        monkeypatch.setattr(fp8, "_early_heads", lambda *_, early=early: early)
         planning.PLANS.clear(), poison_free_memory(target.device)
         with fusedops.backend("hopper"):
             outs.append(fusedops.memory_efficient_attention(*inputs, BANDS["bottom-right"]))

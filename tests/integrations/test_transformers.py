@@ -107,7 +107,7 @@ def test_compiled():
     model, real, tokens = random_model("mistral", "cpu"), padding("right", "cpu"), torch.randint(1, 99, (3, 14))
     torch._dynamo.reset()
     outs = (
-        f(tokens, real.long(), use_cache=False)[0]
+        f(tokens, real.long(), use_cache=False)[0][real]
         for f in (model, torch.compile(model, fullgraph=True, backend="aot_eager"))
     )
     torch.testing.assert_close(*outs, atol=1e-4, rtol=1e-4)
