@@ -62,13 +62,22 @@ def can_read(device: torch.device) -> bool:
     )
 
 
+def _written_out(*arguments: Any, **options: Any) -> Any:
+    from transformers.masking_utils import eager_mask
+
+    additive = eager_mask(*arguments, **options)
+    if additive is not None:
+        additive.from_fusedops = True  # unlike a mask that the user gives, it may still be cut into documents
+    return additive
+
+
 def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **options: Any) -> Tensor | None:
-    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
     device = torch.device(options.get("device", "cpu"))
     # A static cache, whose offset is a tensor, is meant for compiled code.
     if not can_read(device) or isinstance(q_offset, Tensor):
-        return eager_mask(batch_size, q_length, kv_length, q_offset, **options)
+        return _written_out(batch_size, q_length, kv_length, q_offset, **options)
 
     whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     function = options.get("mask_function", causal_mask_function)
@@ -89,7 +98,7 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
             for first in range(0, q_length, rows)
         )
         structure = runs and recognize(*runs, kv_length, device)
-    dense = functools.cache(lambda: eager_mask(batch_size, q_length, kv_length, q_offset, **whole))
+    dense = functools.cache(lambda: _written_out(batch_size, q_length, kv_length, q_offset, **whole))
     if structure is None:
         return dense()
     shape = (batch_size, 1, q_length, kv_length)
@@ -101,6 +110,17 @@ def restarts(position_ids: Any, length: int) -> Tensor | None:
     if not isinstance(position_ids, Tensor) or position_ids.ndim != 2 or not position_ids.shape[1] == length > 1:
         return None
     return F.pad(position_ids[:, 1:] == position_ids.amin(1, keepdim=True), (1, 0))
+
+
+def cut_into_documents(additive: Tensor, position_ids: Any) -> Tensor:
+    """For the models that do not tell their mask of the positions. A batch with padding is taken as it is."""
+    length = additive.shape[-1]
+    starts = restarts(position_ids, length)
+    if starts is None or not getattr(additive, "from_fusedops", False) or additive.shape[-2] != length:
+        return additive
+    unpadded = (additive.diagonal(dim1=-2, dim2=-1) == 0).all()
+    documents = (starts.to(additive.device) & unpadded).cumsum(1)[:, None]
+    return additive.where(documents[..., None] == documents[..., None, :], torch.finfo(additive.dtype).min)
 
 
 def separating_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:

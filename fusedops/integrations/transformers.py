@@ -15,7 +15,7 @@ from .._attention.mask import CAUSAL, FULL, Band, Mask, Sequences
 from .._attention.modifiers import Modifiers
 from .._runtime.torch_private import assert_async
 from . import _transformers_masks, _transformers_models
-from ._transformers_masks import StructuredMask, can_read, restarts
+from ._transformers_masks import StructuredMask, can_read, cut_into_documents, restarts
 from ._transformers_models import NAME
 
 __all__ = ["register"]
@@ -132,7 +132,7 @@ def _lower(
         assert given is not None
         if given.ndim > 4:
             raise _refusal(module, f"take an attention_mask of shape {list(given.shape)}")
-        mask, bias = Mask(), given[..., : k.shape[1]]
+        mask, bias = Mask(), cut_into_documents(given, position_ids)[..., : k.shape[1]]
         bias = bias if bias.dtype in (torch.bool, q.dtype) else bias.to(q.dtype)
     if has_offsets and mask.seqs is None:
         if position_bias is not None or bias is not None:

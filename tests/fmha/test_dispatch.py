@@ -188,3 +188,47 @@ def test_import_is_light_and_info_runs():
     ]
     report = subprocess.check_output([sys.executable, "-m", "fusedops.info"], text=True)
     assert "memory_efficient_attention.cutlassF-pt:" in report and "attention.torch:" in report
+
+
+def test_forcing_triton_binds_the_small_operators(monkeypatch):
+    monkeypatch.setattr(settings, "triton_is_interpreted", lambda: False)
+    x = torch.randn(1, 5, 3, 64).half()
+    with fusedops.backend("triton"):
+        with pytest.raises(ValueError, match="No backend chosen by"):
+            fusedops.merge_attentions([x, x], [torch.zeros(1, 3, 5)] * 2)
+        with pytest.raises(ValueError, match="No backend chosen by"):
+            fusedops.quantize_fp8(x, x, x)
+
+
+def test_a_new_length_repeats_no_validation_of_types(monkeypatch):
+    checked, check = [], planning.validate.check_kind
+    monkeypatch.setattr(planning.validate, "check_kind", lambda *call: checked.append(check(*call)))
+    planning.PLANS.clear()
+    for length in (5, 6, 7):
+        attention(*torch.zeros(3, 1, length, 2, 8))
+    assert len(checked) == 1
+
+
+@pytest.mark.parametrize(
+    "call, cause", [({"dtype": FP32}, "float32"), ({"dtype": FP64}, "float64"), ({"dim": 264}, "256")]
+)
+def test_what_hopper_declines(explain, call, cause):
+    with fusedops.backend("hopper"):
+        verdict = explain("H100", **call)
+    assert verdict.forward is None and verdict.backward is None
+    assert cause in str(verdict).splitlines()[2]
+
+
+@pytest.mark.parametrize("dim", [1, 20, 64, 100, 256])
+@pytest.mark.parametrize("lengths", [(1, 1), (1, 5000), (5000, 1), (333, 777)], ids=str)
+def test_hopper_takes_every_plain_call_in_16_bits(explain, dim, lengths):
+    with fusedops.backend("hopper"):
+        for mask in (None, masks.LowerTriangularMask(), masks.LocalAttentionFromBottomRightMask(5, 9)):
+            verdict = explain("H100", *lengths, dim, mask=mask)
+            assert (verdict.forward, verdict.backward) == ("hopper", "hopper")
+
+
+def test_flash3_takes_a_gappy_paged_cache_with_many_queries(explain):
+    table = torch.arange(64, dtype=torch.int32, device="meta").view(2, 32)
+    mask = masks.PagedBlockDiagonalGappyKeysMask.from_seqlens([256, 256], [3, 20], [100, 200], table, 16, device="meta")
+    assert explain("H100", 512, 1024, mask=mask, op=(fmha.flash3.FwOp, None)).forward == "hopper"

@@ -90,3 +90,15 @@ def test_memory_is_linear_and_hidden_tiles_are_skipped():
 def test_packed_lengths_are_never_read_back():
     seen = watch(masks.BlockDiagonalMask.from_seqlens([24, 1000] + [0] * 30))
     assert seen.forward_syncs == 0 and seen.largest <= 1024 * 64
+
+
+def test_bfloat16_gradients_over_many_queries_are_summed_in_32_bits():
+    q, (k, v) = torch.randn(1, 32768, 1, 32).bfloat16(), torch.randn(2, 1, 64, 1, 32).bfloat16()
+    d_out = (torch.randn(q.shape) + 1).bfloat16()
+    grads = []
+    for dtype in (torch.bfloat16, torch.float64):
+        keys = [x.to(dtype).requires_grad_() for x in (k, v)]
+        out = memory_efficient_attention(q.to(dtype), *keys)
+        grads.append(torch.autograd.grad(out, keys, d_out.to(dtype)))
+    for got, exact in zip(*grads, strict=True):
+        assert (got - exact).norm() < 0.004 * exact.norm()

@@ -174,3 +174,45 @@ def test_a_recognised_mask_shows_the_same_keys(runs):
         q, v = (x if mask.seqs is None else x.flatten(0, 1)[None] for x in (q, v))
         out, _ = routes.attend(routes.make_call(q, v, v, mask), Options())
         assert torch.equal(out.view(visible.shape) > 0, visible)
+
+
+@pytest.mark.parametrize("kind", RANDOM)
+@pytest.mark.parametrize("form", ["collator", "all-ones mask", "no cache", "compiled"])
+def test_packed_documents_do_not_see_each_other(kind, form):
+    model, documents = random_model(kind, "cpu"), torch.randint(1, 99, (14,)).split([8, 1, 5])
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": each.tolist()} for each in documents])
+    batch |= {"attention_mask": torch.ones(1, 14).long()} if form == "all-ones mask" else {}
+    batch |= {"use_cache": False} if form == "no cache" else {}
+    alone = torch.cat([model(each[None]).logits for each in documents], 1)
+    if form == "compiled":
+        torch._dynamo.reset()
+        model = torch.compile(model, backend="eager")
+    torch.testing.assert_close(model(**batch).logits, alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_static_cache_that_is_reused():
+    model, tokens = random_model("gemma2", "cpu"), torch.randint(1, 99, (1, 4))
+
+    @torch.no_grad()
+    def run():
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+        model(tokens.flip(1), past_key_values=cache)
+        cache.reset()
+        return model(tokens, past_key_values=cache, logits_to_keep=4).logits
+
+    torch.testing.assert_close(*both(model, run), atol=1e-4, rtol=1e-4)
+
+
+def test_t5_switches_after_it_is_built(calls):
+    config = transformers.T5Config(d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=4, vocab_size=99)
+    model, tokens = transformers.T5Model(config).eval(), torch.randint(1, 99, (2, 5))
+    for implementation, total in (("fusedops", 3), ("eager", 3)):
+        model.set_attn_implementation(implementation)
+        model(tokens, decoder_input_ids=tokens)
+        assert len(calls) == total
+
+
+def test_a_model_that_computes_attention_itself_says_so():
+    config = transformers.BloomConfig(hidden_size=32, n_layer=1, n_head=4, vocab_size=99)
+    with pytest.warns(UserWarning, match="bloom computes attention itself"):
+        transformers.AutoModel.from_config(config, attn_implementation="fusedops")

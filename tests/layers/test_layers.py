@@ -154,3 +154,21 @@ def test_rope_padded_refuses_before_it_writes():
         with pytest.raises(error, match=cause):
             call()
     assert not cache.any()
+
+
+def test_rope_padded_with_one_key_head_and_a_longer_expanded_cache(place):
+    mask = CacheMask.from_seqlens([1, 1], 4, [2, 3], device=place)
+    xq, (xk, xv) = torch.randn(1, 2, 3, 12, device=place), torch.randn(2, 1, 2, 1, 12, device=place)
+    exact, longer = torch.zeros(2, 1, 8, 1, 12, device=place), torch.zeros(2, 1, 12, 1, 12, device=place)
+    expected = fusedops.rope_padded(xq, xk, xv, *exact, mask)
+    torch.testing.assert_close(fusedops.rope_padded(xq, xk, xv, *longer.expand(-1, -1, -1, 3, -1), mask), expected)
+    assert exact.any() and torch.equal(longer[:, :, :8], exact) and not longer[:, :, 8:].any()
+
+
+def test_masked_matmul_defers_to_a_mask_of_another_type():
+    class Mask:
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            return function
+
+    assert fusedops.masked_matmul(torch.ones(2, 2), torch.ones(2, 2), Mask()) is fusedops.masked_matmul

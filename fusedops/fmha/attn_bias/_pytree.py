@@ -58,16 +58,19 @@ def _flatten_with_keys(node: Any) -> tuple[list[Any], _Context]:
 
 def _unflatten(kind: type, children: Iterable[Any], context: _Context) -> Any:
     node: Any = object.__new__(kind)
-    fields = vars(node)
-    fields.update(zip(context.children, children, strict=True))
-    fields.update(context.static)
+    fields = dict(zip(context.children, children, strict=True)) | dict(context.static)
     if "q_seqinfo" in fields:
-        fields.setdefault("k_seqinfo", node.q_seqinfo)
+        fields.setdefault("k_seqinfo", fields["q_seqinfo"])
+    knows_lengths = False
     if context.on_host and not torch.compiler.is_exporting():
-        fields.update({name: list(x) if isinstance(x, list) else x for name, x in context.on_host.items()})
-        if isinstance(node, _SeqLenInfo) and all(isinstance(fields[name], Tensor) for name in context.children):
-            del fields["_single_rows"]
-            node.__post_init__()
+        fields |= {name: list(x) if isinstance(x, list) else x for name, x in context.on_host.items()}
+        knows_lengths = isinstance(node, _SeqLenInfo) and all(isinstance(fields[x], Tensor) for x in context.children)
+    if knows_lengths:
+        del fields["_single_rows"]
+    for name, value in fields.items():
+        object.__setattr__(node, name, value)  # some masks are frozen
+    if knows_lengths:
+        node.__post_init__()
     return node
 
 

@@ -1,0 +1,133 @@
+"""Every architecture of transformers gives what "eager" gives, or says that it cannot.
+
+This runs a sample. `ALL_ARCHITECTURES=1 pytest tests/integrations/test_architectures.py` runs all of them.
+"""
+
+import functools
+import os
+import random
+
+import pytest
+import torch
+
+from fusedops.integrations import transformers as integration
+
+pytest.importorskip("transformers")
+from . import tiny_models
+
+integration.register()
+
+COMPUTE_ATTENTION_THEMSELVES = ["bloom", "mpnet", "falcon", "gptj", "gpt_neo"]
+ONE_OF_EACH_KIND = ["t5", "bart", "gemma3_text", "modernbert", "vit", "clip", "whisper", "wav2vec2", "llava", "gemma3"]
+ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND
+
+
+def chosen():
+    everything = tiny_models.architectures()
+    if os.environ.get("ALL_ARCHITECTURES"):
+        return everything
+    return sorted({*ALWAYS, *random.Random(0).sample(everything, 20)})
+
+
+def first_tensor(outputs):
+    if isinstance(outputs, torch.Tensor):
+        return outputs
+    parts = outputs.values() if hasattr(outputs, "values") else outputs
+    return next(x for x in parts if isinstance(x, torch.Tensor) and x.is_floating_point() and x.ndim)
+
+
+def real_tokens(side, inputs):
+    """Of the model's first input."""
+    x = next(iter(inputs.values()))
+    length = x.shape[1]
+    real = torch.arange(length) < torch.tensor([length, length * 3 // 4, length // 2])[:, None]
+    return (real if side == "right" else real.flip(1)).to(x.device)
+
+
+def on_device(inputs, model):
+    return {name: x.to(model.device) for name, x in inputs.items()}
+
+
+def forward(side, model):
+    """Without padding, equal outputs also mean that the future is hidden wherever "eager" hides it."""
+    inputs = on_device(tiny_models.inputs_for(model), model)
+    if side is None:
+        out = first_tensor(model(**inputs))
+    else:
+        real = real_tokens(side, inputs)
+        out = first_tensor(model(**inputs, attention_mask=real.long()))
+        out = out[real] if out.shape[:2] == real.shape else out
+    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = torch.randn(out.shape).to(out.device)
+    grads = torch.autograd.grad(out, learned, weights, materialize_grads=True)
+    return out.detach(), torch.cat([grad.flatten() for grad in grads])
+
+
+@torch.no_grad()
+def with_images(model):
+    return (model(**on_device(tiny_models.inputs_with_images(model), model)).logits,)
+
+
+def generate(cache, model):
+    inputs = on_device(tiny_models.inputs_for(model), model)
+    inputs.pop("decoder_input_ids", None)
+    if "input_ids" in inputs:
+        inputs["attention_mask"] = real_tokens("left", inputs).long()
+    options = {"do_sample": False, "num_beams": 1, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
+    options |= {"cache_implementation": cache, "disable_compile": True} if cache else {}
+    return model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True).logits
+
+
+USES = {
+    "no mask": functools.partial(forward, None),
+    "right padding": functools.partial(forward, "right"),
+    "left padding": functools.partial(forward, "left"),
+    "images": with_images,
+    "generate": functools.partial(generate, None),
+    "generate with a static cache": functools.partial(generate, "static"),
+}
+
+
+def seeded(use, model):
+    torch.manual_seed(1)
+    return use(model)
+
+
+def eager_results(architecture, device):
+    """The configuration, and the results of each use that works without fusedops."""
+    results, failure = {}, None
+    try:
+        config = tiny_models.tiny_config(architecture)
+        model = tiny_models.build(architecture, config, "eager").to(device)
+        for name, use in USES.items():
+            try:
+                found = seeded(use, model)
+            except Exception as error:
+                failure = failure or error
+                continue
+            if all(x.isfinite().all() for x in found):
+                results[name] = found
+    except Exception as error:
+        failure = error
+    if not results:
+        assert architecture not in ALWAYS, failure
+        pytest.skip(f"{architecture} does not run tiny even without fusedops: {failure!r:.100}")
+    return config, results
+
+
+@pytest.mark.filterwarnings("ignore:.*computes attention itself")
+@pytest.mark.parametrize("architecture", chosen())
+def test_it_matches_eager_or_refuses(device, architecture, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    config, expected = eager_results(architecture, device)
+    errors = {}
+    try:
+        model = tiny_models.build(architecture, config, "fusedops").to(device)
+        for name, wanted in expected.items():
+            pairs = zip(seeded(USES[name], model), wanted, strict=True)
+            errors[name] = [float((got - x).norm() / x.norm().clamp_min(1e-6)) for got, x in pairs]
+    except NotImplementedError as refusal:
+        assert architecture not in ALWAYS
+        assert 'attn_implementation="fusedops" cannot' in str(refusal)
+    assert not {name: found for name, found in errors.items() if not all(error < 1e-3 for error in found)}

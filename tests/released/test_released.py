@@ -1,0 +1,76 @@
+"""Programs and files of each release keep working. A release's folder holds what that release itself wrote:
+
+- `names.json`: each public name, with the name, kind and default of each of its parameters.
+- `sparse24.pt`: saved `Sparse24Tensor`s beside their dense values.
+- `pickles.pt`: masks, FP8 tensors and layers, pickled whole, beside their results.
+"""
+
+import inspect
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedops
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+def breaks(function, released):
+    """Why a call that was written for the released parameters would fail now, or mean something else."""
+    now = inspect.signature(function).parameters
+    for place, (name, kind, default) in enumerate(released):
+        if kind.startswith("VAR_"):
+            if kind not in [parameter.kind.name for parameter in now.values()]:
+                yield f"*{name} is gone"
+        elif name not in now:
+            yield f"{name} is gone"
+        elif kind != "KEYWORD_ONLY" and (list(now).index(name), now[name].kind.name) != (place, kind):
+            yield f"{name} has moved"
+        elif default != "required" and now[name].default is inspect.Parameter.empty:
+            yield f"{name} has lost its default"
+        elif default not in ("required", "optional", repr(now[name].default)):
+            yield f"{name} has another default"
+    for name, parameter in now.items():
+        is_new = name not in [old for old, _, _ in released] and not parameter.kind.name.startswith("VAR_")
+        if is_new and parameter.default is inspect.Parameter.empty:
+            yield f"{name} is new and required"
+
+
+@every_release
+def test_every_name_keeps_its_arguments(release):
+    faults = {}
+    for name, released in json.loads((release / "names.json").read_text()).items():
+        thing = pkgutil.resolve_name(name)
+        if released and (found := list(breaks(thing, released))):
+            faults[name] = found
+    assert not faults
+
+
+def test_a_changed_signature_is_noticed():
+    released = [["a", "POSITIONAL_OR_KEYWORD", "required"], ["b", "POSITIONAL_OR_KEYWORD", "1"]]
+    assert not list(breaks(lambda a, b=1, c=2: None, released))
+    for changed in (lambda b, a: 0, lambda a, b=2: 0, lambda a: 0, lambda a, b=1, *, c: 0, lambda a, *, b=1: 0):
+        assert list(breaks(changed, released))
+
+
+@every_release
+def test_sparse_tensors_open(release):
+    pairs = torch.load(release / "sparse24.pt", weights_only=True)
+    assert pairs
+    for sparse, dense in pairs:
+        assert isinstance(sparse, fusedops.Sparse24Tensor)
+        assert torch.equal(sparse.to_dense(), dense)
+
+
+@every_release
+def test_pickles_open_and_give_the_same_results(release):
+    stored = torch.load(release / "pickles.pt", weights_only=False)
+    for arguments, result in stored["attention"]:
+        torch.testing.assert_close(fusedops.memory_efficient_attention(*arguments), result)
+    for layer, x, result in stored["layers"]:
+        torch.testing.assert_close(layer(x), result)
+    assert stored["operators"] == [fusedops.fmha.flash.FwOp, fusedops.fmha.cutlass.BwOp, fusedops.SwiGLUEagerOp]

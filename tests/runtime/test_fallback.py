@@ -1,0 +1,47 @@
+"""A Triton kernel that cannot be compiled lets the next backend serve, with one warning."""
+
+import pytest
+import torch
+
+import fusedops
+from fusedops._runtime import dispatch, triton_launch
+
+pytest.importorskip("triton")
+
+
+def index_add(x):
+    return fusedops.scaled_index_add(x.clone(), torch.tensor([0], device=x.device), x)
+
+
+def select(x):
+    return fusedops.index_select_cat([x[0]], [torch.tensor([2, 0], device=x.device)])
+
+
+def swiglu(x):
+    return fusedops.swiglu(x, x[0], None, x[0], None, x[0].T, None)
+
+
+def attention(x):
+    return fusedops.memory_efficient_attention(x, x, x)
+
+
+def merge(x):
+    return fusedops.merge_attentions([x[:, :, None]] * 2, [x[:, None, :, 0]] * 2)[0]
+
+
+@pytest.mark.parametrize("operator", [index_add, select, swiglu, attention, merge])
+def test_the_next_backend_serves(monkeypatch, recwarn, operator):
+    def fail(*_):
+        raise NotADirectoryError("the cache")
+
+    def result_and_gradient(*backends):
+        with fusedops.backend(*backends):
+            out = operator(x)
+            return out, torch.autograd.grad(out.square().sum(), x), operator(x.detach())
+
+    x = torch.randn(1, 7, 24, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+    monkeypatch.setattr(triton_launch, "_start", fail)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    torch.testing.assert_close(result_and_gradient("triton", "torch"), result_and_gradient("torch"))
+    (warning,) = (str(each.message) for each in recwarn if each.category is RuntimeWarning)
+    assert "torch serves instead of triton" in warning and "NotADirectoryError" in warning
