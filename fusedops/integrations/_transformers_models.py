@@ -12,15 +12,20 @@ NAME = "fusedops"
 
 
 def _keep_own_attention(model: Any) -> None:
-    """Some such models look their attention class up in a table of the implementations that they know."""
-    for name, table in vars(sys.modules[type(model).__module__]).items():
-        if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
-            table.setdefault(NAME, table["eager"])
-    warnings.warn(
-        f"{model.config.model_type or type(model).__name__} computes attention itself, "
-        f'so with attn_implementation="{NAME}" it runs as with "eager"',
-        stacklevel=1,
-    )
+    """Some models look the class of their attention, or of a part's, up in a table of the implementations."""
+    tables = [
+        table
+        for name, table in vars(sys.modules[type(model).__module__]).items()
+        if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table
+    ]
+    for table in tables:
+        table.setdefault(NAME, table["eager"])
+    if tables or not model._can_set_attn_implementation():
+        warnings.warn(
+            f"{model.config.model_type or type(model).__name__} computes attention itself, in whole or in part, "
+            f'and there attn_implementation="{NAME}" runs as "eager" does',
+            stacklevel=1,
+        )
 
 
 def noting_own_attention(choose: Callable[..., str]) -> Callable[..., str]:
@@ -29,11 +34,7 @@ def noting_own_attention(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def wrapper(model: Any, *arguments: Any, **options: Any) -> str:
         chosen = choose(model, *arguments, **options)
-        if (
-            chosen == NAME
-            and type(model).__module__.startswith("transformers")
-            and not model._can_set_attn_implementation()
-        ):
+        if chosen == NAME and type(model).__module__.startswith("transformers"):
             _keep_own_attention(model)
         return chosen
 

@@ -17,8 +17,11 @@ from . import tiny_models
 
 integration.register()
 
-COMPUTE_ATTENTION_THEMSELVES = ["bloom", "mpnet", "falcon", "gptj", "gpt_neo"]
+COMPUTE_ATTENTION_THEMSELVES = ["bloom", "mpnet", "falcon", "gptj", "gpt_neo", "git", "sam_vision_model"]
 ONE_OF_EACH_KIND = ["t5", "bart", "gemma3_text", "modernbert", "vit", "clip", "whisper", "wav2vec2", "llava", "gemma3"]
+ONE_OF_EACH_KIND += ["gemma4_text", "qwen2_5_vl"]
+EAGER_SEES_THE_FUTURE = [("moshi", "no mask")]
+"""The model then makes no causal mask. We follow its `is_causal`, as "sdpa" does."""
 ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND
 
 
@@ -105,7 +108,7 @@ def eager_results(architecture, device):
             except Exception as error:
                 failure = failure or error
                 continue
-            if all(x.isfinite().all() for x in found):
+            if all(x.isfinite().all() for x in found) and (architecture, name) not in EAGER_SEES_THE_FUTURE:
                 results[name] = found
     except Exception as error:
         failure = error
@@ -117,10 +120,11 @@ def eager_results(architecture, device):
 
 @pytest.mark.filterwarnings("ignore:.*computes attention itself")
 @pytest.mark.parametrize("architecture", chosen())
-def test_it_matches_eager_or_refuses(device, architecture, monkeypatch):
+def test_it_matches_eager_or_refuses(device, architecture, monkeypatch, record_property):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     config, expected = eager_results(architecture, device)
+    record_property("uses", list(expected))
     errors = {}
     try:
         model = tiny_models.build(architecture, config, "fusedops").to(device)
@@ -130,4 +134,5 @@ def test_it_matches_eager_or_refuses(device, architecture, monkeypatch):
     except NotImplementedError as refusal:
         assert architecture not in ALWAYS
         assert 'attn_implementation="fusedops" cannot' in str(refusal)
+        record_property("refusal", str(refusal))
     assert not {name: found for name, found in errors.items() if not all(error < 1e-3 for error in found)}

@@ -2,77 +2,15 @@
 
 import copy
 import inspect
-import re
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-VOCABULARY, LENGTH, IMAGE = 400, 14, 32
-MOST_PARAMETERS = 40_000_000
+from .tiny_settings import IMAGE, shrunk
 
-# The largest value of each setting, by its name.
-_SIZES = {
-    r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|emb_dim|proj_dim|projection_dim)": 64,
-    r"d_model|n_embd|dim|d_embed|lru_width|width|projection_size|true_hidden_size|hidden_size_global": 64,
-    r"(.*_)?(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_dim)(_mlp)?|d_ff|d_inner|n_inner|dff": 64,
-    r"(.*_)?(attention_heads|num_heads|n_heads?|query_groups|key_heads|value_heads)|(.*_)?(key_value|kv)_heads": 4,
-    r"(.*_)?head_dim|d_kv|d_head|dim_head|kv_channels|head_size|attention_head_size": 16,
-    r"(.*_)?lora_rank|(mamba_)?d_state|state_size|ssm_state_size": 16,
-    r"qk_rope_head_dim|qk_nope_head_dim|rotary_dim|(mamba_)?chunk_size": 8,
-    r"num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
-    r"num_experts_per_tok|moe_topk|moe_k|moe_top_k|top_k_experts|num_selected_experts": 2,
-    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
-    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
-    r"(.*_)?vocab_size(_per_layer_input)?": VOCABULARY,
-    r"sliding_window(_size)?|window_size|attention_chunk_size|attention_window_size|local_attention": 6,
-    r"max_position_embeddings|n_positions|max_seq_len": 256,
-    r"max_source_positions": 64,
-    r"image_size": IMAGE,
-    r"patch_size": 8,
-}
-_DERIVED = ("out_features", "out_indices", "stage_names", "_out_features", "_out_indices")
-_DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth"
-
-
-def _layer_indices(settings, depth):
-    """The first layer of each kind, and at least two."""
-    patterns = [x for x in settings.values() if isinstance(x, list) and len(x) == depth and isinstance(x[0], str)]
-    kinds = list(zip(*patterns, strict=True))
-    return sorted({0, 1} | {kinds.index(kind) for kind in kinds})
-
-
-def _shrunk(settings):
-    """Settings that are too large for a rule of `_SIZES` are cut down to it."""
-    depth = settings.get("num_hidden_layers") or settings.get("num_layers") or 0
-    layers = _layer_indices(settings, depth) if isinstance(depth, int) and depth > 2 else [0, 1]
-    result = {}
-    for name, value in settings.items():
-        if name in _DERIVED:
-            continue
-        limits = [limit for pattern, limit in _SIZES.items() if re.fullmatch(pattern, str(name))]
-        if isinstance(value, dict):
-            value = _shrunk(value)
-        elif isinstance(value, list) and len(value) == depth > 2:
-            value = [value[i] for i in layers]
-        elif name == "mrope_section":
-            value = [2, 3, 3]
-        elif name == "eos_token_id" and isinstance(value, list):
-            value = 2
-        elif type(value) is int and re.fullmatch(_DEPTH, str(name)):
-            value = min(value, len(layers))
-        elif type(value) is int and re.fullmatch(r".*token_(id|index)", str(name)) and value >= VOCABULARY:
-            value = VOCABULARY - 1 - value % 97
-        elif type(value) is int and limits:
-            value = min(value, *limits)
-        result[name] = value
-    heads, kv_heads = settings.get("num_attention_heads"), settings.get("num_key_value_heads")
-    if type(heads) is type(kv_heads) is int and 1 < kv_heads < heads and "kv_lora_rank" not in settings:
-        result["num_key_value_heads"] = 2
-    if "qk_rope_head_dim" in settings:
-        result["num_key_value_heads"] = result.get("num_attention_heads")
-        result.pop("head_dim", None)
-    return result
+LENGTH = 14
+MOST_PARAMETERS = 100_000_000
 
 
 def model_class(architecture):
@@ -97,10 +35,7 @@ def architectures():
 
 def tiny_config(architecture):
     config_class = model_class(architecture).config_class
-    settings = _shrunk(config_class().to_dict())
-    if architecture == "gpt_neo":
-        settings["attention_types"] = [[["global", "local"], 1]]
-    return config_class.from_dict(settings)
+    return config_class.from_dict(shrunk(config_class().to_dict()))
 
 
 def build(architecture, config, implementation):
@@ -136,8 +71,11 @@ def _sound(config):
 def inputs_for(model):
     """A batch of three, without padding. A model that generates text from images gets only the text here."""
     names, config = inspect.signature(model.forward).parameters, model.config
+    vocabulary = min(getattr(config.get_text_config(), "vocab_size", None) or 200, 200)
     makers = {
-        "input_ids": lambda: torch.randint(5, 200, (3, LENGTH)),
+        "input_ids": lambda: torch.randint(5, vocabulary, (3, LENGTH)),
+        "bbox": lambda: torch.randint(0, 99, (3, LENGTH, 4)).sort().values,
+        "qformer_input_ids": lambda: torch.randint(5, 200, (3, 5)),
         "pixel_values": lambda: _image(config),
         "input_values": lambda: torch.randn(3, 4000),
         "input_features": lambda: _sound(config),
@@ -145,11 +83,14 @@ def inputs_for(model):
     wanted = [model.main_input_name if model.main_input_name in names else next(iter(names))]
     if hasattr(model, "get_text_features"):
         wanted = ["input_ids", "pixel_values"]
+    elif "input_ids" in names and "pixel_values" in wanted:
+        wanted.insert(0, "input_ids")
+    wanted += [name for name in ("bbox", "qformer_input_ids") if name in names]
     inputs = {name: makers[name]() for name in wanted}
     if hasattr(model, "get_text_features"):  # they pool at the end of the text, which must not be padding
         inputs["input_ids"][:, -1] = max(getattr(config.get_text_config(), "eos_token_id", None) or 0, 200)
     if config.is_encoder_decoder and "decoder_input_ids" in names:
-        inputs["decoder_input_ids"] = torch.randint(5, 200, (3, 9))
+        inputs["decoder_input_ids"] = torch.randint(5, vocabulary, (3, 9))
     return inputs
 
 
