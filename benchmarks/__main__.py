@@ -19,6 +19,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
         f"triton-{name}": functools.partial(attention.bursts, cases.SUITES[name], ("triton", "FA2"))
         for name in ("long", "vision")
     },
+    "sharp": attention.sharp,
     "extras": extras.against_peers,
     "modifiers": extras.against_plain,
     "decode": decode.rows,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import peers
-from .cases import BF16, Case
+from .cases import BF16, SHARP, Case
 from .results import OURS, Row
 from .timing import Call, device_us, sustained_us
 
@@ -71,6 +71,12 @@ def bursts(cases: Sequence[Case], names: Sequence[str] | None = None) -> Iterato
     for case in cases:
         for direction, calls, share in zip(("forward", "backward"), _calls(case, names), (1, 2.5), strict=True):
             yield Row(direction, str(case), device_us(calls), case.flops * share)
+
+
+def sharp() -> Iterator[Row]:
+    """The forward pass where a few keys take most of each row's weight."""
+    for case in SHARP:
+        yield Row("forward", str(case), device_us(_calls(case, ("hopper", "FA3"))[0]), case.flops)
 
 
 def sustained() -> Iterator[Row]:

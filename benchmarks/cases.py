@@ -27,6 +27,8 @@ class Case(NamedTuple):
     lengths: tuple[int, ...] = ()
     """Of packed sequences."""
     title: str = ""
+    spread: float = 1.0
+    """The standard deviation of q, k and v."""
 
     def __str__(self) -> str:
         length = f"{self.length}:{self.kv_length}" if self.kv_length else self.length
@@ -44,7 +46,8 @@ class Case(NamedTuple):
         )
         queries = (self.batch, self.length, self.heads)
         shapes = ((*queries, self.dim), (*keys, self.dim), (*keys, value_dim), (*queries, value_dim))
-        return [torch.randn(shape, dtype=self.dtype, device="cuda") for shape in shapes]
+        *inputs, d_out = (torch.randn(shape, dtype=self.dtype, device="cuda") for shape in shapes)
+        return [*(x.mul_(self.spread) for x in inputs), d_out]
 
     def mask(self, masks: ModuleType) -> Any:
         """Built from either library's `attn_bias` module."""
@@ -93,6 +96,8 @@ LONG = [
     for length in (1024, 4096, 16384)
     for causal in (False, True)
 ] + [Case(*shape, causal=True) for shape in ((1, 2048, 4, 128), (2, 4096, 8, 128), (8, 2048, 20, 128))]
+
+SHARP = [case._replace(spread=3.0) for case in LONG]
 
 _VISION_SHAPES = """
     384x197x1x88 1024x197x1x64 32x197x16x80 32x197x16x64 32x197x16x128 16x197x16x88 1024x82x8x64 150x256x16x64

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from .results import Row
 
 FLOORS = {
-    ("long", "forward"): (1.00, 0.90),
+    ("long", "forward"): (1.08, 1.00),
+    ("sharp", "forward"): (0.97, 0.0),
     ("long", "backward"): (0.95, 0.85),
     ("vision", "forward"): (1.15, 0.95),
     ("vision", "backward"): (1.25, 0.90),

@@ -1,5 +1,8 @@
 """What only our Hopper kernels promise, on the GPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -168,3 +171,28 @@ def test_another_backend_serves_if_the_compiler_is_missing(monkeypatch):
         out = attention(*tensors)
     torch.testing.assert_close(out, check(Target("torch", "cuda"), *tensors)[0], atol=1e-2, rtol=1e-2)
     planning.PLANS.clear()
+
+
+IN_A_GREEN_CONTEXT = """
+import torch, fusedops
+from torch.cuda.green_contexts import GreenContext
+
+def run():
+    with fusedops.backend("hopper"):
+        out = fusedops.memory_efficient_attention(q, q, q, fusedops.LowerTriangularMask())
+    return out, torch.autograd.grad(out.sum(), q)[0]
+
+q = torch.randn(2, 2000, 8, 64, device="cuda").half().requires_grad_()
+expected = run()
+torch.cuda.synchronize()
+context = GreenContext.create(num_sms=16, device_id=0)
+context.set_context()
+got = run()
+torch.cuda.synchronize()
+context.pop_context()
+torch.testing.assert_close(got, expected, atol=1e-2, rtol=1e-2)
+"""
+
+
+def test_a_green_context():
+    subprocess.run([sys.executable, "-c", IN_A_GREEN_CONTEXT], check=True, timeout=100)
