@@ -98,7 +98,7 @@ class Options(NamedTuple):
     needs_lse: bool = False
     bias_gradient: bool = False
     traced: bool = False
-    """The call runs inside a registered operator, where the dropout state must be on the device."""
+    """A compiler or a dispatch mode sees the call, so the results must be as the operators' fake kernels say."""
 
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]

@@ -97,7 +97,7 @@ def _split(call: Call) -> tuple[Tensors, Tensors]:
 
 def attend(call: Call, options: Options) -> tuple[Tensor, Tensor]:
     # A transform hides from us whether a backward pass will follow, and dropout needs one backend for both.
-    options = options._replace(traced=True, passes=BOTH_PASSES if options.p else options.passes)
+    options = options._replace(passes=BOTH_PASSES if options.p else options.passes)
     variables, constants = _split(call)
     out, lse, _ = _Attention(call, options).rule(variables, (*constants, operators.draw_for(call, options)))
     return out, lse

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.settings import scoped_names
-from .._runtime.torch_private import any_autocast_enabled
+from .._runtime.torch_private import any_autocast_enabled, dispatch_modes
 from .._runtime.tracing import is_transformed, needs_operator
 from . import autograd, batching, derivatives, flops, operators, validate  # noqa: F401 (two only register rules)
 from .call import BOTH_PASSES, FORWARD, Call, Options
@@ -79,6 +79,8 @@ def _attend_watched(call: Call, options: Options) -> tuple[Tensor, Any]:
         from . import dtensor
 
         return dtensor.attend(call, options, attend)
+    traced = torch.compiler.is_compiling() or dispatch_modes() > 0 or not is_transformed()
+    options = options._replace(traced=traced)
     if torch.compiler.is_dynamo_compiling():  # the operator validates when it runs, with no guards on sizes
         if not is_transformed():
             return operators.forward(call, options)[:2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes as C
 import functools
+import struct
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -77,12 +78,15 @@ class MapLayout(NamedTuple):
     box: tuple[int, ...]
 
 
+_UNIT_STEPS = struct.pack("5I", *[1] * 5)
+
+
 def encode_map(into: C.c_void_p, layout: MapLayout, address: int) -> None:
     rank = len(layout.sizes)
     uint16, no_interleave, promote_128_bytes, fill_with_zeros = 1, 0, 2, 0
     swizzle = {16: 1, 32: 2, 64: 3}[layout.box[0]]
-    sizes, strides = (C.c_uint64 * rank)(*layout.sizes), (C.c_uint64 * rank)(*layout.strides)
-    box, steps = (C.c_uint32 * rank)(*layout.box), (C.c_uint32 * rank)(*[1] * rank)
+    sizes, strides = struct.pack(f"{rank}Q", *layout.sizes), struct.pack(f"{rank - 1}Q", *layout.strides)
+    box, steps = struct.pack(f"{rank}I", *layout.box), _UNIT_STEPS
     status = library().cuTensorMapEncodeTiled(
         into, uint16, rank, C.c_void_p(address), sizes, strides, box, steps,
         no_interleave, swizzle, promote_128_bytes, fill_with_zeros,

@@ -188,5 +188,5 @@ def memory_efficient_attention_backward(
         plan = None if needs_operator(*call.operands) else plan_for(call, options)
         validate.check_backward(grad, output, lse, call.q, call.v)
         saved = Saved(call, output, _canonical_lse(lse, call.q, call.mask), grad)
-        grads = operators.backward(saved, options) if plan is None else plan.backward(saved)
+        grads = operators.backward(saved, options._replace(traced=True)) if plan is None else plan.backward(saved)
     return grads.q, grads.k, grads.v

@@ -41,9 +41,10 @@ class Driver:
         return 0
 
     def cuTensorMapEncodeTiled(self, into, dtype, rank, address, sizes, strides, box, *options):
+        sizes, strides, box = memoryview(sizes).cast("Q"), memoryview(strides).cast("Q"), memoryview(box).cast("I")
         assert address.value % 16 == 0 and all(stride % 16 == 0 for stride in strides) and max(box) <= 256
         missing = [1] * (5 - rank)
-        fields = (C.c_int64 * 15)(address.value, *sizes, *missing, *strides[: rank - 1], *missing, *box, *missing)
+        fields = (C.c_int64 * 15)(address.value, *sizes, *missing, *strides, *missing, *box, *missing)
         C.memmove(into, fields, C.sizeof(fields))
 
     def cuTensorMapReplaceAddress(self, into, address):

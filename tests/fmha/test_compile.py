@@ -117,7 +117,7 @@ def test_opcheck(device, kind):
     call = lower(q, k, v, some_mask(kind, device))
     if kind == "bias":
         call.modifiers.bias.requires_grad_()
-    arguments = operators.flatten(call, routes.make_options(call))
+    arguments = operators.flatten(call, routes.make_options(call)._replace(traced=True))
     torch.library.opcheck(torch.ops.fusedops._attention_forward.default, (None, *arguments))
 
 

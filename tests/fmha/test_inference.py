@@ -224,8 +224,9 @@ def test_the_quantising_kernel_agrees_with_plain_operations(dim, length):
         expected = fusedops.quantize_fp8(*inputs)
     for got, want in zip(fusedops.quantize_fp8(*inputs), expected, strict=True):
         torch.testing.assert_close(got.scale, want.scale, atol=0, rtol=1e-5)
-        torch.testing.assert_close(got.float(), want.float(), atol=2**-9, rtol=2**-3)  # one step, at a tie
-        assert (got.float() != want.float()).float().mean() < 0.01
+        codes = [x.unpack()[0].float() for x in (got, want)]
+        torch.testing.assert_close(*codes, atol=2**-9, rtol=2**-3)  # one step, at a tie
+        assert torch.ne(*codes).float().mean() < 0.01
 
 
 def test_bad_quantised_inputs():

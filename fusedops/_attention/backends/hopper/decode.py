@@ -205,8 +205,8 @@ def plan(problem: Problem) -> Forward:
 
     def run(call: Call) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out = q.new_empty(out_shape)
-        lse = None if lse_shape is None else q.new_empty(lse_shape, dtype=torch.float32)
+        out = q.new_empty(*out_shape)
+        lse = None if lse_shape is None else q.new_empty(*lse_shape, dtype=torch.float32)
         partials = q.new_empty(partial_floats, dtype=torch.float32) if shares > 1 else None
         tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "partials": partials}
         if not plain:

@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any, NamedTuple, TypeVar
 
-from ...._runtime.arithmetic import ceil_div
+from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants
 from ...._runtime.device import HOPPER
-from ...mask import FULL
+from ...mask import FULL, Band
 from ...problem import Problem
 from .modifiers import PLAIN, Flags
 
@@ -181,35 +181,65 @@ def forward_candidates(
     }
 
 
-def _forward_time(problem: Problem, tiles: ForwardTiles) -> float:
-    """An estimate, in scores for each multiprocessor, of what padding and the last wave of jobs cost."""
-    sequences, processors = problem.sequences or problem.batch, problem.device.multiprocessors
-    q_len, kv_len = problem.max_q_len, problem.max_kv_len
-    # A packed batch counts as copies of its longest sequence.
-    heads = problem.heads * min(sequences, ceil_div(problem.batch * problem.q_len, max(q_len, 1)))
-    left, right, _ = problem.band
-    if left is not None and right is not None:
-        kv_len = min(kv_len, left + right + 64)
-    # A wider tile wastes more on the band's edges.
-    edges = 0 if problem.band == FULL else tiles.keys
-    job = tiles.groups * (ceil_div(kv_len, tiles.keys) * tiles.keys + edges + _JOB_OVERHEAD_KEYS)
-    full, blocks_left = divmod(ceil_div(q_len, 64), tiles.groups)
-    jobs = full + bool(blocks_left)
-    # Groups without rows move on to the next job, which wins back part of their time.
-    lost = 0.4 if full and problem.band == FULL else 0.15
-    work = full + (blocks_left and lost + (1 - lost) * blocks_left / tiles.groups)
-    if problem.band != FULL:
-        return job * max(heads * work * (0.5 if left is None else 1) / processors, 1)
-    return job * max(ceil_div(heads * jobs, processors) * work / max(jobs, 1), 1)
+class _Workload(NamedTuple):
+    """All that the choice of forward tiles depends on. Neighbouring lengths share one."""
+
+    head_dim: int
+    value_dim: int
+    flags: Flags
+    band: Band
+    processors: int
+    heads: int
+    """Over all sequences. A packed batch counts as copies of its longest."""
+    query_blocks: int
+    keys: int
+    """Rounded up to 16, which divides every tile."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> _Workload:
+        q_len, kv_len = problem.max_q_len, problem.max_kv_len
+        sequences = min(problem.sequences or problem.batch, ceil_div(problem.batch * problem.q_len, max(q_len, 1)))
+        left, right, _ = problem.band
+        if left is not None and right is not None:
+            kv_len = min(kv_len, left + right + 64)
+        return cls(
+            head_dim=problem.head_dim,
+            value_dim=problem.value_dim,
+            flags=Flags.of(problem, backward=False),
+            band=problem.band,
+            processors=problem.device.multiprocessors,
+            heads=problem.heads * sequences,
+            query_blocks=ceil_div(q_len, 64),
+            keys=round_up(kv_len, 16),
+        )
+
+    def time(self, tiles: ForwardTiles) -> float:
+        """An estimate, in scores for each multiprocessor, of what padding and the last wave of jobs cost."""
+        # A wider tile wastes more on the band's edges.
+        edges = 0 if self.band == FULL else tiles.keys
+        job = tiles.groups * (round_up(self.keys, tiles.keys) + edges + _JOB_OVERHEAD_KEYS)
+        full, blocks_left = divmod(self.query_blocks, tiles.groups)
+        jobs = full + bool(blocks_left)
+        # Groups without rows move on to the next job, which wins back part of their time.
+        lost = 0.4 if full and self.band == FULL else 0.15
+        work = full + (blocks_left and lost + (1 - lost) * blocks_left / tiles.groups)
+        if self.band != FULL:
+            return job * max(self.heads * work * (0.5 if self.band.left is None else 1) / self.processors, 1)
+        return job * max(ceil_div(self.heads * jobs, self.processors) * work / max(jobs, 1), 1)
+
+
+@functools.lru_cache(4096)
+def _fastest(workload: _Workload) -> ForwardTiles:
+    costs = forward_candidates(workload.head_dim, workload.value_dim, workload.flags, workload.band.right == 0)
+    return min(costs, key=lambda tiles: costs[tiles] * workload.time(tiles))
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
-    costs = forward_candidates(problem.head_dim, problem.value_dim, Flags.of(problem, False), problem.band.right == 0)
-    tiles = min(costs, key=lambda tiles: costs[tiles] * _forward_time(problem, tiles))
+    tiles = _fastest(_Workload.of(problem))
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
         return tiles._replace(fp8=True, q_stages=2)
     page_size = 0 if problem.packing is None else problem.packing.page_size
-    return tiles._replace(page_rows=page_size and math.gcd(page_size, tiles.keys))
+    return tiles._replace(page_rows=math.gcd(page_size, tiles.keys)) if page_size else tiles
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
