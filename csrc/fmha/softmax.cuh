@@ -43,32 +43,39 @@ struct Softmax {
   enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE };
   Method method = OPEN;
 
-  // Leaves in `factor` what earlier weights must be multiplied by.
+  // Leaves in `factor` what earlier weights must be multiplied by, unless it returns that no reference has moved.
   template <int N>
-  DEVICE void exact(float (&s)[N], Scale scale, float (&factor)[2]) {
-    float base[2], largest[2];
+  DEVICE bool exact(float (&s)[N], Scale scale, float (&factor)[2]) {
+    float largest[2];
+    bool moved = true;
     if (method == EXACT_POSITIVE) {
       UNROLL
-      for (int r = 0; r < 2; ++r) largest[r] = own_positive_max(s, r);
+      for (int r = 0; r < 2; ++r) largest[r] = __fmul_rn(own_positive_max(s, r), scale.of_row[r]);
+      moved = !__all_sync(ALL_LANES, largest[0] <= reference[0] & largest[1] <= reference[1]);
     } else {
       UNROLL
-      for (int r = 0; r < 2; ++r) largest[r] = own_max(s, r);
+      for (int r = 0; r < 2; ++r) largest[r] = __fmul_rn(own_max(s, r), scale.of_row[r]);
     }
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(reference[r], __fmul_rn(quad_max(largest[r]), scale.of_row[r]));
-      base[r] = top == -INFINITY ? 0.f : top;
-      factor[r] = fast_exp2(reference[r] - base[r]);
-      reference[r] = top;
-    }
-    if (!is_moderate()) {
+    float base[2] = {reference[0], reference[1]};
+    if (moved) {
       UNROLL
-      for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
-      scale = {1, 1};
+      for (int r = 0; r < 2; ++r) {
+        const float top = fmaxf(reference[r], quad_max(largest[r]));
+        base[r] = top == -INFINITY ? 0.f : top;
+        factor[r] = fast_exp2(reference[r] - base[r]);
+        reference[r] = top;
+        sum[r] *= factor[r];
+      }
+      if (!is_moderate()) {
+        UNROLL
+        for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
+        scale = {1, 1};
+        method = OPEN;
+      }
     }
     exponentiate(s, scale, base);
-    UNROLL
-    for (int r = 0; r < 2; ++r) sum[r] = sum[r] * factor[r] + part[r];
+    accept();
+    return moved;
   }
 
   // As `exact`, for logits in base e, which is then the base of `reference` too.
@@ -131,7 +138,8 @@ struct Softmax {
   // `keys` counts those so far.
   DEVICE void choose_method(int keys) {
     const bool positive = __all_sync(ALL_LANES, fminf(reference[0], reference[1]) > 0);
-    bool is_lazy = is_moderate();
+    const bool moderate = is_moderate();
+    bool is_lazy = moderate;
     const float inverse_root = rsqrtf(keys);
     // A thread has a quarter of each of two rows.
     const bool own_flat = (sum[0] + sum[1]) * inverse_root >= LEAST_FLAT_SUM / 2;
@@ -145,7 +153,7 @@ struct Softmax {
       bound[0] = bound[1] = SHARP_BOUND;
       is_lazy &= method == OPEN_AFTER_QUIET_TILE;
     }
-    method = is_lazy ? LAZY : positive ? EXACT_POSITIVE : EXACT;
+    method = is_lazy ? LAZY : positive && moderate ? EXACT_POSITIVE : EXACT;
   }
 
  private:

@@ -155,8 +155,7 @@ struct Mainloop {
   DEVICE bool exact_softmax(Scores& s, int step, float (&factor)[2]) {
     shared.k.release();
     if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
-    exponentiate_exactly(s, factor);
-    const bool moved = any_moved(factor);
+    const bool moved = softmax.exact(s, modifiers.scale, factor);
     const int visited = step - tiles.begin + 1;
     if ((visited & (visited - 1)) == 0) softmax.reopen_method();
     return moved;
