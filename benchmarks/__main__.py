@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import attention, cases, decode, extras, floors, fp8, host, indexing, peers, results, sparse24, training
+from . import attention, busy, cases, decode, extras, floors, fp8, host, indexing, peers, results, sparse24, training
 
 SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(attention.bursts, shapes) for name, shapes in cases.SUITES.items()},
@@ -20,6 +20,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
         for name in ("long", "vision")
     },
     "sharp": attention.sharp,
+    "busy": busy.rows,
     "extras": extras.against_peers,
     "modifiers": extras.against_plain,
     "decode": decode.rows,

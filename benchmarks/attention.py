@@ -34,7 +34,7 @@ def _checked_part(case: Case, x: Tensor) -> Tensor:
     return x.detach()[-1, -rows:, -(x.shape[2] // (case.kv_heads or case.heads)) :]
 
 
-def _calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Call], dict[str, Call]]:
+def checked_calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Call], dict[str, Call]]:
     """The forward and backward calls of each contender that takes the case. Their results are checked here."""
     *inputs, d_out = case.tensors()
     exact = _reference(case, [*inputs, d_out])
@@ -69,20 +69,20 @@ def _calls(case: Case, names: Sequence[str] | None = None) -> tuple[dict[str, Ca
 
 def bursts(cases: Sequence[Case], names: Sequence[str] | None = None) -> Iterator[Row]:
     for case in cases:
-        for direction, calls, share in zip(("forward", "backward"), _calls(case, names), (1, 2.5), strict=True):
+        for direction, calls, share in zip(("forward", "backward"), checked_calls(case, names), (1, 2.5), strict=True):
             yield Row(direction, str(case), device_us(calls), case.flops * share)
 
 
 def sharp() -> Iterator[Row]:
     """The forward pass where a few keys take most of each row's weight."""
     for case in SHARP:
-        yield Row("forward", str(case), device_us(_calls(case, ("hopper", "FA3"))[0]), case.flops)
+        yield Row("forward", str(case), device_us(checked_calls(case, ("hopper", "FA3"))[0]), case.flops)
 
 
 def sustained() -> Iterator[Row]:
     case = Case(4, 4096, 16, 128, BF16, causal=True)
     for direction, calls, share in zip(
-        ("forward", "backward"), _calls(case, ("hopper", "FA3", "cuDNN")), (1, 2.5), strict=True
+        ("forward", "backward"), checked_calls(case, ("hopper", "FA3", "cuDNN")), (1, 2.5), strict=True
     ):
         yield Row(
             direction, str(case), {name: sustained_us(call, 2.0) for name, call in calls.items()}, case.flops * share
@@ -103,10 +103,10 @@ def deterministic() -> Iterator[Row]:
         Case(2, 2048, 16, 128, causal=True, kv_heads=1),
         Case(32, 197, 16, 64),
     ):
-        calls = {"usual": _calls(case, ["hopper"])[1]["hopper"]}
+        calls = {"usual": checked_calls(case, ["hopper"])[1]["hopper"]}
         torch.use_deterministic_algorithms(True)
         try:
-            calls["hopper"] = _calls(case, ["hopper"])[1]["hopper"]
+            calls["hopper"] = checked_calls(case, ["hopper"])[1]["hopper"]
             times = device_us({"hopper": calls["hopper"]})
         finally:
             torch.use_deterministic_algorithms(False)

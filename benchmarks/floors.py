@@ -17,6 +17,7 @@ FLOORS = {
     ("packed", "forward"): (1.20, 0.95),
     ("packed", "backward"): (1.20, 0.95),
     **{(f"triton-{suite}", way): (1.0, 0.0) for suite in ("long", "vision") for way in ("forward", "backward")},
+    ("busy", "both"): (1.15, 0.95),
     ("extras", "forward"): (1.30, 0.90),
     ("extras", "backward"): (1.30, 0.90),
     ("modifiers", "forward"): (0.80, 0.80),

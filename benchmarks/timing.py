@@ -19,7 +19,7 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.zeros(16 << 20, dtype=torch.int64, device="cuda")
 
 
-def _burst(call: Call, count: int) -> list[float]:
+def burst_events(call: Call, count: int) -> list[tuple[torch.cuda.Event, torch.cuda.Event]]:
     """The calls queue up behind a spin, which hides their host time. L2 is flushed before each."""
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
     torch.cuda._sleep(_SPIN_CYCLES_PER_CALL * count)
@@ -28,6 +28,11 @@ def _burst(call: Call, count: int) -> list[float]:
         start.record()
         call()
         end.record()
+    return events
+
+
+def _burst(call: Call, count: int) -> list[float]:
+    events = burst_events(call, count)
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in events]
 

@@ -18,6 +18,9 @@ struct Schedule {
   int q_rows, kv_rows;                    // of the tensors: one sequence if dense, all of them if packed
   int tiles;                              // of one dense sequence
   int section_tiles, last_section_tiles;  // see locate()
+  int jobs_per_claim;                     // more than 1 where a job is shorter than the trip to the counter
+  int claim_ahead;   // the loader asks for the next job this many tiles before the end of its loads
+  int claims_first;  // whether a block's first jobs come from the counter too, or from its number
   Band band;
 };
 
@@ -78,28 +81,29 @@ extern "C" {
 __device__ u32 fusedops_job_counters[1024];
 }
 
+// The number of the next run of jobs. Each block stops at the first that is not whole, so the number of a launch's
+// claims is known, and the last wraps the counter back to zero.
+DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
+  const u32 claims = whole_runs + (s.claims_first ? gridDim.x : 0);
+  const u32 count = lane_index() == 0 ? atomicInc(s.counter, claims - 1) : 0;
+  return uniform(count) + (s.claims_first ? 0 : gridDim.x);
+}
+
 // Run by one warp: fills `queue` with this block's jobs, and then an end mark, whose first word is -1.
 // `publish(job, queue)` pushes a job in the form that the kernel wants.
 //
-// With a counter, the next job is claimed only when the loader arrives on `next_job_wanted`, so that no
-// block sits on work which an idle one could do. Without one, the lanes look up `Lookahead` jobs at a time.
-// `Ordered` jobs wait for earlier ones, which must then belong to a running block: so even the first
-// comes from the counter.
-template <bool Ordered, int Lookahead, class Queue, class Publish>
+// With a counter, a block takes a job only when its loader arrives on `next_job_wanted`. So no block sits on work
+// which an idle one could do, and one that starts late, because another kernel holds its multiprocessor, delays nothing.
+// The lanes look up at most `Lookahead` jobs at a time.
+template <int Lookahead, class Queue, class Publish>
 DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publish publish) {
   const u32 jobs = count_jobs(s);
   const u32 lane = lane_index();
-  const u32 at_once = s.counter ? 1 : Lookahead;
+  const u32 at_once = s.counter && Lookahead > 1 ? s.jobs_per_claim : Lookahead;
   NO_UNROLL
   for (u32 round = 0;; ++round) {
     u32 index = blockIdx.x + (Lookahead * round + lane) * gridDim.x;
-    if (Ordered || (s.counter && round)) {
-      if (round) barrier_wait(next_job_wanted, (round - 1) % 2);
-      // The last of a launch's claims wraps the counter back to zero.
-      if (lane == 0) {
-        index = Ordered ? atomicInc(s.counter, jobs + gridDim.x - 1) : gridDim.x + atomicInc(s.counter, jobs - 1);
-      }
-    }
+    if (s.counter) index = (round || s.claims_first ? claim(s, jobs / at_once) : blockIdx.x) * at_once + lane;
     const bool real = lane < at_once && index < jobs;
     Job job;
     if (real) job = locate(s, index);
@@ -115,6 +119,8 @@ DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publi
       }
       queue.count = __shfl_sync(ALL_LANES, queue.count, i);
       if (i == found) return;
+      if (s.counter) barrier_wait(next_job_wanted, (round * at_once + i) % 2);
+      __syncwarp();
     }
   }
 }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fusedops._attention.backends.hopper import schedule
 from fusedops._runtime import compiler
 from fusedops.fmha import attn_bias as masks
 
@@ -32,6 +33,14 @@ def test_the_deterministic_backward(deterministic, lengths, heads):
 @pytest.mark.parametrize("lengths", [(70, 140), (100, 400)], ids=str)
 def test_a_dense_batch(lengths):
     check(EMULATED, *EMULATED.inputs(3, *lengths, 2, 64, FP16), BANDS["bottom-right"])
+
+
+@pytest.mark.parametrize("claims_first", [False, True])
+def test_runs_of_jobs_from_a_counter_that_each_launch_leaves_at_zero(monkeypatch, claims_first):
+    monkeypatch.setattr(schedule, "_LEAST_CLAIMS", 2)
+    monkeypatch.setattr(schedule, "_LONG_JOB_ROWS", 1 if claims_first else 999)
+    for batch in (25, 26, 27):
+        check(EMULATED, *EMULATED.inputs(batch, 9, 20, 1, 64, FP16))
 
 
 def test_packed_sequences():

@@ -31,8 +31,8 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
       load_tasks(p, shared);
     } else if (warp == SCHEDULER) {
       await_previous_kernel();  // everything else follows from a task, and so from this wait
-      deal_jobs<ORDERED, 1>(p.schedule, shared.tasks, shared.next_job_wanted,
-                            [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
+      deal_jobs<1>(p.schedule, shared.tasks, shared.next_job_wanted,
+                   [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
     } else if constexpr (FUSED_DQ == DQ_IN_PLACE) {
       make_statistics(p, shared);
     } else if constexpr (FUSED_DQ == DQ_SUMMED) {

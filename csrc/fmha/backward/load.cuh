@@ -148,9 +148,6 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
   }
 }
 
-// The next job is claimed this many streamed tiles before the end of the current one's loads.
-constexpr int CLAIM_AHEAD = 2;
-
 DEVICE void load_tasks(const Params& p, Shared shared) {
   each_task(shared.tasks, [&](const volatile Task& task) {
     bool claimed = !p.schedule.counter || !task.last_of_job;
@@ -168,7 +165,7 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
       if constexpr (GRADIENT1) Fixed2::prefetch(p.fixed2, task.fixed.row, task.fixed_head, task.fixed.outer);
     }
     each_step(p, task, [&](int tile, int head) {
-      if (tile < task.begin + CLAIM_AHEAD) claim_next();
+      if (tile < task.begin + p.schedule.claim_ahead) claim_next();
       load_streamed(p, shared, task, tile, head);
       if (!fixed_loaded) {
         load_fixed(p, shared, task);

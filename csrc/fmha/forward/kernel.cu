@@ -9,7 +9,7 @@ constexpr int SCHEDULER = 1;
 
 DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
   await_previous_kernel();  // everything else follows from a job, and so from this wait
-  deal_jobs<false, 32>(p.schedule, shared.jobs, shared.next_job_wanted, [&](const Job& job, JobQueue& queue) {
+  deal_jobs<32>(p.schedule, shared.jobs, shared.next_job_wanted, [&](const Job& job, JobQueue& queue) {
     if constexpr (FP8) await_widened(p.widening, job.batch, (u32)job.head / p.heads_per_kv);
     queue.push([&](u32 to) { publish_job(p, job, to); });
   });

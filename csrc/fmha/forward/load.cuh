@@ -53,9 +53,6 @@ DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u3
   ring.advance();
 }
 
-// The next job is claimed this many key tiles before the end of the current one's loads.
-constexpr int CLAIM_AHEAD = 2;
-
 DEVICE void load_jobs(const Params& p, Shared shared) {
   NO_UNROLL
   while (true) {
@@ -94,7 +91,7 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
       if (p.schedule.counter) barrier_arrive(shared.next_job_wanted);
     };
 
-    if (tiles < CLAIM_AHEAD) claim_next();
+    if (tiles < p.schedule.claim_ahead) claim_next();
     // Whichever buffer frees first is filled first: a spare Q buffer is free long before the next K buffer.
     if (!STAGE_OUTPUT && tiles) load_k(0);
     NO_UNROLL
@@ -105,7 +102,7 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     if (STAGE_OUTPUT && tiles) load_k(0);
     NO_UNROLL
     for (int t = 0; t < tiles; ++t) {
-      if (t == tiles - CLAIM_AHEAD) claim_next();
+      if (t == tiles - p.schedule.claim_ahead) claim_next();
       if (!OVERLAP) load_v(t);
       if (t + 1 < tiles) load_k(t + 1);
       if (OVERLAP) load_v(t);

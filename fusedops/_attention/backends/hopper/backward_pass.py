@@ -167,7 +167,8 @@ def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: 
         tile_rows=0 if whole_heads else fixed_rows,
         over_keys=tiles.over_keys,
         section=section_tiles(fixed_rows * row_bytes // (2 if ordered else 1)) if uneven else 0,
-        dynamic=uneven or (packed and problem.max_q_len > 256),
+        uneven=uneven or (packed and problem.max_q_len > 256),
+        ordered=ordered,
     )
 
 

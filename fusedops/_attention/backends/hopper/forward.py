@@ -104,7 +104,7 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
     uneven = (problem.packing is not None or problem.band != FULL) and problem.max_kv_len > 256
     section = section_tiles(job_rows * 2 * (problem.head_dim + problem.value_dim) // group) if uneven else 0
     return Jobs(
-        problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, section=section, dynamic=uneven
+        problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, section=section, uneven=uneven
     )
 
 

@@ -22,6 +22,12 @@ _TABLE_THREADS = 1024
 
 _L2_BUDGET = 24 << 20
 
+_LEAST_WAVES = 3
+"""With fewer jobs for each block, dealing equal jobs in advance loses little even on a busy card."""
+_LEAST_CLAIMS = 24
+"""For each block, so that the last claims end close together."""
+_TINY_JOB_ROWS, _LONG_JOB_ROWS = 128, 2048
+
 
 def section_tiles(tile_bytes: int) -> int:
     """As many jobs as stream half of L2."""
@@ -53,6 +59,9 @@ class Schedule(C.Structure):
         tiles=INT,
         section_tiles=INT,
         last_section_tiles=INT,
+        jobs_per_claim=INT,
+        claim_ahead=INT,
+        claims_first=INT,
         band=Band,
     )
 
@@ -110,8 +119,8 @@ _counters = functools.cache(_Counters)
 class Jobs:
     """The jobs of one launch: for each of `heads`, the tiles of every sequence's queries or keys.
 
-    `tile_rows` of 0 makes each sequence one job. `dynamic` deals jobs from a counter, which pays when
-    they are long and unequal.
+    `tile_rows` of 0 makes each sequence one job. `uneven` jobs are long and unequal, so each is claimed as late as
+    can be. `ordered` jobs wait for earlier ones, which must then belong to a running block.
     """
 
     POINTERS = ("schedule.table", "schedule.counter")
@@ -125,7 +134,8 @@ class Jobs:
         tile_rows: int,
         over_keys: bool,
         section: int,
-        dynamic: bool,
+        uneven: bool,
+        ordered: bool = False,
     ) -> None:
         rows, longest = (problem.kv_len, problem.max_kv_len) if over_keys else (problem.q_len, problem.max_q_len)
         tiles = ceil_div(rows, tile_rows) if tile_rows else 1
@@ -143,7 +153,6 @@ class Jobs:
         )
         self._ordinal = kernel.device
         self._device = torch.device("cuda", kernel.device)
-        self._counters = _counters(kernel) if dynamic else None
         self._table = None
         if problem.packing is not None:
             # Gappy keys may overlap, so their tiles are bounded only sequence by sequence.
@@ -168,6 +177,14 @@ class Jobs:
                 pointers=("table", "q_start", "kv_start", "kv_len"),
             )
         self.most = tiles * problem.batch * heads
+
+        waves = self.most // problem.device.multiprocessors
+        streamed = problem.max_q_len if over_keys else problem.max_kv_len
+        self._counters = _counters(kernel) if uneven or ordered or waves >= _LEAST_WAVES else None
+        tiny = streamed <= _TINY_JOB_ROWS and not (uneven or ordered)
+        self.schedule.jobs_per_claim = min(waves // _LEAST_CLAIMS + 1, 32) if tiny else 1
+        self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else _NO_BOUND
+        self.schedule.claims_first = ordered or (streamed >= _LONG_JOB_ROWS and waves >= _LEAST_WAVES)
 
     def prepare(self, mask: Mask, stream: int, addresses: dict[str, int]) -> Tensor | None:
         """Adds the table and the counter to `addresses`. The result must be held until the launch is queued."""

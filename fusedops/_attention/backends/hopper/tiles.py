@@ -139,7 +139,7 @@ _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
 _FORWARD_OPTIONS_WITH_MODIFIERS: dict[int, tuple[_Option, ...]] = {
-    64: (_Option(1.0, 4, 64), _Option(1.15, 2, 128)),
+    64: (_Option(1.0, 4, 64, False), _Option(1.15, 2, 128)),
     128: (_Option(1.0, 2, 128),),
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
