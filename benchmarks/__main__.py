@@ -33,6 +33,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "sparse24": sparse24.rows,
     "sparse24-more": sparse24.more_rows,
     "indexing": indexing.rows,
+    "scatter": indexing.scatter_rows,
     "layers": indexing.layer_rows,
     "cpu": host.on_cpu,
 }

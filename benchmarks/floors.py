@@ -32,6 +32,7 @@ FLOORS = {
     ("sparse24", "activations"): (1.08, 0.0),
     ("indexing", "both"): (1.10, 0.85),
     ("indexing", "host"): (2.0, 2.0),
+    ("scatter", "forward"): (1.00, 0.80),
     ("host", "forward"): (0.65, 0.65),
     ("deterministic", "backward"): (0.77, 0.77),
     ("cpu", "forward"): (0.91, 0.91),

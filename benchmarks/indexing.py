@@ -94,6 +94,30 @@ def rows() -> Iterator[Row]:
     )
 
 
+def scatter_rows() -> Iterator[Row]:
+    """Long indices with repeats: uniform, or with each row half as likely as the one before."""
+    for length, count, width, skewed in (
+        (65536, 16384, 2048, False),
+        (100_000, 100_000, 64, False),
+        (100_000, 10, 64, False),
+        (1_000_000, 1_000_000, 64, False),
+        (1_000_000, 50_000, 256, True),
+        (10_000_000, 10_000_000, 64, False),
+    ):
+        index = torch.randint(count, (length,), device="cuda")
+        if skewed:
+            index = torch.empty(length, device="cuda").geometric_(0.5).long() - 1
+        x, source = (torch.randn(size, 1, width, dtype=torch.bfloat16, device="cuda") for size in (count, length))
+        exact = x.double().index_add_(0, index, source.double())
+        if not (fusedops.scaled_index_add(x, index, source) - exact).norm() < 3e-3 * exact.norm():
+            raise AssertionError(f"scaled_index_add is wrong for {length} indices into {count} rows")
+        calls: dict[str, Call] = {
+            "triton": functools.partial(fusedops.scaled_index_add, x, index, source),
+            "index_add_": functools.partial(x.index_add_, 0, index, source),
+        }
+        yield Row("forward", f"{length} into {count}x{width}{', skewed' * skewed}", device_us(calls, rounds=2, count=3))
+
+
 def _both_backends(case: str, call: Call) -> Row:
     def forced(name: str) -> Any:
         with fusedops.backend(name):

@@ -25,7 +25,7 @@ class AbsentDriver:
 
 
 def indexing_and_layers():
-    for length in (28, 600):
+    for length in (28, 600, 8200):
         x, index = torch.zeros(length, 2, 1536, dtype=torch.bfloat16), torch.arange(length)
         scaling = x[0, 0] if length < 100 else None
         source, indices = None if scaling is None else x, [index, index.int()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,11 @@ from torch import Tensor
 
 from .dispatch import KernelUnavailable
 from .torch_private import current_device, current_stream
+
+
+def opaque(values: Iterable[int]) -> tuple[int, ...]:
+    """Triton compiles anew when an integer becomes 1 or a multiple of 16. These never do; kernels shift them back."""
+    return tuple(4 * value + 2 for value in values)
 
 
 def _start(kernel: Any, grid: tuple[int], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
@@ -54,18 +59,26 @@ class Launch:
         run, handles, last = self._compiled
         run(self._programs, 1, 1, stream, *handles, *arguments, *last)
 
+    def _search(self, programs: int, arguments: tuple[Any, ...]) -> None:
+        try:
+            with torch.cuda.device(self._device):
+                compiled = _start(self._kernel, (programs,), arguments, self._constants)
+        except Exception as error:  # from Triton's passes, ptxas, a C compiler, the disk or the driver
+            if type(error).__name__ == "InterpreterError":  # the kernel had begun to run
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise KernelUnavailable(f"Triton could not start {self._kernel.__name__} ({cause})") from error
+        if compiled is not None:  # the interpreter compiles nothing
+            last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
+            self._compiled = *_launcher(compiled), last
+
+    def prepare(self, *arguments: Any) -> None:
+        """Compiles and loads the kernel without running it."""
+        if self._compiled is None:
+            self._search(0, arguments)
+
     def __call__(self, *arguments: Any) -> None:
         if (stream := self.warm_stream()) is not None:
             self.again(stream, arguments)
         elif self._programs:
-            try:
-                with torch.cuda.device(self._device):
-                    compiled = _start(self._kernel, (self._programs,), arguments, self._constants)
-            except Exception as error:  # from Triton's passes, ptxas, a C compiler, the disk or the driver
-                if type(error).__name__ == "InterpreterError":  # the kernel had begun to run
-                    raise
-                cause = f"{type(error).__name__}: {error}"
-                raise KernelUnavailable(f"Triton could not start {self._kernel.__name__} ({cause})") from error
-            if compiled is not None:  # the interpreter compiles nothing
-                last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
-                self._compiled = *_launcher(compiled), last
+            self._search(self._programs, arguments)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import fusedops
 from fusedops import index_select_cat, scaled_index_add
-from fusedops.indexing import _calls
+from fusedops._runtime.plan_cache import PlanCache
+from fusedops.indexing import _calls, _plans
 
 FP16, FP32, FP64 = torch.float16, torch.float32, torch.float64
 
@@ -87,6 +88,47 @@ def test_long_indices(place, repeats):
     x, source, grad = (randn(place, FP16, rows, 1, 8) for rows in (700, 600, 700))
     check_add(index, x, source, randn(place, FP32, 8), grad)
     check_select([x[:, 0], source[:, 0, :3]], [index, index[:0]])
+
+
+@pytest.mark.parametrize("rows, height, width", [(700, 1, 8), (5, 3, 50), (40, 1, 300)])
+@pytest.mark.parametrize("spread", ["unique", "uniform", "skewed"])
+def test_the_longest_indices(place, monkeypatch, rows, height, width, spread):
+    """The sources are whole numbers, whose sums do not depend on the order."""
+    monkeypatch.setattr("fusedops.indexing._backends.triton._MOST_SEARCHED", 3)
+    monkeypatch.setattr(_plans, "_plans", PlanCache())
+    index = some_index(place, rows, 150, spread != "unique", torch.int32)
+    index = index.where(index % 4 == 0, 1) if spread == "skewed" else index
+    x, grad = (randn(place, FP16, rows, height, width, strided=flag) for flag in (True, False))
+    source = randn(place, FP16, len(index), height, width).mul(4).round()
+    check_add(index, x, source, randn(place, FP32, width), grad)
+    check_select([x[:, 0], source[:, 0, :3]], [index, index[:0]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [7, 30_000])
+def test_a_long_index_repeats_bit_for_bit_in_deterministic_mode(deterministic, rows):
+    index, source = some_index("cuda", rows, 20_000, True), randn("cuda", FP32, 20_000, 1, 24)
+    first, second = (scaled_index_add(source.new_zeros(rows, 1, 24), index, source) for _ in range(2))
+    assert torch.equal(first, second)
+    assert_rounded_once(first, torch.zeros_like(first, dtype=FP64).index_add_(0, index, source.double()))
+
+
+@pytest.mark.gpu
+def test_new_lengths_compile_nothing(monkeypatch):
+    triton = pytest.importorskip("triton")
+
+    def step(length):
+        sources = [randn("cuda", FP16, length + more, 64).requires_grad_() for more in (0, 7)]
+        index_select_cat(
+            sources, [some_index("cuda", length, length - fewer, True) for fewer in (0, 9)]
+        ).sum().backward()
+
+    step(301)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **what: compiled.append(what["repr"]))
+    for length in (320, 329, 512, 1017):
+        step(length)
+    assert not compiled
 
 
 def test_a_plan_serves_only_its_own_form(place):

@@ -2,7 +2,11 @@
 
 Repeated indices need no atomics on the data. Each target row has one writer, which knows the first
 position that names the row and how many do, and adds the rest in order. A short index is searched
-on the spot; for a long one, `invert` lists both numbers beforehand.
+on the spot; for a longer one, `invert` lists both numbers beforehand. That search is quadratic, so the
+longest go to `scatter_kernels.py`.
+
+Triton compiles anew whenever an integer in a tuple becomes 1 or a multiple of 16. So the tuples that depend on
+lengths arrive as `4 * value + 2`, and `offsets` count UNIT elements.
 
 With OVERLAP, a kernel that follows another of ours starts while that one runs, and waits only where it
 needs its results.
@@ -20,7 +24,12 @@ NONE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _targets(index, stride, positions, live, rows):
+def _plain(opaque):
+    return opaque >> 2
+
+
+@triton.jit
+def checked_targets(index, stride, positions, live, rows):
     target = tl.load(index + positions.to(tl.int64) * stride, live, 0).to(tl.int64)
     inside = (target >= 0) & (target < rows)
     tl.device_assert(inside | ~live, "index out of range")
@@ -89,17 +98,17 @@ def invert(
         gdc_launch_dependents()
     program = tl.program_id(0)
     for t in tl.static_range(len(indices)):
-        if (program >= starts[t]) & (program < starts[t + 1]):
-            low, pairs = (program - starts[t]) * ROWS, inverse + 2 * offsets[t]
+        if (program >= _plain(starts[t])) & (program < _plain(starts[t + 1])):
+            low, pairs = (program - _plain(starts[t])) * ROWS, inverse + 2 * _plain(offsets[t])
             own = low + tl.arange(0, ROWS)
-            tl.store(pairs + 2 * own, NONE, own < rows[t])
-            tl.store(pairs + 2 * own + 1, 0, own < rows[t])
+            tl.store(pairs + 2 * own, NONE, own < _plain(rows[t]))
+            tl.store(pairs + 2 * own + 1, 0, own < _plain(rows[t]))
             tl.debug_barrier()
             start = 0
-            while start < lengths[t]:
+            while start < _plain(lengths[t]):
                 positions = start + tl.arange(0, STEP)
-                named = tl.load(indices[t] + positions.to(tl.int64) * strides[t], positions < lengths[t], -1)
-                mine = (named >= low) & (named < tl.minimum(low + ROWS, rows[t]))
+                named = tl.load(indices[t] + positions.to(tl.int64) * strides[t], positions < _plain(lengths[t]), -1)
+                mine = (named >= low) & (named < tl.minimum(low + ROWS, _plain(rows[t])))
                 tl.atomic_min(pairs + 2 * named, positions, mine, sem="relaxed")
                 tl.atomic_add(pairs + 2 * named + 1, 1, mine, sem="relaxed")
                 start += STEP
@@ -138,7 +147,7 @@ def add(
     total = tl.load(
         cells + position.to(tl.int64)[:, None] * source_strides[0], (position < length)[:, None] & in_width, 0
     )
-    target, live = _targets(index, index_stride, position, position < length, rows)
+    target, live = checked_targets(index, index_stride, position, position < length, rows)
     to = input + target[:, None] * input_strides[0] + within * input_strides[1] + columns * input_strides[2]
     before = tl.load(to, live[:, None] & in_width)
     factor = tl.full((1, 1), alpha, WORK)
@@ -191,7 +200,7 @@ def add_backward(
     while number < tiles:
         lines = _tile(number, width, ROWS, COLUMNS)[0]
         position, within = lines // height, (lines % height)[:, None]
-        target, live = _targets(index, index_stride, position, position < length, rows)
+        target, live = checked_targets(index, index_stride, position, position < length, rows)
         present = (position < length)[:, None] & in_width
         cells = grad + target[:, None] * grad_strides[0] + within * grad_strides[1] + columns * grad_strides[2]
         picked = tl.load(cells, live[:, None] & in_width, 0).to(WORK)
@@ -234,21 +243,24 @@ def select(
     rows,
     widths,
     starts,
+    UNIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     program = tl.program_id(0)
     for t in tl.static_range(len(sources)):
-        if (program >= starts[t]) & (program < starts[t + 1]):
-            position, columns, in_width = _tile(program - starts[t], widths[t], ROWS, COLUMNS)
-            target, live = _targets(indices[t], strides[t], position, position < lengths[t], rows[t])
+        if (program >= _plain(starts[t])) & (program < _plain(starts[t + 1])):
+            position, columns, in_width = _tile(program - _plain(starts[t]), widths[t], ROWS, COLUMNS)
+            target, live = checked_targets(
+                indices[t], strides[t], position, position < _plain(lengths[t]), _plain(rows[t])
+            )
             picked = tl.load(
                 sources[t] + target[:, None] * row_strides[t] + columns * column_strides[t], live[:, None] & in_width, 0
             )
             tl.store(
-                out + offsets[t] + position[:, None] * widths[t] + columns,
+                out + _plain(offsets[t]) * UNIT + position[:, None] * widths[t] + columns,
                 picked,
-                (position < lengths[t])[:, None] & in_width,
+                (position < _plain(lengths[t]))[:, None] & in_width,
             )
 
 
@@ -267,6 +279,7 @@ def select_backward(
     widths,
     starts,
     WORK: tl.constexpr,
+    UNIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -275,15 +288,24 @@ def select_backward(
         gdc_wait()
     program = tl.program_id(0)
     for t in tl.static_range(len(results)):
-        if (program >= starts[t]) & (program < starts[t + 1]):
-            target, columns, in_width = _tile(program - starts[t], widths[t], ROWS, COLUMNS)
-            pairs = inverse + 2 * inverse_offsets[t] if inverse is not None else inverse
-            first, count = _occurrences(indices[t], strides[t], lengths[t], pairs, target, target < rows[t])
-            cells, row_stride = grad + (offsets[t] + columns) * grad_stride, tl.cast(widths[t], tl.int64) * grad_stride
+        if (program >= _plain(starts[t])) & (program < _plain(starts[t + 1])):
+            target, columns, in_width = _tile(program - _plain(starts[t]), widths[t], ROWS, COLUMNS)
+            pairs = inverse + 2 * _plain(inverse_offsets[t]) if inverse is not None else inverse
+            first, count = _occurrences(
+                indices[t], strides[t], _plain(lengths[t]), pairs, target, target < _plain(rows[t])
+            )
+            cells, row_stride = (
+                grad + (_plain(offsets[t]) * UNIT + columns) * grad_stride,
+                tl.cast(widths[t], tl.int64) * grad_stride,
+            )
             total = tl.load(cells + first.to(tl.int64)[:, None] * row_stride, (count > 0)[:, None] & in_width, 0).to(
                 WORK
             )
             total = _add_repeats(
-                total, cells, row_stride, in_width, indices[t], strides[t], lengths[t], target, first, count
+                total, cells, row_stride, in_width, indices[t], strides[t], _plain(lengths[t]), target, first, count
             )
-            tl.store(results[t] + target[:, None] * widths[t] + columns, total, (target < rows[t])[:, None] & in_width)
+            tl.store(
+                results[t] + target[:, None] * widths[t] + columns,
+                total,
+                (target < _plain(rows[t]))[:, None] & in_width,
+            )

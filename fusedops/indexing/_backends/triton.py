@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,14 +14,16 @@ from torch import Tensor
 from ..._runtime import settings, torch_private
 from ..._runtime.arithmetic import ceil_div, power_of_two
 from ..._runtime.device import describe
-from ..._runtime.triton_launch import Launch
-from . import kernels
+from ..._runtime.triton_launch import Launch, opaque
+from . import kernels, pytorch, scatter_kernels
 from .pytorch import work_dtype
 
 _TILE, _MOST_COLUMNS, _MOST_ROWS = 4096, 512, 32
 _ADD_TILE = 2048
 _INVERT_ROWS, _INVERT_STEP = 256, 8192
 _SUMMING_PROGRAMS = 792
+_MOST_SEARCHED, _MOST_INVERTED = 8192, 1 << 28
+"""The longest index for `kernels.py`, which needs two launches fewer, and the most that it times the rows may be."""
 _WORK = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 
@@ -38,7 +41,7 @@ def _starts(sizes: Iterable[int]) -> tuple[int, ...]:
 
 
 def _described(indices: Sequence[Tensor], rows: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    return tuple(x.stride(0) for x in indices), tuple(x.shape[0] for x in indices), tuple(rows)
+    return tuple(x.stride(0) for x in indices), opaque(x.shape[0] for x in indices), opaque(rows)
 
 
 def _stride(vector: Tensor | None) -> int:
@@ -59,7 +62,7 @@ class _Inverter:
         offsets, starts = _starts(rows), _starts(ceil_div(count, _INVERT_ROWS) for count in rows)
         constants = {"ROWS": _INVERT_ROWS, "STEP": _INVERT_STEP, "OVERLAP": _can_overlap(indices[0]), "num_warps": 16}
         self._launch = Launch(kernels.invert, starts[-1], indices[0].get_device(), **constants)
-        self._sizes, self._words = (*_described(indices, rows), offsets, starts), 2 * offsets[-1]
+        self._sizes, self._words = (*_described(indices, rows), opaque(offsets), opaque(starts)), 2 * offsets[-1]
 
     def __call__(self, indices: tuple[Tensor, ...]) -> Tensor:
         self._launch(inverse := indices[0].new_empty(self._words, dtype=torch.int32), indices, *self._sizes)
@@ -78,20 +81,54 @@ def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> _Inverter | Non
     return _Inverter(indices, rows) if max(index.shape[0] for index in indices) > kernels.SEARCH.value else None
 
 
-def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
-    (length, height, width), invert = source.shape, _inverter([index], input.shape[:1])
+def _is_long(length: int, rows: int) -> bool:
+    return length > _MOST_SEARCHED or (length > kernels.SEARCH.value and length * rows > _MOST_INVERTED)
+
+
+def _add_grid(source: Tensor) -> tuple[int, dict[str, int]]:
+    length, height, width = source.shape
     columns = min(power_of_two(width), _MOST_COLUMNS if height > 2 else _ADD_TILE)
     lines = min(power_of_two(height), _ADD_TILE // columns)
     positions = min(_ADD_TILE // (lines * columns), _MOST_ROWS)
+    programs = ceil_div(length, positions) * ceil_div(height, lines) * ceil_div(width, columns)
+    return programs, {"POSITIONS": positions, "LINES": lines, "COLUMNS": columns}
+
+
+def _plan_scatter(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
+    length, height, width = source.shape
+    rows, device, work = len(input), input.get_device(), work_dtype(input, source, scaling)
+    programs, tile = _add_grid(source)
+    elect = Launch(scatter_kernels.elect, ceil_div(length, 512), device, POSITIONS=512)
+    cells = min(power_of_two(height * width), 128)
+    positions = _TILE // max(cells, 32)
+    mark = Launch(scatter_kernels.mark, ceil_div(length, positions), device, POSITIONS=positions, CELLS=cells)
+    passes = [Launch(scatter_kernels.scatter, programs, device, **tile, FINISH=finish) for finish in (False, True)]
+    sizes = (input.stride(), source.stride(), _stride(index), _stride(scaling), rows, length, height, width)
+
+    def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> None:
+        if torch_private.deterministic():  # atomic sums have no fixed order
+            return pytorch.add(input, index, source, scaling, alpha)
+        leaders, repeated = (index.new_empty(count, dtype=torch.int32) for count in (rows, length))
+        sums = source.new_empty(min(rows, length), height, width, dtype=work)
+        arguments = (input, source, index, scaling, sums, leaders, repeated, alpha, *sizes)
+        passes[1].prepare(*arguments)  # it must not fail to compile after the first pass has written
+        elect(leaders, repeated, index, _stride(index), rows, length)
+        mark(sums, leaders, repeated, index, _stride(index), rows, length, height * width)
+        for each in passes:
+            each(*arguments)
+
+    return add
+
+
+def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
+    length, height, width = source.shape
+    if _is_long(length, len(input)):
+        return _plan_scatter(input, index, source, scaling)
+    invert = _inverter([index], input.shape[:1])
+    programs, tile = _add_grid(source)
+    work = _WORK[work_dtype(input, source, scaling)]
     launch = Launch(
-        kernels.add,
-        ceil_div(length, positions) * ceil_div(height, lines) * ceil_div(width, columns),
-        input.get_device(),
-        WORK=_WORK[work_dtype(input, source, scaling)],
-        POSITIONS=positions,
-        LINES=lines,
-        COLUMNS=columns,
-        **_following(input, invert is not None),
+        kernels.add, programs, input.get_device(), WORK=work, **tile, **_following(input, invert is not None)
     )
     sizes = (input.stride(), source.stride(), _stride(index), _stride(scaling), len(input), length, height, width)
 
@@ -146,8 +183,9 @@ def plan_select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Callabl
     offsets = _starts(length * width for length, width in shapes)
     starts = _starts(_tiles(*shape, tile) for shape in shapes)
     strides = zip(*(source.stride() for source in sources), strict=True)
-    sizes = (offsets, *strides, *_described(indices, rows), widths, starts)
-    launch = Launch(kernels.select, starts[-1], sources[0].get_device(), **tile)
+    unit = math.gcd(16, *widths)
+    sizes = (opaque(x // unit for x in offsets), *strides, *_described(indices, rows), widths, opaque(starts))
+    launch = Launch(kernels.select, starts[-1], sources[0].get_device(), UNIT=unit, **tile)
 
     def select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
         launch(out := sources[0].new_empty(offsets[-1]), tuple(sources), tuple(indices), *sizes)
@@ -156,14 +194,41 @@ def plan_select(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Callabl
     return select
 
 
+def _plan_select_backward_by_adding(
+    grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int]
+) -> Callable[..., list[Tensor]]:
+    def parts(grad: Tensor) -> list[Tensor]:
+        pieces = grad.split([length * width for length, width in zip(lengths, widths, strict=True)])
+        return [x.view(length, 1, width) for x, length, width in zip(pieces, lengths, widths, strict=True)]
+
+    lengths = [len(index) for index in indices]
+    adds: dict[int, Callable[..., None]] = {}
+
+    def select_backward(grad: Tensor, indices: Sequence[Tensor], *_: Any) -> list[Tensor]:
+        results = [grad.new_zeros(shape) for shape in zip(rows, widths, strict=True)]
+        for t, part in enumerate(parts(grad)):
+            if part.numel():
+                arguments = (results[t][:, None], indices[t], part, None)
+                if t not in adds:
+                    adds[t] = plan_add(*arguments)
+                adds[t](*arguments, 1.0)
+        return results
+
+    return select_backward
+
+
 def plan_select_backward(
     grad: Tensor, indices: Sequence[Tensor], rows: Sequence[int], widths: Sequence[int]
 ) -> Callable[..., list[Tensor]]:
+    if any(_is_long(len(index), count) for index, count in zip(indices, rows, strict=True)):
+        return _plan_select_backward_by_adding(grad, indices, rows, widths)
     shapes, tile, invert = list(zip(rows, widths, strict=True)), _tile(max(widths)), _inverter(indices, rows)
     offsets = _starts(index.shape[0] * width for index, width in zip(indices, widths, strict=True))
     starts = _starts(_tiles(*shape, tile) for shape in shapes)
-    sizes = (grad.stride(0), offsets, _starts(rows), *_described(indices, rows), tuple(widths), starts)
-    constants = {"WORK": _WORK[work_dtype(grad)], **tile, **_following(grad, invert is not None)}
+    unit = math.gcd(16, *widths)
+    places = (opaque(x // unit for x in offsets), opaque(_starts(rows)))
+    sizes = (grad.stride(0), *places, *_described(indices, rows), tuple(widths), opaque(starts))
+    constants = {"UNIT": unit, "WORK": _WORK[work_dtype(grad)], **tile, **_following(grad, invert is not None)}
     launch = Launch(kernels.select_backward, starts[-1], grad.get_device(), **constants)
 
     def select_backward(grad: Tensor, indices: Sequence[Tensor], *_: Any) -> list[Tensor]:

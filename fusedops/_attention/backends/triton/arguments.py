@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...._runtime.triton_launch import opaque
 from ...adapters.modifiers import dropout_threshold
 from ...call import INDICES, Call
 from ...mask import GAPPY, PACKED, PADDED, PAGED, PAGED_GAPPY
@@ -34,11 +34,6 @@ class Sizes(NamedTuple):
     most_keys: int
     """Of one sequence."""
     splits: int
-
-
-def opaque(values: Iterable[int]) -> tuple[int, ...]:
-    """See `kernels/common.py`."""
-    return tuple(4 * value + 2 for value in values)
 
 
 def in_chunks(strides: Strides, dtype: torch.dtype) -> tuple[int, ...]:
