@@ -114,6 +114,18 @@ def test_a_long_index_repeats_bit_for_bit_in_deterministic_mode(deterministic, r
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows, width", [(1_000_000, 64), (300_000, 8), (50_000, 200)])
+def test_a_million_indices_with_stale_memory(rows, width):
+    index = torch.randint(rows, (1_000_000,), device="cuda")
+    source = torch.randint(-8, 8, (len(index), 1, width), device="cuda").float()
+    want = source.new_zeros(rows, 1, width).index_add_(0, index, source)
+    for _ in range(5):
+        x = torch.zeros_like(want)
+        torch.full_like(want, torch.nan)  # the allocator hands this block on, for the sums
+        assert torch.equal(scaled_index_add(x, index, source), want)
+
+
+@pytest.mark.gpu
 def test_new_lengths_compile_nothing(monkeypatch):
     triton = pytest.importorskip("triton")
 

@@ -1,8 +1,11 @@
 """Triton kernels that add rows at a long index, in time linear in its length however the repeats fall.
 
-`elect` lets one of the positions that name a row stand for it. `mark` notes which of those have company, and clears
-float32 sums for them. `scatter` then runs twice: first it updates the rows that are named once and adds the others'
-sources to their sums, and then it rounds those sums into their rows. No table is cleared beforehand.
+`elect` lets one of the positions that name a row stand for it. `mark` notes which of those have company, and `clear`
+zeroes float32 sums for them. `scatter` then runs twice: first it updates the rows that are named once and adds the
+others' sources to their sums, and then it rounds those sums into their rows. No table is cleared beforehand.
+
+`mark` and `clear` cannot be one kernel. Triton may give each of several threads its own copy of a load, and copies of
+a flag that is being set can disagree, which would leave part of a sum uncleared.
 """
 
 import triton
@@ -20,23 +23,34 @@ def elect(leaders, repeated, index, index_stride, rows, length, POSITIONS: tl.co
 
 
 @triton.jit
+def _place(target, leader, rows, length):
+    """Of a row's sums. There is room for `min(rows, length)`."""
+    return tl.where(rows < length, target, leader)
+
+
+@triton.jit
 def _led(leaders, index, index_stride, position, rows, length):
-    """Each position's row and leader, whether it exists, and its place among `min(rows, length)` sums."""
+    """Each position's row and leader, whether it exists, and the place of its sums."""
     target, live = checked_targets(index, index_stride, position, position < length, rows)
     leader = tl.load(leaders + target, live, 0)
-    return target, leader, live, tl.where(rows < length, target, leader)
+    return target, leader, live, _place(target, leader, rows, length)
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
-def mark(
-    sums, leaders, repeated, index, index_stride, rows, length, size, POSITIONS: tl.constexpr, CELLS: tl.constexpr
-):
+def mark(leaders, repeated, index, index_stride, rows, length, POSITIONS: tl.constexpr):
     position = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
-    _, leader, live, place = _led(leaders, index, index_stride, position, rows, length)
+    _target, leader, live, _sums = _led(leaders, index, index_stride, position, rows, length)
     follows = live & (leader != position)
     # Looking first keeps a row that very many name from queueing them all up.
-    unmarked = follows & (tl.load(repeated + leader, follows, 1, volatile=True) == 0)
-    clears = unmarked & (tl.atomic_xchg(repeated + leader, 1, unmarked, sem="relaxed") == 0)
+    tl.store(repeated + leader, 1, follows & (tl.load(repeated + leader, follows, 1) == 0))
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def clear(sums, repeated, index, index_stride, rows, length, size, POSITIONS: tl.constexpr, CELLS: tl.constexpr):
+    position = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
+    clears = tl.load(repeated + position, position < length, 0) != 0
+    target, _ = checked_targets(index, index_stride, position, clears, rows)
+    place = _place(target, position, rows, length)
     steps = tl.cdiv(size, CELLS) * tl.max(clears.to(tl.int32))
     step = 0
     while step < steps:

@@ -23,7 +23,7 @@ _ADD_TILE = 2048
 _INVERT_ROWS, _INVERT_STEP = 256, 8192
 _SUMMING_PROGRAMS = 792
 _MOST_SEARCHED, _MOST_INVERTED = 8192, 1 << 28
-"""The longest index for `kernels.py`, which needs two launches fewer, and the most that it times the rows may be."""
+"""The longest index for `kernels.py`, which needs three launches fewer, and the most that it times the rows may be."""
 _WORK = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 
@@ -99,9 +99,10 @@ def _plan_scatter(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor 
     rows, device, work = len(input), input.get_device(), work_dtype(input, source, scaling)
     programs, tile = _add_grid(source)
     elect = Launch(scatter_kernels.elect, ceil_div(length, 512), device, POSITIONS=512)
+    mark = Launch(scatter_kernels.mark, ceil_div(length, 512), device, POSITIONS=512)
     cells = min(power_of_two(height * width), 128)
     positions = _TILE // max(cells, 32)
-    mark = Launch(scatter_kernels.mark, ceil_div(length, positions), device, POSITIONS=positions, CELLS=cells)
+    clear = Launch(scatter_kernels.clear, ceil_div(length, positions), device, POSITIONS=positions, CELLS=cells)
     passes = [Launch(scatter_kernels.scatter, programs, device, **tile, FINISH=finish) for finish in (False, True)]
     sizes = (input.stride(), source.stride(), _stride(index), _stride(scaling), rows, length, height, width)
 
@@ -113,7 +114,8 @@ def _plan_scatter(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor 
         arguments = (input, source, index, scaling, sums, leaders, repeated, alpha, *sizes)
         passes[1].prepare(*arguments)  # it must not fail to compile after the first pass has written
         elect(leaders, repeated, index, _stride(index), rows, length)
-        mark(sums, leaders, repeated, index, _stride(index), rows, length, height * width)
+        mark(leaders, repeated, index, _stride(index), rows, length)
+        clear(sums, repeated, index, _stride(index), rows, length, height * width)
         for each in passes:
             each(*arguments)
 
