@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._runtime import torch_private
 from .._runtime.settings import scoped_names
@@ -123,6 +124,15 @@ def reuse_pruned_weights(model: nn.Module) -> Iterator[None]:
     """Prunes each `Sparse24Linear` of `model` on entry, and multiplies by those weights until the block ends."""
     layers = [layer for layer in model.modules() if isinstance(layer, Sparse24Linear)]
     outer = [(layer._held, layer._held_from) for layer in layers]
+
+    def note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """A fused optimiser does not count its updates in the weights' versions."""
+        updated = {id(x) for group in optimizer.param_groups for x in group["params"] if x.grad is not None}
+        for layer in layers:
+            if id(layer.weight) in updated:
+                torch.autograd.graph.increment_version(layer.weight)
+
+    hook = register_optimizer_step_post_hook(note_step)
     try:
         for layer in layers:
             held = sparsify24(layer.weight.detach(), layer.algo)
@@ -130,5 +140,6 @@ def reuse_pruned_weights(model: nn.Module) -> Iterator[None]:
             layer._held, layer._held_from = held.to(dtype) if dtype else held, layer._weight_state()  # type: ignore[assignment]
         yield
     finally:
+        hook.remove()
         for layer, before in zip(layers, outer, strict=True):
             layer._held, layer._held_from = before

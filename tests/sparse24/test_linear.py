@@ -64,6 +64,17 @@ def test_swapping_keeps_parameters_and_state_dict():
     assert type(fusedops.sparsify_linears(nn.Linear(4, 4))) is sp24.Sparse24Linear
 
 
+def test_reuse_notices_a_fused_optimiser():
+    layer, x = sp24.Sparse24Linear(8, 8), torch.randn(2, 8)
+    with sp24.reuse_pruned_weights(layer):
+        layer(x).sum().backward()
+        torch.optim.AdamW([layer.bias], fused=True).step()
+        layer(x)
+        torch.optim.AdamW([layer.weight], fused=True).step()
+        with pytest.raises(RuntimeError, match="weight changed"):
+            layer(x)
+
+
 def test_reuse_is_explicit(on, monkeypatch):
     layer, x = whole_number_layer(on), integers(8, 40, on=on)
     layer(x)
