@@ -70,6 +70,25 @@ def test_row_of_the_lowest_finite_bias(target, dtype):
     torch.testing.assert_close(out[:, 0], v.mean(1))
 
 
+@pytest.mark.parametrize("size", [1e5, 1e6, 1e7, 1e8, 1e9, 1e20])
+@pytest.mark.parametrize("modified", [False, True])
+def test_the_backward_rebuilds_the_weights_under_a_large_bias(target, size, modified):
+    """V is the identity, so the output holds the forward's weights, and under the same gradient dV the backward's."""
+    if target.backend in ("cutlass", "cudnn") and size < 1e9:
+        pytest.skip("PyTorch's kernels have no place for a correction of the LSE")
+    dtype = FP32 if target.interpreted else BF16
+    q, k, _ = target.inputs(2, 48, 64, 2, 64, dtype)
+    v = torch.eye(64, dtype=dtype, device=q.device)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
+    bias = q.new_full((2, 2, 48, 64), -size)
+    keywords = {"softcap": 20.0, "alibi_slopes": q.new_tensor([0.25, 0.03125])} if modified else {}
+    if not target.passes(q, k, v, bias, **keywords):
+        pytest.skip("the backend declines the backward pass")
+    weights = attend(target, q * 3, k, v, bias, **keywords)
+    (dv,) = torch.autograd.grad(weights, v, v.detach()[:, :48])
+    rebuilt = dv[..., :48].transpose(1, 3)
+    assert (rebuilt - weights).norm() < 0.01 * weights.norm()
+
+
 @pytest.mark.parametrize("lengths", [(1, 1), (70, 400)], ids=str)
 def test_huge_equal_scores(target, lengths):
     dtype = FP32 if target.interpreted else BF16

@@ -45,7 +45,11 @@ def with_extras(dim, flags):
     return found
 
 
-def test_extras_pages_and_fp8_compile_without_serialised_wgmma(nvrtc):
+MOST_SPILLED_BYTES = {1: 64, 2: 192}
+"""With at most one modifier, and with more."""
+
+
+def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
     plain = next(iter(tiles.forward_candidates(64, 128)))
     for variant in (
         *with_extras(128, EVERYTHING),
@@ -60,7 +64,10 @@ def test_extras_pages_and_fp8_compile_without_serialised_wgmma(nvrtc):
         guard.variant(FP16, True),
         fp8.variant(64),
     ):
-        assert not re.findall(r"C75\d\d|warning", compiler.compile_variant(variant)[1]), variant
+        _, report = compiler.compile_variant(variant)
+        assert not re.findall(r"C75\d\d|warning", report), variant
+        modifiers = sum(bool(dict(variant.constants).get(name)) for name in ("SOFTCAP", "ALIBI", "BIAS", "DROPOUT"))
+        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1 + (modifiers > 1)], variant
 
 
 def test_every_head_size_fits_with_extras():

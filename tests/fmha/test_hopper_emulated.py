@@ -8,7 +8,7 @@ from fusedops._runtime import compiler
 from fusedops.fmha import attn_bias as masks
 
 from ..emulator import build
-from . import test_extras, test_inference
+from . import test_extras, test_hazards, test_inference
 from .harness import EMULATED, FP16, check
 from .test_conformance import BANDS
 
@@ -60,6 +60,12 @@ def test_pages(q_lengths):
 
 def test_fp8():
     test_inference.test_fp8_with_a_scale_for_each_sequence_and_key_head(EMULATED)
+    test_inference.test_fp8_with_negative_scales(EMULATED, 64)
+
+
+@pytest.mark.parametrize("modified", [False, True])
+def test_a_large_bias(modified):
+    test_hazards.test_the_backward_rebuilds_the_weights_under_a_large_bias(EMULATED, 1e7, modified)
 
 
 @pytest.mark.parametrize(

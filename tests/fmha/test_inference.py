@@ -190,6 +190,18 @@ def test_fp8_with_a_scale_for_each_sequence_and_key_head(target):
     check_fp8(target, inputs, real, masks.BlockDiagonalMask.from_seqlens(lengths).make_causal())
 
 
+@ours
+@pytest.mark.parametrize("dim", [64, 256])
+def test_fp8_with_negative_scales(target, dim):
+    q, k, v = target.inputs(1, 150, 300, 2, dim, FP32)
+    k[:, 200] *= 60  # the kernel computes that tile again
+    data = [x.to(FP8) for x in (q, k, v)]
+    by_row, by_head = torch.randn(1, 150, 2, device=target.device), torch.tensor([[-0.5, 1.0]], device=target.device)
+    scales = (by_row, by_head, -by_head)
+    inputs = [fmha.common.pack_fp8_tensorwise_per_head(x, scale, BF16) for x, scale in zip(data, scales, strict=True)]
+    check_fp8(target, inputs, [x.float() * scale[..., None] for x, scale in zip(data, scales, strict=True)], None)
+
+
 def test_a_scalar_scale_survives_three_dimensions():
     x = torch.randn(2, 9, 16).to(FP8)
     scaled = fmha.common.pack_fp8_tensorwise_per_head(x, 0.5, FP32)

@@ -1,6 +1,7 @@
 // Before the backward pass over long sequences: each row's statistics, and zeros in the sums of dQ.
 #include "common/sm80.cuh"
 #include "common/strided.cuh"
+#include "fmha/backward/excess.cuh"
 #include "fmha/backward/statistics.cuh"
 
 struct Params {
@@ -9,30 +10,14 @@ struct Params {
   float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
   float4* q_sums;            // may be null
   int heads, rows, head_dim;
-  int keys_ahead;   // query i sees keys up to i + keys_ahead
-  const u16* bias;  // or null. With one, the offsets stay in base e
+  BiasedScores scores;  // with a bias, the offsets stay in base e
   float* excesses;
-  i64 bias_strides[3];
-  int keys;
 };
 #include "generated/params.cuh"
 
 constexpr int BLOCK_ROWS = 64;
 constexpr int THREADS = 4 * BLOCK_ROWS;
 constexpr int CHUNKS = VALUE_DIM / 8;
-
-// A bias this large swallows the scores, and an LSE has no digits left for the logarithm of the sum.
-constexpr float SATURATED = 0x1p24f;
-
-// What the weights of a saturated row would add up to, as the share of one lane of a quad.
-DEVICE float saturated_sum(const Params& p, int batch, int head, int row, float lse) {
-  const u16* bias = p.bias + batch * p.bias_strides[0] + head * p.bias_strides[1] + row * p.bias_strides[2];
-  float sum = 0;
-  for (int key = threadIdx.x % 4; key < min(p.keys, row + p.keys_ahead + 1); key += 4) {
-    sum += __expf(unpack(bias[key]).x - lse);
-  }
-  return sum;
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(const __grid_constant__ Params p) {
   admit_next_kernel();
@@ -71,11 +56,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(cons
   UNROLL
   for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) delta += dot(a[c], b[c]);
   delta = quad_sum(delta);
+  const bool biased = p.scores.bias.data;
   float sum = 0;
-  if (p.bias) sum = quad_sum(fabsf(lse) >= SATURATED && !isinf(lse) ? saturated_sum(p, batch, head, row, lse) : 0);
+  if (biased) {
+    float gradient_size = fabsf(delta);
+    UNROLL
+    for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) gradient_size += (b[c].x | b[c].y | b[c].z | b[c].w) != 0;
+    // The rows that a bias hides are mostly padding, which has no gradient.
+    const bool matters = quad_sum(gradient_size) != 0 && lse_is_rounded(lse);
+    sum = quad_sum(matters ? p.scores.share_of_sum(batch, head, row, p.head_dim, lse) : 0);
+  }
   if (row >= p.rows || part) return;
-  p.offsets[head_start + row] = p.bias && !isinf(lse) ? lse : weight_offset(lse);
+  p.offsets[head_start + row] = biased && !isinf(lse) ? lse : weight_offset(lse);
   p.deltas[head_start + row] = isinf(lse) ? 0.f : delta;
-  // Under a merged LSE the weights may rightly add up to less than 1.
-  if (p.bias) p.excesses[head_start + row] = __log2f(fmaxf(sum, 1));
+  if (biased) p.excesses[head_start + row] = excess_log2(sum, lse);
 }

@@ -75,7 +75,7 @@ struct Mainloop {
     wgmma_wait<0>();
     pin(s);
     if constexpr (!BIAS) shared.k.release();
-    modifiers.combine_scales(p);
+    modifiers.combine_scales(p, queries, s);
     modify_and_mask(s, tiles.begin);
     if constexpr (BIAS) {  // it lies in the stage of K
       __syncwarp();

@@ -44,15 +44,22 @@ struct Modifiers {
     }
   }
 
-  // Apart from their loads, so that the first product runs in between.
-  DEVICE void combine_scales(const Params& p) {
+  // Apart from their loads, so that the first product runs in between. The maximum is taken before scaling, so a
+  // scale must be positive: a negative one gives its sign to the row of Q, and to the first scores `s`.
+  DEVICE void combine_scales(const Params& p, const Queries& queries, Scores& s) {
     if (FP8 && p.q_scales) {
       pin(scale.of_row);
-      // The maximum is taken before scaling: zero must stay positive, and a negative scale cannot work.
+      bool negative[2];
       UNROLL
-      for (float& x : scale.of_row) {
-        x = x * of_keys * p.scale_log2;
-        x = x >= 0 ? fmaxf(x, LEAST_SCALE) : NAN;
+      for (int r = 0; r < 2; ++r) {
+        const float combined = scale.of_row[r] * of_keys * p.scale_log2;
+        negative[r] = combined < 0;
+        scale.of_row[r] = max_keeping_nan(fabsf(combined), LEAST_SCALE);
+      }
+      if (__any_sync(ALL_LANES, negative[0] | negative[1])) {
+        queries.negate_fp8_rows(negative);
+        UNROLL
+        for (int i = 0; i < KEYS / 2; ++i) s[i] = negative[half_of(i)] ? -s[i] : s[i];
       }
     }
   }

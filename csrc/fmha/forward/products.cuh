@@ -23,6 +23,22 @@ struct Queries : Rows<QTile, HEAD_DIM, false> {
     }
   }
 
+  // Each quad does so in shared memory, for those of its two rows that are `chosen`.
+  DEVICE void negate_fp8_rows(const bool (&chosen)[2]) const {
+    constexpr int SIGNS = 0x80808080;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      NO_UNROLL
+      for (int chunk = thread_here() % 4; chosen[r] && chunk < HEAD_DIM / 8; chunk += 4) {
+        const u32 address = tile + QTile::offset(upper_row() + 8 * r, chunk);
+        const int4 codes = load_shared(address);
+        store_shared(address, int4{codes.x ^ SIGNS, codes.y ^ SIGNS, codes.z ^ SIGNS, codes.w ^ SIGNS});
+      }
+    }
+    fence_async();
+    __syncwarp();
+  }
+
   // The same scores by one warp alone, for when its softmax must start a tile again. A wgmma would
   // need all four warps to agree, and so a barrier in every iteration.
   DEVICE void recompute_scores(Scores& s, u32 keys) const {

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...._runtime import launch, params, torch_private
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
-from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
+from ...._runtime.params import FLOAT, INT, POINTER, fields
 from ...adapters import compact
 from ...adapters.modifiers import sink_gradient
 from ...call import Backward, Grads, Saved
@@ -31,6 +31,43 @@ _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 _MAX_LAYOUTS = 8
 
 
+class _BiasedScores(C.Structure):
+    _fields_ = fields(
+        q=Strided,
+        k=Strided,
+        bias=Strided,
+        slopes=POINTER,
+        slope_stride=INT,
+        heads_per_kv=INT,
+        keys=INT,
+        keys_ahead=INT,
+        alibi_diagonal=INT,
+        logit_scale=FLOAT,
+        tanh_scale=FLOAT,
+    )
+    POINTERS = ("scores.q.data", "scores.k.data", "scores.bias.data", "scores.slopes")
+
+    @classmethod
+    def of(cls, problem: Problem) -> _BiasedScores:
+        if problem.bias is None:
+            return cls()
+        q, k, _ = problem.operands
+        batch_stride, head_stride, row_stride, _ = problem.bias.strides
+        numbers = modifiers.ModifierParams.of(problem)
+        return cls(
+            q=Strided.of(q.strides),
+            k=Strided.of(k.strides),
+            bias=Strided(batch_stride=batch_stride, row_stride=row_stride, head_stride=head_stride),
+            slope_stride=numbers.slope_stride,
+            heads_per_kv=problem.heads // problem.kv_heads,
+            keys=problem.kv_len,
+            keys_ahead=keys_ahead(problem),
+            alibi_diagonal=problem.kv_len + numbers.keys_after - problem.q_len,
+            logit_scale=numbers.logit_scale,
+            tanh_scale=numbers.tanh_scale if problem.modifiers.softcap else 0,
+        )
+
+
 class _PrepareParams(C.Structure):
     _fields_ = fields(
         out=Strided,
@@ -43,11 +80,8 @@ class _PrepareParams(C.Structure):
         heads=INT,
         rows=INT,
         head_dim=INT,
-        keys_ahead=INT,
-        bias=POINTER,
+        scores=_BiasedScores,
         excesses=POINTER,
-        bias_strides=INT64 * 3,
-        keys=INT,
     )
 
 
@@ -84,9 +118,7 @@ def _prepare(problem: Problem, layouts: Layouts) -> launch.Launch:
         heads=problem.heads,
         rows=problem.q_len,
         head_dim=problem.head_dim,
-        keys_ahead=keys_ahead(problem),
-        bias_strides=() if problem.bias is None else problem.bias.strides[:3],
-        keys=problem.kv_len,
+        scores=_BiasedScores.of(problem),
     )
     pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums")
     return launch.Launch(
@@ -94,7 +126,7 @@ def _prepare(problem: Problem, layouts: Layouts) -> launch.Launch:
         arguments,
         blocks=_row_blocks(problem.shapes[0]),
         threads=_BLOCK_THREADS,
-        pointers=pointers if problem.bias is None else (*pointers, "bias", "excesses"),
+        pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "excesses"),
     )
 
 

@@ -168,12 +168,13 @@ def backward(saved: Saved, settings: Settings) -> Grads:
         delta.masked_fill_(empty, 0)
         if renormalize:
             # A row of finfo.min has an LSE that lost log(sum), so its weights would add up to the
-            # number of keys. They may rightly add up to less than 1, under a merged LSE.
+            # number of keys. A sum too small to come from rounding is right, under a merged LSE.
             excess = sum(
                 (s.sub_(lse).exp_().sum(-1, keepdim=True) for *_, s in tiles.scores(queries, rows)),
                 torch.zeros_like(lse),
             )
-            excess = excess.clamp_min(1).masked_fill(lse.abs() < ROUNDED_LSE, 1)
+            from_rounding = (lse.abs() >= ROUNDED_LSE) & (excess.log() > -lse.abs() * torch.finfo(lse.dtype).eps)
+            excess = excess.where(from_rounding, 1)
             d_out, delta = d_out / excess, delta / excess
 
         d_queries = torch.zeros_like(queries)

@@ -15,6 +15,7 @@ from .common import LOG2_E, size, span
 from .records import Constants, Dropout, Modifiers, Operand, QueryTile
 
 ROUNDED_LSE = tl.constexpr(2.0**12)
+EPSILON = tl.constexpr(2.0**-23)
 
 
 class HeldQueries(NamedTuple):
@@ -163,8 +164,9 @@ def attention_dq(
                 sums, t, uncorrected, own, seq, stream, modifiers, dropout, d_bias, sizes, C, ADDED, True
             )
             t += 1
-        # Under a merged LSE the weights may rightly add up to less than 1.
-        tl.store(excesses + row, tl.where(rounded, tl.log2(tl.maximum(sums[:, None], 1)), 0), real)
+        # A sum too small to come from rounding is right, under a merged LSE.
+        found = tl.log2(sums[:, None])
+        tl.store(excesses + row, tl.where(rounded & (found > -tl.abs(lse) * (EPSILON * LOG2_E)), found, 0), real)
         # Read back, because Triton 3.6 fails to change the layout of a loop's result on sm80.
         tl.debug_barrier()
         excess = tl.load(excesses + row, real, 0)
