@@ -28,6 +28,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "fp8-error": fp8.errors,
     "sustained": attention.sustained,
     "deterministic": attention.deterministic,
+    "derivatives": attention.derivatives,
     "host": lambda: itertools.chain(host.warm_calls(), host.first_calls()),
     "training": training.steps,
     "sparse24": sparse24.rows,

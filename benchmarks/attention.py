@@ -111,3 +111,25 @@ def deterministic() -> Iterator[Row]:
         finally:
             torch.use_deterministic_algorithms(False)
         yield Row("backward", str(case), times | device_us({"usual": calls["usual"]}), case.flops * 2.5)
+
+
+def derivatives() -> Iterator[Row]:
+    """Forward mode against the forward pass, and a Hessian's product with a vector against both passes."""
+    case = Case(2, 4096, 16, 64, causal=True)
+    q, k, v, direction = case.tensors()
+    attention = functools.partial(peers.ours(case, "hopper"), k=k, v=v)  # type: ignore[call-arg]
+
+    def gradient(create_graph: bool) -> tuple[Tensor, Tensor]:
+        leaf = q.detach().requires_grad_()
+        return leaf, torch.autograd.grad(attention(leaf), leaf, direction, create_graph=create_graph)[0]
+
+    def second() -> Tensor:
+        leaf, first = gradient(create_graph=True)
+        return torch.autograd.grad(first, leaf, direction)[0]
+
+    pairs: dict[str, tuple[Call, Call]] = {
+        "forward mode": (lambda: torch.func.jvp(attention, (q,), (direction,)), lambda: attention(q)),
+        "second derivative": (second, lambda: gradient(create_graph=False)),
+    }
+    for name, (derived, fused) in pairs.items():
+        yield Row("both", f"{case}, {name}", device_us({"hopper": derived, "fused passes": fused}, rounds=1, count=3))

@@ -15,6 +15,8 @@ PAGES = [
 ]
 _SUMMARISED = (
     "long",
+    "sharp",
+    "busy",
     "vision",
     "packed",
     "sweep",
@@ -30,6 +32,7 @@ _SUMMARISED = (
     "fp8",
     "sparse24",
     "indexing",
+    "scatter",
 )
 
 

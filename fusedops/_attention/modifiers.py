@@ -64,6 +64,11 @@ class Modifiers(NamedTuple):
     def numbers(self) -> tuple[Any, ...]:
         return self[len(AXES) :]
 
+    def has_only(self, *names: str) -> bool:
+        """For a fast path, which must turn down any modifier that it does not know."""
+        others = [value for name, value in zip(_FIELDS, self, strict=True) if name not in names]
+        return not any(isinstance(value, Tensor) or value for value in others)
+
     def key(self) -> Hashable:
         """All that a plan may depend on."""
         return tuple(form(x) if isinstance(x, Tensor) else x for x in self)
@@ -139,6 +144,10 @@ class Signature(NamedTuple):
     slopes_per_sequence: bool = False
     sinks: bool = False
     softcap: float = 0.0
+
+    def has_only(self, *names: str) -> bool:
+        """As `Modifiers.has_only`."""
+        return not any(value for name, value in self._asdict().items() if name not in names)
 
     def features(self) -> dict[str, bool]:
         """By the names in `capabilities.Feature`."""

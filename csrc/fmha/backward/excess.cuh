@@ -51,7 +51,7 @@ struct BiasedScores {
     float s = 0;
     NO_UNROLL
     for (int c = 0; c < head_dim / 8; ++c) s += dot(__ldg(query_chunks + c), __ldg(key_chunks + c));
-    if (tanh_scale) asm("tanh.approx.f32 %0, %1;" : "=f"(s) : "f"(s * tanh_scale));
+    if (tanh_scale) asm("tanh.approx.f32 %0, %1;" : "=f"(s) : "f"(s * tanh_scale));  // as `apply_softcap`
     if (slopes) {
       const float slope = -slopes[(i64)batch * slope_stride + head] / logit_scale;
       s = fmaf(fabsf(row + alibi_diagonal - key), slope, s);

@@ -49,9 +49,7 @@ LATE_POINTERS = tuple(f"widening.{name}" for name in _POINTERS)
 
 def takes(problem: Problem) -> bool:
     """Whether the kernel takes these inputs as they are. Others are dequantised first."""
-    plain = problem.bias is None and not (
-        problem.modifiers.softcap or problem.modifiers.alibi or problem.dropout or problem.table_width
-    )
+    plain = problem.modifiers.has_only("sinks") and not (problem.dropout or problem.table_width)
     sizes = problem.head_dim == problem.value_dim and problem.head_dim in (64, 128, 256)
     by_head = problem.scales is None or not problem.scales[1].by_row
     return problem.dtype == torch.float8_e4m3fn and plain and sizes and by_head and problem.max_q_len > 16

@@ -29,7 +29,7 @@ def _fused_causal(call: Call, settings: Settings) -> bool | None:
     bias = call.modifiers.bias
     if not q.is_cpu or q.dtype not in _FUSED_DTYPES or not 0 < q.shape[3] == v.shape[3]:
         return None
-    if settings.dropout or settings.scale < 1e-30 or call.modifiers.softcap or call.modifiers.slopes is not None:
+    if settings.dropout or settings.scale < 1e-30 or not call.modifiers.has_only("bias", "sinks"):
         return None
     if bias is not None and bias.dtype not in (q.dtype, torch.bool):
         return None

@@ -40,7 +40,7 @@ class _Slots:
         keys = row_keys(self.seqs, band, self.rows)
         self.first, self.end = keys.first, keys.end.masked_fill(~self.real, 0)
 
-        self.softcap, self.slopes = call.modifiers.softcap, None
+        self.modifiers, self.slopes = call.modifiers, None
         if call.modifiers.slopes is not None:
             self.slopes = slopes_by_sequence(call.modifiers.slopes, count, tiled.work_dtype(q))[
                 self.sequence, :, None, None
@@ -81,7 +81,12 @@ class _Slots:
                 bias = torch.where(
                     bias, -self.slopes * (key[:, None] - self.diagonal[..., None]).abs()[:, None], -torch.inf
                 )
-            yield done, row.clamp(0, self.kv_rows - 1), visible, Modifiers(bias=bias, softcap=self.softcap)
+            yield (
+                done,
+                row.clamp(0, self.kv_rows - 1),
+                visible,
+                self.modifiers.replacing(bias=bias, slopes=None, sinks=None),
+            )
 
 
 def forward(call: Call, settings: Settings) -> tuple[Tensor, Tensor]:
