@@ -117,7 +117,10 @@ def derivatives() -> Iterator[Row]:
     """Forward mode against the forward pass, and a Hessian's product with a vector against both passes."""
     case = Case(2, 4096, 16, 64, causal=True)
     q, k, v, direction = case.tensors()
-    attention = functools.partial(peers.ours(case, "hopper"), k=k, v=v)  # type: ignore[call-arg]
+    ours = peers.ours(case, "hopper")
+
+    def attention(q: Tensor) -> Tensor:
+        return ours(q, k, v)
 
     def gradient(create_graph: bool) -> tuple[Tensor, Tensor]:
         leaf = q.detach().requires_grad_()

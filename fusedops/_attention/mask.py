@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Band(NamedTuple):
     def pairs(self, q_len: int, kv_len: int) -> int:
         """How many pairs of a query and a key are visible."""
 
-        def triangle(side: int) -> int:
+        def triangle(side: Any) -> int:
             side = torch.sym_max(side, 0)
             return side * (side + 1) // 2
 

@@ -90,7 +90,7 @@ def _precision(problem: Problem) -> str:
 
 
 def constants(problem: Problem) -> dict[str, Any]:
-    plain = problem.bias is None and problem.modifiers.has_only("bias", "sinks") and 1e-30 < problem.scale < 1e30
+    plain = problem.modifiers.has_only("sinks") and 1e-30 < problem.scale < 1e30
     return {
         "DIM": problem.head_dim,
         "VALUE_DIM": problem.value_dim,
