@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._attention.mask import Band, Mask, Sequences
+from .._runtime.transfer import index_tensors
 
 
 def intervals(chunks: Iterable[Tensor]) -> tuple[Tensor, Tensor] | None:
@@ -64,8 +65,8 @@ def recognize(first: Tensor, end: Tensor, keys: int, device: torch.device) -> Ma
         return Mask(band)
     packed = rows == keys and torch.equal(kv_start, q_start[:-1]) and torch.equal(kv_len, q_len)
     max_q_len, max_kv_len = int(q_len.max()), int(kv_len.max())
-    tensors = (q_start, torch.cat([kv_start, torch.tensor([batch * keys])]), kv_len)
-    q_start, kv_start, kv_len = (x.to(device, torch.int32) for x in tensors)
+    lists = (q_start.tolist(), [*kv_start.tolist(), batch * keys], kv_len.tolist())
+    q_start, kv_start, kv_len = index_tensors(lists, torch.device(device))
     if packed:
         return Mask(
             band, Sequences.from_offsets(q_start, q_start, batch * rows, batch * rows, max_q_len, max_q_len, True)

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._attention.mask import CAUSAL, Mask
+from .._attention.mask import Mask
 from .._runtime import torch_private
 from .._runtime.tracing import is_capturing, is_transformed
+from ._patterns import Pattern, Spans, pattern_of, structure_of
 from ._structure import intervals, recognize
 
 _ELEMENTS_AT_ONCE = 1 << 26
@@ -28,6 +29,9 @@ class StructuredMask(Tensor):
     dense: Callable[[], Tensor]
     documents: tuple[Tensor, Mask] | None = None
     """The last `position_ids` that came with it, and its structure under them."""
+
+    by_key_head: Callable[[int], Mask] | None = None
+    """For a step of decoding: the structure if each of so many key heads is a sequence, as a cache holds them."""
 
     __torch_function__ = torch_private.no_torch_function
 
@@ -79,19 +83,18 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
     if not can_read(device) or isinstance(q_offset, Tensor):
         return _written_out(batch_size, q_length, kv_length, q_offset, **options)
 
-    whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     function = options.get("mask_function", causal_mask_function)
-    padding = options.get("attention_mask")
-    kv_end = options.get("kv_offset", 0) + kv_length
-    structure = None
-    if function is bidirectional_mask_function and options.get("allow_is_bidirectional_skip"):
-        if padding is None or (padding.shape[-1] >= kv_end and padding.all()):
+    kv_offset = options.get("kv_offset", 0)
+    whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    pattern = pattern_of(function) if isinstance(kv_offset, int) else None
+    structure = spans = None
+    if not batch_size * q_length * kv_length:
+        return _written_out(batch_size, q_length, kv_length, q_offset, **options)
+    if pattern is not None and (spans := Spans.of(options.get("attention_mask"), batch_size, kv_offset, kv_length)):
+        if function is bidirectional_mask_function and options.get("allow_is_bidirectional_skip") and spans.are_full:
             return None
-    elif padding is None and function is bidirectional_mask_function:
-        structure = Mask()
-    elif padding is None and function is causal_mask_function and q_offset + q_length == kv_end:
-        structure = Mask(CAUSAL._replace(bottom_right=True))
-    if structure is None and batch_size * q_length * kv_length:
+        structure = structure_of(pattern, spans, q_length, q_offset, kv_offset, device)
+    else:  # only the mask itself can tell
         rows = max(_ELEMENTS_AT_ONCE // (batch_size * kv_length), 1)
         runs = intervals(
             sdpa_mask(batch_size, min(rows, q_length - first), kv_length, q_offset + first, **whole)[:, 0]
@@ -102,7 +105,21 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
     if structure is None:
         return dense()
     shape = (batch_size, 1, q_length, kv_length)
-    return StructuredMask(shape, options.get("dtype", torch.float32), device, structure, dense)
+    result = StructuredMask(shape, options.get("dtype", torch.float32), device, structure, dense)
+    if pattern is not None and spans is not None and structure.seqs is not None and q_length == 1:
+        result.by_key_head = _by_key_head(pattern, spans, q_offset - kv_offset, device)
+    return result
+
+
+def _by_key_head(pattern: Pattern, spans: Spans, diagonal: int, device: torch.device) -> Callable[[int], Mask] | None:
+    """For one query, on key `diagonal`."""
+    if pattern.groups:
+        return None
+    left, right, _ = pattern.band
+    starts = spans.starts if left is None else [min(max(start, diagonal - left), spans.keys) for start in spans.starts]
+    ends = spans.ends if right is None else [min(end, diagonal + right + 1) for end in spans.ends]
+    seen = Spans(starts, list(map(max, starts, ends)), spans.keys)
+    return functools.cache(lambda heads: Mask(seqs=seen.sequences(1, device, copies=heads)))
 
 
 def restarts(position_ids: Any, length: int) -> Tensor | None:

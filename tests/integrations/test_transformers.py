@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedops._attention import routes
@@ -216,3 +216,55 @@ def test_a_model_that_computes_attention_itself_says_so():
     config = transformers.BloomConfig(hidden_size=32, n_layer=1, n_head=4, vocab_size=99)
     with pytest.warns(UserWarning, match="bloom computes attention itself"):
         transformers.AutoModel.from_config(config, attn_implementation="fusedops")
+
+
+@st.composite
+def described_masks(draw):
+    """Arguments as a model gives them to its mask function."""
+    from transformers import masking_utils as utils
+
+    batch, rows, q_offset = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 6])), draw(st.sampled_from([0, 5]))
+    kv_offset, end = draw(st.integers(0, q_offset)), q_offset + rows + draw(st.sampled_from([0, 0, 3]))
+    numbers = st.lists(st.integers(0, end), min_size=batch, max_size=batch).map(torch.tensor)
+    position, size = torch.arange(end), draw(st.integers(1, 5))
+    parts = [
+        utils.sliding_window_overlay(size),
+        utils.sliding_window_bidirectional_overlay(size),
+        utils.chunked_overlay(size, draw(numbers)),
+        utils.packed_sequence_mask_function((position >= draw(numbers)[:, None]).long()),
+    ]
+    base = draw(st.sampled_from([utils.causal_mask_function, utils.bidirectional_mask_function]))
+    function = utils.and_masks(base, *draw(st.lists(st.sampled_from(parts), max_size=2)))
+    left, right = position >= draw(numbers)[:, None], position < draw(numbers)[:, None]
+    real = draw(st.sampled_from([None, left, right, left & right, left | right, right[:, :-1]]))
+    sizes = {"batch_size": batch, "q_length": rows, "kv_length": end - kv_offset}
+    return sizes | {"q_offset": q_offset, "kv_offset": kv_offset, "mask_function": function, "attention_mask": real}
+
+
+@settings(max_examples=600)
+@given(described_masks())
+def test_a_described_mask_shows_the_same_keys(arguments):
+    visible = transformers.masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
+    batch, _, rows, keys = visible.shape
+    q, v = torch.zeros(batch, 4, rows, keys), torch.eye(keys) * torch.rand(batch, 2, 1, 1).add(1)
+    out, _ = integration._attention(torch.nn.Module(), q, v, v, _transformers_masks.mask(**arguments))
+    seeing = visible.any(3).transpose(1, 2).expand(-1, -1, 4)
+    want = (visible / visible.sum(3, keepdim=True) @ v).repeat_interleave(2, 1).transpose(1, 2)
+    torch.testing.assert_close(out[seeing], want[seeing])
+
+
+@pytest.mark.parametrize("kind", RANDOM)
+def test_padding_packing_and_windows_need_no_dense_mask(kind, monkeypatch, calls):
+    monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", None)
+    model, tokens = random_model(kind, "cpu"), torch.randint(1, 99, (3, 14))
+    model(tokens, attention_mask=padding("right", "cpu"))
+    model(tokens, position_ids=torch.arange(14).expand(3, -1) % 5)
+    model.generate(tokens, attention_mask=padding("left", "cpu"), max_new_tokens=3, min_new_tokens=3)
+    assert len(calls) == 2 * 5
+
+
+def test_a_step_of_decoding_reads_a_padded_cache_in_place(device, calls):
+    q, (k, v) = torch.randn(3, 4, 1, 8, device=device), torch.randn(2, 3, 2, 14, 8, device=device)
+    mask = _transformers_masks.mask(3, 1, 14, 13, attention_mask=padding("left", device), device=q.device)
+    integration._attention(torch.nn.Module(), q, k, v, mask)
+    assert (calls[0].k.data_ptr(), calls[0].v.data_ptr()) == (k.data_ptr(), v.data_ptr())

@@ -1,0 +1,147 @@
+"""Reads padding, packing, windows and chunks from transformers' description of a mask, in time linear in the length."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._attention.mask import CAUSAL, FULL, PADDED, Band, Mask, Packing, Sequences
+from .._runtime.transfer import index_tensors
+from ._structure import recognize
+
+Groups = Callable[[int], Tensor]
+"""For the positions up to a length: a number for each, `[batch, length]`. Only equal numbers see each other."""
+
+
+class Pattern(NamedTuple):
+    """What a mask function lets a position see."""
+
+    band: Band = FULL
+    groups: tuple[Groups, ...] = ()
+
+
+def _both(patterns: list[Pattern | None]) -> Pattern | None:
+    known = [each for each in patterns if each is not None]
+    if len(known) < len(patterns):
+        return None
+    left = min((each.band.left for each in known if each.band.left is not None), default=None)
+    right = min((each.band.right for each in known if each.band.right is not None), default=None)
+    return Pattern(Band(left, right), tuple(groups for each in known for groups in each.groups))
+
+
+def _window(left: Any, right: Any) -> Pattern | None:
+    return Pattern(Band(left, right)) if isinstance(left, int) and left >= 0 else None
+
+
+def _chunks(size: int, left_padding: Tensor) -> Pattern:
+    return Pattern(groups=(lambda length: (torch.arange(length, device="cpu") - left_padding.cpu()[:, None]) // size,))
+
+
+def _documents(numbers: Tensor) -> Pattern:
+    return Pattern(groups=(lambda length: numbers[:, :length].cpu(),))
+
+
+@functools.cache
+def _readers() -> dict[tuple[CodeType, tuple[str, ...]], Callable[..., Pattern | None]]:
+    """By a mask function's code and the names that it captures: its pattern, from the captured values."""
+    from transformers import masking_utils
+
+    nothing: Any = None
+    samples: list[tuple[Any, tuple[str, ...], Callable[..., Pattern | None]]] = [
+        (masking_utils.causal_mask_function, (), lambda: Pattern(CAUSAL)),
+        (masking_utils.bidirectional_mask_function, (), Pattern),
+        (masking_utils.and_masks(), ("mask_functions",), lambda parts: _both([pattern_of(each) for each in parts])),
+        (masking_utils.sliding_window_overlay(1), ("sliding_window",), lambda size: _window(size - 1, None)),
+        (masking_utils.sliding_window_bidirectional_overlay(1), ("sliding_window",), lambda size: _window(size, size)),
+        (masking_utils.chunked_overlay(1, nothing), ("chunk_size", "left_padding"), _chunks),
+        (masking_utils.packed_sequence_mask_function(nothing), ("packed_sequence_mask",), _documents),
+    ]
+    return {(function.__code__, names): reader for function, names, reader in samples}
+
+
+def pattern_of(function: Any) -> Pattern | None:
+    """None unless it is made of transformers' own parts."""
+    code = getattr(function, "__code__", None)
+    reader = code and _readers().get((code, code.co_freevars))
+    return reader(*(cell.cell_contents for cell in function.__closure__ or ())) if reader else None
+
+
+class Spans(NamedTuple):
+    """The run of keys that is not padding, in each batch entry."""
+
+    starts: list[int]
+    ends: list[int]
+    keys: int
+
+    @classmethod
+    def of(cls, padding: Tensor | None, batch: int, kv_offset: int, keys: int) -> Spans | None:
+        """None if some entry has a hole. Reading the padding is a sync."""
+        if padding is None:
+            return cls([0] * batch, [keys] * batch, keys)
+        if padding.ndim != 2 or len(padding) != batch:
+            return None
+        starts, ends = [], []
+        for row in padding.bool().cpu().numpy()[:, kv_offset : kv_offset + keys]:
+            flags = row.tobytes()
+            start, end = max(flags.find(1), 0), flags.rfind(1) + 1
+            if flags.find(0, start, end) >= 0:
+                return None
+            starts.append(start)
+            ends.append(end)
+        return cls(starts, ends, keys)
+
+    @property
+    def are_full(self) -> bool:
+        return not any(self.starts) and min(self.ends) == self.keys
+
+    def sequences(self, rows: int, device: torch.device, copies: int = 1) -> Sequences:
+        """For entries of `rows` queries, laid end to end. Each is there `copies` times in a row."""
+        runs = [run for run in zip(self.starts, self.ends, strict=True) for _ in range(copies)]
+        count = len(runs)
+        q_start = [number * rows for number in range(count + 1)]
+        kv_start = [number * self.keys + start for number, (start, _) in enumerate(runs)] + [count * self.keys]
+        kv_len = [end - start for start, end in runs]
+        on_device = index_tensors([q_start, kv_start, kv_len], device)
+        packing = Packing(PADDED, count * rows, count * self.keys, max_q_len=rows, max_kv_len=max(kv_len))
+        return Sequences(packing, *on_device)
+
+
+def _aligned(band: Band, spans: Spans, rows: int, diagonal: int) -> Band | None:
+    """The band as it applies within each span, if all spans start or all end with the queries."""
+    if band == FULL or (diagonal == 0 and not any(spans.starts)):
+        return band
+    if diagonal + rows == spans.keys == min(spans.ends):
+        return band._replace(bottom_right=True)
+    return None
+
+
+def structure_of(
+    pattern: Pattern, spans: Spans, rows: int, q_offset: int, kv_offset: int, device: torch.device
+) -> Mask | None:
+    """None if sequences and a band cannot express it."""
+    if not any(spans.ends):
+        return None
+    if not pattern.groups and (band := _aligned(pattern.band, spans, rows, q_offset - kv_offset)):
+        return Mask(band, None if spans.are_full else spans.sequences(rows, device))
+
+    position = torch.arange(q_offset, q_offset + rows, device="cpu").expand(len(spans.starts), -1)
+    first, end = (torch.tensor(x, device="cpu")[:, None].expand_as(position) for x in (spans.starts, spans.ends))
+    left, right, _ = pattern.band
+    if left is not None:
+        first = first.maximum(position - left - kv_offset)
+    if right is not None:
+        end = end.minimum(position + right + 1 - kv_offset)
+    for groups in pattern.groups:
+        numbers = groups(max(q_offset + rows, kv_offset + spans.keys)).contiguous()
+        if len(numbers) != len(position) or (numbers.diff() < 0).any():
+            return None
+        own = numbers.gather(1, position)
+        first = first.maximum(torch.searchsorted(numbers, own) - kv_offset)
+        end = end.minimum(torch.searchsorted(numbers, own, right=True) - kv_offset)
+    seeing = first < end
+    return recognize(first * seeing, end * seeing, spans.keys, device)
