@@ -11,7 +11,22 @@ from pathlib import Path
 
 import torch
 
-from . import attention, busy, cases, decode, extras, floors, fp8, host, indexing, peers, results, sparse24, training
+from . import (
+    attention,
+    busy,
+    cases,
+    decode,
+    extras,
+    floors,
+    fp8,
+    host,
+    indexing,
+    models,
+    peers,
+    results,
+    sparse24,
+    training,
+)
 
 SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(attention.bursts, shapes) for name, shapes in cases.SUITES.items()},
@@ -30,6 +45,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "deterministic": attention.deterministic,
     "derivatives": attention.derivatives,
     "host": lambda: itertools.chain(host.warm_calls(), host.first_calls()),
+    "models": models.rows,
     "training": training.steps,
     "sparse24": sparse24.rows,
     "sparse24-more": sparse24.more_rows,

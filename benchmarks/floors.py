@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .results import Row
 
 FLOORS = {
+    ("models", "step"): (1.15, 0.98),
     ("long", "forward"): (1.08, 1.00),
     ("sharp", "forward"): (0.97, 0.0),
     ("long", "backward"): (0.95, 0.85),

@@ -3,7 +3,10 @@
 import os
 import time
 
-from benchmarks import isolation, tune
+import pytest
+import torch
+
+from benchmarks import isolation, models, tune
 from fusedops._attention.backends.hopper import tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
 
@@ -29,3 +32,17 @@ def test_tune_names_its_candidates():
     forward = tiles.ForwardTiles(64, 64, 64, groups=3, keys=128, flags=Flags(softcap=True))
     assert "groups=3 keys=128" in tune.describe(forward) and "softcap=True" in tune.describe(forward)
     assert tune.describe(tiles.backward_passes(256, 256, short=False)).count(" + ") == 2
+
+
+def test_whole_models_are_timed_and_checked(monkeypatch):
+    pytest.importorskip("transformers")
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "initializer_range": 0.5}
+    llama = models.LLAMA._replace(settings=models.LLAMA.settings | small | {"vocab_size": 256, "head_dim": 8})
+    cases = [
+        models.Case("packed", llama, models.train, lambda: models.documents([5, 3]), rounds=1),
+        models.Case("padded", llama, models.generate, lambda: models.tokens(3, 12, "left"), rounds=1),
+    ]
+    assert all(row.ours > 0 and row.best_peer > 0 for row in models.rows(cases, "cpu", torch.float32))
+    monkeypatch.setattr("fusedops._attention.routes.attend", lambda call, options: (call.q * 9, None))
+    with pytest.raises(AssertionError, match="differ from sdpa"):
+        list(models.rows(cases, "cpu", torch.float32))
