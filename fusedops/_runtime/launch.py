@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes as C
 import functools
 import threading
+import time
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from . import compiler, driver, params
+from . import compiler, driver, params, slow_compile
 from .dispatch import KernelUnavailable
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -27,7 +28,10 @@ class Kernel:
         self.name, self.device = variant.entry, device
         self.shared_bytes = int(constants.get("SHARED_BYTES", 0))
         self._module, self.function = C.c_void_p(), C.c_void_p()
-        cubin, cuda = compiler.cached_cubin(variant), driver.library()
+        started = time.perf_counter()
+        cubin = compiler.cached_cubin(variant)
+        slow_compile.note(variant.entry, time.perf_counter() - started)
+        cuda = driver.library()
         with driver.on_device(device):
             status = cuda.cuModuleLoadData(C.byref(self._module), cubin)
             driver.check(status, f"loading {variant}", KernelUnavailable)

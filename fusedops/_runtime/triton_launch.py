@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import slow_compile
 from .dispatch import KernelUnavailable
 from .torch_private import current_device, current_stream
 
@@ -60,6 +62,7 @@ class Launch:
         run(self._programs, 1, 1, stream, *handles, *arguments, *last)
 
     def _search(self, programs: int, arguments: tuple[Any, ...]) -> None:
+        started = time.perf_counter()
         try:
             with torch.cuda.device(self._device):
                 compiled = _start(self._kernel, (programs,), arguments, self._constants)
@@ -69,6 +72,7 @@ class Launch:
             cause = f"{type(error).__name__}: {error}"
             raise KernelUnavailable(f"Triton could not start {self._kernel.__name__} ({cause})") from error
         if compiled is not None:  # the interpreter compiles nothing
+            slow_compile.note(self._kernel.__name__, time.perf_counter() - started)
             last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
             self._compiled = *_launcher(compiled), last
 
