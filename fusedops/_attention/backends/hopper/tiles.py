@@ -127,16 +127,24 @@ class _Option(NamedTuple):
     keys: int
     overlap: bool = True
     q_stages: int = 2
+    least_keys: int = 0
+    """Wide tiles take fewer maxima. From this length on they win on sharp rows, and cost flat ones little."""
 
 
 _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
-    64: (_Option(1.0, 4, 64), _Option(1.04, 3, 128), _Option(1.05, 4, 96, False), _Option(1.25, 2, 128)),
+    64: (
+        _Option(1.0, 4, 64),
+        _Option(1.04, 3, 128),
+        _Option(1.05, 4, 96, False),
+        _Option(1.25, 2, 128),
+        _Option(0.94, 3, 128, least_keys=3072),
+    ),
     96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
     128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
     160: (_Option(1.0, 2, 96),),
     192: (_Option(1.0, 2, 96, q_stages=1),),
-    256: (_Option(1.0, 2, 64, q_stages=1),),
+    256: (_Option(1.0, 2, 64, q_stages=1), _Option(0.95, 2, 80, q_stages=1, least_keys=1024)),
 }
 _FORWARD_OPTIONS_WITH_MODIFIERS: dict[int, tuple[_Option, ...]] = {
     64: (_Option(1.0, 4, 64, False), _Option(1.15, 2, 128)),
@@ -155,6 +163,7 @@ _FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
 }
 
 _JOB_OVERHEAD_KEYS = 96
+_LONGEST = 1 << 30
 
 
 def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option, ...]]:
@@ -168,8 +177,9 @@ def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option
 
 @functools.cache
 def forward_candidates(
-    head_dim: int, value_dim: int, flags: Flags = PLAIN, causal: bool = False
+    head_dim: int, value_dim: int, flags: Flags = PLAIN, causal: bool = False, usual_keys: int = _LONGEST
 ) -> dict[ForwardTiles, float]:
+    """With their costs. A later option replaces the cost of an earlier one with the same tiles."""
     reverse = causal and flags.alibi and not flags.bias
     table = _forward_table(flags, reverse)
     sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
@@ -177,7 +187,8 @@ def forward_candidates(
         ForwardTiles(
             *sizes, groups, keys, q_stages, overlap, overlap and groups > 1, flags=flags, reversed_keys=reverse
         ): cost
-        for cost, groups, keys, overlap, q_stages in _row(table, max(head_dim, value_dim))
+        for cost, groups, keys, overlap, q_stages, least_keys in _row(table, max(head_dim, value_dim))
+        if usual_keys >= least_keys
     }
 
 
@@ -194,6 +205,8 @@ class _Workload(NamedTuple):
     query_blocks: int
     keys: int
     """Rounded up to 16, which divides every tile."""
+    usual_keys: int
+    """The mean over the sequences, rounded down to 1024. It is 0 for FP8 and pages, which keep the narrow tiles."""
 
     @classmethod
     def of(cls, problem: Problem) -> _Workload:
@@ -202,6 +215,7 @@ class _Workload(NamedTuple):
         left, right, _ = problem.band
         if left is not None and right is not None:
             kv_len = min(kv_len, left + right + 64)
+        usual_keys = min(kv_len, problem.kv_len // max(problem.sequences, 1)) // 1024 * 1024
         return cls(
             head_dim=problem.head_dim,
             value_dim=problem.value_dim,
@@ -211,6 +225,7 @@ class _Workload(NamedTuple):
             heads=problem.heads * sequences,
             query_blocks=ceil_div(q_len, 64),
             keys=round_up(kv_len, 16),
+            usual_keys=0 if problem.fp8_pairs or problem.table_width else usual_keys,
         )
 
     def time(self, tiles: ForwardTiles) -> float:
@@ -230,7 +245,8 @@ class _Workload(NamedTuple):
 
 @functools.lru_cache(4096)
 def _fastest(workload: _Workload) -> ForwardTiles:
-    costs = forward_candidates(workload.head_dim, workload.value_dim, workload.flags, workload.band.right == 0)
+    causal = workload.band.right == 0
+    costs = forward_candidates(workload.head_dim, workload.value_dim, workload.flags, causal, workload.usual_keys)
     return min(costs, key=lambda tiles: costs[tiles] * workload.time(tiles))
 
 
