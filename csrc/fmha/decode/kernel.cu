@@ -133,8 +133,9 @@ DEVICE void advance_stages(Loader& loader) {
 // Leaves each warp's sums in `memory`.
 DEVICE void attend(const Params& p, const Sequence& s, const Split& split, int head_block, char* memory) {
   const u32 shared = shared_address(memory);
-  const u32 warp = threadIdx.x / 32;
-  const u32 lane = lane_index();
+  const u32 thread = thread_here();
+  const u32 warp = thread / 32;
+  const u32 lane = thread % 32;
   const int slice = warp / ROW_TILES;
   const int upper = warp % ROW_TILES * 16 + lane / 4;
   Loader loader(p, s, split, key_head(p, head_block), shared);
