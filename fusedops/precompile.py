@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from ._attention.backends.hopper.variants import variants
-from ._runtime import compiler, cubin_cache
+from ._runtime import compiler, cubin_cache, progress
 from ._runtime.dispatch import KernelUnavailable
 
 __all__ = ["main"]
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_BAR_WIDTH = 30
 
 
 def _head_sizes(text: str) -> tuple[int, int]:
@@ -54,13 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with ThreadPoolExecutor(arguments.jobs) as pool:
             for done, _ in enumerate(pool.map(compiler.cached_cubin, wanted), 1):
-                bar = "#" * (_BAR_WIDTH * done // len(wanted))
-                print(
-                    f"\r[{bar:<{_BAR_WIDTH}}] {done}/{len(wanted)}",
-                    end="\n" * (done == len(wanted)),
-                    file=sys.stderr,
-                    flush=True,
-                )
+                progress.show(done, len(wanted))
     except KernelUnavailable as error:
         sys.exit(f"fusedops.precompile: {error}")
     if not all(cubin_cache.read(compiler.cache_key(variant)) for variant in wanted):

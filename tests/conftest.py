@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 import fusedops
-from fusedops._attention import planning
+from fusedops._attention import calibration, planning
 from fusedops._attention.backends.hopper import forward
 from fusedops._runtime import compiler
 from fusedops._runtime.dispatch import KernelUnavailable
@@ -21,6 +21,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith("FUSEDOPS_") and name != "FUSEDOPS_CACHE_DIR":
             del os.environ[name]
+    calibration._FILE_NAME = "calibration-for-tests"  # the machine's own would change what dispatch picks
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 

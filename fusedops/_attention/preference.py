@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import torch
 
+from . import calibration
 from .mask import FULL
 from .problem import Problem
 
 # Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
 # it builds a plan for every new shape.
-_CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch", "ck")
+_CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch", "flash4", "ck")
 
 _HOPPER = {
-    "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch"),
-    "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch"),
-    "float32 backward": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch"),
-    "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch"),
+    "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
+    "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
+    "float32 backward": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
+    "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
 }
+
+_BLACKWELL = (100, 103)
+"""By NVIDIA's published figures, cuDNN is three times as fast there as FlashAttention-2."""
 
 use_flash3 = True
 
@@ -40,8 +44,8 @@ def _first(name: str, order: tuple[str, ...]) -> tuple[str, ...]:
     return (name, *(other for other in order if other != name))
 
 
-def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
-    """`ck` has never run on real hardware, so it follows `torch`, which takes everything."""
+def usual_order(problem: Problem, backward: bool) -> tuple[str, ...]:
+    """`flash4` and `ck` have never run on real hardware, so they follow `torch`, which takes everything."""
     device = problem.device
     if device.kind not in ("cuda", "rocm"):  # Triton's interpreter serves only when asked for
         return _first("torch", _CAUTIOUS)
@@ -49,4 +53,13 @@ def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
         return tuple(name for name in _HOPPER[regime(problem, backward)] if use_flash3 or name != "flash3")
     # Nor has the flash-attn package, which `flash2` would need for these.
     untried = problem.modifiers.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
-    return _first("triton", _CAUTIOUS) if untried or problem.cache_groups else _CAUTIOUS
+    if untried or problem.cache_groups:
+        return _first("triton", _CAUTIOUS)
+    decoding = problem.max_q_len <= calibration.MOST_DECODED  # each step would be a new shape
+    return _first("cudnn", _CAUTIOUS) if device.arch in _BLACKWELL and not decoding else _CAUTIOUS
+
+
+def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
+    usual = usual_order(problem, backward)
+    finding = calibration.finding_for(problem, backward)
+    return usual if finding is None else finding.applied_to(usual)

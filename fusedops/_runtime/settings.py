@@ -11,7 +11,7 @@ import torch
 from . import torch_private
 
 BACKEND_NAMES = {
-    "fmha": ("hopper", "triton", "flash3", "cudnn", "flash2", "cutlass", "ck", "torch"),
+    "fmha": ("hopper", "triton", "flash3", "flash4", "cudnn", "flash2", "cutlass", "ck", "torch"),
     "sparse24": ("hopper", "cusparselt", "torch"),
     "indexing": ("triton", "torch"),
     "layers": ("triton", "torch"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._attention.calibration import finding_for
 from .._attention.modifiers import Modifiers
 from .._attention.planning import kind_of
 from .._attention.routes import make_options
@@ -33,4 +34,5 @@ def explain(
     kind = kind_of(call, make_options(call, p, scale, output_dtype, backends_of(op)))
     problem = kind.problem(call)
     parts = {"forward": kind.select(problem, backward=False), "backward": kind.select(problem, backward=True)}
-    return Explanation(f"attention with {problem}", parts)
+    calibrated = ", in the calibrated order" if finding_for(problem, backward=False) else ""
+    return Explanation(f"attention with {problem}{calibrated}", parts)

@@ -61,7 +61,7 @@ TARGETS = [
     else pytest.param(HOPPER, id="hopper", marks=pytest.mark.hopper),
     *(
         pytest.param(Target(name, "cuda"), id=f"{name}-cuda", marks=pytest.mark.gpu)
-        for name in ("torch", "flash2", "flash3", "cudnn", "cutlass")
+        for name in ("torch", "flash2", "flash3", "flash4", "cudnn", "cutlass")
     ),
 ]
 every_target = pytest.mark.parametrize("target", TARGETS)

@@ -21,6 +21,7 @@ X = torch.zeros(1, 4, 2, 8)
 CARDS = {
     "H100": Device("cuda", 0, "H100", 90, 132, 91900),
     "A100": Device("cuda", 0, "A100", 80, 108, 91900),
+    "B200": Device("cuda", 0, "B200", 100, 148, 91900),
     "RTX 4090": Device("cuda", 0, "RTX 4090", 89, 128, 91900),
     "T4": Device("cuda", 0, "T4", 75, 40, 91900),
     "future": Device("cuda", 0, "future", 140, 200, 91900),
@@ -71,6 +72,9 @@ def bias(kv_len=512, dtype=BF16, learned=False):
         ("A100", {"sinks": torch.ones(4, device="meta")}, "triton", "triton"),
         ("T4", {"softcap": 30, "dtype": FP16}, "torch", "torch"),
         ("A100", {}, "flash2", "flash2"),
+        ("B200", {}, "cudnn", "cudnn"),
+        ("B200", {"dim": 256}, "flash2", "flash2"),
+        ("B200", {"q_len": 4}, "flash2", "flash2"),
         ("A100", {"heads": 65536, "dtype": FP16}, "triton", "triton"),
         ("A100", {"mask": masks.LowerTriangularMask(), "q_len": 2048}, "cutlass", "cutlass"),
         ("RTX 4090", {"dim": 224}, "flash2", "cutlass"),

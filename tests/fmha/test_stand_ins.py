@@ -192,3 +192,28 @@ def test_flash_package(card, monkeypatch, mask):
     assert "but flash-attn is not installed" in str(fusedops.explain(q, k, v, mask, softcap=2))
     monkeypatch.setattr(packages, "optional", lambda name: flash_package())
     assert len(check(FLASH, q, k, v, mask, softcap=2)) == 5
+
+
+def flash4_package():
+    def kernel(q, k, v, softmax_scale, window_size_left, window_size_right):
+        window = (-1 if bound is None else bound for bound in (window_size_left, window_size_right))
+        return Kernel(q, k, v, None, (*window, True), softmax_scale)
+
+    def forward(q, k, v, *, return_lse, **options):
+        out, lse = kernel(q, k, v, **options).forward()
+        return out, lse if return_lse else None, None, None, None
+
+    def backward(q, k, v, out, dout, lse, **options):
+        return tuple(kernel(q, k, v, **options).backward(dout, out, lse)[:3])
+
+    return types.SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
+
+
+@pytest.mark.parametrize("name", BANDS)
+def test_flash4(card, monkeypatch, name):
+    card(Device("cuda", 0, "B200", 100, 148))
+    monkeypatch.setattr(packages, "optional", lambda name: flash4_package())
+    target = Target("flash4", "cpu")
+    inputs = target.inputs(2, 130, 150, 4, 20, FP16, kv_heads=2)
+    assert len(check(target, *inputs, BANDS[name], lse_gradient=True)) == 5
+    assert "flash4: able, but not preferred" in str(fusedops.explain(*inputs, BANDS[name]))
