@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from . import results
 
 _GROUPS = {
+    "whole models": ("models", "step"),
     "long, forward": ("long", "forward"),
     "long, backward": ("long", "backward"),
     "vision, forward": ("vision", "forward"),

@@ -14,6 +14,7 @@ PAGES = [
     for name in ("docs/performance.md", "docs/backends.md", "docs/api.md", "README.md")
 ]
 _SUMMARISED = (
+    "models",
     "long",
     "sharp",
     "busy",
@@ -74,6 +75,12 @@ def _headline() -> str:
     return _table(("Shapes", "Forward", "Backward"), lines)
 
 
+def _models_headline() -> str:
+    rows = results.load("models")[1]
+    lines = ((row.case, f"{row.ours / 1e3:.0f}", f"{row.us['sdpa'] / row.ours:.2f}") for row in rows)
+    return _table(("Step", "Milliseconds", "Against `sdpa`"), lines)
+
+
 def _by_column(row: Row) -> dict[str, str]:
     own = next(name for name in results.OURS if name in row.us)
     return {
@@ -110,6 +117,9 @@ def _suite(suite: str, *directions: str) -> str:
     )
 
 
+_OVERVIEWS = {"summary": _summary, "headline": _headline, "models-headline": _models_headline}
+
+
 def render(page: str) -> str:
     """Fills each `<!-- NAME -->` ... `<!-- end -->` block with its table.
 
@@ -121,8 +131,10 @@ def render(page: str) -> str:
         if name in ("support", "names"):
             header, *lines = getattr(reference, name)(*words)
             table = _table(header, lines)
+        elif name in _OVERVIEWS:
+            table = _OVERVIEWS[name]()
         else:
-            table = _summary() if name == "summary" else _headline() if name == "headline" else _suite(name, *words)
+            table = _suite(name, *words)
         return f"<!-- {block[1]} -->\n\n{table}\n\n<!-- end -->"
 
     return re.sub(r"<!-- ([\w .-]+?) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
