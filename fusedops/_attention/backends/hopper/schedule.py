@@ -96,6 +96,14 @@ def most_keys(problem: Problem) -> int:
     return problem.max_kv_len if problem.uses_cache else problem.kv_len
 
 
+def _mean_streamed(problem: Problem, over_keys: bool) -> int:
+    """The rows that an average sequence streams past each of its tiles, or a bound on them."""
+    rows, longest = (problem.q_len, problem.max_q_len) if over_keys else (problem.kv_len, problem.max_kv_len)
+    if problem.packing is None or problem.uses_cache:
+        return longest
+    return min(longest, rows // max(problem.sequences, 1))
+
+
 class _Counters:
     """Hands each stream one of the job counters in a kernel's module. A launch leaves its counter at zero."""
 
@@ -181,7 +189,7 @@ class Jobs:
         waves = self.most // problem.device.multiprocessors
         streamed = problem.max_q_len if over_keys else problem.max_kv_len
         self._counters = _counters(kernel) if uneven or ordered or waves >= _LEAST_WAVES else None
-        tiny = streamed <= _TINY_JOB_ROWS and not (uneven or ordered)
+        tiny = _mean_streamed(problem, over_keys) <= _TINY_JOB_ROWS and not (uneven or ordered)
         self.schedule.jobs_per_claim = min(waves // _LEAST_CLAIMS + 1, 32) if tiny else 1
         self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else _NO_BOUND
         self.schedule.claims_first = ordered or (streamed >= _LONG_JOB_ROWS and waves >= _LEAST_WAVES)
