@@ -56,7 +56,7 @@ AttentionMask = AttentionBias
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("compat", "distributed"):
+    if name not in ("compat", "distributed", "flash_attn", "flash_attn_interface", "tree_attention"):
         raise AttributeError(f"module 'fusedops' has no attribute {name!r}")
     return importlib.import_module(f"fusedops.{name}")
 

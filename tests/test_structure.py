@@ -20,6 +20,9 @@ MAY_IMPORT = {
     "indexing": {"_runtime"},
     "fmha": {"_runtime", "_attention"},
     "layers": {"_runtime", "_attention", "fmha"},
+    "flash_attn": {"_runtime", "_attention", "fmha", "layers"},
+    "flash_attn_interface": {"_attention", "fmha", "flash_attn"},
+    "tree_attention": {"_attention", "fmha"},
     "distributed": {"_runtime", "_attention", "fmha"},
     "integrations": {"_runtime", "_attention", "fmha"},
 }

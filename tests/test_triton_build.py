@@ -7,7 +7,7 @@ import pytest
 
 ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_parts"}
 OTHERS = {"invert", "add", "add_backward", "sum_rows", "select", "select_backward", "gate", "rope"}
-OTHERS |= {"elect", "mark", "clear", "scatter"}
+OTHERS |= {"elect", "mark", "clear", "scatter", "rotate", "append"}
 
 
 @pytest.mark.parametrize("arch", ["80", "86", "90", "100", "120", "gfx942"])

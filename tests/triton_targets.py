@@ -14,7 +14,10 @@ from fusedops._attention import planning
 from fusedops._attention.backends.triton import helpers, tiles
 from fusedops._runtime import triton_launch, triton_support
 from fusedops._runtime.device import Device
+from fusedops.flash_attn.layers.rotary import apply_rotary_emb
 from fusedops.indexing._backends import triton as indexing
+from fusedops.layers._backends import rotary_triton
+from fusedops.layers._rotary import CacheStep, Rotary
 
 
 class AbsentDriver:
@@ -39,6 +42,19 @@ def indexing_and_layers():
     for adjacents, positions in ((True, "seqpos"), (False, "first_seqpos")):
         options = {"adjacents": adjacents, positions: torch.arange(1 + adjacents)}
         fusedops.rope_padded(*torch.ones(5, 1, 2, 4, 96).half(), mask, **options)
+
+
+def rotary_and_appending():
+    x, table, two = torch.zeros(2, 3, 4, 96).half(), torch.zeros(64, 24).half(), torch.tensor([0, 1]).int()
+    starts = torch.tensor([0, 2, 6]).int()
+    apply_rotary_emb(x, table, table, seqlen_offsets=two)
+    apply_rotary_emb(x.flatten(0, 1), table, table, True, True, cu_seqlens=starts)
+    step = CacheStep(x, x, x, None, None, 0, None, None, None, None, None, None, None, False, 3)
+    appending = step._replace(k=x, v=x, lengths=two)
+    rotating = appending._replace(rotary=Rotary(table, table, True), slots=two, left_padding=two, queries_advance=True)
+    packed = rotating._replace(q_start=starts, new_start=starts, page_table=two[:, None], slots=None, positions=two)
+    for each in (step, appending, rotating, packed._replace(rotary=Rotary(table, table, False))):
+        rotary_triton.plan_append()(each, each.allocate())
 
 
 def attention(dtype, dim, with_extras):
@@ -91,6 +107,7 @@ def main(backend, arch, *flags):
             quantizing(tiles.largest_rotation(card))
         if "--indexing" in flags:
             indexing_and_layers()
+            rotary_and_appending()
 
 
 if __name__ == "__main__":

@@ -99,6 +99,8 @@ class Options(NamedTuple):
     bias_gradient: bool = False
     traced: bool = False
     """A compiler or a dispatch mode sees the call, so the results must be as the operators' fake kernels say."""
+    deterministic: bool = False
+    """As `torch.use_deterministic_algorithms`, for this call alone."""
 
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]

@@ -148,10 +148,11 @@ class Sequences(NamedTuple):
         q_rows: int,
         max_q_len: int,
         page_size: int,
+        filled: bool = True,
     ) -> Sequences:
         """Keys at the logical positions from `kv_start`, or else from 0, up to `kv_end`."""
         layout = PAGED if kv_start is None else PAGED_GAPPY
-        packing = Packing(layout, q_rows, 0, max_q_len, page_table.shape[-1] * page_size, page_size=page_size)
+        packing = Packing(layout, q_rows, 0, max_q_len, page_table.shape[-1] * page_size, False, page_size, filled)
         return cls(packing, q_start, q_start if kv_start is None else kv_start, kv_end, page_table)
 
     @property

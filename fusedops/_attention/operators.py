@@ -20,7 +20,7 @@ from .problem import default_output_dtype
 _CALL = "Tensor[] tensors, int present, SymInt[] integers, float[] numbers"
 _OPTIONS = (
     "float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, "
-    "bool bias_gradient, bool traced"
+    "bool bias_gradient, bool traced, bool deterministic"
 )
 
 
@@ -30,10 +30,10 @@ def presence(tensors: Sequence[Tensor | None]) -> int:
 
 def flatten(call: Call, options: Options) -> tuple[Any, ...]:
     """The arguments that all the operators end with."""
-    p, scale, output_dtype, forward_op, backward_op, scoped, passes, _, bias_gradient, traced = options
+    p, scale, output_dtype, forward_op, backward_op, scoped, passes, _, *flags = options
     tensors, integers, numbers = call.flatten()
     flat_call = ([x for x in tensors if x is not None], presence(tensors), integers, numbers)
-    return *flat_call, p, scale, output_dtype, forward_op, backward_op, scoped, passes, bias_gradient, traced
+    return *flat_call, p, scale, output_dtype, forward_op, backward_op, scoped, passes, *flags
 
 
 def by_name(values: Sequence[Any], present: int) -> dict[str, Any]:
@@ -43,8 +43,10 @@ def by_name(values: Sequence[Any], present: int) -> dict[str, Any]:
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Call, Options]:
-    tensors, present, integers, numbers, *leading, bias_gradient, traced = arguments
-    options = Options(*leading)._replace(needs_lse=True, bias_gradient=bias_gradient, traced=traced)
+    tensors, present, integers, numbers, *leading, bias_gradient, traced, deterministic = arguments
+    options = Options(*leading)._replace(
+        needs_lse=True, bias_gradient=bias_gradient, traced=traced, deterministic=deterministic
+    )
     return Call.unflatten(list(by_name(tensors, present).values()), integers, numbers), options
 
 

@@ -71,7 +71,7 @@ class Kind:
             scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
             dropout=options.p,
             needs_lse=options.needs_lse or options.passes != FORWARD,
-            deterministic=deterministic(),
+            deterministic=options.deterministic or deterministic(),
             traced=options.traced,
             gradient_per_head=self.layout.expanded,
             cache_groups=0 if not cached else 1 if call.quantization else k.shape[3] - head_dim // 8,

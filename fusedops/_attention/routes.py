@@ -11,7 +11,7 @@ from .._runtime.settings import scoped_names
 from .._runtime.torch_private import any_autocast_enabled, dispatch_modes
 from .._runtime.tracing import is_transformed, needs_operator
 from . import autograd, batching, derivatives, flops, operators, validate  # noqa: F401 (two only register rules)
-from .call import BOTH_PASSES, FORWARD, Call, Options
+from .call import BACKWARD, BOTH_PASSES, FORWARD, Call, Grads, Options, Outputs, Saved
 from .mask import Mask
 from .modifiers import NO_MODIFIERS, Modifiers, as_number
 from .planning import plan_for
@@ -45,6 +45,7 @@ def make_options(
     output_dtype: Any = None,
     ops: tuple[str, str] = AUTOMATIC,
     needs_lse: bool = False,
+    deterministic: bool = False,
 ) -> Options:
     """Makes the numbers floats, and finds which gradients are wanted."""
     if type(p) is not float:
@@ -59,7 +60,7 @@ def make_options(
         if modifiers is not NO_MODIFIERS and any(x is not None and x.requires_grad for x in modifiers.tensors):
             passes = BOTH_PASSES
             bias_gradient = modifiers.bias is not None and modifiers.bias.requires_grad
-    return Options(p, scale, output_dtype, ops[0], ops[1], scoped_names(), passes, needs_lse, bias_gradient, False)
+    return Options(p, scale, output_dtype, *ops, scoped_names(), passes, needs_lse, bias_gradient, False, deterministic)
 
 
 def attend(call: Call, options: Options) -> tuple[Tensor, Any]:
@@ -91,3 +92,20 @@ def _attend_watched(call: Call, options: Options) -> tuple[Tensor, Any]:
     if is_transformed():
         return derivatives.attend(call, options)
     return operators.forward(call, options)[:2]
+
+
+def forward_alone(call: Call, options: Options) -> Outputs:
+    """For a caller who runs the backward pass by hand, and so needs the LSE and the dropout state. Needs `no_grad`."""
+    options = options._replace(passes=BOTH_PASSES if options.p else FORWARD, needs_lse=True)
+    if not needs_operator(*call.operands):
+        return plan_for(call, options).forward.run(call)
+    if not torch.compiler.is_dynamo_compiling():
+        validate.check_call(call, options)
+    return operators.forward(call, options._replace(traced=True))
+
+
+def backward_alone(saved: Saved, options: Options) -> Grads:
+    options = options._replace(passes=BACKWARD, needs_lse=True)
+    if needs_operator(*saved.call.operands):
+        return operators.backward(saved, options._replace(traced=True))
+    return plan_for(saved.call, options).backward(saved)

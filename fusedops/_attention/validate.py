@@ -156,12 +156,17 @@ def _check_sequences(seqs: Sequences, q: Tensor, k: Tensor) -> None:
         raise ValueError(f"attn_bias describes {packing.kv_rows} keys, but key has length {k.shape[1]}")
 
 
-def check_backward(grad: Tensor, output: Tensor, lse: Tensor, q: Tensor, v: Tensor) -> None:
-    check_types(grad=grad, output=output, lse=lse)
-    expected = (*q.shape[:-1], v.shape[-1])
-    for name, tensor in (("grad", grad), ("output", output), ("lse", lse)):
-        if name != "lse" and tensor.shape != expected:
+def check_backward(call: Call, options: Options, **tensors: Tensor) -> None:
+    """`tensors` are the output's gradient, the output and the LSE, in that order and under the caller's names."""
+    if not torch.compiler.is_dynamo_compiling():
+        check_call(call, options)
+    check_types(**tensors)
+    q = call.q
+    expected = (*q.shape[:-1], call.v.shape[-1])
+    for name, tensor in list(tensors.items())[:2]:
+        if tensor.shape != expected:
             raise ValueError(f"{name} must have shape {list(expected)}, got {list(tensor.shape)}")
+    for name, tensor in tensors.items():
         if tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device}, but query is on {q.device}")
         if not tensor.is_floating_point():

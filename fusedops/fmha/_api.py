@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import operators, validate
-from .._attention.call import BACKWARD, Saved
+from .._attention import validate
+from .._attention.call import Saved
 from .._attention.mask import Mask, row_keys
 from .._attention.modifiers import Modifiers
-from .._attention.planning import plan_for
-from .._attention.routes import AUTOMATIC, attend, make_options
-from .._runtime.tracing import needs_operator
+from .._attention.routes import AUTOMATIC, attend, backward_alone, make_options
 from ._lowering import lower
 from .attn_bias import AttentionBias
 from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp
@@ -184,9 +182,7 @@ def memory_efficient_attention_backward(
     _refuse_dropout(p, "memory_efficient_attention_backward")
     with torch.no_grad():
         call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
-        options = make_options(call, p, scale, None, backends_of((None, op)), needs_lse=True)._replace(passes=BACKWARD)
-        plan = None if needs_operator(*call.operands) else plan_for(call, options)
-        validate.check_backward(grad, output, lse, call.q, call.v)
-        saved = Saved(call, output, _canonical_lse(lse, call.q, call.mask), grad)
-        grads = operators.backward(saved, options._replace(traced=True)) if plan is None else plan.backward(saved)
+        options = make_options(call, p, scale, None, backends_of((None, op)))
+        validate.check_backward(call, options, grad=grad, output=output, lse=lse)
+        grads = backward_alone(Saved(call, output, _canonical_lse(lse, call.q, call.mask), grad), options)
     return grads.q, grads.k, grads.v

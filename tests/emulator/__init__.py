@@ -38,7 +38,7 @@ class Kernel:
 
 class Driver:
     def cuCtxGetCurrent(self, context):
-        return 0
+        context._obj.value = None
 
     def cuTensorMapEncodeTiled(self, into, dtype, rank, address, sizes, strides, box, *options):
         sizes, strides, box = memoryview(sizes).cast("Q"), memoryview(strides).cast("Q"), memoryview(box).cast("I")

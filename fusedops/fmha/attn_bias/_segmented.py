@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._attention.mask import FULL, Band
+from ..._attention.offsets import as_indices
 from ._base import AttentionBias, DeviceLike, additive
 from ._seqinfo import InvalidLengths, _SeqLenInfo
 
@@ -18,12 +19,9 @@ Self = TypeVar("Self", bound="_SegmentedMask")
 
 
 def indices_for(query: Tensor, indices: Tensor) -> Tensor:
-    """The tensor itself when kernels can read it, so that they see updates in place; else a copy."""
-    if indices.dtype == torch.int32 and indices.device == query.device and indices.is_contiguous():
-        return indices
     if indices.is_floating_point():
         raise TypeError(f"attn_bias: lengths and page tables must be integer tensors, got {indices.dtype}")
-    return indices.to(query.device, torch.int32, non_blocking=query.is_cuda).contiguous()
+    return as_indices(indices, query.device)
 
 
 @dataclass(eq=False)

@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from ..._runtime import triton_support
 from ..._runtime.device import describe
-from ..._runtime.dispatch import Family, Function, Served
+from ..._runtime.dispatch import Family, Function, Selection, Served
 from ..._runtime.settings import scoped_names
 from ..._runtime.tracing import needs_operator
-from . import pytorch
+from . import pytorch, rotary_pytorch
 
-_LAYERS = Family("layers")
+LAYERS = Family("layers")
 
 
 def _function(backend: str, name: str) -> Function:
-    if backend == "torch":
-        return getattr(pytorch, name)
-    from . import triton
+    modules: tuple[ModuleType, ...] = (pytorch, rotary_pytorch)
+    if backend == "triton":
+        from . import rotary_triton, triton
 
-    return getattr(triton, name)
+        modules = (triton, rotary_triton)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+
+def _selection(tensors: Sequence[Tensor]) -> Selection:
+    dtypes = tuple(x.dtype for x in tensors)
+    return triton_support.select(LAYERS, describe(tensors[0].device), dtypes, scoped_names())
 
 
 def run(name: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
     """`tensors` are those with values. A compiler gets plain operations, which it fuses with their neighbours."""
     if needs_operator(*tensors):
-        return getattr(pytorch, name)(*arguments)
-    device, dtypes, scoped = tensors[0].device, tuple(x.dtype for x in tensors), scoped_names()
-    key = (name, device, dtypes, scoped, _LAYERS.environment())
-    if (served := _LAYERS.plans.get(key)) is None:
-        selection = triton_support.select(_LAYERS, describe(device), dtypes, scoped)
-        served = _LAYERS.plans.add(key, Served(selection, lambda backend: _function(backend, name)))
+        return _function("torch", name)(*arguments)
+    key = (name, tensors[0].device, tuple(x.dtype for x in tensors), scoped_names(), LAYERS.environment())
+    if (served := LAYERS.plans.get(key)) is None:
+        served = LAYERS.plans.add(key, Served(_selection(tensors), lambda backend: _function(backend, name)))
     return served.run(*arguments)
+
+
+def plan(name: str, tensors: Sequence[Tensor]) -> Served:
+    """A function that the caller keeps, for calls of the same shapes, strides and alignment."""
+    return Served(_selection(tensors), lambda backend: _function(backend, f"plan_{name}")())

@@ -26,7 +26,7 @@ def _cells(place, group, head, columns):
 
 
 @triton.jit
-def _move_heads(
+def move_heads(
     to, source, group, heads, fits, cos, sin,
     HALF: tl.constexpr, ADJACENT: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
@@ -96,6 +96,6 @@ def rope(
     for t in tl.static_range(3):
         to, source = (targets[t], target_strides[t], row if t else token), (sources[t], source_strides[t], token)
         if t < 2:
-            _move_heads(to, source, group, heads[t], fits, cos, sin, HALF, ADJACENT, PAIRS, HEADS)
+            move_heads(to, source, group, heads[t], fits, cos, sin, HALF, ADJACENT, PAIRS, HEADS)
         else:
-            _move_heads(to, source, group, heads[t], fits, None, None, HALF, ADJACENT, PAIRS, HEADS)
+            move_heads(to, source, group, heads[t], fits, None, None, HALF, ADJACENT, PAIRS, HEADS)

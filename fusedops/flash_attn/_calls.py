@@ -1,0 +1,151 @@
+"""From FlashAttention's tensors to a call of the engine, and back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._attention import routes
+from .._attention.call import Call, Options, Quantization
+from .._attention.mask import PACKED, PADDED, Mask, Sequences, row_keys
+from .._attention.quantized import FP8
+from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
+from ._settings import Settings
+
+_DESCALES = ("q_descale", "k_descale", "v_descale")
+
+
+class Lowered(NamedTuple):
+    call: Call
+    options: Options
+    out_scale: Tensor | None = None
+    """A descale of V for each sequence, where the engine cannot take one."""
+
+    def run(self, q: Tensor) -> tuple[Tensor, Any]:
+        """The output in the layout of the caller's `q`, and the LSE if it is needed."""
+        out, lse = routes.attend(self.call, self.options)
+        if self.out_scale is not None:
+            out = _scaled_by_sequence(out, self.out_scale, self.call.mask)
+        return self.in_layout(q, out, lse if self.options.needs_lse else None)
+
+    def in_layout(self, q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
+        if self.call.mask.seqs is None:
+            return out, lse
+        if q.ndim == 3:
+            return out.squeeze(0), None if lse is None else lse.squeeze(0)
+        if lse is not None:
+            lse = lse.view(q.shape[2], *q.shape[:2]).transpose(0, 1).contiguous()
+        return out.view(*q.shape[:3], out.shape[3]), lse
+
+
+def _scaled_by_sequence(out: Tensor, scale: Tensor, mask: Mask) -> Tensor:
+    assert mask.seqs is not None
+    rows = row_keys(mask.seqs, mask.band, torch.arange(out.shape[1], device=out.device))
+    grouped = out.unflatten(2, (scale.shape[2], -1))
+    return (grouped * scale[rows.sequence, 0, :, None, None]).flatten(2, 3).to(out.dtype)
+
+
+def _descale(name: str, given: Any, call: Call, pieces: int) -> Tensor:
+    """`[sequences or 1, 1, key heads or 1]`."""
+    if given is None:
+        return torch.ones(1, 1, 1, device=call.q.device)
+    shape = (call.sequences // pieces, call.k.shape[2])
+    if not isinstance(given, Tensor) or not given.is_floating_point() or given.shape != shape:
+        raise ValueError(f"{name} must be a floating-point tensor of shape {list(shape)}, got {given!r:.80}")
+    if shape[0] == 1 or given.stride(0) == 0:
+        given = given[:1]
+    elif pieces > 1:
+        given = given.repeat_interleave(pieces, 0)
+    return given.detach()[:, None].float().contiguous()
+
+
+def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> tuple[Call, Tensor | None]:
+    """The engine scales keys by their rows. Where sequences may share those, the queries and the output are scaled."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in call.operands):
+        raise NotImplementedError("q, k or v requires a gradient, but attention on FP8 has no backward")
+    of_q, of_k, of_v = (_descale(name, x, call, pieces) for name, x in zip(_DESCALES, descales, strict=True))
+    seqs, out_scale = call.mask.seqs, None
+    if seqs is not None and seqs.packing.layout not in (PACKED, PADDED):
+        if len(of_k) > 1:
+            of_q, of_k = of_q * of_k, of_k.new_ones(1, 1, 1)
+        if len(of_v) > 1:
+            out_scale, of_v = of_v, of_v.new_ones(1, 1, 1)
+    return Call(*call[:5], Quantization(of_q, of_k, of_v)), out_scale
+
+
+def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any) -> tuple[Tensor, Tensor]:
+    """`qv @ v.T` joins the scores as further channels of q and k."""
+    if q.dtype == FP8:
+        raise NotImplementedError("qv cannot be used with FP8, whose q and v have separate scales")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
+    return torch.cat([q, qv.reshape(*q.shape[:-1], v.shape[-1])], -1), torch.cat([k, v], -1)
+
+
+def check_qv(qv: Any, q: Tensor, v: Tensor) -> None:
+    shape = (*q.shape[:-1], v.shape[-1])
+    if not isinstance(qv, Tensor) or (qv.shape, qv.dtype, qv.device) != (shape, q.dtype, q.device):
+        raise ValueError(f"qv must be a {q.dtype} tensor of shape {list(shape)} on {q.device}")
+
+
+def lower(
+    q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None, settings: Settings, q_used: Tensor | None = None
+) -> Lowered:
+    """The tensors are in the engine's layout."""
+    band, scale, modifiers, needs_lse, dropout, deterministic, chunk, qv, descales = settings
+    if qv is not None:
+        q, k = _with_qv(q, k, v, qv)
+    pieces = 1
+    if seqs is not None and (chunk or q_used is not None):
+        whole, seqs = seqs, cut(seqs, q_used, chunk)
+        pieces = seqs.size // whole.size
+    call, out_scale = routes.make_call(q, k, v, Mask(band, seqs), modifiers), None
+    if descales and q.dtype == FP8:  # FlashAttention-3 reads them for no other dtype
+        call, out_scale = _quantized(call, descales, pieces)
+    options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
+    return Lowered(call, options, out_scale)
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Lowered:
+    if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4):
+        check_rank(4, q=q, k=k, v=v)
+    if settings.chunk and q.numel() and k.numel():
+        return varlen(q, k, v, Lengths(None, None, None, None), settings)
+    if settings.qv is not None:
+        check_qv(settings.qv, q, v)
+    return lower(q, k, v, None, settings)
+
+
+class Lengths(NamedTuple):
+    """A varlen call's arguments. A side without `cu_seqlens` is a dense batch."""
+
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    max_seqlen_q: Any
+    max_seqlen_k: Any
+    seqused_q: Any = None
+    seqused_k: Any = None
+    leftpad_k: Any = None
+    block_table: Any = None
+
+
+def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> Lowered:
+    is_paged = given.block_table is not None
+    check_rank(4 if given.cu_seqlens_q is None else 3, q=q)
+    check_rank(4 if given.cu_seqlens_k is None or is_paged else 3, k=k, v=v)
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
+    if settings.qv is not None:
+        check_qv(settings.qv, q, v)
+    queries = Side.of("q", q, given.cu_seqlens_q, given.max_seqlen_q, given.seqused_q)
+    if is_paged:
+        pitch = pitch_of(k, v, paged=True)
+        seqs = paged_by_offsets(
+            queries, given.cu_seqlens_k, given.seqused_k, given.leftpad_k, given.block_table, k.shape[1], pitch
+        )
+        return lower(as_rows(q), cache_rows(k, pitch), cache_rows(v, pitch), seqs, settings, queries.used)
+    keys = Side.of("k", k, given.cu_seqlens_k, given.max_seqlen_k, given.seqused_k)
+    seqs = packed(queries, keys, given.leftpad_k)
+    return lower(as_rows(q), as_rows(k), as_rows(v), seqs, settings, queries.used)

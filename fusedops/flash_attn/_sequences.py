@@ -1,0 +1,170 @@
+"""From FlashAttention's ways of placing sequences to the engine's `Sequences`, all on the device."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._attention.mask import PACKED, PADDED, PAGED_GAPPY, Packing, Sequences
+from .._attention.offsets import as_indices, check_integers, check_offsets, longest_bound
+from .._runtime.torch_private import assert_async
+from .._runtime.tracing import needs_operator
+
+DENSE_LAYOUT, PACKED_LAYOUT = "[batch, length, heads, dim]", "[rows, heads, dim]"
+
+
+def check_rank(rank: int, **tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.ndim != rank:
+            raise ValueError(f"{name} must be {DENSE_LAYOUT if rank == 4 else PACKED_LAYOUT}, got {list(x.shape)}")
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """`[1, rows, heads, dim]`, from a packed or a dense tensor."""
+    return x.unsqueeze(0) if x.ndim == 3 else x.flatten(0, 1).unsqueeze(0)
+
+
+def pitch_of(k: Tensor, v: Tensor, paged: bool) -> int:
+    """The rows from one slot of a cache to the next, if both are to be read as one run of rows without a copy.
+
+    That run also passes over whatever lies between the slots: the rest of a sliced cache, other heads, or V.
+    """
+    slots, length = k.shape[:2]
+    if slots < 2 or not length or needs_operator(k, v) or k.requires_grad or v.requires_grad or not k.stride(1):
+        return length
+    pitch, rest = divmod(k.stride(0), k.stride(1))
+    fits = not rest and pitch >= length and v.stride(0) == pitch * v.stride(1) and slots * pitch < 1 << 28
+    return pitch if fits and not (paged and pitch % length) else length
+
+
+def cache_rows(cache: Tensor, pitch: int) -> Tensor:
+    slots, length, heads, dim = cache.shape
+    if pitch == length:
+        return cache.reshape(1, slots * length, heads, dim)
+    rows, strides = (slots - 1) * pitch + length, cache.stride()
+    return cache.as_strided((1, rows, heads, dim), (rows * strides[1], *strides[1:]))
+
+
+def spaced_pages(page_table: Tensor, page_size: int, pitch: int) -> Tensor:
+    """The table for `cache_rows`."""
+    return page_table if pitch == page_size else page_table * (pitch // page_size)
+
+
+class Side(NamedTuple):
+    """The sequences of the queries, or of the keys."""
+
+    starts: Tensor
+    rows: int
+    longest: int
+    used: Tensor | None = None
+    """How many rows of each count, if not all."""
+
+    @classmethod
+    def dense(cls, x: Tensor) -> Side:
+        batch, length = x.shape[:2]
+        return cls(torch.arange(batch + 1, dtype=torch.int32, device=x.device) * length, batch * length, length)
+
+    @classmethod
+    def of(cls, name: str, x: Tensor, offsets: Any, longest: Any, used: Any = None) -> Side:
+        """`name` is "q" or "k". Without offsets, `x` is a dense batch."""
+        if offsets is None:
+            offsets, rows, longest, _ = cls.dense(x)
+        else:
+            check_integers(f"cu_seqlens_{name}", offsets)
+            if offsets.shape[0] < 2:
+                raise ValueError(f"cu_seqlens_{name} must describe at least one sequence, got {list(offsets.shape)}")
+            rows = x.shape[0]
+            longest = longest_bound(f"max_seqlen_{name}", longest, rows)
+        if used is not None:
+            check_integers(f"seqused_{name}", used, entries=offsets.shape[0] - 1)
+        check_offsets(name, offsets, used, rows, longest)
+        return cls(as_indices(offsets, x.device), rows, longest, None if used is None else as_indices(used, x.device))
+
+    @property
+    def size(self) -> int:
+        return self.starts.shape[0] - 1
+
+
+def packed(queries: Side, keys: Side, left_padding: Tensor | None = None) -> Sequences:
+    """`queries.used` is left to `cut`."""
+    if queries.size != keys.size:
+        raise ValueError(f"cu_seqlens_q describes {queries.size} sequences, but cu_seqlens_k {keys.size}")
+    sizes = (queries.rows, keys.rows, queries.longest, keys.longest)
+    if keys.used is None and left_padding is None:
+        return Sequences.from_offsets(queries.starts, keys.starts, *sizes)
+    starts, lengths = keys.starts, keys.starts.diff() if keys.used is None else keys.used
+    if left_padding is not None:
+        left = _left_padding(left_padding, lengths)
+        starts, lengths = torch.cat([starts[:-1] + left, starts[-1:]]), lengths - left
+    return Sequences(Packing(PADDED, *sizes, filled=False), queries.starts, starts, lengths)
+
+
+def _left_padding(given: Tensor, lengths: Tensor) -> Tensor:
+    check_integers("leftpad_k", given, entries=lengths.shape[0])
+    left = as_indices(given, lengths.device)
+    assert_async(((left >= 0) & (left <= lengths)).all(), "leftpad_k must lie between 0 and each sequence's length")
+    return left
+
+
+def paged(
+    queries: Side, kv_start: Tensor | None, kv_end: Tensor, page_table: Tensor, page_size: int, filled: bool = False
+) -> Sequences:
+    return Sequences.over_pages(
+        queries.starts, kv_start, kv_end, page_table, queries.rows, queries.longest, page_size, filled
+    )
+
+
+def paged_by_offsets(
+    queries: Side, offsets: Any, used: Any, left_padding: Any, page_table: Any, page_size: int, pitch: int
+) -> Sequences:
+    """For a varlen call with a page table, whose `cu_seqlens_k` gives only the lengths."""
+    device = queries.starts.device
+    check_integers("block_table", page_table, ndim=2, entries=queries.size)
+    if used is None:
+        check_integers("cu_seqlens_k", offsets, entries=queries.size + 1)
+        used = offsets.diff()
+    check_integers("seqused_k", used, entries=queries.size)
+    ends = as_indices(used, device)
+    fits = (ends >= 0) & (ends <= page_table.shape[1] * page_size)
+    assert_async(fits.all(), "a sequence has more keys than its row of block_table has room for")
+    starts = None if left_padding is None else _left_padding(left_padding, ends)
+    return paged(queries, starts, ends, spaced_pages(as_indices(page_table, device), page_size, pitch), page_size)
+
+
+def cut(seqs: Sequences, q_used: Tensor | None, chunk: int) -> Sequences:
+    """Cuts every sequence into the same number of pieces, which are sequences of their own.
+
+    Each chunk of keys makes a piece with the queries whose diagonal lies in it. The two end together, so the piece
+    keeps the bottom-right band. The queries before the first key, and those after `q_used`, make pieces without keys.
+    """
+    packing, q_start = seqs.packing, seqs.q_start[:-1, None]
+    kv_start, kv_len = (x[:, None] for x in seqs.key_spans())
+    q_len = (seqs.q_start.diff() if q_used is None else q_used)[:, None]
+    nothing = torch.zeros_like(q_len)
+    max_q_len, max_kv_len = packing.max_q_len, packing.max_kv_len
+    if chunk:
+        count = min(-(-max_kv_len // chunk), -(-max_q_len // chunk) + 1)
+        surplus = kv_len - q_len
+        chunks = surplus.clamp_min(0) // chunk + torch.arange(count + 1, device=q_len.device)
+        key_edges = (chunks * chunk).minimum(kv_len).int()
+        query_edges = torch.cat([nothing, (key_edges - surplus).clamp_min(0).minimum(q_len)], 1)
+        key_edges = torch.cat([key_edges[:, :1], key_edges, key_edges[:, -1:]], 1)
+        max_kv_len = min(max_kv_len, chunk)
+    else:
+        query_edges = torch.cat([nothing, q_len], 1)
+        key_edges = torch.cat([nothing, kv_len, kv_len], 1)
+
+    q_starts = torch.cat([(q_start + query_edges).flatten(), seqs.q_start[-1:]])
+    kv_starts = (kv_start + key_edges[:, :-1]).flatten()
+    kv_lengths = key_edges.diff().flatten()
+    if seqs.page_table is not None:
+        table = seqs.page_table[: seqs.size].repeat_interleave(query_edges.shape[1], 0)
+        pieces = Packing(PAGED_GAPPY, packing.q_rows, 0, max_q_len, packing.max_kv_len, False, packing.page_size, False)
+        return Sequences(pieces, q_starts, kv_starts, kv_starts + kv_lengths, table)
+    layout = PADDED if packing.layout == PACKED else packing.layout
+    pieces = Packing(layout, packing.q_rows, packing.kv_rows, max_q_len, max_kv_len, filled=False)
+    return Sequences(pieces, q_starts, torch.cat([kv_starts, seqs.kv_start[-1:]]), kv_lengths)

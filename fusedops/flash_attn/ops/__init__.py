@@ -1,0 +1,1 @@
+"""Of FlashAttention's other operators, rotary embedding."""
