@@ -33,9 +33,9 @@ def test_materialize(case):
             assert picture(dense[1, 2]) == case["visible"]
 
 
-def test_the_cases_cover_all_twenty_classes():
+def test_the_cases_cover_every_class():
     classes = {getattr(masks, name) for name in masks.__all__ if name.endswith(("Mask", "TensorBias"))}
-    assert len(classes) == 20 and {type(build(case)) for case in MASK_CASES} == classes
+    assert {type(build(case)) for case in MASK_CASES} == classes
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,9 @@ def test_the_cases_cover_all_twenty_classes():
         (ValueError, "describes 2", lambda: Packed.from_seqlens([2]).materialize((2, 3))),
         (ValueError, "max_seqlen", lambda: Packed.from_seqlens([2, 2]).q_seqinfo.from_seqlens_inplace([1, 3])),
         (AssertionError, "split_queries", lambda: Packed.from_seqlens([2], [3]).split(torch.zeros(1, 2))),
+        (ValueError, "window_right", lambda: Packed.from_seqlens([2]).make_window(1, -1)),
+        (TypeError, "cu_seqlens_q must be an int32", lambda: Packed.from_cu_seqlens([0, 2])),
+        (ValueError, "cu_seqlens_k must have 3", lambda: Packed.from_cu_seqlens(torch.arange(3), torch.arange(2))),
         (NotImplementedError, "materialize", lambda: masks.AttentionBias().materialize((1, 1))),
     ],
 )
@@ -81,6 +84,40 @@ def test_tensor_lists_round_trip():
     assert packed.shape == (1, 21, 4) and mask.q_seqinfo.seqstart.device == packed.device
     torch.testing.assert_close(mask.make_causal().to("meta").split(packed), tensors)
     assert [x.shape[:2] for x in Packed.from_seqlens([1, 2], (1, 2)).split(torch.zeros(1, 3))] == [(1, 1), (1, 2)]
+
+
+def test_offsets_on_the_device_are_read_at_each_call(device):
+    q, offsets = torch.randn(1, 12, 2, 8, device=device), torch.tensor([0, 4, 12], device=device).int()
+    mask = Packed.from_cu_seqlens(offsets, max_seqlen_q=8).make_window(2, 1)
+    offsets[1:] = torch.tensor([7, 10])
+    out = fusedops.memory_efficient_attention(q, q, q, mask)
+    used, on_host = q[:, :10], Packed.from_seqlens([7, 3]).make_window(2, 1)
+    torch.testing.assert_close(out[:, :10], fusedops.memory_efficient_attention(used, used, used, on_host))
+    assert not out[:, 10:].any() and [x.shape[1] for x in mask.split(out)] == [7, 3]
+    assert (mask.q_seqinfo.seqstart_py, mask.q_seqinfo.min_seqlen, mask.q_seqinfo.max_seqlen) == ([0, 7, 10], 3, 8)
+
+
+def test_a_bound_below_a_length_is_an_error():
+    q = torch.randn(1, 12, 2, 8)
+    with pytest.raises(RuntimeError, match="max_seqlen_q is less than"):
+        fusedops.memory_efficient_attention(q, q, q, Packed.from_cu_seqlens(torch.tensor([0, 4, 12]), None, 7))
+
+
+def test_offsets_computed_in_a_graph_or_passed_to_an_exported_program():
+    class Attend(torch.nn.Module):
+        def forward(self, q, mask):
+            return fusedops.memory_efficient_attention(q, q, q, mask)
+
+    def mask_for(lengths):
+        return Packed.from_cu_seqlens(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None, 9).make_causal()
+
+    attend, q, first, second = Attend(), torch.randn(1, 12, 2, 8), torch.tensor([6, 6]), torch.tensor([9, 3])
+    compiled = torch.compile(lambda q, lengths: attend(q, mask_for(lengths)), fullgraph=True, backend="aot_eager")
+    compiled(q, first)
+    exported = torch.export.export(attend, (q, mask_for(first))).module()
+    expected = attend(q, Packed.from_seqlens([9, 3]).make_causal())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close([compiled(q, second), exported(q, mask_for(second))], [expected] * 2)
 
 
 def test_moving_keeps_the_class_the_sharing_and_the_original():

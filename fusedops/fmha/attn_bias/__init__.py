@@ -17,11 +17,13 @@ from ._dense import (
     LowerTriangularMask,
     LowerTriangularMaskWithTensorBias,
 )
+from ._device_seqinfo import _DeviceSeqLenInfo
 from ._packed import (
     BlockDiagonalCausalFromBottomRightMask,
     BlockDiagonalCausalLocalAttentionFromBottomRightMask,
     BlockDiagonalCausalLocalAttentionMask,
     BlockDiagonalCausalMask,
+    BlockDiagonalLocalAttentionFromBottomRightMask,
     BlockDiagonalMask,
 )
 from ._paged import (
@@ -51,6 +53,7 @@ __all__ = [
     "BlockDiagonalCausalWithOffsetGappyKeysMask",
     "BlockDiagonalCausalWithOffsetPaddedKeysMask",
     "BlockDiagonalGappyKeysMask",
+    "BlockDiagonalLocalAttentionFromBottomRightMask",
     "BlockDiagonalLocalAttentionPaddedKeysMask",
     "BlockDiagonalMask",
     "BlockDiagonalPaddedKeysMask",
@@ -71,3 +74,4 @@ __all__ = [
 for _name in __all__:
     if _name not in ("VARLEN_BIASES", "AttentionBias"):
         _pytree.register(globals()[_name])
+_pytree.register(_DeviceSeqLenInfo)

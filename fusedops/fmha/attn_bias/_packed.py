@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._attention.mask import CAUSAL, Band, Mask, Sequences
+from ..._attention.offsets import check_integers
 from ._base import DeviceLike, check_at_least, window_bound
+from ._device_seqinfo import _DeviceSeqLenInfo
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import InvalidLengths, _SeqLenInfo, as_lengths, check_same_count
 
@@ -45,6 +47,28 @@ class BlockDiagonalMask(_SegmentedMask):
         check_same_count(q_seqlen=q_lengths, kv_seqlen=kv_lengths)
         queries = _SeqLenInfo.from_seqlens(q_lengths, device=device)
         return cls(queries, queries if kv_lengths == q_lengths else _SeqLenInfo.from_seqlens(kv_lengths, device=device))
+
+    @classmethod
+    def from_cu_seqlens(
+        cls: type[Self],
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_k: int | None = None,
+    ) -> Self:
+        """The mask for offsets on the device, with no sync. Rows after the last sequence give zeros.
+
+        Args:
+            cu_seqlens_q: Sequence `b` is rows `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`. It may change in place.
+            cu_seqlens_k: Defaults to `cu_seqlens_q`.
+            max_seqlen_q: Any upper bound on the lengths. A tight one is fastest.
+        """
+        queries = _DeviceSeqLenInfo("q", cu_seqlens_q, max_seqlen_q)
+        if cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q:
+            return cls(queries, queries)
+        keys = _DeviceSeqLenInfo("k", cu_seqlens_k, max_seqlen_k)
+        check_integers("cu_seqlens_k", cu_seqlens_k, entries=cu_seqlens_q.shape[0])
+        return cls(queries, keys)
 
     @classmethod
     def from_tensor_list(cls: type[Self], tensors: Sequence[Tensor]) -> tuple[Self, Tensor]:
@@ -103,8 +127,18 @@ class BlockDiagonalMask(_SegmentedMask):
             self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
         )
 
+    def make_window(self, window_left: int, window_right: int) -> BlockDiagonalLocalAttentionFromBottomRightMask:
+        """Each sequence's bottom-right diagonal, with `window_left` keys before it and `window_right` after."""
+        return BlockDiagonalLocalAttentionFromBottomRightMask(
+            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_left, window_right
+        )
+
+    @property
+    def _lengths_on_host(self) -> bool:
+        return not isinstance(self.q_seqinfo, _DeviceSeqLenInfo) and not isinstance(self.k_seqinfo, _DeviceSeqLenInfo)
+
     def _unequal_lengths(self) -> Iterator[tuple[int, int]]:
-        if self.q_seqinfo is not self.k_seqinfo:
+        if self.q_seqinfo is not self.k_seqinfo and self._lengths_on_host:
             for (q_start, q_end), (start, end) in zip(
                 self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True
             ):
@@ -112,11 +146,12 @@ class BlockDiagonalMask(_SegmentedMask):
 
     def _lower(self, query: Tensor, key: Tensor) -> Mask:
         same = self.q_seqinfo is self.k_seqinfo
-        q_rows, max_q_len = self.q_seqinfo._rows_and_longest()
-        kv_rows, max_kv_len = (q_rows, max_q_len) if same else self.k_seqinfo._rows_and_longest()
+        filled = self._lengths_on_host
+        q_rows, max_q_len = self.q_seqinfo._extent("q", query)
+        kv_rows, max_kv_len = (q_rows, max_q_len) if same and filled else self.k_seqinfo._extent("k", key)
         q_start = indices_for(query, self.q_seqinfo.seqstart)
         kv_start = q_start if same else indices_for(query, self.k_seqinfo.seqstart)
-        seqs = Sequences.from_offsets(q_start, kv_start, q_rows, kv_rows, max_q_len, max_kv_len, filled=True)
+        seqs = Sequences.from_offsets(q_start, kv_start, q_rows, kv_rows, max_q_len, max_kv_len, filled)
         return Mask(self._band(), seqs)
 
 
@@ -186,3 +221,21 @@ class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFr
 
     def _band(self) -> Band:
         return Band(window_bound(self._window_size - 1), 0, True)
+
+
+@dataclass(eq=False)
+class BlockDiagonalLocalAttentionFromBottomRightMask(BlockDiagonalMask):
+    """Each sequence's bottom-right diagonal, with `window_left` keys before it and `window_right` after."""
+
+    window_left: int = -1
+    window_right: int = -1
+
+    def __post_init__(self) -> None:
+        check_at_least("window_left", self.window_left, 0)
+        check_at_least("window_right", self.window_right, 0)
+
+    def _sees(self, i: Tensor, j: Tensor, surplus: int) -> Tensor:
+        return (i + surplus - j <= self.window_left) & (j - i - surplus <= self.window_right)
+
+    def _band(self) -> Band:
+        return Band(window_bound(self.window_left), window_bound(self.window_right), True)

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private import pytree
-from ._seqinfo import _SeqLenInfo
 
 _CHILDREN = ("q_seqinfo", "k_seqinfo", "block_tables", "_bias", "seqstart", "seqlen", "_sizes")
-_ON_HOST = ("seqstart_py", "seqlen_py", "max_seqlen", "min_seqlen", "_batch_sizes", "causal_diagonal")
+_ON_HOST = ("seqstart_py", "seqlen_py", "max_seqlen", "min_seqlen", "_bound", "_batch_sizes", "causal_diagonal")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def _flatten(node: Any) -> tuple[list[Any], _Context]:
     on_host = {name: fields.pop(name) for name in _ON_HOST if name in fields}
     if "k_seqinfo" in fields and node.k_seqinfo is node.q_seqinfo:
         del fields["k_seqinfo"]
-    if isinstance(node, _SeqLenInfo):
+    if "_sizes" in fields:
         if isinstance(node._sizes, Tensor) and node._sizes.ndim == 3:  # an empty tensor whose size counts the rows
             fields["_sizes"] = node._sizes[:, 0]
         # Decoding has its own kernel, so its queries stay known.
@@ -64,7 +63,7 @@ def _unflatten(kind: type, children: Iterable[Any], context: _Context) -> Any:
     knows_lengths = False
     if context.on_host and not torch.compiler.is_exporting():
         fields |= {name: list(x) if isinstance(x, list) else x for name, x in context.on_host.items()}
-        knows_lengths = isinstance(node, _SeqLenInfo) and all(isinstance(fields[x], Tensor) for x in context.children)
+        knows_lengths = "_sizes" in fields and all(isinstance(fields[x], Tensor) for x in context.children)
     if knows_lengths:
         del fields["_single_rows"]
     for name, value in fields.items():

@@ -38,7 +38,7 @@ class _SegmentedMask(AttentionBias):
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: DeviceLike = "cpu"
     ) -> Tensor:
-        if shape[-2] != self.q_seqinfo.seqstart_py[-1]:
+        if not self.q_seqinfo._describes(shape[-2]):
             raise InvalidLengths(
                 f"shape has {shape[-2]} query rows, but the mask describes {self.q_seqinfo.seqstart_py[-1]}"
             )
@@ -53,7 +53,7 @@ class _SegmentedMask(AttentionBias):
 
     def _key_rows(self, width: int) -> tuple[int, list[Tensor]]:
         """The width of the materialized mask, and the rows of K that hold each sequence's keys."""
-        if width != self.k_seqinfo.seqstart_py[-1]:
+        if not self.k_seqinfo._describes(width):
             raise InvalidLengths(f"shape has {width} key rows, but the mask describes {self.k_seqinfo.seqstart_py[-1]}")
         return width, [torch.arange(start, end) for start, end in self.k_seqinfo._spans()]
 

@@ -91,6 +91,13 @@ class _SeqLenInfo:
             return self._sizes.shape[0] - _SIZE_OFFSET, self._sizes.shape[1] - _SIZE_OFFSET
         return self.seqstart_py[-1], max(self.max_seqlen, 0)
 
+    def _extent(self, side: str, x: Tensor) -> tuple[int, int]:
+        """The rows of `x`, the queries ("q") or the keys ("k"), and a bound on its sequences' lengths."""
+        return self._rows_and_longest()
+
+    def _describes(self, rows: int) -> bool:
+        return rows == self.seqstart_py[-1]
+
     def to(self: Self, device: DeviceLike) -> Self:
         target = resolve_device(device)
         if self.seqstart.device == target:
