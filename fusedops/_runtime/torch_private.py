@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["pytree"]
+__all__ = ["TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
 _aten = torch.ops.aten
@@ -25,6 +26,11 @@ functorch_is_active = _C._are_functorch_transforms_active
 jit_is_tracing = _C._is_tracing  # torch.jit.is_tracing
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 forward_gradients_enabled = _C._is_fwd_grad_enabled
+
+
+def has_function_modes() -> bool:
+    """Other than the one behind `torch.set_default_device`."""
+    return any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def in_forward_mode() -> bool:
@@ -120,7 +126,28 @@ def jagged_parts(x: Any) -> tuple[int, int | None]:
     return x._ragged_idx, x._maybe_max_seqlen
 
 
+# For the shims.
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Makes TorchScript compile calls of `function` to that operator."""
+    torch.jit._builtins._register_builtin(function, operator)
+
+
+def activation_wrapper() -> type[torch.nn.Module]:
+    """The base of modules that checkpoint another, which FSDP and state dicts see through."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+
+    return ActivationWrapper
+
+
+record_memory_history = torch.cuda.memory._record_memory_history
+
+
+def plot_memory_history() -> str:
+    return torch.cuda._memory_viz.trace_plot(torch.cuda.memory._snapshot())
+
+
 # The kernels that PyTorch ships.
+pytorch_attention = _C._nn.scaled_dot_product_attention  # torch.nn.functional's, until a shim replaces that
 unsafe_view = _aten._unsafe_view.default
 to_copy = _aten._to_copy.default
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu

@@ -13,11 +13,12 @@ import torch
 def optional(name: str) -> ModuleType | str:
     """The module, or why it cannot be had. A binary for another PyTorch fails in many ways."""
     try:
-        return importlib.import_module(name)
+        found = importlib.import_module(name)
     except ModuleNotFoundError:
         return "is not installed"
     except Exception as error:
         return f"failed to load ({type(error).__name__}: {error})"
+    return "is replaced by fusedops.compat" if getattr(found, "_served_by_fusedops", False) else found
 
 
 def module(name: str) -> ModuleType:

@@ -1,0 +1,58 @@
+"""Makes `import flash_attn` and `import flash_attn_interface` resolve to fusedops."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+from .. import flash_attn
+from ._stand_ins import Distribution, add_distribution, add_module, exported
+
+FLASH_ATTN_VERSION = flash_attn.__version__
+"""The release whose interface fusedops has."""
+
+PACKAGES = ("flash_attn", "flash_attn_interface", "flash_attn_3")
+
+_DISTRIBUTIONS = (
+    Distribution("flash-attn", FLASH_ATTN_VERSION, ("flash_attn",)),
+    Distribution("flash-attn-3", "3.0.0", ("flash_attn_interface", "flash_attn_3")),
+)
+_SUBPACKAGES = ("layers", "ops", "ops.triton")
+_MODULES = ("bert_padding", "flash_attn_interface", "layers.rotary", "ops.triton.rotary")
+
+
+def _real_folders(package: str) -> list[str]:
+    """So that what we lack stays reachable where it is installed: `flash_attn.cute`, say, or `flash_attn_3._C`."""
+    spec = importlib.util.find_spec(package)
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def _tell_transformers() -> None:
+    """It lists the distributions once, when it is imported, and keeps its first answers."""
+    if (checks := sys.modules.get("transformers.utils.import_utils")) is None:
+        return
+    for distribution in _DISTRIBUTIONS:
+        for module in distribution.modules:
+            checks.PACKAGE_DISTRIBUTION_MAPPING.setdefault(module, []).insert(0, distribution.project)
+    for name, check in vars(checks).items():
+        if name.startswith("is_flash_attn") and hasattr(check, "cache_clear"):
+            check.cache_clear()
+
+
+def install() -> None:
+    folders = _real_folders("flash_attn")
+    add_module("flash_attn", exported(flash_attn) | {"__version__": FLASH_ATTN_VERSION}, folders)
+    for name in _SUBPACKAGES:
+        add_module(f"flash_attn.{name}", {}, [str(Path(folder, *name.split("."))) for folder in folders])
+    for name in _MODULES:
+        add_module(f"flash_attn.{name}", exported(importlib.import_module(f"fusedops.flash_attn.{name}")))
+
+    version_3 = exported(importlib.import_module("fusedops.flash_attn_interface"))
+    add_module("flash_attn_interface", version_3)
+    add_module("flash_attn_3", {"__version__": _DISTRIBUTIONS[1].release}, _real_folders("flash_attn_3"))
+    add_module("flash_attn_3.flash_attn_interface", version_3)
+    for distribution in _DISTRIBUTIONS:
+        add_distribution(distribution)
+    _tell_transformers()

@@ -1,0 +1,13 @@
+import pytest
+
+from fusedops._attention import routes
+from fusedops.fmha import _api
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The calls that reach the engine."""
+    seen, attend = [], routes.attend
+    for module in (routes, _api):
+        monkeypatch.setattr(module, "attend", lambda call, options: seen.append(call) or attend(call, options))
+    return seen

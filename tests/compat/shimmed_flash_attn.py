@@ -1,0 +1,105 @@
+"""Runs under `--with flash_attn`."""
+
+import importlib.metadata
+import importlib.util
+
+import flash_attn
+import pytest
+import torch
+
+import fusedops
+from fusedops._attention.backends.borrowed import flash_package
+from fusedops._runtime.device import HOPPER
+
+from ..integrations.test_diffusers import flux, needs_diffusers
+
+
+def test_the_ways_to_find_it():
+    from flash_attn.bert_padding import unpad_input
+    from flash_attn.layers.rotary import apply_rotary_emb
+    from flash_attn_3.flash_attn_interface import flash_attn_func
+
+    assert flash_attn_func is fusedops.flash_attn_interface.flash_attn_func
+    assert unpad_input is fusedops.flash_attn.bert_padding.unpad_input
+    assert apply_rotary_emb.__module__ == "fusedops.flash_attn.layers.rotary"
+    assert (
+        importlib.metadata.version("flash_attn") == importlib.metadata.version("flash-attn") == flash_attn.__version__
+    )
+    for module, project in (("flash_attn", "flash-attn"), ("flash_attn_interface", "flash-attn-3")):
+        assert importlib.util.find_spec(module).name == module
+        assert project in importlib.metadata.packages_distributions()[module]
+    with pytest.raises(ImportError):
+        import flash_attn.absent as _  # noqa: F401
+
+
+def test_our_backends_do_not_borrow_it():
+    assert flash_package._missing(HOPPER) == "flash-attn is replaced by fusedops.compat"
+
+
+@pytest.fixture(params=["flash_attention_2", "flash_attention_3"])
+def models(request, device, monkeypatch):
+    """Two with the same weights, on flash attention and on `eager`."""
+    transformers = pytest.importorskip("transformers")
+    from ..integrations.test_transformers import RANDOM, SMALL
+
+    if not torch.cuda.is_available():  # transformers offers flash attention only where there is a GPU
+        for name in ("is_flash_attn_2_available", "is_flash_attn_3_available"):
+            with monkeypatch.context() as patch:
+                patch.setattr(transformers.utils.import_utils, "is_torch_cuda_available", lambda: True)
+                check = getattr(transformers.utils.import_utils, name)
+                check.cache_clear()
+                assert check()
+
+    def build(kind):
+        for implementation in (request.param, "eager"):
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(kind, **SMALL, **RANDOM[kind])
+            model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+            yield model.to(device, torch.float16).eval()
+
+    return build
+
+
+def assert_near(got, expected):
+    assert (got - expected).float().norm() < 1e-2 * expected.float().norm()
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_transformers_trains_on_a_padded_batch(models, device, kind, calls):
+    tokens, real = torch.randint(1, 99, (2, 12), device=device), torch.ones(2, 12, dtype=torch.bool, device=device)
+    real[1, :5] = False
+    results = []
+    for model in models(kind):
+        logits = model(tokens, attention_mask=real.long()).logits[real]
+        results.append((logits, *torch.autograd.grad(logits.float().square().mean(), model.model.embed_tokens.weight)))
+    for got, expected in zip(*results, strict=True):
+        assert_near(got, expected)
+    assert [call.sequences for call in calls] == [2, 2]
+
+
+def test_transformers_separates_packed_documents_and_decodes(models, device, calls):
+    ours, eager = models("llama")
+    tokens = torch.randint(1, 99, (1, 12), device=device)
+    positions = torch.tensor([[*range(5), *range(7)]], device=device)
+    expected = torch.cat([eager(document).logits for document in tokens.split([5, 7], 1)], 1)
+    assert_near(ours(tokens, position_ids=positions, use_cache=False).logits, expected)
+    cache = ours(tokens[:, :4]).past_key_values
+    assert_near(ours(tokens[:, 4:5], past_key_values=cache).logits, expected[:, 4:5])
+    assert len(calls) == 6
+
+
+@needs_diffusers
+@pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_3", "_flash_varlen_3"])
+def test_diffusers(device, backend, calls, monkeypatch):
+    from diffusers.models import attention_dispatch
+
+    if device == "cpu" and backend == "_flash_3":  # diffusers registers its operator for CUDA alone
+        operator = attention_dispatch._wrapped_flash_attn_3
+        monkeypatch.setattr(attention_dispatch, "_wrapped_flash_attn_3", getattr(operator, "_init_fn", operator))
+    model, inputs = flux(device)
+    model.set_attention_backend("native")
+    expected = model(*inputs).sample
+    model.set_attention_backend(backend)
+    with torch.no_grad():
+        torch.testing.assert_close(model(*inputs).sample, expected, atol=1e-4, rtol=1e-4)
+    assert len(calls) == 2
