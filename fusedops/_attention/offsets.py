@@ -14,7 +14,6 @@ from .._runtime.torch_private import assert_async, version
 from .._runtime.tracing import is_capturing, needs_operator
 
 _checked: PlanCache[tuple[Tensor | None, ...]] = PlanCache(16)
-"""It holds the tensors, so that no other takes their `id`."""
 
 
 def check_integers(name: str, x: Any, ndim: int = 1, entries: int | None = None) -> None:
@@ -45,23 +44,32 @@ def longest_bound(name: str, given: Any, rows: int) -> int:
     return min(given, rows)
 
 
-def _is_new(tensors: tuple[Tensor | None, ...], numbers: Hashable) -> bool:
-    """A model passes the same offsets to every layer, and a GPU need check them only once."""
-    first = tensors[0]
-    assert first is not None
-    if not first.is_cuda or needs_operator(first):
+def state_of(x: Any) -> Hashable:
+    """Changes when PyTorch writes to a GPU's tensor, or starts to record a graph. It is None for any other argument,
+    which is to be checked at every call. Whoever keeps it must keep the tensor, so that no other takes its `id`."""
+    if type(x) is not Tensor or not _is_checked_once(x) or needs_operator():
+        return None
+    return id(x), x.is_inference() or version(x), is_capturing(x.get_device())
+
+
+def _is_checked_once(x: Tensor) -> bool:
+    """A model passes the same offsets to every layer, and each check costs a GPU several launches."""
+    return x.is_cuda
+
+
+def _is_new(offsets: Tensor, used: Tensor | None, numbers: Hashable) -> bool:
+    states = (state_of(offsets), used is None or state_of(used))
+    if None in states:
         return True
-    states = [x is None or (id(x), x.is_inference() or version(x)) for x in tensors]
-    key = (*states, numbers, is_capturing(first.get_device()))
-    if _checked.get(key) is not None:
+    if _checked.get((states, numbers)) is not None:
         return False
-    _checked.add(key, tensors)
+    _checked.add((states, numbers), (offsets, used))
     return True
 
 
 def check_offsets(side: str, offsets: Tensor, used: Tensor | None, rows: int, longest: int) -> None:
     """Kernels size their grids by `longest`, and would skip the rest of a longer sequence. `side` is "q" or "k"."""
-    if not _is_new((offsets, used), (rows, longest)):
+    if not _is_new(offsets, used, (rows, longest)):
         return
     lengths = offsets.diff()
     rises = (lengths >= 0).all() & (offsets[0] == 0) & (offsets[-1] <= rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -48,16 +47,18 @@ def _has_own_kernels(device: torch.device) -> bool:
     if describe(device).arch != 90:
         return False
     cuda = torch.backends.cuda
-    enabled = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled)
-    return sum(is_enabled() for is_enabled in enabled) > 1
+    enabled = cuda.flash_sdp_enabled() + cuda.mem_efficient_sdp_enabled()
+    return enabled == 2 or enabled + cuda.cudnn_sdp_enabled() + cuda.math_sdp_enabled() > 1
 
 
 def _gains(query: Tensor, key: Tensor) -> bool:
-    if query.ndim < 3 or key.ndim < 3 or query.dtype not in _KERNEL_DTYPES or not _has_own_kernels(query.device):
+    if not (query.ndim == key.ndim == 4 and query.dtype in _KERNEL_DTYPES):
         return False
-    *leading, q_len, head_dim = query.shape
-    work = math.prod(leading) * max(q_len, _TILE_ROWS) * key.shape[-2] * head_dim
-    return head_dim <= _LARGEST_HEAD and work >= _LEAST_WORK
+    if torch.compiler.is_dynamo_compiling() and not _has_own_kernels(query.device):  # before any guard on the sizes
+        return False
+    batch, heads, q_len, head_dim = query.shape
+    work = batch * heads * max(q_len, _TILE_ROWS) * key.shape[2] * head_dim
+    return work >= _LEAST_WORK and head_dim <= _LARGEST_HEAD and _has_own_kernels(query.device)
 
 
 def _is_ours(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool) -> bool:
@@ -65,9 +66,9 @@ def _is_ours(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool) 
         return False
     if attn_mask is not None and not is_causal_bias(attn_mask) and (is_causal or type(attn_mask) not in _PLAIN):
         return False
-    if key.is_nested or value.is_nested or _is_leaving_python():
+    if key.is_nested or value.is_nested:
         return False
-    return _is_forced(scoped_names()) or _gains(query, key)
+    return (_gains(query, key) or _is_forced(scoped_names())) and not _is_leaving_python()
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, *arguments: Any, **options: Any) -> Tensor:
@@ -75,12 +76,14 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, *argument
     if query.ndim != 4 or not query.is_contiguous():
         out = _sdpa.scaled_dot_product_attention(query, key, value, attn_mask, *arguments, **options)
         return out if query.ndim == 4 else out.contiguous()
-    inputs = (query, key, value)
-    if attn_mask is None and all(x.ndim == 4 and x.shape[:2] == query.shape[:2] and x.is_contiguous() for x in inputs):
-        q, k, v = (x.flatten(0, 1).unsqueeze(1) for x in inputs)  # with one head, the two layouts are the same
+    batch, heads, q_len, _ = query.shape
+    alike = key.ndim == value.ndim == 4 and key.shape[:2] == value.shape[:2] == (batch, heads)
+    if attn_mask is None and alike and key.is_contiguous() and value.is_contiguous():
+        # With one head, the two layouts are the same.
+        q, k, v = [x.view(batch * heads, 1, x.shape[2], x.shape[3]) for x in (query, key, value)]
         out = _sdpa.scaled_dot_product_attention(q, k, v, None, *arguments, **options)
-        return out.view(*query.shape[:3], value.shape[3])
-    return _sdpa.scaled_dot_product_attention(*inputs, attn_mask, *arguments, **options).contiguous()
+        return out.view(batch, heads, q_len, value.shape[3])
+    return _sdpa.scaled_dot_product_attention(query, key, value, attn_mask, *arguments, **options).contiguous()
 
 
 def scaled_dot_product_attention(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from .._attention import routes
 from .._attention.call import Call, Options, Quantization
 from .._attention.mask import PACKED, PADDED, Mask, Sequences, row_keys
+from .._attention.offsets import state_of
 from .._attention.quantized import FP8
+from .._runtime.plan_cache import PlanCache
 from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
 from ._settings import Settings
 
@@ -131,7 +134,26 @@ class Lengths(NamedTuple):
     block_table: Any = None
 
 
+_recent: PlanCache[Sequences] = PlanCache(16)
+"""The checked sequences of plain varlen calls, by the state of their offsets."""
+
+
+def _key_of_plain(q: Tensor, k: Tensor, v: Tensor, given: Lengths) -> Hashable:
+    """None unless the call has only offsets, and those are checked once."""
+    cu_q, cu_k, max_q, max_k, used_q, used_k, left_padding, table = given
+    if not (used_q is used_k is left_padding is table is None and type(max_q) is type(max_k) is int):
+        return None
+    of_q = state_of(cu_q)
+    of_k = of_q if cu_k is cu_q else state_of(cu_k)
+    if of_q and of_k and type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 3:
+        return of_q, of_k, max_q, max_k, q.shape[0], k.shape[0], q.device
+    return None
+
+
 def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> Lowered:
+    key = _key_of_plain(q, k, v, given) if settings.qv is None else None
+    if key is not None and (seqs := _recent.get(key)) is not None:
+        return lower(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), seqs, settings)
     is_paged = given.block_table is not None
     check_rank(4 if given.cu_seqlens_q is None else 3, q=q)
     check_rank(4 if given.cu_seqlens_k is None or is_paged else 3, k=k, v=v)
@@ -148,4 +170,6 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) 
         return lower(as_rows(q), cache_rows(k, pitch), cache_rows(v, pitch), seqs, settings, queries.used)
     keys = Side.of("k", k, given.cu_seqlens_k, given.max_seqlen_k, given.seqused_k)
     seqs = packed(queries, keys, given.leftpad_k)
+    if key is not None and seqs.q_start is given.cu_seqlens_q and seqs.kv_start is given.cu_seqlens_k:
+        _recent.add(key, seqs)  # a copy would miss the writes of a CUDA graph
     return lower(as_rows(q), as_rows(k), as_rows(v), seqs, settings, queries.used)

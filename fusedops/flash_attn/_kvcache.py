@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._attention import validate
 from .._attention.mask import FULL, GAPPY, PADDED, Packing, Sequences
+from .._attention.modifiers import NO_MODIFIERS
 from .._attention.offsets import as_indices, check_integers
 from .._attention.planning import ATTENTION, plan_for
 from .._runtime.dispatch import Served
@@ -100,104 +101,121 @@ def _check(given: CacheArguments, settings: Settings) -> None:
         _calls.check_qv(settings.qv, q, v_cache)
 
 
-def _four_dimensional(x: Any) -> Any:
-    return x if x is None or x.ndim == 4 else x.unsqueeze(0)
+def _common_length(given: CacheArguments, page_table: Tensor | None) -> Any:
+    """For a `cache_seqlens` that is not a tensor."""
+    capacity = given.k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
+    length = capacity if given.cache_seqlens is None else given.cache_seqlens
+    check_at_least("cache_seqlens", length, 0)
+    end = length + (given.k.shape[1] if given.k is not None and given.k.ndim == 4 else 0)
+    if end > capacity:
+        raise ValueError(f"cache_seqlens and the new keys come to {end}, but the cache has room for {capacity}")
+    return length if isinstance(length, (int, torch.SymInt)) else int(length)
 
 
-def _step(given: CacheArguments, settings: Settings) -> tuple[CacheStep, int]:
+def _step(given: CacheArguments, settings: Settings, pitch: int) -> tuple[CacheStep, int]:
     """And the most queries of a sequence."""
-    q, k_cache, v_cache = given[:3]
-    device = q.device
-
-    def indices(x: Any) -> Any:
-        return as_indices(x, device) if isinstance(x, Tensor) else x
-
+    q, k, v, device = given.q, given.k, given.v, given.q.device
     q_start, max_q_len = None, q.shape[1]
     if given.cu_seqlens_q is not None:
         q_start, _, max_q_len, _ = Side.of("q", q, given.cu_seqlens_q, given.max_seqlen_q)
-    slots, table, capacity = indices(given.cache_batch_idx), indices(given.page_table), k_cache.shape[1]
-    if table is not None:
-        slots, table = None, table if slots is None else table.index_select(0, slots)
-        capacity *= table.shape[1]
-    lengths = capacity if given.cache_seqlens is None else given.cache_seqlens
-    if not isinstance(lengths, Tensor):
-        check_at_least("cache_seqlens", lengths, 0)
-        lengths = lengths if isinstance(lengths, (int, torch.SymInt)) else int(lengths)
-        end = lengths + (given.k.shape[1] if given.k is not None and given.k.ndim == 4 else 0)
-        if end > capacity:
-            raise ValueError(f"cache_seqlens and the new keys come to {end}, but the cache has room for {capacity}")
+        q = q.unsqueeze(0)
+    if given.cu_seqlens_k_new is not None:
+        k, v = k.unsqueeze(0), v.unsqueeze(0)
+    indices = (
+        given.cache_batch_idx,
+        given.page_table,
+        given.cache_leftpad,
+        given.cu_seqlens_k_new,
+        given.rotary_seqlens,
+    )
+    slots, table, left_padding, new_start, positions = [None if x is None else as_indices(x, device) for x in indices]
+    if table is not None and slots is not None:
+        table, slots = table.index_select(0, slots), None
+    lengths = given.cache_seqlens
     step = CacheStep(
-        q=_four_dimensional(q),
-        k_cache=k_cache,
-        v_cache=v_cache,
-        k=_four_dimensional(given.k),
-        v=_four_dimensional(given.v),
-        lengths=indices(lengths),
+        q=q,
+        k_cache=given.k_cache,
+        v_cache=given.v_cache,
+        k=k,
+        v=v,
+        lengths=as_indices(lengths, device) if isinstance(lengths, Tensor) else _common_length(given, table),
         slots=slots,
-        left_padding=indices(given.cache_leftpad),
+        left_padding=left_padding,
         page_table=table,
         q_start=q_start,
-        new_start=indices(given.cu_seqlens_k_new),
+        new_start=new_start,
         rotary=None
         if given.rotary_cos is None
         else Rotary(given.rotary_cos, given.rotary_sin, given.rotary_interleaved),
-        positions=indices(given.rotary_seqlens),
+        positions=positions,
         queries_advance=settings.band != FULL or settings.chunk > 0,
-        pitch=pitch_of(k_cache, v_cache, paged=table is not None),
+        pitch=pitch,
     )
     return step, max_q_len
 
 
-def _lower(step: CacheStep, prepared: Prepared, max_q_len: int, settings: Settings) -> _calls.Lowered:
+def _operands(step: CacheStep, prepared: Prepared, max_q_len: int) -> tuple[Tensor, Tensor, Tensor, Sequences]:
+    """As the engine takes them."""
     q, k, v = as_rows(prepared.q), cache_rows(step.k_cache, step.pitch), cache_rows(step.v_cache, step.pitch)
-    slot_len = step.k_cache.shape[1]
+    slot_len, filled = step.k_cache.shape[1], step.q_start is None
     if step.page_table is None:
         layout = PADDED if step.slots is None else GAPPY
-        packing = Packing(layout, q.shape[1], k.shape[1], max_q_len, slot_len, filled=step.q_start is None)
-        seqs = Sequences(packing, prepared.q_start, prepared.kv_start, prepared.kv_len)
-    else:
-        kv_start = None if step.left_padding is None else prepared.kv_start
-        table = spaced_pages(step.page_table, slot_len, step.pitch)
-        queries = Side(prepared.q_start, q.shape[1], max_q_len)
-        seqs = paged(queries, kv_start, prepared.kv_len, table, slot_len, filled=step.q_start is None)
-    return _calls.lower(q, k, v, seqs, settings)
+        packing = Packing(layout, q.shape[1], k.shape[1], max_q_len, slot_len, filled=filled)
+        return q, k, v, Sequences(packing, prepared.q_start, prepared.kv_start, prepared.kv_len)
+    kv_start = None if step.left_padding is None else prepared.kv_start
+    table = spaced_pages(step.page_table, slot_len, step.pitch)
+    queries = Side(prepared.q_start, q.shape[1], max_q_len)
+    return q, k, v, paged(queries, kv_start, prepared.kv_len, table, slot_len, filled)
+
+
+def _pitch(given: CacheArguments) -> int:
+    return pitch_of(given.k_cache, given.v_cache, paged=given.page_table is not None)
+
+
+def _attend_watched(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
+    """In plain operations and the registered operator, for a compiler or a dispatch mode."""
+    _check(given, settings)
+    step, max_q_len = _step(given, settings, _pitch(given))
+    prepared = step.allocate()
+    if not torch.compiler.is_dynamo_compiling():
+        rehearsal = _calls.lower(*_operands(step, prepared, max_q_len), settings)
+        validate.check_call(rehearsal.call, rehearsal.options)
+    rotary_pytorch.append(step, prepared)
+    return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
+
+
+class _Plan(NamedTuple):
+    append: Served
+    pitch: int
+
+    @classmethod
+    def of(cls, given: CacheArguments, settings: Settings) -> _Plan:
+        """Attention is planned first, on lengths not yet written, so that it raises before the cache is changed."""
+        _check(given, settings)
+        step, max_q_len = _step(given, settings, _pitch(given))
+        rehearsal = _calls.lower(*_operands(step, step.allocate(), max_q_len), settings)
+        plan_for(rehearsal.call, rehearsal.options)
+        tables = () if step.rotary is None else (step.rotary.cos, step.rotary.sin)
+        return cls(_backends.plan("append", (step.q, *tables)), step.pitch)
 
 
 def _signature(given: CacheArguments, settings: Settings) -> tuple[Any, ...]:
     """All that the checks and the step's launch depend on."""
     band, scale, modifiers, needs_lse, _, _, chunk, qv, descales = settings
-    tensors = (*given, *modifiers, qv, *descales)
-    forms = [form(x) if isinstance(x, Tensor) else type(x) for x in tensors]
-    numbers = (band, scale, modifiers.numbers, needs_lse, chunk, bool(given.rotary_interleaved))
+    forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in (*given, qv, *descales)]
+    numbers = (band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, given.rotary_interleaved)
     return "cache", *forms, numbers, scoped_names(), ATTENTION.environment(), _backends.LAYERS.environment()
 
 
-def _plan_append(given: CacheArguments, settings: Settings) -> Served:
-    """Attention is planned first, on lengths not yet written, so that it raises before the cache is changed."""
-    _check(given, settings)
-    step, max_q_len = _step(given, settings)
-    rehearsal = _lower(step, step.allocate(), max_q_len, settings)
-    plan_for(rehearsal.call, rehearsal.options)
-    rotated = () if step.rotary is None else step.rotary[:2]
-    return _backends.plan("append", (step.q, *rotated))
-
-
 def _attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
-    append: Served | None = None
-    if needs_operator(*given[:3]):
-        _check(given, settings)
-    elif (append := ATTENTION.plans.get(key := _signature(given, settings))) is None:
-        append = ATTENTION.plans.add(key, _plan_append(given, settings))
-    step, max_q_len = _step(given, settings)
+    if needs_operator(given.q, given.k_cache, given.v_cache):
+        return _attend_watched(given, settings)
+    key = _signature(given, settings)
+    plan = ATTENTION.plans.get(key) or ATTENTION.plans.add(key, _Plan.of(given, settings))
+    step, max_q_len = _step(given, settings, plan.pitch)
     prepared = step.allocate()
-    if append is not None:
-        append.run(step, prepared)
-    else:
-        if not torch.compiler.is_dynamo_compiling():
-            rehearsal = _lower(step, prepared, max_q_len, settings)
-            validate.check_call(rehearsal.call, rehearsal.options)
-        rotary_pytorch.append(step, prepared)
-    return _lower(step, prepared, max_q_len, settings).run(given.q)
+    plan.append.run(step, prepared)
+    return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
 
 
 class _NoBackward(torch.autograd.Function):

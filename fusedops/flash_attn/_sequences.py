@@ -25,7 +25,7 @@ def check_rank(rank: int, **tensors: Any) -> None:
 
 def as_rows(x: Tensor) -> Tensor:
     """`[1, rows, heads, dim]`, from a packed or a dense tensor."""
-    return x.unsqueeze(0) if x.ndim == 3 else x.flatten(0, 1).unsqueeze(0)
+    return x.unsqueeze(0) if x.ndim == 3 else x.reshape(1, x.shape[0] * x.shape[1], x.shape[2], x.shape[3])
 
 
 def pitch_of(k: Tensor, v: Tensor, paged: bool) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,20 @@ def _folded(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     )
 
 
+def _is_usual(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Plain tensors of four dimensions, with nothing to broadcast."""
+    if not type(query) is type(key) is type(value) is Tensor or query.is_nested or key.is_nested or value.is_nested:
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, is_causal: bool, scale: Any) -> Tensor:
+    bias = mask if not is_causal else _CAUSAL if mask is None else _CAUSAL.add_bias(mask)
+    out = memory_efficient_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, p, scale)
+    return out.transpose(1, 2)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -43,6 +58,8 @@ def scaled_dot_product_attention(
     the top left, and may be combined with `attn_mask`. The result lies in memory with the heads after the length.
     It also takes PyTorch's `CausalBias` as `attn_mask`, and jagged nested tensors.
     """
+    if (attn_mask is None or type(attn_mask) is Tensor) and _is_usual(query, key, value, enable_gqa):
+        return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
     validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
     if ScaledTensor in (type(query), type(key), type(value)):
         raise TypeError("query, key and value must not be ScaledTensors here; use memory_efficient_attention")
@@ -77,7 +94,6 @@ def scaled_dot_product_attention(
             raise fail("the batch dimensions do not broadcast") from None
     if attn_mask is not None and len(batch) > 1 and not is_causal_bias(attn_mask) and attn_mask.ndim > 3:
         attn_mask = _folded(attn_mask, batch)
-    bias = attn_mask if not is_causal else _CAUSAL if attn_mask is None else _CAUSAL.add_bias(attn_mask)
-    q, k, v = (_folded(x, batch).transpose(1, 2) for x in (q, k, v))
-    out = memory_efficient_attention(q, k, v, bias, dropout_p, scale).transpose(1, 2)
+    q, k, v = (_folded(x, batch) for x in (q, k, v))
+    out = _attend(q, k, v, attn_mask, dropout_p, is_causal, scale)
     return out if rank == 4 else out[0, 0] if rank == 2 else out.view(*batch, *out.shape[1:])

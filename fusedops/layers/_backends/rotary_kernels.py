@@ -93,7 +93,7 @@ def rotate(out, x, tables, firsts, starts, sizes, heads, SIGN: tl.constexpr, DIM
 
 
 @triton.jit
-def _describe(sequence, results, indices, sizes):
+def _describe(sequence, results, indices, length, sizes):
     """Writes one sequence's entries of `Prepared`. The program after the last sequence's ends the offsets."""
     q_start, kv_start, kv_len = results
     sequences = sizes.sequences // 4
@@ -102,7 +102,7 @@ def _describe(sequence, results, indices, sizes):
     if sequence == sequences:
         tl.store(kv_start + sequence, sequence * (sizes.pitch // 4))
     else:
-        before = _entry(indices.lengths, sequence, sizes.length // 4)
+        before = _entry(indices.lengths, sequence, length // 4)
         left = _entry(indices.left_padding, sequence, 0)
         if indices.new_start is None:
             end = before + sizes.new_len // 4
@@ -130,10 +130,10 @@ def _describe(sequence, results, indices, sizes):
 
 @triton.jit
 def _turn_query(
-    token, q, q_out, tables, indices, sizes, heads, ADVANCE: tl.constexpr, DIM: tl.constexpr, FORM: tl.constexpr
+    token, q, q_out, tables, indices, length, sizes, heads, ADVANCE: tl.constexpr, DIM: tl.constexpr, FORM: tl.constexpr
 ):
     batch, row, sequence, number, real = _locate(token, sizes.q_len // 4, indices.q_start, sizes.sequences // 4)
-    position = _entry(indices.positions, sequence, _entry(indices.lengths, sequence, sizes.length // 4))
+    position = _entry(indices.positions, sequence, _entry(indices.lengths, sequence, length // 4))
     if ADVANCE:
         position += number
     to = _token(q_out, batch, row)
@@ -149,6 +149,7 @@ def _write_key(
     v_cache,
     tables,
     indices,
+    length,
     sizes,
     heads,
     DIM: tl.constexpr,
@@ -156,7 +157,7 @@ def _write_key(
     FORM: tl.constexpr,
 ):
     batch, row, sequence, number, real = _locate(token, sizes.new_len // 4, indices.new_start, sizes.sequences // 4)
-    before = _entry(indices.lengths, sequence, sizes.length // 4)
+    before = _entry(indices.lengths, sequence, length // 4)
     place = before + number
     fits = real & (place >= 0) & (place < sizes.capacity // 4)
     if indices.page_table is None:
@@ -191,6 +192,7 @@ def append(
     v_cache,
     tables,
     indices,
+    length,
     sizes,
     heads,
     kv_heads,
@@ -200,15 +202,18 @@ def append(
     VALUE_DIM: tl.constexpr,
     FORM: tl.constexpr,
 ):
-    """A program for each sequence and one more, then one for each new key, then one for each query to rotate."""
+    """A program for each sequence and one more, then one for each new key, then one for each query to rotate.
+
+    `length` is that of every sequence, if `indices` has no lengths.
+    """
     program = tl.program_id(0)
     token = program - (sizes.sequences // 4 + 1)
     if token < 0:
-        _describe(program, results, indices, sizes)
+        _describe(program, results, indices, length, sizes)
     if WRITES:
         new_tokens = sizes.new_tokens // 4
         if (token >= 0) & (token < new_tokens):
-            _write_key(token, k, v, k_cache, v_cache, tables, indices, sizes, kv_heads, DIM, VALUE_DIM, FORM)
+            _write_key(token, k, v, k_cache, v_cache, tables, indices, length, sizes, kv_heads, DIM, VALUE_DIM, FORM)
         if FORM is not None:  # noqa: SIM102 (this one is decided at compile time)
             if token >= new_tokens:
-                _turn_query(token - new_tokens, q, q_out, tables, indices, sizes, heads, ADVANCE, DIM, FORM)
+                _turn_query(token - new_tokens, q, q_out, tables, indices, length, sizes, heads, ADVANCE, DIM, FORM)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._runtime.arithmetic import power_of_two
+from ..._runtime.torch_private import increment_versions
 from ..._runtime.tracing import is_ordinary_backward
 from ..._runtime.triton_launch import Launch, launch, opaque
 from .._rotary import CacheStep, Places, Prepared, Rotary
@@ -62,8 +63,6 @@ class _Sizes(NamedTuple):
     q_len: int
     new_len: int
     new_tokens: int
-    length: int
-    """Of every sequence, if `_Indices` has no lengths."""
     slots: int
     slot_len: int
     capacity: int
@@ -123,22 +122,34 @@ def rotate(x: Tensor, rotary: Rotary, places: Places, backwards: bool, inplace: 
         return rotary_pytorch.rotate(x, rotary, places, backwards, inplace)
     if not inplace:
         return _Rotate.apply(x, rotary, places, backwards)
-    torch.autograd.graph.increment_version(x)
+    increment_versions((x,))
     return _rotate_into(x, x, rotary, places, backwards)
 
 
 class _Append:
     """For steps that agree in everything but their addresses and their lengths."""
 
-    def __init__(self) -> None:
-        self._launch: Launch | None = None
+    _launch: Launch | None = None
 
-    @staticmethod
-    def _plan(step: CacheStep, new_tokens: int) -> Launch:
+    def _plan(self, step: CacheStep, values: Sequence[Tensor]) -> Launch:
         q, rotary = step.q, step.rotary
+        new_batch, new_len = (0, 0) if step.k is None else step.k.shape[:2]
+        slots, slot_len, kv_heads, _ = step.k_cache.shape
+        sizes = _Sizes(
+            sequences=step.sequences,
+            q_len=q.shape[1],
+            new_len=new_len,
+            new_tokens=new_batch * new_len,
+            slots=slots,
+            slot_len=slot_len,
+            capacity=step.capacity,
+            pitch=step.pitch,
+        )
+        self._strides = [x.stride() for x in values]
+        self._sizes = (_Sizes(*opaque(sizes)), q.shape[2], kv_heads)
         return Launch(
             rotary_kernels.append,
-            step.sequences + 1 + new_tokens + (0 if rotary is None else q.shape[0] * q.shape[1]),
+            step.sequences + 1 + sizes.new_tokens + (0 if rotary is None else q.shape[0] * q.shape[1]),
             q.get_device(),
             WRITES=step.k is not None,
             ADVANCE=step.queries_advance,
@@ -148,38 +159,23 @@ class _Append:
         )
 
     def __call__(self, step: CacheStep, prepared: Prepared) -> None:
-        values: Iterable[_Strided | None] = (None,) * 6
-        new_batch = new_len = 0
+        values: Sequence[Tensor] = ()
         if step.k is not None and step.v is not None:
-            values = map(_strided, (step.q, prepared.q, step.k, step.v, step.k_cache, step.v_cache))
-            new_batch, new_len = step.k.shape[:2]
-        lengths, length = (step.lengths, 0) if isinstance(step.lengths, Tensor) else (None, step.lengths)
-        slots, slot_len, kv_heads, _ = step.k_cache.shape
-        sizes = _Sizes(
-            sequences=step.sequences,
-            q_len=step.q.shape[1],
-            new_len=new_len,
-            new_tokens=new_batch * new_len,
-            length=length,
-            slots=slots,
-            slot_len=slot_len,
-            capacity=step.capacity,
-            pitch=step.pitch,
-        )
-        self._launch = self._launch or self._plan(step, sizes.new_tokens)
-        self._launch(
-            (prepared.q_start, prepared.kv_start, prepared.kv_len),
-            *values,
+            values = (step.q, prepared.q, step.k, step.v, step.k_cache, step.v_cache)
+        launch = self._launch = self._launch or self._plan(step, values)
+        lengths, length = (None, step.lengths) if isinstance(step.lengths, int) else (step.lengths, 0)
+        launch(
+            prepared[1:],
+            *[_Strided(x, *strides) for x, strides in zip(values, self._strides, strict=True)] or (None,) * 6,
             None if step.rotary is None else _tables(step.rotary),
             _Indices(
                 lengths, step.slots, step.left_padding, step.page_table, step.q_start, step.new_start, step.positions
             ),
-            _Sizes(*opaque(sizes)),
-            step.q.shape[2],
-            kv_heads,
+            *opaque([length]),
+            *self._sizes,
         )
-        if step.k is not None:
-            torch.autograd.graph.increment_version((step.k_cache, step.v_cache))
+        if values:
+            increment_versions((step.k_cache, step.v_cache))
 
 
 def plan_append() -> Callable[[CacheStep, Prepared], None]:
