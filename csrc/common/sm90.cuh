@@ -59,11 +59,11 @@ constexpr int FAR = 1 << 30;
 
 // Coordinates run from the contiguous dimension outwards. What lies outside the tensor arrives as
 // zeros, and still counts towards the barrier's bytes.
-DEVICE void tma_load(u32 to, const TensorMap& map, u32 bar, int c0, int c1, int c2, int c3) {
+DEVICE void tma_load(u32 to, const TensorMap& map, u32 bar, int c0, int c1, int c2, int c3, int c4 = FAR) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], "
       "[%2];" ::"r"(to),
-      "l"(&map), "r"(bar), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(FAR)
+      "l"(&map), "r"(bar), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
       : "memory");
 }
 

@@ -55,6 +55,7 @@ def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
         *with_extras(128, EVERYTHING),
         *with_extras(40, Flags(bias=True, bias_gradient=ADDED)),
         *(forward.variant(BF16, plain._replace(**change)) for change in ({"fp8": True}, {"page_rows": 16})),
+        forward.variant(BF16, plain._replace(page_rows=16, late_start=True)),
         *(
             forward.variant(BF16, next(iter(tiles.forward_candidates(dim, dim, flags, causal=True))))
             for dim in (64, 128)

@@ -9,6 +9,7 @@
 //   REVERSED_KEYS         tiles are visited from the diagonal backwards
 //   HAS_SHORTCUT          softcap or ALiBi can join the exponent: see forward/modifiers.cuh
 //   PAGE_ROWS             if K and V are paged: the keys that one copy brings, which divides the page size
+//   LATE_START            a window or a gap may start the keys in the middle of such a copy: see lead_of()
 //   FP8                   Q and K hold pairs of FP8 numbers
 //   PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //
@@ -76,7 +77,7 @@ struct Source {
   Origin q, kv;
 };
 struct Place {
-  int sequence, first_key, diagonal, padding;
+  int sequence, first_key, diagonal, lead;
 };  // `diagonal` is ALiBi's
 constexpr bool HAS_PLACE = ALIBI || DROPOUT || PAGE_ROWS || FP8;
 

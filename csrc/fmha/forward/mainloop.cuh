@@ -210,7 +210,9 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
   skip_tiles(shared, tiles.begin);
   shared.q.await_full();
   if (tiles.end) {
-    const Edges edges{.diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles};
+    const int lead = LATE_START ? uniform(read_word<Place>(shared.jobs.buffer() + PLACE_OFFSET).lead) : 0;
+    const Edges edges{
+        .diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles, .lead = lead};
     Mainloop{p, shared, ping_pong, tiles, tiles_in_turn(band, extent), edges, modifiers, o, softmax}.run();
   } else {
     UNROLL

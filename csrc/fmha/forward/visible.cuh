@@ -20,10 +20,13 @@ DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
 // The band as one block of 64 rows meets it. Only the tiles on its edges pay for masking.
 struct Edges {
   int diagonal, keys, tiles;
+  int lead;  // see lead_of()
+
+  DEVICE bool has_lead(int tile) const { return LATE_START && tile == 0 && lead; }
 
   DEVICE bool cut(const Band& band, int tile) const {
     const int own = diagonal - tile * KEYS;
-    return min(own + band.right + 1, keys - tile * KEYS)<KEYS | own + 63> band.left;
+    return (min(own + band.right + 1, keys - tile * KEYS) < KEYS) | (own + 63 > band.left) | has_lead(tile);
   }
 
   DEVICE void apply(Scores& s, const Band& band, int tile) const {
@@ -37,6 +40,7 @@ struct Edges {
       const int begin = own + upper_row() - band.left;
       hide_before(s, begin, begin + 8, -INFINITY);
     }
+    if (has_lead(tile)) hide_before(s, lead, lead, -INFINITY);
   }
 };
 

@@ -9,7 +9,6 @@ import torch
 from ... import adapters
 from ...call import Forward
 from ...capabilities import HALF, Backend, Capabilities, Feature
-from ...mask import PAGED
 from ...problem import Problem
 from .. import rules
 from . import backward, decode, forward, fp8, guard
@@ -40,8 +39,6 @@ def _cannot_read_pages(problem: Problem) -> str | None:
         return None
     if problem.packing.page_size % 16:
         return f"reads pages of a multiple of 16 keys, not {problem.packing.page_size}"
-    if not decode.suits(problem) and (problem.packing.layout != PAGED or problem.band.left is not None):
-        return "reads pages for more than 16 queries only if they are seen from their first key"
     return None
 
 

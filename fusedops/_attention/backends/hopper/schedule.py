@@ -13,7 +13,7 @@ from ...._runtime import launch, params, tracing
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
 from ...._runtime.params import INT, POINTER, fields
-from ...mask import Mask
+from ...mask import PAGED, PAGED_GAPPY, Mask
 from ...problem import Problem
 
 _NO_BOUND = 1 << 29
@@ -79,6 +79,7 @@ class _TableParams(C.Structure):
         capacity=INT,
         tile_rows=INT,
         over_keys=INT,
+        ends_given=INT,
         band=Band,
     )
 
@@ -174,6 +175,7 @@ class Jobs:
                 capacity=tiles,
                 tile_rows=tile_rows,
                 over_keys=over_keys,
+                ends_given=problem.packing.layout == PAGED_GAPPY,
                 band=self.schedule.band,
             )
             self._table_ints = (tiles + 1) * _TABLE_ROW_INTS
@@ -201,7 +203,7 @@ class Jobs:
             table = torch.empty(self._table_ints, dtype=torch.int32, device=self._device)
             addresses["table"] = table.data_ptr()
             addresses["q_start"] = seqs.q_start.data_ptr()
-            addresses["kv_start"] = seqs.kv_start.data_ptr() if seqs.page_table is None else 0
+            addresses["kv_start"] = 0 if seqs.packing.layout == PAGED else seqs.kv_start.data_ptr()
             addresses["kv_len"] = 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
             self._table(stream, addresses)
             if self._counters is not None:  # the table starts with one

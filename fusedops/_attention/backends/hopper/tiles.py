@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants
 from ...._runtime.device import HOPPER
-from ...mask import FULL, Band
+from ...mask import FULL, PAGED_GAPPY, Band
 from ...problem import Problem
 from .modifiers import PLAIN, Flags
 
@@ -60,6 +60,8 @@ class ForwardTiles(NamedTuple):
     ping_pong: bool = True
     flags: Flags = PLAIN
     page_rows: int = 0
+    late_start: bool = False
+    """A window or a gap may start the keys anywhere in a page."""
     fp8: bool = False
     reversed_keys: bool = False
     """A causal call with ALiBi starts at the diagonal, so that it can keep its first maximum."""
@@ -254,8 +256,10 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     tiles = _fastest(_Workload.of(problem))
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
         return tiles._replace(fp8=True, q_stages=2)
-    page_size = 0 if problem.packing is None else problem.packing.page_size
-    return tiles._replace(page_rows=math.gcd(page_size, tiles.keys)) if page_size else tiles
+    if problem.packing is None or not problem.packing.page_size:
+        return tiles
+    late_start = problem.packing.layout == PAGED_GAPPY or problem.band.left is not None
+    return tiles._replace(page_rows=math.gcd(problem.packing.page_size, tiles.keys), late_start=late_start)
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
