@@ -16,6 +16,7 @@ from torch import Tensor
 from .._attention.mask import Mask
 from .._runtime import torch_private
 from .._runtime.tracing import is_capturing, is_transformed
+from . import _static_cache
 from ._patterns import Pattern, Spans, pattern_of, structure_of
 from ._structure import intervals, recognize
 
@@ -79,11 +80,15 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
     from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
     device = torch.device(options.get("device", "cpu"))
+    function = options.get("mask_function", causal_mask_function)
     # A static cache, whose offset is a tensor, is meant for compiled code.
     if not can_read(device) or isinstance(q_offset, Tensor):
-        return _written_out(batch_size, q_length, kv_length, q_offset, **options)
+        additive = _written_out(batch_size, q_length, kv_length, q_offset, **options)
+        unbroken = function is causal_mask_function and options.get("attention_mask") is None
+        if unbroken or can_read(device):
+            _static_cache.mark(additive, may_have_holes=not unbroken)
+        return additive
 
-    function = options.get("mask_function", causal_mask_function)
     kv_offset = options.get("kv_offset", 0)
     whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     pattern = pattern_of(function) if isinstance(kv_offset, int) else None
@@ -138,6 +143,23 @@ def cut_into_documents(additive: Tensor, position_ids: Any) -> Tensor:
     unpadded = (additive.diagonal(dim1=-2, dim2=-1) == 0).all()
     documents = (starts.to(additive.device) & unpadded).cumsum(1)[:, None]
     return additive.where(documents[..., None] == documents[..., None, :], torch.finfo(additive.dtype).min)
+
+
+def noting_static_caches(preprocess: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the step that finds a mask's sizes, so that the offset into any static cache is a tensor."""
+
+    @functools.wraps(preprocess)
+    def wrapper(
+        config: Any, inputs_embeds: Tensor, attention_mask: Any, past_key_values: Any, *rest: Any, **more: Any
+    ) -> Any:
+        found = preprocess(config, inputs_embeds, attention_mask, past_key_values, *rest, **more)
+        *leading, q_offset, kv_offset = found
+        is_static = config._attn_implementation == "fusedops" and getattr(past_key_values, "is_compileable", False)
+        if is_static and isinstance(q_offset, int) and can_read(inputs_embeds.device):
+            return *leading, torch.full((), q_offset, device=inputs_embeds.device), kv_offset
+        return found
+
+    return wrapper
 
 
 def separating_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from .._attention import routes
 from .._attention.mask import Mask
 from .._attention.modifiers import Modifiers
 from .._runtime.tracing import needs_operator
-from . import _transformers_masks, _transformers_models
+from . import _static_cache, _transformers_masks, _transformers_models
 from ._transformers_lowering import Sizes, lower, refusal
 from ._transformers_masks import StructuredMask
 from ._transformers_models import NAME
@@ -43,6 +43,7 @@ def _wrap_once() -> None:
         (PreTrainedModel, "get_correct_attn_implementation", _transformers_models.noting_own_attention),
         (PreTrainedModel, "set_attn_implementation", _transformers_models.switching_copies),
         (masking_utils, "_preprocess_mask_arguments", _transformers_masks.separating_documents),
+        (masking_utils, "_preprocess_mask_arguments", _transformers_masks.noting_static_caches),
     ):
         setattr(owner, name, wrap(getattr(owner, name)))  # type: ignore[operator]
 
@@ -55,11 +56,13 @@ def _refused_in(module_name: str) -> frozenset[str]:
     return frozenset({*_REFUSED, *named} - {"position_bias"})
 
 
-def _decoding(given: Tensor | None, mask: Mask, key: Tensor) -> Mask | None:
+def _decoding(given: Tensor | None, mask: Mask, bias: Tensor | None, key: Tensor) -> Mask | None:
     """Laying the entries of a cache end to end would copy it, but its heads already lie so."""
-    if not isinstance(given, StructuredMask) or given.by_key_head is None or mask is not given.structure:
+    if (mask.seqs is None and bias is None) or not key.is_contiguous():
         return None
-    return given.by_key_head(key.shape[1]) if key.is_contiguous() else None
+    if not isinstance(given, StructuredMask):
+        return _static_cache.by_key_head(given, key)
+    return given.by_key_head(key.shape[1]) if given.by_key_head is not None and mask is given.structure else None
 
 
 def _end_to_end(x: Tensor) -> Tensor:
@@ -102,12 +105,13 @@ def _attention(
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     mask, bias = lower(module, attention_mask, causal, sliding_window, sizes, options)
 
-    if mask.seqs is None:
-        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    elif s_aux is None and sinks is None and (by_key_head := _decoding(attention_mask, mask, key)):
-        mask, kv_heads = by_key_head, key.shape[1]
+    per_head = s_aux is not None or sinks is not None or options.get("position_bias") is not None
+    if q_len == 1 and not per_head and (by_key_head := _decoding(attention_mask, mask, bias, key)):
+        mask, bias, kv_heads = by_key_head, None, key.shape[1]
         q = query.reshape(1, batch * kv_heads, -1, query.shape[3])
         k, v = key.reshape(1, -1, 1, key.shape[3]), value.reshape(1, -1, 1, value.shape[3])
+    elif mask.seqs is None:
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     else:
         q, k, v = _end_to_end(query), _end_to_end(key), _end_to_end(value)
     modifiers = Modifiers.from_keywords(softcap, None, s_aux)

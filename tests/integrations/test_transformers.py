@@ -1,13 +1,15 @@
 """Models give what their eager attention does."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedops._attention import routes
-from fusedops._attention.call import Options
-from fusedops.integrations import _structure, _transformers_masks
+from fusedops._attention.call import TENSORS, Options
+from fusedops.integrations import _static_cache, _structure, _transformers_masks
 from fusedops.integrations import transformers as integration
 
 transformers = pytest.importorskip("transformers")
@@ -268,3 +270,36 @@ def test_a_step_of_decoding_reads_a_padded_cache_in_place(device, calls):
     mask = _transformers_masks.mask(3, 1, 14, 13, attention_mask=padding("left", device), device=q.device)
     integration._attention(torch.nn.Module(), q, k, v, mask)
     assert (calls[0].k.data_ptr(), calls[0].v.data_ptr()) == (k.data_ptr(), v.data_ptr())
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_static_cache_is_decoded_as_sequences_in_one_graph(device, kind, side):
+    """Padding on the right leaves a hole before the new tokens, which only a bias can express."""
+    model, tokens, graphs = random_model(kind, device), torch.randint(1, 99, (2, 7), device=device), []
+    real = torch.arange(7, device=device) < torch.tensor([[7], [4]], device=device)
+    inputs = {"input_ids": tokens, "attention_mask": (real.flip(1) if side == "left" else real).long()}
+    inputs |= {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+
+    torch.compiler.reset()
+    forward = model.forward
+    compiled = torch.compile(forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    model.forward = functools.wraps(forward)(lambda **x: (compiled if x["input_ids"].shape[1] == 1 else forward)(**x))
+    ours = model.generate(**inputs, cache_implementation="static", disable_compile=True).logits
+    del model.forward
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(ours, model.generate(**inputs).logits, atol=1e-4, rtol=1e-4)
+    attention = [node for node in graphs[0].graph.nodes if "_attention_forward" in str(node.target)]
+    biased = [bool(node.args[2] & 1 << TENSORS.index("bias")) for node in attention]
+    assert biased == [side == "right"] * 2 and (kind != "llama" or len(graphs) == 1)
+
+
+def test_a_marked_mask_that_is_edited_is_read_again():
+    additive, (q, k) = torch.zeros(1, 1, 1, 6), (torch.randn(1, 2, length, 8) for length in (1, 6))
+    _static_cache.mark(additive, may_have_holes=True)
+    additive[..., 4:] = -torch.inf
+    out = integration._attention(torch.nn.Module(), q, k, k, additive)[0]
+    torch.testing.assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, k, additive))
+    additive[..., 1] = 0.5
+    with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
+        integration._attention(torch.nn.Module(), q, k, k, additive)
