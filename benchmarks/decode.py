@@ -16,7 +16,7 @@ from . import peers
 from .results import OURS, Row
 from .timing import Call, device_us
 
-_SHAPES = [
+SHAPES = [
     (1, 32768, 32, 8),
     (8, 8192, 32, 8),
     (64, 4096, 32, 8),
@@ -35,6 +35,20 @@ def _pytorch(backend: SDPBackend, *tensors: torch.Tensor) -> torch.Tensor:
 def _ours(backend: str, *arguments: Any) -> torch.Tensor:
     with fusedops.backend(backend):
         return fusedops.memory_efficient_attention_forward(*arguments)
+
+
+def right_ones(calls: dict[str, Call], expected: torch.Tensor) -> dict[str, Call]:
+    """Without the peers that fail or are wrong."""
+    for name, call in list(calls.items()):
+        try:
+            if not (error := (torch.as_tensor(call()).flatten() - expected).norm() / expected.norm()) < 0.015:
+                raise ValueError(f"relative error {error:.2g}")
+        except (AttributeError, ImportError, RuntimeError, ValueError) as fault:
+            if name in OURS or name.startswith("pages"):
+                raise
+            print(f"  {name} is left out: {str(fault).splitlines()[0][:80]}")
+            del calls[name]
+    return calls
 
 
 def _times(lengths: Sequence[int], padding: int, heads: int, kv_heads: int, tokens: int = 1) -> dict[str, float]:
@@ -71,16 +85,7 @@ def _times(lengths: Sequence[int], padding: int, heads: int, kv_heads: int, toke
         calls["FA2"] = functools.partial(_ours, "flash2", q, k, v, mask)
 
     expected = _ours("torch", q, k, v, mask).flatten().float()
-    for name, call in list(calls.items()):
-        try:
-            if not (error := (torch.as_tensor(call()).flatten() - expected).norm() / expected.norm()) < 0.015:
-                raise ValueError(f"relative error {error:.2g}")
-        except (RuntimeError, ValueError) as fault:
-            if name in OURS or name.startswith("pages"):
-                raise
-            print(f"  {name} is left out: {str(fault).splitlines()[0][:80]}")
-            del calls[name]
-    return device_us(calls)
+    return device_us(right_ones(calls, expected))
 
 
 def rows() -> Iterator[Row]:
@@ -92,7 +97,7 @@ def rows() -> Iterator[Row]:
             f"batch {batch} cache {cache} heads {heads}/{kv_heads}",
             _times([cache] * batch, cache, heads, kv_heads),
         )
-        for batch, cache, heads, kv_heads in _SHAPES
+        for batch, cache, heads, kv_heads in SHAPES
     ]
     cases.append(("other", f"batch 64 ragged, {sum(ragged)} keys, heads 32/8", _times(ragged, 16384, 32, 8)))
     cases.append(("other", "batch 16 cache 8192 heads 32/8, 8 tokens", _times([8192] * 16, 8192, 32, 8, 8)))

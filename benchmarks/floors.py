@@ -10,6 +10,8 @@ from .results import Row
 
 FLOORS = {
     ("models", "step"): (1.15, 0.98),
+    ("compiled", "step"): (0.98, 0.98),
+    ("diffusers", "step"): (0.98, 0.98),
     ("long", "forward"): (1.08, 1.00),
     ("sharp", "forward"): (0.97, 0.0),
     ("long", "backward"): (0.95, 0.85),
@@ -35,6 +37,11 @@ FLOORS = {
     ("indexing", "host"): (2.0, 2.0),
     ("scatter", "forward"): (1.00, 0.80),
     ("host", "forward"): (0.65, 0.65),
+    ("host", "both"): (0.90, 0.90),
+    ("fresh", "host"): (1.00, 0.90),
+    ("interfaces", "device"): (0.98, 0.97),
+    ("interfaces", "host"): (1.00, 1.00),
+    ("kvcache", "step"): (1.00, 1.00),
     ("deterministic", "backward"): (0.77, 0.77),
     ("cpu", "forward"): (0.91, 0.91),
     ("cpu", "backward"): (0.91, 0.91),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import statistics
@@ -10,10 +11,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedops
 
@@ -65,6 +68,50 @@ def warm_calls() -> Iterator[Row]:
         with fusedops.backend("hopper"):
             times = host_us(calls)
         yield Row("forward", f"2x512x4x64 bf16{' causal' * is_causal}{', with autograd' * training}", times)
+
+
+def both_passes() -> Iterator[Row]:
+    def step(attention: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return torch.autograd.grad(attention(*inputs), inputs, inputs[0].detach())[0]
+
+    ours = functools.partial(fusedops.memory_efficient_attention, attn_bias=fusedops.LowerTriangularMask())
+    theirs = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    calls = {
+        "hopper": _over_new_tensors(functools.partial(step, ours), (2, 512, 4, 64), True),
+        "PyTorch": _over_new_tensors(functools.partial(step, theirs), (2, 4, 512, 64), True),
+    }
+    with fusedops.backend("hopper"):
+        times = host_us(calls)
+    yield Row("both", "2x512x4x64 bf16 causal, both passes", times)
+
+
+def fresh_lengths() -> Iterator[Row]:
+    """Every call has a length that none had before. A packed one also builds its mask."""
+    x = torch.randn(1, 3100, 8, 64, dtype=torch.bfloat16, device="cuda")
+
+    def flash_2(q: Tensor, k: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return peers.pytorch_attention(q, k, k)
+
+    def ours(q: Tensor, k: Tensor) -> Tensor:
+        return fusedops.memory_efficient_attention(q, k, k)
+
+    def packed(library: Any, q: Tensor, k: Tensor) -> Tensor:
+        mask = library.fmha.BlockDiagonalMask.from_seqlens([1000, k.shape[1] - 1000])
+        return library.memory_efficient_attention(q, k, k, mask)
+
+    libraries = {"hopper": fusedops} | ({"xFormers": peers.xformers()} if peers.xformers() else {})
+    cases: dict[str, dict[str, Callable[[Tensor, Tensor], Tensor]]] = {
+        "one query": {"hopper": ours, "FA2": flash_2},
+        "self-attention": {"hopper": ours, "FA2": flash_2},
+        "two packed documents": {name: functools.partial(packed, library) for name, library in libraries.items()},
+    }
+    for title, functions in cases.items():
+        inputs = [(x[:, : 1 if title == "one query" else length], x[:, :length]) for length in range(2100, 3100)]
+        calls = {name: itertools.starmap(function, inputs).__next__ for name, function in functions.items()}
+        with fusedops.backend("hopper"):
+            times = host_us(calls, rounds=len(inputs), count=1)
+        yield Row("host", f"8 heads of 64, {title}", times)
 
 
 def first_calls() -> Iterator[Row]:

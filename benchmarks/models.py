@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ from torch import Tensor
 from fusedops.integrations.transformers import register
 
 from .results import Row
-from .timing import Call
+from .timing import wall_us_in_turns
 
 Inputs = dict[str, Any]
 
@@ -92,6 +90,18 @@ def generate(model: Any, inputs: Inputs) -> Tensor:
     return model.generate(**inputs, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, do_sample=False)
 
 
+_compiled = functools.cache(torch.compile)
+
+
+def compiled_train(model: Any, inputs: Inputs) -> Tensor:
+    return train(_compiled(model), inputs)
+
+
+def compiled_generate(model: Any, inputs: Inputs) -> Tensor:
+    """With a static cache, transformers compiles each step of decoding and replays it as a CUDA graph."""
+    return generate(model, inputs | {"cache_implementation": "static"})
+
+
 class Case(NamedTuple):
     title: str
     model: Model
@@ -120,13 +130,12 @@ CASES = [
 ]
 
 
-def _wall_us(call: Call, device: str) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    started = time.perf_counter()
-    call()
-    synchronize()
-    return (time.perf_counter() - started) * 1e6
+COMPILED = [
+    Case("Llama 1B, compiled training, 4x2048 padded", LLAMA, compiled_train, lambda: tokens(4, 2048, "right")),
+    Case("Llama 1B, compiled training, 8192 packed", LLAMA, compiled_train, lambda: documents(_DOCUMENTS)),
+    Case("Llama 1B, compiled generate, 1x512", LLAMA, compiled_generate, lambda: tokens(1, 512)),
+    Case("Llama 1B, compiled generate, 16x1024 padded", LLAMA, compiled_generate, lambda: tokens(16, 1024, "left")),
+]
 
 
 def _check(case: Case, model: Any, inputs: Inputs) -> None:
@@ -152,10 +161,6 @@ def rows(cases: Sequence[Case] = CASES, device: str = "cuda", dtype: torch.dtype
         model = built[1]
         inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in case.inputs().items()}
         _check(case, model, inputs)
-        step = functools.partial(case.step, model.train(case.step is train), inputs)
-        times: dict[str, list[float]] = {name: [] for name in _IMPLEMENTATIONS}
-        for _ in range(1 + case.rounds):
-            for name, implementation in _IMPLEMENTATIONS.items():
-                model.set_attn_implementation(implementation)
-                times[name].append(_wall_us(step, device))
-        yield Row("step", case.title, {name: statistics.median(taken[1:]) for name, taken in times.items()})
+        step = functools.partial(case.step, model.train(case.step in (train, compiled_train)), inputs)
+        switches = {name: functools.partial(model.set_attn_implementation, x) for name, x in _IMPLEMENTATIONS.items()}
+        yield Row("step", case.title, wall_us_in_turns(step, switches, case.rounds, device))

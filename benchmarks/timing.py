@@ -69,3 +69,18 @@ def host_us(calls: Mapping[str, Call], rounds: int = 15, count: int = 100) -> di
                 call()
             times[name].append((time.perf_counter() - started) / count * 1e6)
     return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def wall_us_in_turns(step: Call, switches: Mapping[str, Call], rounds: int, device: str) -> dict[str, float]:
+    """Median microseconds of `step` after each contender's switch. A first round warms up."""
+    synchronize = torch.get_device_module(device).synchronize
+    times: dict[str, list[float]] = {name: [] for name in switches}
+    for _ in range(1 + rounds):
+        for name, switch in switches.items():
+            switch()
+            synchronize()
+            started = time.perf_counter()
+            step()
+            synchronize()
+            times[name].append((time.perf_counter() - started) * 1e6)
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}

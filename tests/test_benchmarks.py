@@ -6,7 +6,8 @@ import time
 import pytest
 import torch
 
-from benchmarks import isolation, models, tune
+from benchmarks import diffusion, interfaces, isolation, models, tune
+from fusedops import flash_attn_interface
 from fusedops._attention.backends.hopper import tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
 
@@ -41,8 +42,29 @@ def test_whole_models_are_timed_and_checked(monkeypatch):
     cases = [
         models.Case("packed", llama, models.train, lambda: models.documents([5, 3]), rounds=1),
         models.Case("padded", llama, models.generate, lambda: models.tokens(3, 12, "left"), rounds=1),
+        models.Case("static", llama, models.compiled_generate, lambda: models.tokens(3, 12, "left"), rounds=1),
     ]
     assert all(row.ours > 0 and row.best_peer > 0 for row in models.rows(cases, "cpu", torch.float32))
     monkeypatch.setattr("fusedops._attention.routes.attend", lambda call, options: (call.q * 9, None))
     with pytest.raises(AssertionError, match="differ from sdpa"):
         list(models.rows(cases, "cpu", torch.float32))
+
+
+def test_diffusers_models_are_timed():
+    pytest.importorskip("diffusers")
+    dit, unet = diffusion.CASES
+    small_dit = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "cross_attention_dim": 16}
+    small_unet = {"block_out_channels": (32,) * 4, "attention_head_dim": 2, "layers_per_block": 1}
+    cases = [
+        case._replace(settings=case.settings | small, latents=(2, 4, 8, 8), text=(2, 3, case.text[2]))
+        for case, small in ((dit, small_dit), (unet, small_unet))
+    ]
+    assert [row.ours > 0 and row.best_peer > 0 for row in diffusion.rows(cases, "cpu", torch.float32)] == [True] * 2
+
+
+def test_the_interfaces_are_compared_on_the_same_work():
+    for _, ours, base in interfaces.same_calls("cpu", (5, 3)):
+        torch.testing.assert_close(ours().flatten(), base().flatten())
+    step = interfaces.cache_step(2, 9, 4, 2, "cpu")
+    flash_attn_interface.flash_attn_with_kvcache(**step)
+    assert torch.equal(step["v_cache"][:, -1:], step["v"])

@@ -1,0 +1,58 @@
+"""Steps of diffusers models on the wall clock, with our processor and with the default one. The weights are random."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusedops.integrations.diffusers import AttnProcessor
+
+from .results import Row
+from .timing import wall_us_in_turns
+
+
+class Case(NamedTuple):
+    title: str
+    kind: str
+    settings: dict[str, Any]
+    latents: tuple[int, ...]
+    text: tuple[int, ...]
+
+
+CASES = [
+    Case(
+        "PixArt DiT, 2 images of 1024",
+        "PixArtTransformer2DModel",
+        {"caption_channels": 4096, "use_additional_conditions": False},
+        latents=(2, 4, 128, 128),
+        text=(2, 120, 4096),
+    ),
+    Case(
+        "Stable Diffusion 2 UNet, 4 images of 768",
+        "UNet2DConditionModel",
+        {"attention_head_dim": (5, 10, 20, 20), "cross_attention_dim": 1024, "use_linear_projection": True},
+        latents=(4, 4, 96, 96),
+        text=(4, 77, 1024),
+    ),
+]
+
+
+def rows(cases: Sequence[Case] = CASES, device: str = "cuda", dtype: torch.dtype = torch.bfloat16) -> Iterator[Row]:
+    import diffusers
+    from diffusers.models.attention_processor import AttnProcessor2_0
+
+    processors = {"auto": AttnProcessor(), "sdpa": AttnProcessor2_0()}
+    for case in cases:
+        torch.manual_seed(0)
+        model = getattr(diffusers, case.kind)(**case.settings).to(device, dtype).eval().requires_grad_(False)
+        latents, text = (torch.randn(shape, device=device, dtype=dtype) for shape in (case.latents, case.text))
+        timestep = torch.full(case.latents[:1], 500, device=device)
+        step = functools.partial(model, latents, timestep=timestep, encoder_hidden_states=text)
+        switches = {name: functools.partial(model.set_attn_processor, each) for name, each in processors.items()}
+        ours, theirs = ((switch(), step().sample.float())[1] for switch in switches.values())
+        if not (error := (ours - theirs).norm() / theirs.norm()) < 0.1:  # both are rounded to bf16 in every layer
+            raise AssertionError(f"the result of {case.title} differs from sdpa's by {error:.2g}")
+        yield Row("step", case.title, wall_us_in_turns(step, switches, 9, device))
