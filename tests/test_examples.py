@@ -53,6 +53,7 @@ def test_sparse_mlp_learns(tmp_path):
         "README.md",
         "docs/attention.md",
         "docs/backends.md",
+        "docs/flash_attn.md",
         "docs/indexing.md",
         "docs/sparsity.md",
         "docs/inference.md",

@@ -252,14 +252,20 @@ def _fastest(workload: _Workload) -> ForwardTiles:
     return min(costs, key=lambda tiles: costs[tiles] * workload.time(tiles))
 
 
+def starts_late(problem: Problem) -> bool:
+    """Whether it has pages whose keys may start anywhere."""
+    if problem.packing is None or not problem.table_width:
+        return False
+    return problem.packing.layout == PAGED_GAPPY or problem.band.left is not None
+
+
 def forward_tiles(problem: Problem) -> ForwardTiles:
     tiles = _fastest(_Workload.of(problem))
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
         return tiles._replace(fp8=True, q_stages=2)
     if problem.packing is None or not problem.packing.page_size:
         return tiles
-    late_start = problem.packing.layout == PAGED_GAPPY or problem.band.left is not None
-    return tiles._replace(page_rows=math.gcd(problem.packing.page_size, tiles.keys), late_start=late_start)
+    return tiles._replace(page_rows=math.gcd(problem.packing.page_size, tiles.keys), late_start=starts_late(problem))
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
