@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.plan_cache import PlanCache
-from .._runtime.torch_private import assert_async, version
+from .._runtime.torch_private import assert_async, functorch_is_active, version
 from .._runtime.tracing import is_capturing, needs_operator
 
 _checked: PlanCache[tuple[Tensor | None, ...]] = PlanCache(16)
@@ -67,16 +67,23 @@ def _is_new(offsets: Tensor, used: Tensor | None, numbers: Hashable) -> bool:
     return True
 
 
+def _require(condition: Tensor, message: str) -> None:
+    """`vmap` has no rule for an assertion, so that gets the conditions of all the samples."""
+    if functorch_is_active() and not torch.compiler.is_compiling():
+        condition = torch.func.debug_unwrap(condition).all()
+    assert_async(condition, message)
+
+
 def check_offsets(side: str, offsets: Tensor, used: Tensor | None, rows: int, longest: int) -> None:
     """Kernels size their grids by `longest`, and would skip the rest of a longer sequence. `side` is "q" or "k"."""
     if not _is_new(offsets, used, (rows, longest)):
         return
     lengths = offsets.diff()
     rises = (lengths >= 0).all() & (offsets[0] == 0) & (offsets[-1] <= rows)
-    assert_async(rises, f"cu_seqlens_{side} must start at 0, never fall, and end within the rows of {side}")
+    _require(rises, f"cu_seqlens_{side} must start at 0, never fall, and end within the rows of {side}")
     if used is not None:
         used = used.to(lengths.device)
         fits = ((used >= 0) & (used <= lengths)).all()
-        assert_async(fits, f"seqused_{side} must lie between 0 and each sequence's length")
+        _require(fits, f"seqused_{side} must lie between 0 and each sequence's length")
         lengths = used
-    assert_async((lengths <= longest).all(), f"max_seqlen_{side} is less than the length of a sequence")
+    _require((lengths <= longest).all(), f"max_seqlen_{side} is less than the length of a sequence")

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 from .. import flash_attn
 from ._stand_ins import Distribution, add_distribution, add_module, exported
@@ -29,6 +30,13 @@ def _real_folders(package: str) -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
+def _from_einops(name: str) -> Any:
+    """The real `bert_padding` imports these, and projects such as verl take them from there."""
+    if name not in ("rearrange", "repeat"):
+        raise AttributeError(f"module 'flash_attn.bert_padding' has no attribute {name!r}")
+    return getattr(importlib.import_module("einops"), name)
+
+
 def _tell_transformers() -> None:
     """It lists the distributions once, when it is imported, and keeps its first answers."""
     if (checks := sys.modules.get("transformers.utils.import_utils")) is None:
@@ -48,6 +56,7 @@ def install() -> None:
         add_module(f"flash_attn.{name}", {}, [str(Path(folder, *name.split("."))) for folder in folders])
     for name in _MODULES:
         add_module(f"flash_attn.{name}", exported(importlib.import_module(f"fusedops.flash_attn.{name}")))
+    vars(sys.modules["flash_attn.bert_padding"])["__getattr__"] = _from_einops
 
     version_3 = exported(importlib.import_module("fusedops.flash_attn_interface"))
     add_module("flash_attn_interface", version_3)

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import importlib.util
+import sys
+import types
 
 import flash_attn
 import pytest
@@ -30,6 +32,13 @@ def test_the_ways_to_find_it():
         assert project in importlib.metadata.packages_distributions()[module]
     with pytest.raises(ImportError):
         import flash_attn.absent as _  # noqa: F401
+
+
+def test_bert_padding_passes_on_einops(monkeypatch):
+    monkeypatch.setitem(sys.modules, "einops", types.SimpleNamespace(rearrange=len))
+    from flash_attn.bert_padding import rearrange
+
+    assert rearrange is len and not hasattr(flash_attn.bert_padding, "einsum")
 
 
 def test_our_backends_do_not_borrow_it():

@@ -163,6 +163,14 @@ def test_one_compiled_graph_serves_any_lengths(device, function, backend):
             compiled(qkv, torch.tensor([33, 0, 0]))
 
 
+def test_each_sample_of_vmap_has_its_own_lengths():
+    qkv, lengths = torch.randn(2, 40, 3, 2, 16), torch.tensor([[4, 9, 2], [30, 0, 10]])
+    expected = torch.stack([attend_by_lengths(*sample) for sample in zip(qkv, lengths, strict=True)])
+    torch.testing.assert_close(torch.vmap(attend_by_lengths)(qkv, lengths), expected)
+    with pytest.raises(RuntimeError, match="cu_seqlens_q must start at 0, never fall, and end within"):
+        torch.vmap(attend_by_lengths)(qkv, lengths + 1)
+
+
 def test_a_longest_length_that_changes_does_not_recompile():
     torch.compiler.reset()
     compiled = torch.compile(fa2.flash_attn_varlen_func, fullgraph=True, backend="aot_eager", dynamic=True)
