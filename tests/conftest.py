@@ -24,6 +24,23 @@ def pytest_configure(config):
     calibration._FILE_NAME = "calibration-for-tests"  # the machine's own would change what dispatch picks
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+        if importlib.util.find_spec("triton"):
+            keep_broadcast_conditions_boolean()
+
+
+def keep_broadcast_conditions_boolean():
+    """Triton's interpreter broadcasts a comparison of two scalars as integers, which 3.9's refuses as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    create_splat = InterpreterBuilder.create_splat
+
+    def splat(builder, result_type, scalar):
+        handle = create_splat(builder, result_type, scalar)
+        if scalar.data.dtype == bool:
+            handle.data = handle.data.astype(bool)
+        return handle
+
+    InterpreterBuilder.create_splat = splat
 
 
 def pytest_runtest_setup(item):

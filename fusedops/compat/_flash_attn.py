@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -38,14 +39,13 @@ def _from_einops(name: str) -> Any:
 
 
 def _tell_transformers() -> None:
-    """It lists the distributions once, when it is imported, and keeps its first answers."""
+    """It lists the distributions once, and keeps its first answers."""
     if (checks := sys.modules.get("transformers.utils.import_utils")) is None:
         return
-    for distribution in _DISTRIBUTIONS:
-        for module in distribution.modules:
-            checks.PACKAGE_DISTRIBUTION_MAPPING.setdefault(module, []).insert(0, distribution.project)
+    if hasattr(checks, "PACKAGE_DISTRIBUTION_MAPPING"):  # later releases keep it in a cached function
+        checks.PACKAGE_DISTRIBUTION_MAPPING.update(importlib.metadata.packages_distributions())
     for name, check in vars(checks).items():
-        if name.startswith("is_flash_attn") and hasattr(check, "cache_clear"):
+        if name.startswith(("is_flash_attn", "_package_distribution")) and hasattr(check, "cache_clear"):
             check.cache_clear()
 
 

@@ -23,6 +23,8 @@ class Pattern(NamedTuple):
 
     band: Band = FULL
     groups: tuple[Groups, ...] = ()
+    positions: tuple[Tensor, ...] = ()
+    """The band compares these `position_ids`. That is the same as comparing places, where they count up by one."""
 
 
 def _both(patterns: list[Pattern | None]) -> Pattern | None:
@@ -31,7 +33,8 @@ def _both(patterns: list[Pattern | None]) -> Pattern | None:
         return None
     left = min((each.band.left for each in known if each.band.left is not None), default=None)
     right = min((each.band.right for each in known if each.band.right is not None), default=None)
-    return Pattern(Band(left, right), tuple(groups for each in known for groups in each.groups))
+    groups = tuple(groups for each in known for groups in each.groups)
+    return Pattern(Band(left, right), groups, tuple(positions for each in known for positions in each.positions))
 
 
 def _window(left: Any, right: Any) -> Pattern | None:
@@ -44,6 +47,13 @@ def _chunks(size: int, left_padding: Tensor) -> Pattern:
 
 def _documents(numbers: Tensor) -> Pattern:
     return Pattern(groups=(lambda length: numbers[:, :length].cpu(),))
+
+
+def _by_positions(function: Any, position_ids: Tensor) -> Pattern | None:
+    pattern = pattern_of(function)
+    return (
+        None if pattern is None or pattern.groups or pattern.positions else pattern._replace(positions=(position_ids,))
+    )
 
 
 @functools.cache
@@ -61,6 +71,8 @@ def _readers() -> dict[tuple[CodeType, tuple[str, ...]], Callable[..., Pattern |
         (masking_utils.chunked_overlay(1, nothing), ("chunk_size", "left_padding"), _chunks),
         (masking_utils.packed_sequence_mask_function(nothing), ("packed_sequence_mask",), _documents),
     ]
+    if remap := getattr(masking_utils, "remap_positions_for_packed_sequence", None):  # not in 5.17
+        samples.append((remap(nothing, nothing), ("mask_function", "position_ids"), _by_positions))
     return {(function.__code__, names): reader for function, names, reader in samples}
 
 
@@ -126,12 +138,15 @@ def structure_of(
     """None if sequences and a band cannot express it."""
     if not any(spans.ends):
         return None
-    if not pattern.groups and (band := _aligned(pattern.band, spans, rows, q_offset - kv_offset)):
+    if not (pattern.groups or pattern.positions) and (
+        band := _aligned(pattern.band, spans, rows, q_offset - kv_offset)
+    ):
         return Mask(band, None if spans.are_full else spans.sequences(rows, device))
 
     position = torch.arange(q_offset, q_offset + rows, device="cpu").expand(len(spans.starts), -1)
     first, end = (torch.tensor(x, device="cpu")[:, None].expand_as(position) for x in (spans.starts, spans.ends))
     left, right, _ = pattern.band
+    jumps = [positions.cpu().diff() != 1 for positions in pattern.positions]
     if left is not None:
         first = first.maximum(position - left - kv_offset)
     if right is not None:
@@ -140,8 +155,11 @@ def structure_of(
         numbers = groups(max(q_offset + rows, kv_offset + spans.keys)).contiguous()
         if len(numbers) != len(position) or (numbers.diff() < 0).any():
             return None
+        jumps = [each & (numbers.diff() == 0) if each.shape == numbers[:, 1:].shape else each for each in jumps]
         own = numbers.gather(1, position)
         first = first.maximum(torch.searchsorted(numbers, own) - kv_offset)
         end = end.minimum(torch.searchsorted(numbers, own, right=True) - kv_offset)
+    if any(each.any() for each in jumps):  # within a group
+        return None
     seeing = first < end
     return recognize(first * seeing, end * seeing, spans.keys, device)

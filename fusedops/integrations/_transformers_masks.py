@@ -118,7 +118,7 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
 
 def _by_key_head(pattern: Pattern, spans: Spans, diagonal: int, device: torch.device) -> Callable[[int], Mask] | None:
     """For one query, on key `diagonal`."""
-    if pattern.groups:
+    if pattern.groups or pattern.positions:
         return None
     left, right, _ = pattern.band
     starts = spans.starts if left is None else [min(max(start, diagonal - left), spans.keys) for start in spans.starts]

@@ -255,6 +255,23 @@ def test_a_described_mask_shows_the_same_keys(arguments):
     torch.testing.assert_close(out[seeing], want[seeing])
 
 
+@pytest.mark.parametrize("positions, is_structured", [([0, 1, 2, 0, 1, 2], True), ([0, 1, 2, 0, 5, 3], False)])
+def test_a_band_over_position_ids_is_a_band_only_where_they_count_up(positions, is_structured):
+    utils = transformers.masking_utils
+    if not hasattr(utils, "remap_positions_for_packed_sequence"):
+        pytest.skip("this release of transformers compares places, not position_ids")
+    window = utils.remap_positions_for_packed_sequence(
+        utils.sliding_window_causal_mask_function(2), torch.tensor([positions])
+    )
+    function = utils.and_masks(window, utils.packed_sequence_mask_function(torch.tensor([[0, 0, 0, 1, 1, 1]])))
+    mask, q = _transformers_masks.mask(1, 6, 6, mask_function=function), torch.randn(1, 2, 6, 8)
+    assert isinstance(mask, _transformers_masks.StructuredMask) is is_structured
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q, q, q, utils.eager_mask(1, 6, 6, mask_function=function)
+    )
+    torch.testing.assert_close(integration._attention(torch.nn.Module(), q, q, q, mask)[0], expected.transpose(1, 2))
+
+
 @pytest.mark.parametrize("kind", RANDOM)
 def test_padding_packing_and_windows_need_no_dense_mask(kind, monkeypatch, calls):
     monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", None)
