@@ -102,11 +102,43 @@ def data_parallelism():
         assert_close(trained(parallel, shard_sequence(x, dim=0)), expected)
 
 
+def sharded_sparse_layers():
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    def trained(model, x):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        for step in range(3):
+            with torch.no_grad():
+                model(x)  # leaves the root's weights gathered
+            with fusedops.reuse_pruned_weights(model):
+                for part in x.chunk(2):
+                    model(part).square().mean().backward()
+            fusedops.sparse24.decay_pruned_weights(model, 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 1:
+                fusedops.sparse24.fix_masks(model)
+        with fusedops.reuse_pruned_weights(model):
+            model(x).sum().backward()
+            optimizer.step()
+            with pytest.raises(RuntimeError, match="weight changed"):
+                model[2].forward(x)
+        return [getattr(p, "full_tensor", p.detach)() for p in fusedops.sparse24.bake(model).parameters()]
+
+    model = nn.Sequential(nn.Sequential(nn.Linear(12, 12)), nn.Tanh(), nn.Linear(12, 6)).double()
+    fusedops.sparsify_linears(model, gradient="ste")
+    sharded, x = copy.deepcopy(model), torch.randn(8, 12, dtype=torch.float64)
+    for module in (sharded[0], sharded):
+        fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    assert_close(trained(sharded, x), trained(model, x))
+
+
 def worker(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
-    for check in (context_parallelism, dtensors, data_parallelism):
+    for check in (context_parallelism, dtensors, data_parallelism, sharded_sparse_layers):
         torch.manual_seed(0)
         check()
     dist.barrier()

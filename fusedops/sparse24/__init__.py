@@ -14,7 +14,12 @@ from ._api import (
 )
 from ._explain import explain
 from ._fp8 import _sparse24_fp8_sm90_cutlass_gemm, _sparse24_sm90_cutlass_compress
-from ._linear import Sparse24Linear, reuse_pruned_weights, sparsify_linears
+from ._layers.calibration import prune_linears
+from ._layers.conversion import sparsify_linears
+from ._layers.finishing import bake, freeze, load_frozen
+from ._layers.survey import report
+from ._layers.training import decay_pruned_weights, fix_masks, reuse_pruned_weights
+from ._linear import Sparse24Linear
 from ._native import (
     Sp24Gemm,
     Sp24GemmCusplt,
@@ -54,7 +59,14 @@ __all__ = [
     "_sparse24_fp8_sm90_cutlass_gemm",
     "_sparse24_gemm",
     "_sparse24_sm90_cutlass_compress",
+    "bake",
+    "decay_pruned_weights",
     "explain",
+    "fix_masks",
+    "freeze",
+    "load_frozen",
+    "prune_linears",
+    "report",
     "restore",
     "reuse_pruned_weights",
     "sparse24_apply",

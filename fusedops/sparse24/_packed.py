@@ -36,9 +36,13 @@ class Packed(NamedTuple):
 
     @classmethod
     def under_mask(cls, x: Tensor, keep: Tensor, straight: bool, transpose: bool) -> Packed:
-        masks = pytorch.encode_masks(keep)
-        values, meta, values_t, meta_t = _steps.pack("", x, masks, False, straight, transpose, True)
-        return cls(x.shape[0], x.shape[1], values, meta, values_t, meta_t, masks, False, "")._settled()
+        return cls.under_masks(x, pytorch.encode_masks(keep), straight, transpose, "")
+
+    @classmethod
+    def under_masks(cls, x: Tensor, masks: Tensor, straight: bool, transpose: bool, scoped: str) -> Packed:
+        """As `under_mask`, with the mask in the kernels' layout."""
+        values, meta, values_t, meta_t = _steps.pack(scoped, x, masks, False, straight, transpose, True)
+        return cls(x.shape[0], x.shape[1], values, meta, values_t, meta_t, masks, False, scoped)._settled()
 
     def _settled(self) -> Packed:
         if not needs_operator(self.values):  # compiled code writes to its buffers again

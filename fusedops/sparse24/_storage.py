@@ -22,9 +22,15 @@ import torch.nn.functional as F
 
 from ._backends import pytorch
 from ._packed import Packed
+from ._pattern import rows_are_24
 
 _VERSION = 1
 _WITNESS = list(b"sparse24")
+
+
+def _check_pattern(keep: torch.Tensor, rows_24: bool, columns_24: bool) -> None:
+    if not (rows_24 or columns_24) or (rows_24 and not rows_are_24(keep)) or (columns_24 and not rows_are_24(keep.t())):
+        raise RuntimeError("this Sparse24Tensor is damaged: its mask is not 2:4")
 
 
 def decode(state: dict[str, Any]) -> Packed:
@@ -39,6 +45,7 @@ def decode(state: dict[str, Any]) -> Packed:
             raise RuntimeError("a Sparse24Tensor cannot be read with _use_new_zipfile_serialization=False")
         if keep.numel() != rows * columns or values.shape != (keep.sum().item(),):
             raise RuntimeError("this Sparse24Tensor is damaged: its mask does not match its shape and values")
+        _check_pattern(keep.view(rows, columns), state["rows_24"], state["columns_24"])
         dense[keep.view(rows, columns)] = values
     return Packed.under_mask(dense, keep.view(rows, columns), state["rows_24"], state["columns_24"])
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from . import _autograd, _linear_autograd
+from . import _autograd
+from ._layers import frozen_product, training_product
 
 prune = torch.compiler.allow_in_graph(_autograd.prune)
 mask = torch.compiler.allow_in_graph(_autograd.mask)
-linear = torch.compiler.allow_in_graph(_linear_autograd.linear)
+linear = torch.compiler.allow_in_graph(training_product.linear)
+frozen_linear = torch.compiler.allow_in_graph(frozen_product.linear)

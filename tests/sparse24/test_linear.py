@@ -56,7 +56,8 @@ def test_autocast_chooses_the_mask_in_float32(device):
 def test_swapping_keeps_parameters_and_state_dict():
     model = nn.Sequential(nn.Linear(8, 16), nn.MultiheadAttention(16, 2), nn.Linear(16, 4))
     parameters, keys = list(model.parameters()), list(model.state_dict())
-    assert fusedops.sparsify_linears(model, lambda name, layer: name != "2", gradient="ste") is model
+    with pytest.warns(UserWarning, match="out_proj: it is of a subclass"):
+        assert fusedops.sparsify_linears(model, lambda name, layer: name != "2", gradient="ste") is model
     assert [name for name, layer in model.named_modules() if isinstance(layer, sp24.Sparse24Linear)] == ["0"]
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == keys

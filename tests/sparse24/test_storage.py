@@ -64,6 +64,9 @@ def test_unreadable_files_say_so():
     for change, words in (
         ({"version": 2}, "upgrade"),
         ({"values": torch.ones(3)}, "damaged"),
+        ({"mask": torch.tensor([255] * 4 + [0] * 4).byte(), "values": torch.ones(32)}, "not 2:4"),
+        ({"mask": torch.full((8,), 0x33).byte(), "values": torch.ones(32)}, "not 2:4"),
+        ({"rows_24": False, "columns_24": False}, "not 2:4"),
         ({"witness": torch.zeros(8).byte()}, "zipfile"),
     ):
         with pytest.raises(RuntimeError, match=words):

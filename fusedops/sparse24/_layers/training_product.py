@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.torch_private import is_legacy_batched
-from .._runtime.tracing import is_transformed
-from . import _dense, _steps
-from ._backends import pytorch
-from ._packed import Packed
-from ._tensor import Sparse24Tensor, parts_of
+from ..._runtime.torch_private import is_legacy_batched
+from ..._runtime.tracing import is_transformed
+from .. import _dense, _steps
+from .._backends import pytorch
+from .._packed import Packed
+from .._tensor import Sparse24Tensor, parts_of
+from . import operands
 
 
 def _plain_gradients(
@@ -62,13 +62,30 @@ class _Linear(torch.autograd.Function):
         return dx, d_weight, d_bias, None, None
 
 
+def pack(weight: Tensor, algo: str, fixed: Tensor | None, fixed_both_ways: bool, scoped: str) -> Packed:
+    """Under the masks `fixed` if there are any, and otherwise under those that `algo` chooses."""
+    if fixed is None:
+        return Packed.prune(weight, algo, scoped)
+    return Packed.under_masks(weight, fixed, True, fixed_both_ways, scoped)
+
+
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, held: Sparse24Tensor | None, algo: str, masked: bool, scoped: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    held: Sparse24Tensor | None,
+    algo: str,
+    fixed: Tensor | None,
+    fixed_both_ways: bool,
+    masked: bool,
+    scoped: str,
 ) -> Tensor:
     """`x` and `bias` have the dtype to compute in. The mask is chosen before `weight` is rounded to it."""
-    pruned = Packed.prune(weight.detach(), algo, scoped) if held is None else parts_of(held)._replace(scoped=scoped)
+    if held is None:
+        pruned = pack(weight.detach(), algo, fixed, fixed_both_ways, scoped)
+    else:
+        pruned = parts_of(held)._replace(scoped=scoped)
     if pruned.values.dtype != x.dtype:
         pruned = pruned.map(lambda values: values.to(x.dtype))
-    rows = x.to_dense() if isinstance(x, Sparse24Tensor) else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    out = _Linear.apply(rows, weight, bias, pruned, masked)
-    return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0])
+    out = _Linear.apply(operands.as_rows(x), weight, bias, pruned, masked)
+    return operands.shaped_like(out, x)

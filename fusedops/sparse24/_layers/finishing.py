@@ -1,0 +1,181 @@
+"""Turns pruned layers into a form that can be saved and served."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._pattern import rows_are_24
+from . import forms, frozen, frozen_format, sharded
+from .frozen import FrozenLayer
+from .pruned import PrunedLayer
+from .survey import Survey, check_model
+from .training import check_not_held
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def _check_changeable(layers: dict[str, Any]) -> None:
+    check_not_held(layers)
+    for name, layer in layers.items():
+        reason = forms.obstacle(layer)
+        if not reason and not isinstance(layer, FrozenLayer) and not isinstance(layer.weight, nn.Parameter):
+            reason = "its weight is computed by a hook"
+        if not reason and layer.weight.is_meta:
+            reason = "its weight is on the meta device"
+        if reason:
+            raise RuntimeError(f"layer {name!r} of model cannot be changed: {reason}")
+
+
+def _weight_with_zeros(layer: Any) -> Tensor:
+    weight = sharded.gather(layer.weight)
+    return weight.where(layer._kept(weight), 0) if isinstance(layer, PrunedLayer) else weight
+
+
+def _thaw(layer: Any) -> None:
+    weight, bias = layer._dense_weight(), layer.bias
+    forms.change_class(layer, "plain")
+    del layer.bias  # so that the parameters have their usual order
+    layer.weight = nn.Parameter(weight)
+    layer.register_parameter("bias", bias)
+
+
+@torch.no_grad()
+def bake(model: M) -> M:
+    """Writes the zeros into the weights and restores the plain layers, in place. The results stay the same.
+
+    A layer gets a weight of its own if it shared one with a module that would see the change.
+    """
+    check_model(model)
+    sharded.reshard(model)
+    survey = Survey(model)
+    layers = {name: x for name, x in survey.linear_layers().items() if isinstance(x, (PrunedLayer, FrozenLayer))}
+    _check_changeable(layers)
+
+    def needs_its_own(name: str) -> bool:
+        others = [survey.modules[other] for other in survey.sharers(name)]
+        return not all(
+            forms.forms_of(other) and torch.equal(_weight_with_zeros(other), _weight_with_zeros(layers[name]))
+            for other in others
+        )
+
+    untied = {name for name, layer in layers.items() if isinstance(layer, PrunedLayer) and needs_its_own(name)}
+    for name, layer in layers.items():
+        if isinstance(layer, FrozenLayer):
+            _thaw(layer)
+            continue
+        weight = sharded.spread_like(_weight_with_zeros(layer), layer.weight)
+        if name in untied:
+            layer.weight = nn.Parameter(weight, layer.weight.requires_grad)
+        else:
+            layer.weight.copy_(weight)
+        forms.change_class(layer, "plain")
+    return model
+
+
+def _freeze_layer(layer: Any, matrix: Tensor) -> None:
+    rows, columns = matrix.shape
+    values, meta = frozen.pack(matrix)
+    del layer.weight
+    forms.change_class(layer, "frozen")
+    layer._set_up((rows, columns), values, meta)
+
+
+def _is_already_24(survey: Survey, name: str) -> bool:
+    """A matrix of one or two columns is trivially so. Freezing a shared one would add to the bytes."""
+    layer = survey.modules[name]
+    if survey.obstacle(name) or survey.sharers(name) or not sharded.has_values(layer.weight):
+        return False
+    present = forms.oriented(layer, sharded.gather(layer.weight)) != 0
+    return isinstance(layer.weight, nn.Parameter) and present.shape[1] > 2 and rows_are_24(present)
+
+
+@torch.no_grad()
+def freeze(model: M) -> M:
+    """Keeps only the packed weight of each pruned layer, and of each plain one that is already 2:4, in place.
+
+    The results stay the same. The weights no longer train, and `bake` gives the plain layers back.
+    """
+    check_model(model)
+    sharded.reshard(model)
+    survey = Survey(model)
+    linear = survey.linear_layers()
+    layers = {
+        name: layer
+        for name, layer in linear.items()
+        if not isinstance(layer, FrozenLayer) and (isinstance(layer, PrunedLayer) or _is_already_24(survey, name))
+    }
+    if not layers and not any(isinstance(layer, FrozenLayer) for layer in linear.values()):
+        raise ValueError("model has no 2:4 layer to freeze; call prune_linears or sparsify_linears first")
+    _check_changeable(layers)
+    for name, layer in layers.items():
+        if sharded.is_sharded(layer.weight):
+            raise RuntimeError(f"layer {name!r} of model is sharded; bake and save the model, and freeze a whole copy")
+    for layer in layers.values():
+        _freeze_layer(layer, forms.oriented(layer, _weight_with_zeros(layer)))
+    return model
+
+
+def _layers_to_load(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Those that `state` has in the frozen form, by the prefix of their keys."""
+    layers = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        prefix = name + "." if name else ""
+        if prefix + "format" in state and forms.forms_of(layer):
+            shape = forms.oriented(layer, torch.empty(layer.weight.shape, device="meta")).shape  # type: ignore[arg-type]
+            if objection := frozen_format.objection(state, prefix, shape):
+                raise RuntimeError(f"state_dict cannot be loaded: {objection}")
+            if reason := forms.obstacle(layer):
+                raise RuntimeError(f"layer {name!r} of model cannot be frozen: {reason}")
+            layers[prefix] = layer
+    if not layers:
+        raise ValueError("state_dict has no frozen layer of this model")
+    return layers
+
+
+def _with_tied_entries(model: nn.Module, state: Mapping[str, Tensor], frozen_keys: set[str]) -> dict[str, Tensor]:
+    """safetensors keeps one name of a tied weight."""
+    names = collections.defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name not in frozen_keys:
+            names[id(parameter)].append(name)
+    whole = dict(state)
+    for tied in names.values():
+        if found := [name for name in tied if name in state]:
+            whole = dict.fromkeys(tied, state[found[0]]) | whole
+    return whole
+
+
+def load_frozen(model: M, state_dict: Mapping[str, Tensor], *, assign: bool = False) -> M:
+    """Freezes the layers of a newly built `model` that are frozen in `state_dict`, and loads all of it.
+
+    With `assign`, the model takes the dtypes and devices of `state_dict`, and may have been built on the meta device.
+    """
+    check_model(model)
+    layers = _layers_to_load(model, state_dict)
+    check_not_held(layers)
+    frozen_keys = {prefix + name for prefix in layers for name in frozen_format.FIELDS}
+    state = _with_tied_entries(model, state_dict, frozen_keys)
+    expected = {key: x for key, x in model.state_dict().items() if key not in frozen_keys}
+    expected = {key: x for key, x in expected.items() if key.removesuffix("fixed_mask") not in layers}
+    if missing := sorted(expected.keys() - state.keys()):
+        raise RuntimeError(f"state_dict lacks {', '.join(missing)}")
+    if unexpected := sorted(state.keys() - expected.keys() - frozen_keys):
+        raise RuntimeError(f"state_dict has keys that model lacks: {', '.join(unexpected)}")
+    for key, x in expected.items():
+        if isinstance(x, Tensor) and x.shape != state[key].shape:
+            raise RuntimeError(
+                f"state_dict has {key} of shape {tuple(state[key].shape)}, but model has {tuple(x.shape)}"
+            )
+    if not assign and any(layer.weight.is_meta for layer in layers.values()):
+        raise ValueError("model is on the meta device, where the weights would be lost; pass assign=True")
+
+    for layer in layers.values():
+        if not isinstance(layer, FrozenLayer):
+            _freeze_layer(layer, torch.zeros_like(forms.oriented(layer, layer.weight.detach())))
+    model.load_state_dict(state, assign=assign)
+    return model

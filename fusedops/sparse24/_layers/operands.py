@@ -1,0 +1,49 @@
+"""What a layer does with its input and bias before the product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._tensor import Sparse24Tensor
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def checked(x: Tensor, bias: Tensor | None, weight: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """Both in the dtype to compute in. `weight` gives the layer's dtype and device, and `shape` is `[out, in]`."""
+    out_features, in_features = shape
+    dtype = autocast_dtype(x)
+    if x.dim() == 0 or x.size(-1) != in_features:
+        found = f"{x.size(-1)} in a nested tensor" if x.is_nested else f"shape {tuple(x.shape)}"
+        raise RuntimeError(f"input must end in {in_features} features, got {found}")
+    for name, each in (("input", x), ("bias", bias)):
+        if each is not None and each.device != weight.device:
+            raise RuntimeError(f"{name} is on {each.device}, but the weight is on {weight.device}")
+        if each is not None and each.dtype != weight.dtype and not (dtype and each.is_floating_point()):
+            raise RuntimeError(f"{name} is {each.dtype}, but the weight is {weight.dtype}")
+    if bias is not None and bias.shape != (out_features,):
+        raise RuntimeError(f"bias must have shape ({out_features},), got {tuple(bias.shape)}")
+    if dtype:
+        return x.to(dtype), None if bias is None else bias.to(dtype)
+    return x, bias
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A dense matrix with a row for each token."""
+    if isinstance(x, Sparse24Tensor):
+        return x.to_dense()
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def shaped_like(out: Tensor, x: Tensor) -> Tensor:
+    """Undoes `as_rows(x)` on its product."""
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
