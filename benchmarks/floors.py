@@ -33,6 +33,8 @@ FLOORS = {
     ("sparse24", "product"): (0.97, 0.90),
     ("sparse24", "weights"): (1.08, 0.0),
     ("sparse24", "activations"): (1.08, 0.0),
+    ("frozen", "product"): (1.5, 1.3),
+    ("frozen", "host"): (0.67, 0.67),
     ("indexing", "both"): (1.10, 0.85),
     ("indexing", "host"): (2.0, 2.0),
     ("scatter", "forward"): (1.00, 0.80),

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import diffusion, interfaces, isolation, models, tune
+from benchmarks import diffusion, frozen, interfaces, isolation, models, tune
 from fusedops import flash_attn_interface
 from fusedops._attention.backends.hopper import tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
@@ -68,3 +68,13 @@ def test_the_interfaces_are_compared_on_the_same_work():
     step = interfaces.cache_step(2, 9, 4, 2, "cpu")
     flash_attn_interface.flash_attn_with_kvcache(**step)
     assert torch.equal(step["v_cache"][:, -1:], step["v"])
+
+
+def test_the_frozen_decoding_step_is_checked_against_the_dense_one(monkeypatch):
+    sizes = frozen.Sizes(layers=2, width=32, hidden=48, heads=4, key_heads=2, cached_tokens=5)
+    with torch.no_grad():
+        calls = frozen.decoding_step(sizes, 3, "cpu", torch.float32)
+        torch.testing.assert_close(calls["auto"](), calls["dense"]())
+        monkeypatch.setattr("fusedops.sparse24._backends.pytorch.multiply", lambda w, x, *_: x @ w.abs().t())
+        with pytest.raises(AssertionError, match="frozen model is wrong"):
+            frozen.decoding_step(sizes, 3, "cpu", torch.float32)
