@@ -181,6 +181,23 @@ def test_the_weight_can_be_read_and_not_written():
             write(frozen.weight)
 
 
+def test_inference_mode():
+    model, x = models.mlp(), torch.randn(3, 12, requires_grad=True)
+    gradients = []
+    for change in (lambda: sp24.prune_linears(model, [x]), lambda: sp24.freeze(model)):
+        with torch.inference_mode():
+            change()
+        gradients += torch.autograd.grad(model(x).sum(), x)
+    assert_close(*gradients)
+    weight = model[0].weight
+    with torch.inference_mode():
+        for each in (weight, model[0].weight):
+            assert_close(x @ each.t() + model[0].bias, model[0](x))
+            assert_close(F.linear(x.double(), each.double()), F.linear(x, each).double(), rtol=1e-5, atol=1e-5)
+            with pytest.raises(RuntimeError, match="bake"):
+                each[0].zero_()
+
+
 @pytest.mark.parametrize("build", [models.gpt2, models.t5])
 def test_compiled(build):
     frozen, plain = frozen_and_plain(build())

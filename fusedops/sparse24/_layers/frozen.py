@@ -20,9 +20,10 @@ from .pruned import BY_MAGNITUDE_IN_ROWS
 from .read_only import ReadOnly
 
 
+@torch.inference_mode(False)  # a later backward pass may save them
 def pack(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The values and metadata of a matrix whose rows are 2:4."""
-    values, meta, *_ = _steps.prune(scoped_names(), matrix, BY_MAGNITUDE_IN_ROWS)
+    values, meta, *_ = _steps.prune(scoped_names(), matrix.detach(), BY_MAGNITUDE_IN_ROWS)
     return values, meta
 
 

@@ -72,6 +72,7 @@ class PrunedLayer(nn.Module):
         rows, columns = self.weight.shape[::-1] if self._transposed else self.weight.shape
         return self._oriented(pytorch.decode_masks(self._fixed, False, rows, columns)).contiguous()
 
+    @torch.inference_mode(False)  # a later backward pass saves the mask
     def _fix(self, mask: Tensor) -> None:
         keep = self._oriented(mask)
         self._fixed = pytorch.encode_masks(keep)

@@ -55,8 +55,9 @@ class ReadOnly(Tensor):
         written = pytree.tree_leaves(kwargs.get("out", args[0])) if torch_private.writes_to_arguments(func) else []
         if any(isinstance(x, cls) for x in written):
             raise RuntimeError(_REFUSAL)
-        args, kwargs = pytree.tree_map_only(cls, lambda x: x._compute(), (args, kwargs))
-        result = func(*args, **kwargs)
-        if func.is_view:
+        plain_args, plain_kwargs = pytree.tree_map_only(cls, lambda x: x._compute(), (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        if not func.is_view or not isinstance(args[0], cls):
+            return result
+        with torch.inference_mode(args[0].is_inference()):  # a view must be of its base's kind
             return pytree.tree_map_only(torch.Tensor, lambda x: cls(lambda: x, x, x.shape, x.stride()), result)
-        return result
