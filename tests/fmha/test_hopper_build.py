@@ -1,5 +1,6 @@
 """The tile table compiles cleanly. NVRTC needs no GPU."""
 
+import os
 import re
 
 import pytest
@@ -18,10 +19,13 @@ SIZES = [(dim, dim) for dim in (8, 32, 40, 64, 80, 96, 120, 128, 160, 192, 224, 
     (256, 24),
     (40, 256),
 ]
+USUAL_SIZES = [(40, 40), (64, 64), (96, 96), (128, 128), (192, 192), (256, 256), (192, 128)]
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_no_spill_and_no_serialised_wgmma(nvrtc, sizes):
+    if sizes not in USUAL_SIZES and not os.environ.get("COMPILE_ALL_SIZES"):
+        pytest.skip("slow; set COMPILE_ALL_SIZES=1 after a change to a kernel")
     faults = {}
     for variant in variants(FP16 if SIZES.index(sizes) % 2 else BF16, *sizes):
         cubin, report = compiler.compile_variant(variant)

@@ -5,7 +5,8 @@ import torch
 
 from fusedops._runtime import compiler
 from fusedops.sparse24 import _steps
-from fusedops.sparse24._backends import tiles
+from fusedops.sparse24._backends import pytorch, tiles
+from fusedops.sparse24._format import ALGORITHMS
 
 from ..emulator import build
 
@@ -33,6 +34,12 @@ def test_packing_steps(dtype, algo):
     assert_same(_steps.unpack, values, meta, *x.shape)
     assert_same(_steps.pack, x + 1, masks, False, True, False, True)
     assert_same(_steps.scale, x.T.contiguous(), masks, True, 0.3, 2.0)
+
+
+def test_packing_groups_that_keep_fewer_than_two():
+    x = torch.randn(40, 64).half()
+    keep = pytorch.select(x, ALGORITHMS["largest_notranspose"]) & (torch.rand(40, 64) < 0.5)
+    assert_same(_steps.pack, x, pytorch.encode_masks(keep), False, True, False, True)
 
 
 def product_agrees(monkeypatch, tile, transposed, column_major):

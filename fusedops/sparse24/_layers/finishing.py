@@ -77,9 +77,8 @@ def bake(model: M) -> M:
     return model
 
 
-def _freeze_layer(layer: Any, matrix: Tensor) -> None:
-    rows, columns = matrix.shape
-    values, meta = frozen.pack(matrix)
+def _freeze_layer(layer: Any, values: Tensor, meta: Tensor) -> None:
+    rows, columns = forms.oriented(layer, layer.weight).shape
     del layer.weight
     forms.change_class(layer, "frozen")
     layer._set_up((rows, columns), values, meta)
@@ -116,7 +115,7 @@ def freeze(model: M) -> M:
         if sharded.is_sharded(layer.weight):
             raise RuntimeError(f"layer {name!r} of model is sharded; bake and save the model, and freeze a whole copy")
     for layer in layers.values():
-        _freeze_layer(layer, forms.oriented(layer, _weight_with_zeros(layer)))
+        _freeze_layer(layer, *frozen.pack(forms.oriented(layer, _weight_with_zeros(layer))))
     return model
 
 
@@ -176,6 +175,6 @@ def load_frozen(model: M, state_dict: Mapping[str, Tensor], *, assign: bool = Fa
 
     for layer in layers.values():
         if not isinstance(layer, FrozenLayer):
-            _freeze_layer(layer, torch.zeros_like(forms.oriented(layer, layer.weight.detach())))
+            _freeze_layer(layer, *frozen.room_for(forms.oriented(layer, layer.weight)))
     model.load_state_dict(state, assign=assign)
     return model

@@ -13,18 +13,25 @@ from ..._runtime.settings import scoped_names
 from ..._runtime.torch_private import without_forward_gradients
 from ..._runtime.tracing import is_transformed, needs_operator
 from .. import _steps
-from .._backends import cusparselt
+from .._backends import cusparselt, pytorch
+from .._format import meta_shape, values_shape
 from .._pattern import rows_are_24
 from . import frozen_format, frozen_product, operands
-from .pruned import BY_MAGNITUDE_IN_ROWS
 from .read_only import ReadOnly
 
 
 @torch.inference_mode(False)  # a later backward pass may save them
 def pack(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The values and metadata of a matrix whose rows are 2:4."""
-    values, meta, *_ = _steps.prune(scoped_names(), matrix.detach(), BY_MAGNITUDE_IN_ROWS)
+    masks = pytorch.encode_masks(matrix != 0)
+    values, meta, *_ = _steps.pack(scoped_names(), matrix.detach(), masks, False, True, False, True)
     return values, meta
+
+
+@torch.inference_mode(False)
+def room_for(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Like the results of `pack`, for a load to fill."""
+    return matrix.new_empty(values_shape(*matrix.shape)), matrix.new_empty(meta_shape(*matrix.shape), dtype=torch.uint8)
 
 
 class FrozenLayer(nn.Module):
