@@ -72,7 +72,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--steps", type=int, default=100, help="of fine-tuning")
+    parser.add_argument("--steps", type=int, default=50, help="of fine-tuning")
     parser.add_argument("--batch", type=int, default=4, help="sequences in a batch")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     parser.add_argument("--batches", type=int, default=8, help="for calibration, and for validation")
