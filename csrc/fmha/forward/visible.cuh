@@ -22,11 +22,14 @@ struct Edges {
   int diagonal, keys, tiles;
   int lead;  // see lead_of()
 
-  DEVICE bool has_lead(int tile) const { return LATE_START && tile == 0 && lead; }
+  // Ask only under `if constexpr (LATE_START)`: even a dead call changes how the kernels with modifiers compile.
+  DEVICE bool has_lead(int tile) const { return tile == 0 && lead; }
 
   DEVICE bool cut(const Band& band, int tile) const {
     const int own = diagonal - tile * KEYS;
-    return (min(own + band.right + 1, keys - tile * KEYS) < KEYS) | (own + 63 > band.left) | has_lead(tile);
+    const bool on_edge = (min(own + band.right + 1, keys - tile * KEYS) < KEYS) | (own + 63 > band.left);
+    if constexpr (LATE_START) return on_edge | has_lead(tile);
+    return on_edge;
   }
 
   DEVICE void apply(Scores& s, const Band& band, int tile) const {
@@ -40,7 +43,9 @@ struct Edges {
       const int begin = own + upper_row() - band.left;
       hide_before(s, begin, begin + 8, -INFINITY);
     }
-    if (has_lead(tile)) hide_before(s, lead, lead, -INFINITY);
+    if constexpr (LATE_START) {
+      if (has_lead(tile)) hide_before(s, lead, lead, -INFINITY);
+    }
   }
 };
 
