@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import fusedops
 
 from .results import Row
-from .sparse24 import SHAPES
+from .sparse24 import SHAPES, check_error
 from .timing import Call, device_us, host_us
 
 _TOKENS = (1, 8, 64)
@@ -62,10 +62,7 @@ def contenders(model: nn.Module, x: Tensor) -> dict[str, Call]:
     """Both have the same pruned weights, and are checked against each other."""
     frozen = fusedops.sparse24.freeze(fusedops.sparsify_linears(model))
     dense = fusedops.sparse24.bake(copy.deepcopy(frozen))
-    expected = dense(x).float()
-    error = (frozen(x).float() - expected).norm() / expected.norm()
-    if not error < 8 * torch.finfo(x.dtype).eps:
-        raise AssertionError(f"the frozen model is wrong: its relative error is {error:.1e}")
+    check_error("the frozen model", frozen(x), dense(x), epsilons=8)
     return {"auto": functools.partial(frozen, x), "dense": functools.partial(dense, x)}
 
 

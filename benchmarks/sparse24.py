@@ -32,9 +32,9 @@ def _name(shape: tuple[int, ...], dtype: torch.dtype) -> str:
     return "x".join(map(str, shape)) + (" fp16" if dtype == torch.float16 else " bf16")
 
 
-def _check(name: str, actual: Tensor, expected: Tensor) -> None:
+def check_error(name: str, actual: Tensor, expected: Tensor, epsilons: int = 4) -> None:
     error = (actual.float() - expected.float()).norm() / expected.float().norm()
-    if not error < 4 * torch.finfo(actual.dtype).eps:
+    if not error < epsilons * torch.finfo(actual.dtype).eps:
         raise AssertionError(f"{name} is wrong: its relative error is {error:.1e}")
 
 
@@ -42,7 +42,7 @@ def prune(rows: int, columns: int, dtype: torch.dtype) -> Row:
     w = torch.randn(rows, columns, device="cuda", dtype=dtype)
     with fusedops.backend("torch"):
         expected = fusedops.sparsify24(w[-256:]).to_dense()
-    _check("hopper", fusedops.sparsify24(w).to_dense()[-256:], expected)
+    check_error("hopper", fusedops.sparsify24(w).to_dense()[-256:], expected)
     calls: dict[str, Call] = {"hopper": lambda: fusedops.sparsify24(w), "copy": w.clone}
     if xformers := peers.xformers():
         theirs = xformers.sparsify24_like(w, xformers.sparsify24(w), out_dense=True)[-256:]
@@ -71,7 +71,7 @@ def _product_calls(shape: Shape, dtype: torch.dtype) -> dict[str, Call]:
         "cuSPARSELt, default": lambda: cusparselt(),
     }
     for name, call in sparse_calls.items():
-        _check(name, call(), expected)
+        check_error(name, call(), expected)
     return {**sparse_calls, "cuBLAS, dense": lambda: F.linear(x, w)}
 
 
@@ -107,7 +107,7 @@ def _step_calls(shape: Shape, dtype: torch.dtype) -> dict[str, Call]:
     by_activations = gradients(second(F.gelu(masked(first(x)))))
     for name, call in calls.items():
         for actual, expected in zip(call(), by_activations if name == "activations" else by_weights, strict=True):
-            _check(name, actual, expected)
+            check_error(name, actual, expected)
     return {**calls, "dense": lambda: gradients(dense(x))}
 
 

@@ -10,8 +10,6 @@ from ._layers.pruned import PrunedLayer
 
 
 class Sparse24Conv1D(PrunedLayer, Conv1D):  # type: ignore[misc]
-    _transposed = True
-
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)
 
@@ -20,8 +18,6 @@ class Sparse24Conv1D(PrunedLayer, Conv1D):  # type: ignore[misc]
 
 
 class FrozenConv1D(FrozenLayer, Conv1D):  # type: ignore[misc]
-    _transposed = True
-
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)
 

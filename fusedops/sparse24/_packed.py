@@ -35,12 +35,8 @@ class Packed(NamedTuple):
         return cls(x.shape[0], x.shape[1], values, meta, values_t, meta_t, masks, False, scoped)._settled()
 
     @classmethod
-    def under_mask(cls, x: Tensor, keep: Tensor, straight: bool, transpose: bool) -> Packed:
-        return cls.under_masks(x, pytorch.encode_masks(keep), straight, transpose, "")
-
-    @classmethod
     def under_masks(cls, x: Tensor, masks: Tensor, straight: bool, transpose: bool, scoped: str) -> Packed:
-        """As `under_mask`, with the mask in the kernels' layout."""
+        """Keeps what `masks` marks. They are in the kernels' layout."""
         values, meta, values_t, meta_t = _steps.pack(scoped, x, masks, False, straight, transpose, True)
         return cls(x.shape[0], x.shape[1], values, meta, values_t, meta_t, masks, False, scoped)._settled()
 

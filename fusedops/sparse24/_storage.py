@@ -47,7 +47,8 @@ def decode(state: dict[str, Any]) -> Packed:
             raise RuntimeError("this Sparse24Tensor is damaged: its mask does not match its shape and values")
         _check_pattern(keep.view(rows, columns), state["rows_24"], state["columns_24"])
         dense[keep.view(rows, columns)] = values
-    return Packed.under_mask(dense, keep.view(rows, columns), state["rows_24"], state["columns_24"])
+    masks = pytorch.encode_masks(keep.view(rows, columns))
+    return Packed.under_masks(dense, masks, state["rows_24"], state["columns_24"], "")
 
 
 def encode(parts: Packed, backend: str, requires_grad: bool, parameter: bool) -> dict[str, Any]:

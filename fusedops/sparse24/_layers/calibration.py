@@ -76,11 +76,11 @@ def _input_norms(model: nn.Module, layers: dict[str, Any], batches: list[Any]) -
 
 
 def _mask(layer: Any, norms: Tensor | None, algo: str) -> Tensor:
-    matrix = forms.oriented(layer, layer.weight.detach())
+    matrix = operands.oriented(layer, layer.weight.detach())
     scores = matrix.abs().float() if norms is None else matrix.abs().float() * norms.to(matrix.device)
     # A channel that the batches left at zero still ranks above a weight of zero.
     scores = scores.clamp(min=torch.finfo(scores.dtype).tiny).where(matrix != 0, 0)
-    return forms.oriented(layer, _dense.kept(scores, algo, scoped_names()))
+    return operands.oriented(layer, _dense.kept(scores, algo, scoped_names()))
 
 
 def prune_linears(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._pattern import rows_are_24
 from . import forms, frozen, frozen_format, sharded
 from .frozen import FrozenLayer
+from .operands import oriented, oriented_shape
 from .pruned import PrunedLayer
 from .survey import Survey, check_model
 from .training import check_not_held
@@ -78,10 +79,10 @@ def bake(model: M) -> M:
 
 
 def _freeze_layer(layer: Any, values: Tensor, meta: Tensor) -> None:
-    rows, columns = forms.oriented(layer, layer.weight).shape
+    shape = oriented_shape(layer, layer.weight.shape)
     del layer.weight
     forms.change_class(layer, "frozen")
-    layer._set_up((rows, columns), values, meta)
+    layer._set_up(shape, values, meta)
 
 
 def _is_already_24(survey: Survey, name: str) -> bool:
@@ -89,7 +90,7 @@ def _is_already_24(survey: Survey, name: str) -> bool:
     layer = survey.modules[name]
     if survey.obstacle(name) or survey.sharers(name) or not sharded.has_values(layer.weight):
         return False
-    present = forms.oriented(layer, sharded.gather(layer.weight)) != 0
+    present = oriented(layer, sharded.gather(layer.weight)) != 0
     return isinstance(layer.weight, nn.Parameter) and present.shape[1] > 2 and rows_are_24(present)
 
 
@@ -115,7 +116,7 @@ def freeze(model: M) -> M:
         if sharded.is_sharded(layer.weight):
             raise RuntimeError(f"layer {name!r} of model is sharded; bake and save the model, and freeze a whole copy")
     for layer in layers.values():
-        _freeze_layer(layer, *frozen.pack(forms.oriented(layer, _weight_with_zeros(layer))))
+        _freeze_layer(layer, *frozen.pack(oriented(layer, _weight_with_zeros(layer))))
     return model
 
 
@@ -125,7 +126,7 @@ def _layers_to_load(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, 
     for name, layer in model.named_modules(remove_duplicate=False):
         prefix = name + "." if name else ""
         if prefix + "format" in state and forms.forms_of(layer):
-            shape = forms.oriented(layer, torch.empty(layer.weight.shape, device="meta")).shape  # type: ignore[arg-type]
+            shape = oriented_shape(layer, layer.weight.shape)  # type: ignore[arg-type]
             if objection := frozen_format.objection(state, prefix, shape):
                 raise RuntimeError(f"state_dict cannot be loaded: {objection}")
             if reason := forms.obstacle(layer):
@@ -175,6 +176,6 @@ def load_frozen(model: M, state_dict: Mapping[str, Tensor], *, assign: bool = Fa
 
     for layer in layers.values():
         if not isinstance(layer, FrozenLayer):
-            _freeze_layer(layer, *frozen.room_for(forms.oriented(layer, layer.weight)))
+            _freeze_layer(layer, *frozen.room_for(oriented(layer, layer.weight)))
     model.load_state_dict(state, assign=assign)
     return model

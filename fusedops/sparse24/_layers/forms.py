@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._linear import FrozenLinear, Sparse24Linear
 from .frozen import FrozenLayer
@@ -30,11 +30,6 @@ def forms_of(layer: nn.Module) -> Forms | None:
 
         return Forms(transformers.Conv1D, Sparse24Conv1D, FrozenConv1D)
     return None
-
-
-def oriented(layer: nn.Module, x: Tensor) -> Tensor:
-    """From the layout of a linear layer's weight to `[out, in]`, and back."""
-    return x if isinstance(layer, nn.Linear) else x.t()
 
 
 def _saved_forwards(layer: nn.Module) -> list[str]:

@@ -17,6 +17,7 @@ from .._backends import cusparselt, pytorch
 from .._format import meta_shape, values_shape
 from .._pattern import rows_are_24
 from . import frozen_format, frozen_product, operands
+from .operands import oriented, oriented_shape
 from .read_only import ReadOnly
 
 
@@ -34,13 +35,16 @@ def room_for(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix.new_empty(values_shape(*matrix.shape)), matrix.new_empty(meta_shape(*matrix.shape), dtype=torch.uint8)
 
 
+def _is_dense(entries: dict[str, Tensor], key: str) -> bool:
+    """Whether a layer's entries of a state dict are a plain layer's weight."""
+    return list(entries) == [key] and entries[key].dim() == 2
+
+
 class FrozenLayer(nn.Module):
     """Comes before a plain linear layer among the bases of a class."""
 
     bias: Tensor | None
 
-    _transposed = False
-    """Whether the plain layer's weight is `[in, out]`."""
     _shape: tuple[int, int]
     """Outputs and inputs."""
     _values: Tensor
@@ -67,14 +71,14 @@ class FrozenLayer(nn.Module):
         return _steps.unpack(scoped_names(), self._values, self._meta, *self._shape)
 
     def _dense_weight(self) -> Tensor:
-        return self._matrix().t().contiguous() if self._transposed else self._matrix()
+        return oriented(self, self._matrix()).contiguous()
 
     @property
     def weight(self) -> Tensor:
         """The plain layer's weight, unpacked whenever an operator reads it. It cannot be changed."""
         if needs_operator(self._values):
             return self._dense_weight()
-        rows, columns = self._shape[::-1] if self._transposed else self._shape
+        rows, columns = oriented_shape(self, self._shape)
         return ReadOnly(self._dense_weight, self._values, (rows, columns), (columns, 1))
 
     def forward(self, input: Tensor) -> Tensor:
@@ -102,9 +106,28 @@ class FrozenLayer(nn.Module):
     def _dense_objection(self, weight: Tensor, key: str) -> str | None:
         if weight.shape != self.weight.shape:
             return f"{key} must have shape {tuple(self.weight.shape)}, got {tuple(weight.shape)}"
-        if not weight.is_meta and not rows_are_24((weight.t() if self._transposed else weight) != 0):
+        if not weight.is_meta and not rows_are_24(oriented(self, weight) != 0):
             return f"{key} is not 2:4, so a frozen layer cannot hold it; load it before pruning and freezing"
         return None
+
+    def _objection(self, own: dict[str, Tensor], prefix: str, assign: bool) -> str | None:
+        """Why this layer cannot load its entries of a state dict."""
+        key = prefix + "weight"
+        if _is_dense(own, key):
+            objection = self._dense_objection(own[key], key)
+        else:
+            objection = frozen_format.objection(own, prefix, self._shape)
+        if not objection and self._values.is_meta and not assign and not own[key].is_meta:
+            return f"{key} would be lost in a layer on the meta device; pass assign=True"
+        return objection
+
+    def _stored_matrix(self, own: dict[str, Tensor], prefix: str, assign: bool) -> Tensor:
+        """Dense, `[out, in]`, on the device where this layer will keep it."""
+        key = prefix + "weight"
+        device = own[key].device if assign else self._values.device
+        if _is_dense(own, key):
+            return oriented(self, own[key].detach().to(device))
+        return frozen_format.decode(own, prefix, device)
 
     def _load_from_state_dict(
         self,
@@ -117,29 +140,16 @@ class FrozenLayer(nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Takes a frozen layer's entries, or a dense weight that is 2:4."""
-        key = prefix + "weight"
-        own = {
-            prefix + name: state_dict.pop(prefix + name) for name in frozen_format.FIELDS if prefix + name in state_dict
-        }
-        is_dense = list(own) == [key] and own[key].dim() == 2
+        keys = [prefix + name for name in frozen_format.FIELDS]
+        own = {key: state_dict.pop(key) for key in keys if key in state_dict}
+        assign = local_metadata.get("assign_to_params_buffers", False)
         if not own:
-            missing_keys.extend(prefix + name for name in frozen_format.FIELDS)
-        elif objection := (
-            self._dense_objection(own[key], key) if is_dense else frozen_format.objection(own, prefix, self._shape)
-        ):
+            missing_keys.extend(keys)
+        elif objection := self._objection(own, prefix, assign):
             error_msgs.append(objection)
             return
         else:
-            assign = local_metadata.get("assign_to_params_buffers", False)
-            if self._values.is_meta and not assign and not own[key].is_meta:
-                error_msgs.append(f"{key} would be lost in a layer on the meta device; pass assign=True")
-                return
-            device = own[key].device if assign else self._values.device
-            if is_dense:
-                weight = own[key].detach().to(device)
-                self._load(weight.t() if self._transposed else weight, assign)
-            else:
-                self._load(frozen_format.decode(own, prefix, device), assign)
+            self._load(self._stored_matrix(own, prefix, assign), assign)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -1,4 +1,4 @@
-"""What a layer does with its input and bias before the product."""
+"""What a layer does with its input, weight and bias before the product."""
 
 from __future__ import annotations
 
@@ -6,9 +6,20 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._tensor import Sparse24Tensor
+
+
+def oriented(layer: nn.Module, x: Tensor) -> Tensor:
+    """From the layout of a linear layer's weight to `[out, in]`, and back. A `Conv1D` has `[in, out]`."""
+    return x if isinstance(layer, nn.Linear) else x.t()
+
+
+def oriented_shape(layer: nn.Module, shape: Sequence[int]) -> tuple[int, int]:
+    """What `oriented` does to a shape."""
+    rows, columns = shape
+    return (rows, columns) if isinstance(layer, nn.Linear) else (columns, rows)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

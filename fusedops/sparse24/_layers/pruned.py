@@ -18,6 +18,7 @@ from .._pattern import rows_are_24
 from .._tensor import Sparse24Tensor
 from . import operands, training_product
 from .held import Held
+from .operands import oriented, oriented_shape
 from .sharded import gather, has_values
 
 BY_MAGNITUDE = "largest_abs_values_greedy"
@@ -41,8 +42,6 @@ class PrunedLayer(nn.Module):
     algo: str
     gradient: str
 
-    _transposed = False
-    """Whether the weight is `[in, out]`."""
     _held: Held | None = None
     _fixed: Tensor | None
     """The fixed mask of the `[out, in]` matrix, as the kernels read it."""
@@ -60,21 +59,17 @@ class PrunedLayer(nn.Module):
         vars(self).pop("_held", None)
         vars(self).pop("_fixed_both_ways", None)
 
-    def _oriented(self, x: Tensor) -> Tensor:
-        """From the layout of the weight to `[out, in]`, and back."""
-        return x.t() if self._transposed else x
-
     @property
     def fixed_mask(self) -> Tensor | None:
         """A copy of the fixed mask, as booleans of the weight's shape. None if every call chooses its own."""
         if self._fixed is None:
             return None
-        rows, columns = self.weight.shape[::-1] if self._transposed else self.weight.shape
-        return self._oriented(pytorch.decode_masks(self._fixed, False, rows, columns)).contiguous()
+        rows, columns = oriented_shape(self, self.weight.shape)
+        return oriented(self, pytorch.decode_masks(self._fixed, False, rows, columns)).contiguous()
 
     @torch.inference_mode(False)  # a later backward pass saves the mask
     def _fix(self, mask: Tensor) -> None:
-        keep = self._oriented(mask)
+        keep = oriented(self, mask)
         self._fixed = pytorch.encode_masks(keep)
         self._fixed_both_ways = not keep.is_meta and rows_are_24(keep.t())
 
@@ -82,7 +77,7 @@ class PrunedLayer(nn.Module):
         """The mask that a call would use. `weight` is this layer's, whole and detached."""
         if (mask := self.fixed_mask) is not None:
             return mask
-        return self._oriented(_dense.kept(self._oriented(weight), self.algo, scoped_names()))
+        return oriented(self, _dense.kept(oriented(self, weight), self.algo, scoped_names()))
 
     def _spare_sparse_rows(self) -> None:
         """If the weight's rows are already 2:4 and `algo` would prune more, changes to one that does not."""
@@ -90,11 +85,11 @@ class PrunedLayer(nn.Module):
             return
         weight = gather(self.weight)
         present = weight != 0
-        if rows_are_24(self._oriented(present)) and (present & ~self._kept(weight)).any():
+        if rows_are_24(oriented(self, present)) and (present & ~self._kept(weight)).any():
             self.algo = BY_MAGNITUDE_IN_ROWS
 
     def _prune_to_hold(self) -> Sparse24Tensor:
-        matrix = self._oriented(self.weight.detach())
+        matrix = oriented(self, self.weight.detach())
         _validate.matrix("weight", matrix)
         pruned = training_product.pack(matrix, self.algo, self._fixed, self._fixed_both_ways, scoped_names())
         if dtype := operands.autocast_dtype(matrix):
@@ -104,11 +99,11 @@ class PrunedLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         _validate.matrix("weight", weight)
-        matrix = self._oriented(weight)
+        matrix = oriented(self, weight)
         x, bias = operands.checked(input, self.bias, weight, matrix.shape)
         if is_transformed() or x.is_nested:
             pruned = _dense.masked(weight, self._kept(weight.detach()), _dense.factors_for(self.gradient))
-            return F.linear(x, self._oriented(pruned).to(x.dtype), bias)
+            return F.linear(x, oriented(self, pruned).to(x.dtype), bias)
 
         linear = training_product.linear
         if torch.compiler.is_dynamo_compiling():
@@ -151,7 +146,7 @@ class PrunedLayer(nn.Module):
         if mask is not None and (mask.dtype != torch.bool or mask.shape != self.weight.shape):
             error_msgs.append(f"{key} must be booleans of shape {tuple(self.weight.shape)}")
             return
-        if mask is not None and not mask.is_meta and not rows_are_24(self._oriented(mask)):
+        if mask is not None and not mask.is_meta and not rows_are_24(oriented(self, mask)):
             error_msgs.append(f"{key} keeps more than two of four neighbouring inputs")
             return
         super()._load_from_state_dict(

@@ -16,6 +16,7 @@ from .._format import DTYPES
 from .._pattern import rows_are_24
 from . import forms
 from .frozen import FrozenLayer
+from .operands import oriented
 from .pruned import PrunedLayer
 from .sharded import gather, has_values
 
@@ -55,7 +56,7 @@ def check_model(model: object) -> None:
 
 def _place(weight: Tensor) -> object:
     """Equal for tied weights."""
-    if weight.is_meta or nn.parameter.is_lazy(weight) or type(weight) is not nn.Parameter or not weight.numel():
+    if weight.is_meta or type(weight) is not nn.Parameter or not weight.numel():
         return id(weight)
     return weight.device, weight.data_ptr()
 
@@ -111,7 +112,7 @@ class Survey:
         if name and own_name in _children_read_directly(parent):
             return f"{parent.__name__} may use its dense weight without calling it"
         if has_values(layer.weight) and not isinstance(layer, PrunedLayer):
-            present = forms.oriented(layer, gather(layer.weight)) != 0
+            present = oriented(layer, gather(layer.weight)) != 0
             if len(present) > 2 and rows_are_24(present.t()) and not rows_are_24(present):
                 return "it is already 2:4 along its outputs, where a product needs it along its inputs"
         return None
