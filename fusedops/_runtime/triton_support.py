@@ -44,11 +44,9 @@ def objections(name: str, device: Device, dtypes: tuple[torch.dtype, ...] = ()) 
     return [f"does not take {dtype}" for dtype in dict.fromkeys(dtypes) if dtype not in _TRITON_DTYPES]
 
 
-def select(
-    family: Family, device: Device, dtypes: tuple[torch.dtype, ...], scoped: str, proven: bool = True
-) -> Selection:
-    """Triton's interpreter serves only when asked for. So does a kernel that is not `proven` on a GPU."""
-    preference = ("triton", "torch") if proven and device.kind in ("cuda", "rocm") else ("torch", "triton")
+def select(family: Family, device: Device, dtypes: tuple[torch.dtype, ...], scoped: str) -> Selection:
+    """Triton's interpreter serves only when asked for."""
+    preference = ("triton", "torch") if device.kind in ("cuda", "rocm") else ("torch", "triton")
     return Selection(
         lambda: f"{family.name} on {device}",
         preference,

@@ -17,9 +17,6 @@ from . import pytorch, rotary_pytorch
 
 LAYERS = Family("layers")
 
-_UNPROVEN = ("rotate", "append")
-"""Their kernels have run only in Triton's interpreter."""
-
 
 def _function(backend: str, name: str) -> Function:
     modules: tuple[ModuleType, ...] = (pytorch, rotary_pytorch)
@@ -30,9 +27,9 @@ def _function(backend: str, name: str) -> Function:
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
-def _selection(name: str, tensors: Sequence[Tensor]) -> Selection:
+def _selection(tensors: Sequence[Tensor]) -> Selection:
     dtypes = tuple(x.dtype for x in tensors)
-    return triton_support.select(LAYERS, describe(tensors[0].device), dtypes, scoped_names(), name not in _UNPROVEN)
+    return triton_support.select(LAYERS, describe(tensors[0].device), dtypes, scoped_names())
 
 
 def run(name: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
@@ -41,10 +38,10 @@ def run(name: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
         return _function("torch", name)(*arguments)
     key = (name, tensors[0].device, tuple(x.dtype for x in tensors), scoped_names(), LAYERS.environment())
     if (served := LAYERS.plans.get(key)) is None:
-        served = LAYERS.plans.add(key, Served(_selection(name, tensors), lambda backend: _function(backend, name)))
+        served = LAYERS.plans.add(key, Served(_selection(tensors), lambda backend: _function(backend, name)))
     return served.run(*arguments)
 
 
 def plan(name: str, tensors: Sequence[Tensor]) -> Served:
     """A function that the caller keeps, for calls of the same shapes, strides and alignment."""
-    return Served(_selection(name, tensors), lambda backend: _function(backend, f"plan_{name}")())
+    return Served(_selection(tensors), lambda backend: _function(backend, f"plan_{name}")())

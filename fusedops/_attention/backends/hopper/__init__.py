@@ -11,7 +11,7 @@ from ...call import Forward
 from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
-from . import backward, decode, forward, fp8, guard, tiles
+from . import backward, decode, forward, fp8, guard
 
 
 def _indices_fit(problem: Problem) -> str | None:
@@ -43,12 +43,8 @@ def _cannot_read_pages(problem: Problem) -> str | None:
 
 
 def _pages_fit(problem: Problem) -> str | None:
-    """A copy of the pages is made, and a kernel that no GPU has run is used, only for a caller who insists."""
-    if problem.forced:
-        return None
-    if tiles.starts_late(problem) and not decode.suits(problem):
-        return "reads windowed or gappy pages for more than 16 queries only if it is forced"
-    return _cannot_read_pages(problem)
+    """A copy of the pages is made only for a caller who insists."""
+    return None if problem.forced else _cannot_read_pages(problem)
 
 
 class _GatherPages(adapters.GatherPages):
