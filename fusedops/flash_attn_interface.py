@@ -42,16 +42,10 @@ def _settings(
     if attention_chunk:
         check_at_least("attention_chunk", attention_chunk, 0)
         attention_chunk = window_bound(attention_chunk) or _LONGEST_CHUNK
-    return Settings(
-        band=band_of(causal, window_size),
-        scale=softmax_scale,
-        modifiers=modifiers_of(softcap),
-        needs_lse=bool(needs_lse),
-        deterministic=bool(deterministic),
-        chunk=attention_chunk or 0,
-        qv=qv,
-        descales=descales if any(x is not None for x in descales) else (),
-    )
+    band, modifiers, chunk = band_of(causal, window_size), modifiers_of(softcap), attention_chunk or 0
+    q_descale, k_descale, v_descale = descales
+    descales = () if q_descale is k_descale is v_descale is None else descales
+    return Settings(band, softmax_scale, modifiers, bool(needs_lse), 0.0, bool(deterministic), chunk, qv, descales)
 
 
 def _results(out: Tensor, lse: Tensor | None) -> Any:

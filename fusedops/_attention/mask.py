@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +59,8 @@ class Band(NamedTuple):
 
     def simplified(self, q_len: int, kv_len: int) -> Band:
         """The same visibility at these lengths, without bounds that hide nothing."""
+        if self.left is None and self.right is None:
+            return FULL
         shift = self.shift(q_len, kv_len)
         left = None if self.left is None or q_len - 1 + shift - self.left <= 0 else self.left
         right = None if self.right is None or shift + self.right >= kv_len - 1 else self.right
@@ -164,6 +166,12 @@ class Sequences(NamedTuple):
     def size(self) -> int:
         """How many sequences there are."""
         return self.q_start.numel() - 1
+
+    def key(self) -> Hashable:
+        """All that a plan may depend on."""
+        packing, q_start, kv_start, kv_len, page_table = self
+        spans = kv_len is None or kv_len.shape
+        return packing, q_start.shape, kv_start.shape, spans, page_table is None or page_table.shape
 
     def key_spans(self) -> tuple[Tensor, Tensor]:
         """The first logical position and the number of keys of each sequence."""

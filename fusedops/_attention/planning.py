@@ -1,20 +1,22 @@
 """Turns a call into a plan: validated, with backends chosen and kernels ready. Plans hold no tensors.
 
-There are two levels. A `Kind` holds what does not depend on the batch size, the lengths or the strides. A `Plan`
-adds those, so a new length costs only its size checks, the chosen backend's rules, and its launch arguments.
+A `Kind` holds what does not depend on the batch size, the lengths or the strides, and a `Plan` adds those. A plan
+takes its kernels from a neighbour's if it can, so that a new length costs only its size checks and its arguments.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
 from .._runtime.device import describe
-from .._runtime.dispatch import Family, KernelUnavailable, Override, Selection, Served
+from .._runtime.dispatch import Family, Function, KernelUnavailable, Override, Selection, Served
 from .._runtime.plan_cache import form
 from .._runtime.torch_private import deterministic, tf32_is_allowed
 from .._runtime.tracing import share_storage
@@ -25,9 +27,11 @@ from .backends import BACKENDS, empty
 from .call import BACKWARD, FORWARD, Backward, Call, Forward, Grads, Options, Outputs, Saved
 from .mask import Band
 from .modifiers import NO_MODIFIERS
+from .neighbours import Resizable, has_neighbours, neighbourhood, rounded
 from .preference import preference
 from .problem import Problem, Scale
 from .strides import Operand
+from .views import View
 
 ATTENTION = Family("fmha")
 PLANS = ATTENTION.plans
@@ -35,14 +39,6 @@ _environment = ATTENTION.environment
 
 _failed_with_dropout: dict[tuple[str, Problem], str] = {}
 """Forward passes that fell back. Their backward must follow, even from another plan, to find the same pattern."""
-
-
-def _band(call: Call) -> Band:
-    """Without the bounds that hide nothing."""
-    band, seqs = call.mask
-    if seqs is None:
-        return band.simplified(call.q.shape[1], call.k.shape[1])
-    return band._replace(bottom_right=False) if seqs.packing.same_lengths else band
 
 
 class Kind:
@@ -81,21 +77,21 @@ class Kind:
 
     def problem(self, call: Call) -> Problem:
         validate.check_sizes(call)
-        call = call if self.layout.is_canonical else self.layout.inputs(call)
-        seqs, template = call.mask.seqs, self._template
-        scales = None if template.cache_groups else call.quantization
-        return template._replace(
-            batch=call.q.shape[0],
-            q_len=call.q.shape[1],
-            kv_len=call.k.shape[1],
-            operands=tuple(Operand(x.stride(), x.data_ptr() % 16 == 0) for x in call.operands),
-            band=_band(call),
-            packing=None if seqs is None else seqs.packing,
-            sequences=0 if seqs is None else seqs.size,
-            table_width=0 if seqs is None or seqs.page_table is None else seqs.page_table.shape[1],
-            modifiers=call.modifiers.signature(template.heads, self.options.bias_gradient),
-            scales=None if scales is None else tuple(Scale(*x.shape) for x in scales if x is not None),
-        )
+        q, k, v, (band, seqs), modifiers, scales = call if self.layout.is_canonical else self.layout.inputs(call)
+        (batch, q_len, heads, _), kv_len = q.shape, k.shape[1]
+        more: dict[str, Any] = {}
+        if seqs is None:
+            band = band.simplified(q_len, kv_len)
+        else:
+            band = Band(band.left, band.right) if seqs.packing.same_lengths else band
+            table_width = 0 if seqs.page_table is None else seqs.page_table.shape[1]
+            more = {"packing": seqs.packing, "sequences": seqs.size, "table_width": table_width}
+        if modifiers is not NO_MODIFIERS:
+            more["modifiers"] = modifiers.signature(heads, self.options.bias_gradient)
+        if scales is not None and not self._template.cache_groups:
+            more["scales"] = tuple(Scale(*x.shape) for x in scales if x is not None)
+        operands = (Operand.of(q), Operand.of(k), Operand.of(v))
+        return self._template._replace(batch=batch, q_len=q_len, kv_len=kv_len, operands=operands, band=band, **more)
 
     def _objections(self, name: str, problem: Problem, backward: bool) -> list[str]:
         backend = BACKENDS[name]
@@ -133,7 +129,7 @@ class Kind:
 
         return Selection(
             lambda: f"the {'backward' if backward else 'forward'} pass of attention with {problem}",
-            preference(problem, backward and not both),
+            preference(rounded(problem), backward and not both),
             Override((op,), "op=") if op else self.override,
             objections,
         )
@@ -152,49 +148,103 @@ def _either_pass(problem: Problem) -> Problem:
     return problem._replace(operands=(), forced=False, modifiers=problem.modifiers._replace(bias=bias))
 
 
-def _placement(call: Call) -> list[object]:
-    return [x is None or (x.stride(), x.data_ptr() % 16) for x in (*call.operands, call.modifiers.bias)]
+def _placement(call: Call) -> tuple[Any, ...]:
+    q, k, v, _, modifiers, _ = call
+    alignment = (q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15)
+    bias = modifiers.bias is None or (modifiers.bias.stride(), modifiers.bias.data_ptr() & 15)
+    return q.stride(), k.stride(), v.stride(), alignment, bias
+
+
+@dataclass(slots=True)
+class _Resized:
+    """A neighbour's kernel. Like a `Served`, but its backend has already been seen to work."""
+
+    backend: str
+    run: Function
+
+
+class _Shared(NamedTuple):
+    """The kernel of one pass, as the first plan of a neighbourhood leaves it for the others."""
+
+    served: Served
+    kernel: Resizable
+    backend: str
+
+    @property
+    def works(self) -> bool:
+        return self.served.is_settled and self.served.backend == self.backend
+
+
+class _BackwardForm(NamedTuple):
+    """What only the backward pass itself learns."""
+
+    lse_gradient: bool
+    shared_gradients: bool
 
 
 class Plan:
-    forward: Served
+    forward: Served | _Resized
 
     def __init__(self, kind: Kind, call: Call) -> None:
         self.kind = kind
-        self.problem = kind.problem(call)
-        self._backwards: dict[tuple[bool, bool], Served] = {}
-        if kind.options.passes & BACKWARD:
+        self.problem = problem = kind.problem(call)
+        self._backwards: dict[tuple[bool, bool], Served | _Resized] = {}
+        self._shared: dict[_BackwardForm | None, _Shared] = {}
+        if has_neighbours(problem):
+            key = (kind, neighbourhood(problem))
+            self._shared = shared if (shared := PLANS.get(key)) is not None else PLANS.add(key, {})
+        passes = kind.options.passes
+        if passes & BACKWARD:
             self._placement = _placement(call)
-            kind.select(self.problem, backward=True).require()
-        if kind.options.passes & FORWARD:
-            selection = kind.select(self.problem, backward=False)
-            self.forward = Served(selection, self._plan_forward, self._note_failure)
+            if not self._shared:
+                kind.select(problem, backward=True).require()
+        if passes & FORWARD:
+            self.forward = self._from_neighbour(None, problem) or self._serve(
+                None, problem, kind.select(problem, False)
+            )
+
+    def _from_neighbour(self, form: _BackwardForm | None, problem: Problem) -> _Resized | None:
+        """`form` is None for the forward pass."""
+        if (shared := self._shared.get(form)) is None or not shared.works:
+            return None
+        return _Resized(shared.backend, self._finished(form, Resizable.of(shared.kernel.resize, problem)))
+
+    def _serve(self, form: _BackwardForm | None, problem: Problem, selection: Selection) -> Served:
+        kernels: dict[str, Function] = {}
+
+        def plan(name: str) -> Function:
+            kernels[name] = _plan_forward(problem, name) if form is None else _plan_backward(problem, name)
+            return self._finished(form, kernels[name])
+
+        served = Served(selection, plan, self._note_failure) if form is None else Served(selection, plan)
+        if isinstance(kernel := kernels[served.backend], Resizable):
+            self._shared[form] = _Shared(served, kernel, served.backend)
+        return served
+
+    def _finished(self, form: _BackwardForm | None, kernel: Function) -> Function:
+        """With the caller's layout and dtype."""
+        layout, dtype = self.kind.layout, self.kind.options.output_dtype
+        if form is not None:
+            return kernel if layout.is_canonical else layout.backward(kernel)
+        if not layout.is_canonical:
+            kernel = layout.forward(kernel)
+        if dtype is None or dtype == self.problem.out_dtype:
+            return kernel
+        return functools.partial(_cast_output, kernel, dtype)
 
     def _note_failure(self, name: str, error: KernelUnavailable) -> None:
         if self.problem.dropout:
             _failed_with_dropout[name, _either_pass(self.problem)] = str(error)
 
-    def _plan_forward(self, name: str) -> Forward:
-        problem, layout, dtype = self.problem, self.kind.layout, self.kind.options.output_dtype
-        seen = _as_seen_by(name, problem)
-        kernel = (empty if problem.is_empty else BACKENDS[name].serving(seen, False)).plan_forward(seen)
-        if seen is not problem:
-            kernel = Dequantize(problem).forward(kernel)
-        if not layout.is_canonical:
-            kernel = layout.forward(kernel)
-        return kernel if dtype in (None, problem.out_dtype) else functools.partial(_cast_output, kernel, dtype)
-
-    def _plan_backward(self, problem: Problem, name: str) -> Backward:
-        kernel = (empty if problem.is_empty else BACKENDS[name].serving(problem, True)).plan_backward(problem)
-        return kernel if self.kind.layout.is_canonical else self.kind.layout.backward(kernel)
-
-    def _serve_backward(self, lse_gradient: bool, shared_gradients: bool) -> Served:
+    def _serve_backward(self, form: _BackwardForm) -> Served | _Resized:
+        exact = self.problem._replace(**form._asdict())
+        if resized := self._from_neighbour(form, exact):
+            return resized
         selection = self.kind.select(self.problem, backward=True)
         if self.problem.dropout:  # no other backend knows the pattern
             only = Override((selection.require(),), "the forward pass, which drew the dropout pattern,")
             selection = Selection(selection.subject, (), only, selection.objections)
-        exact = self.problem._replace(lse_gradient=lse_gradient, shared_gradients=shared_gradients)
-        return Served(selection, functools.partial(self._plan_backward, exact))
+        return self._serve(form, exact, selection)
 
     def backward(self, saved: Saved) -> Grads:
         """Planned at its first use, when it is known whether the LSE has a gradient."""
@@ -204,11 +254,21 @@ class Plan:
         shared = not problem.traced and share_storage(call.q, call.k) and share_storage(call.q, call.v)
         form = (saved.d_lse is not None, shared)
         if (served := self._backwards.get(form)) is None:
-            served = self._backwards[form] = self._serve_backward(*form)
+            served = self._backwards[form] = self._serve_backward(_BackwardForm(*form))
         dtype = problem.out_dtype
         if saved.out.dtype != dtype or saved.d_out.dtype != dtype:
             saved = saved._replace(out=saved.out.to(dtype), d_out=saved.d_out.to(dtype))
         return served.run(saved)
+
+
+def _plan_forward(problem: Problem, name: str) -> Forward:
+    seen = _as_seen_by(name, problem)
+    kernel = (empty if problem.is_empty else BACKENDS[name].serving(seen, False)).plan_forward(seen)
+    return kernel if seen is problem else Dequantize(problem).forward(kernel)
+
+
+def _plan_backward(problem: Problem, name: str) -> Backward:
+    return (empty if problem.is_empty else BACKENDS[name].serving(problem, True)).plan_backward(problem)
 
 
 def _cast_output(kernel: Forward, dtype: torch.dtype | None, call: Call) -> Outputs:
@@ -216,7 +276,7 @@ def _cast_output(kernel: Forward, dtype: torch.dtype | None, call: Call) -> Outp
     return out.to(dtype), lse, state
 
 
-def _settings(q: Tensor) -> Hashable:
+def settings_for(q: Tensor) -> Hashable:
     """What a plan depends on outside the call."""
     return (
         _environment(),
@@ -226,37 +286,45 @@ def _settings(q: Tensor) -> Hashable:
     )
 
 
-def kind_of(call: Call, options: Options) -> Kind:
+def _kind(call: Call, options: Options, settings: Hashable) -> Kind:
     """The key holds everything that a `Kind` reads."""
     q, k, v, mask, modifiers, quantization = call
-    if any(x.layout != torch.strided or x.is_nested for x in call.operands):
-        validate.check_kind(call, options)
     key = (
-        *[(x.shape[2:], x.ndim, x.dtype, x.device) for x in (q, k, v)],
+        q.shape[2:], k.shape[2:], v.shape[2:], q.ndim, k.ndim, v.ndim,
+        q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
         shares_key_heads(q, k, v),
         mask.seqs and mask.seqs.packing.layout,
-        tuple((x.ndim, x.dtype) if isinstance(x, Tensor) else x for x in modifiers),
-        quantization is None,
-        options,
-        _settings(q),
-    )
+        modifiers is NO_MODIFIERS or tuple((x.ndim, x.dtype) if isinstance(x, Tensor) else x for x in modifiers),
+        quantization is None, options, settings,
+    )  # fmt: skip
     return PLANS.get(key) or PLANS.add(key, Kind(call, options))
 
 
-def plan_for(call: Call, options: Options) -> Plan:
-    """The key holds everything that validation and planning read."""
+def kind_of(call: Call, options: Options) -> Kind:
+    if any(x.layout != torch.strided or x.is_nested for x in call.operands):
+        validate.check_kind(call, options)
+    return _kind(call, options, settings_for(call.q))
+
+
+def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
+    """With a `view`, that of `view.inputs(call)`. The key holds everything that validation and planning read."""
     q, k, v, (band, seqs), modifiers, quantization = call
     try:
+        settings = settings_for(q)
         key = (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
             q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
             q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-            band, options, _settings(q),
+            band, options, settings, view,
             modifiers is NO_MODIFIERS or modifiers.key(),
             quantization and tuple(x is None or form(x) for x in quantization),
-            seqs and (seqs.packing, *[x is None or x.shape for x in seqs.indices]),
+            seqs and seqs.key(),
         )  # fmt: skip
     except RuntimeError:  # a sparse or nested tensor has no strides; the validator says which it is
         validate.check_call(call, options)
         raise
-    return PLANS.get(key) or PLANS.add(key, Plan(kind_of(call, options), call))
+    if (plan := PLANS.get(key)) is not None:
+        return plan
+    if view is not None:
+        call = view.inputs(call)
+    return PLANS.add(key, Plan(_kind(call, options, settings), call))

@@ -14,9 +14,11 @@ from . import autograd, batching, derivatives, flops, operators, validate  # noq
 from .call import BACKWARD, BOTH_PASSES, FORWARD, Call, Grads, Options, Outputs, Saved
 from .mask import Mask
 from .modifiers import NO_MODIFIERS, Modifiers, as_number
+from .neighbours import Resizable
 from .planning import plan_for
 from .scaled_calls import unwrap
 from .scaled_tensor import ScaledTensor
+from .views import View
 
 AUTOMATIC = ("", "")
 """The backends of the two passes, when no `op=` names any."""
@@ -63,16 +65,20 @@ def make_options(
     return Options(p, scale, output_dtype, *ops, scoped_names(), passes, needs_lse, bias_gradient, False, deterministic)
 
 
-def attend(call: Call, options: Options) -> tuple[Tensor, Any]:
-    """The output, and the LSE if it is needed."""
+def attend(call: Call, options: Options, view: View | None = None) -> tuple[Tensor, Any]:
+    """The output, and the LSE if it is needed. Both are in the engine's layout, even if q, k and v need a `view`."""
     q, k, v, _, modifiers, _ = call
     more = () if modifiers is NO_MODIFIERS else [x for x in modifiers.tensors if x is not None]
     if needs_operator(q, k, v, *more):
-        return _attend_watched(call, options)
-    plan = plan_for(call, options)
+        return _attend_watched(call if view is None else view.inputs(call), options)
+    plan = plan_for(call, options, view)
+    run = plan.forward.run
+    if view is not None and type(run) is not Resizable:
+        call, view = view.inputs(call), None
+        q, k, v = call.operands
     if options.passes == FORWARD:
-        return plan.forward.run(call)[:2]
-    return autograd.apply(plan, call, q, k, v, modifiers.bias, modifiers.sinks)
+        return run(call)[:2]
+    return autograd.apply(plan, call, view, q, k, v, modifiers.bias, modifiers.sinks)
 
 
 def _attend_watched(call: Call, options: Options) -> tuple[Tensor, Any]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 Strides = tuple[int, ...]
 
 
@@ -13,6 +15,10 @@ class Operand(NamedTuple):
     strides: Strides
     aligned: bool = True
     """Its first element is on a 16-byte boundary."""
+
+    @classmethod
+    def of(cls, x: Tensor) -> Operand:
+        return cls(x.stride(), not x.data_ptr() & 15)
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...]) -> Operand:

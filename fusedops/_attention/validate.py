@@ -49,10 +49,11 @@ def check_kind(call: Call, options: Options) -> None:
 
 def check_sizes(call: Call) -> None:
     """The rest."""
-    q, k, v = call.operands
-    if not q.shape[0] == k.shape[0] == v.shape[0]:
+    q, k, v, _, _, _ = call
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not q_shape[0] == k_shape[0] == v_shape[0]:
         raise _wrong_shapes("the batch sizes differ", q, k, v)
-    if k.shape[1] != v.shape[1]:
+    if k_shape[1] != v_shape[1]:
         raise _wrong_shapes("key and value have different lengths", q, k, v)
     if call.mask.seqs is not None:
         _check_sequences(call.mask.seqs, q, k)

@@ -123,6 +123,11 @@ class Served:
     def backend(self) -> str:
         return self._planned[0]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether a call has returned, so that the backend is final."""
+        return self.run is self._planned[1]
+
     def _give_up(self, name: str, error: KernelUnavailable) -> None:
         self._on_failure(name, error)
         self._selection.give_up(name, error)

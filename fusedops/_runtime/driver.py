@@ -8,7 +8,7 @@ import functools
 import struct
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .dispatch import KernelUnavailable
 
@@ -69,7 +69,8 @@ class LaunchConfig(C.Structure):
     )
 
 
-class MapLayout(NamedTuple):
+@dataclass(slots=True)
+class MapLayout:
     """A swizzled TMA view of 16-bit elements. Dimensions run from the contiguous one outwards."""
 
     sizes: tuple[int, ...]
@@ -79,16 +80,20 @@ class MapLayout(NamedTuple):
 
 
 _UNIT_STEPS = struct.pack("5I", *[1] * 5)
+_WORDS = [struct.Struct(f"{count}Q").pack for count in range(6)]
 
 
-def encode_map(into: C.c_void_p, layout: MapLayout, address: int) -> None:
+@functools.cache
+def _box_and_swizzle(box: tuple[int, ...]) -> tuple[bytes, int]:
+    return struct.pack(f"{len(box)}I", *box), {16: 1, 32: 2, 64: 3}[box[0]]
+
+
+def encode_map(into: C.c_void_p, layout: MapLayout, address: C.c_void_p) -> None:
     rank = len(layout.sizes)
     uint16, no_interleave, promote_128_bytes, fill_with_zeros = 1, 0, 2, 0
-    swizzle = {16: 1, 32: 2, 64: 3}[layout.box[0]]
-    sizes, strides = struct.pack(f"{rank}Q", *layout.sizes), struct.pack(f"{rank - 1}Q", *layout.strides)
-    box, steps = struct.pack(f"{rank}I", *layout.box), _UNIT_STEPS
+    box, swizzle = _box_and_swizzle(layout.box)
     status = library().cuTensorMapEncodeTiled(
-        into, uint16, rank, C.c_void_p(address), sizes, strides, box, steps,
+        into, uint16, rank, address, _WORDS[rank](*layout.sizes), _WORDS[rank - 1](*layout.strides), box, _UNIT_STEPS,
         no_interleave, swizzle, promote_128_bytes, fill_with_zeros,
     )  # fmt: skip
     if status:

@@ -6,11 +6,12 @@ import ctypes as C
 import functools
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from . import compiler, driver, params, slow_compile
+from . import compiler, driver, params, slow_compile, torch_private
 from .dispatch import KernelUnavailable
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -66,10 +67,11 @@ class _Map:
 
     __slots__ = ("address", "layout", "name", "place")
 
-    def __init__(self, name: str, place: int, layout: driver.MapLayout) -> None:
+    layout: driver.MapLayout
+
+    def __init__(self, name: str, place: int) -> None:
         self.name = name
         self.place = C.c_void_p(place)
-        self.layout = layout
         self.address = 0
 
 
@@ -79,6 +81,9 @@ class Launch:
     The kernel takes one struct. `pointers` lists the paths of its pointer fields, and `maps` its tensor maps. A call
     gives each an address under the field's own name, or under the one that `sources` has for that. With `dependent`,
     the kernel may start while the one before it runs, and must call `await_previous_kernel()`.
+
+    With `fit`, it serves several sizes. A call then passes a record of its own, and `fit(launch, sizes)` runs if that
+    is not the last call's. It may write to `arguments`, and call `set_blocks` and `set_maps`.
     """
 
     def __init__(
@@ -86,31 +91,32 @@ class Launch:
         kernel: Kernel,
         arguments: C.Structure,
         *,
-        blocks: int,
+        blocks: int = 0,
         threads: int,
         pointers: Sequence[str],
         maps: Mapping[str, driver.MapLayout] | None = None,
         sources: Mapping[str, str] | None = None,
         dependent: bool = False,
+        fit: Callable[[Launch, Any], None] = lambda launch, sizes: None,
     ) -> None:
         self._kernel = kernel
         self._cuda = driver.library()
         # Tensor maps must be encoded at 64-byte boundaries, which also round the struct's size.
         size = C.sizeof(arguments)
-        self._storage = C.create_string_buffer(size + 128)
-        start = -C.addressof(self._storage) % 64
-        address = C.addressof(self._storage) + start
-        C.memmove(address, C.byref(arguments), size)
-        self._words = memoryview(self._storage).cast("B")[start : start + size].cast("Q")
-        self._arguments = (C.c_void_p * 1)(address)
+        storage = C.create_string_buffer(size + 128)
+        start = -C.addressof(storage) % 64
+        self.arguments: Any = type(arguments).from_buffer(storage, start)
+        C.memmove(C.addressof(self.arguments), C.byref(arguments), size)
+        self._words = memoryview(storage).cast("B")[start : start + size].cast("Q")
+        self._parameters = (C.c_void_p * 1)(C.addressof(self.arguments))
+        self._fit, self._sizes = fit, None
 
-        sources = sources or {}
-        offsets = params.offsets(type(arguments))
+        self._sources = sources or {}
         slots = _pointer_slots(type(arguments), tuple(pointers))
-        self._pointers = [(slot, sources.get(name, name)) for slot, name in slots]
-        self._maps = [
-            _Map(sources.get(name, name), address + offsets[name], layout) for name, layout in (maps or {}).items()
-        ]
+        self._pointers = [(slot, self._sources.get(name, name)) for slot, name in slots]
+        self._offsets = params.offsets(type(arguments))
+        self._maps: dict[str, _Map] = {}
+        self.set_maps(maps or {})
 
         self._attribute = driver.LaunchAttribute(driver.LaunchAttribute.PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
         self._config = driver.LaunchConfig(
@@ -122,34 +128,57 @@ class Launch:
         self._scratch_pointer = C.byref(self._scratch)
         self._lock = threading.Lock()
 
-    def __call__(self, stream: int, addresses: Addresses) -> None:
+    def set_blocks(self, blocks: int) -> None:
+        self._config.grid[0] = blocks
+
+    def set_maps(self, layouts: Mapping[str, driver.MapLayout]) -> None:
+        for field, layout in layouts.items():
+            if (each := self._maps.get(field)) is None:
+                place = C.addressof(self.arguments) + self._offsets[field]
+                each = self._maps[field] = _Map(self._sources.get(field, field), place)
+            each.layout, each.address = layout, 0
+
+    def __call__(self, stream: int, addresses: Addresses, sizes: Any = None) -> None:
         with self._lock:
+            if sizes is not self._sizes:
+                self._sizes = None  # in case it is interrupted
+                self._fit(self, sizes)
+                self._sizes = sizes
             self._cuda.cuCtxGetCurrent(self._scratch_pointer)
-            # Another context on the same device is a green one, whose share of the card the kernel must keep to.
-            if self._scratch.value == self._context or driver.current_device() == self._kernel.device:
+            if self._scratch.value == self._context or self._stays_in_context():
                 self._launch(stream, addresses)
-            else:  # another device is current, or none, as on a new thread of autograd's
+            else:
                 with driver.on_device(self._kernel.device):
                     self._launch(stream, addresses)
 
+    def _stays_in_context(self) -> bool:
+        """For a thread whose context is not the kernel's: whether it can launch without a switch and back."""
+        if self._scratch.value is not None:
+            # Another context on the same device is a green one, whose share of the card the kernel must keep to.
+            return driver.current_device() == self._kernel.device
+        # A new thread, such as autograd's, has none. It gets the one that PyTorch's first kernel would give it.
+        if torch_private.current_device() != self._kernel.device:
+            return False
+        driver.check(self._cuda.cuCtxSetCurrent(C.c_void_p(self._context)), "entering the device's context")
+        return True
+
     def _launch(self, stream: int, addresses: Addresses) -> None:
         cuda = self._cuda
-        for each in self._maps:
+        for each in self._maps.values():
             address = addresses[each.name]
             if address == each.address:
                 continue
-            if each.address:
-                self._scratch.value = address
-                if status := cuda.cuTensorMapReplaceAddress(each.place, self._scratch):
-                    driver.check(status, "moving a tensor map")
-            else:
-                driver.encode_map(each.place, each.layout, address)
+            self._scratch.value = address
+            if not each.address:
+                driver.encode_map(each.place, each.layout, self._scratch)
+            elif status := cuda.cuTensorMapReplaceAddress(each.place, self._scratch):
+                driver.check(status, "moving a tensor map")
             each.address = address
         words = self._words
         for slot, name in self._pointers:
             words[slot] = addresses[name]
         self._config.stream = stream
-        if status := cuda.cuLaunchKernelEx(self._config_pointer, self._kernel.function, self._arguments, None):
+        if status := cuda.cuLaunchKernelEx(self._config_pointer, self._kernel.function, self._parameters, None):
             error = KernelUnavailable if status in _REFUSALS else RuntimeError
             driver.check(status, f"launching {self._kernel.name}", error)
 

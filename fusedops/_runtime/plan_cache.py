@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -22,19 +23,22 @@ class PlanCache(Generic[T]):
     def __init__(self, capacity: int = 1024) -> None:
         self.capacity = capacity
         self._plans: dict[Hashable, T] = {}
+        self._by_age: collections.deque[Hashable] = collections.deque()
         self._lock = threading.Lock()
         self.get = self._plans.get
 
     def add(self, key: Hashable, plan: T) -> T:
         with self._lock:
-            if len(self._plans) >= self.capacity:
-                del self._plans[next(iter(self._plans))]
+            if len(self._by_age) >= self.capacity:
+                self._plans.pop(self._by_age.popleft(), None)
             self._plans[key] = plan
+            self._by_age.append(key)
         return plan
 
     def clear(self) -> None:
         with self._lock:
             self._plans.clear()
+            self._by_age.clear()
 
     def __len__(self) -> int:
         return len(self._plans)

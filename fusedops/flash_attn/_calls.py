@@ -13,6 +13,7 @@ from .._attention.call import Call, Options, Quantization
 from .._attention.mask import PACKED, PADDED, Mask, Sequences, row_keys
 from .._attention.offsets import state_of
 from .._attention.quantized import FP8
+from .._attention.views import ROWS, View
 from .._runtime.plan_cache import PlanCache
 from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
 from ._settings import Settings
@@ -25,22 +26,32 @@ class Lowered(NamedTuple):
     options: Options
     out_scale: Tensor | None = None
     """A descale of V for each sequence, where the engine cannot take one."""
+    view: View | None = None
+    """If the call holds the caller's own q, k and v."""
+
+    @property
+    def engine_call(self) -> Call:
+        return self.call if self.view is None else self.view.inputs(self.call)
 
     def run(self, q: Tensor) -> tuple[Tensor, Any]:
         """The output in the layout of the caller's `q`, and the LSE if it is needed."""
-        out, lse = routes.attend(self.call, self.options)
+        out, lse = routes.attend(self.call, self.options, self.view)
         if self.out_scale is not None:
             out = _scaled_by_sequence(out, self.out_scale, self.call.mask)
         return self.in_layout(q, out, lse if self.options.needs_lse else None)
 
     def in_layout(self, q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
-        if self.call.mask.seqs is None:
-            return out, lse
-        if q.ndim == 3:
-            return out.squeeze(0), None if lse is None else lse.squeeze(0)
-        if lse is not None:
-            lse = lse.view(q.shape[2], *q.shape[:2]).transpose(0, 1).contiguous()
-        return out.view(*q.shape[:3], out.shape[3]), lse
+        return (out, lse) if self.call.mask.seqs is None else in_layout(q, out, lse)
+
+
+def in_layout(q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
+    """From sequences laid end to end to the layout of the caller's `q`."""
+    if q.ndim == 3:
+        return out.squeeze(0), None if lse is None else lse.squeeze(0)
+    batch, length, heads, _ = q.shape
+    if lse is not None:
+        lse = lse.view(heads, batch, length).transpose(0, 1).contiguous()
+    return out.view(batch, length, heads, out.shape[3]), lse
 
 
 def _scaled_by_sequence(out: Tensor, scale: Tensor, mask: Mask) -> Tensor:
@@ -138,10 +149,10 @@ _recent: PlanCache[Sequences] = PlanCache(16)
 """The checked sequences of plain varlen calls, by the state of their offsets."""
 
 
-def _key_of_plain(q: Tensor, k: Tensor, v: Tensor, given: Lengths) -> Hashable:
+def _key_of_plain(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> Hashable:
     """None unless the call has only offsets, and those are checked once."""
     cu_q, cu_k, max_q, max_k, used_q, used_k, left_padding, table = given
-    if not (used_q is used_k is left_padding is table is None and type(max_q) is type(max_k) is int):
+    if not (used_q is used_k is left_padding is table is settings.qv is None and type(max_q) is type(max_k) is int):
         return None
     of_q = state_of(cu_q)
     of_k = of_q if cu_k is cu_q else state_of(cu_k)
@@ -151,9 +162,14 @@ def _key_of_plain(q: Tensor, k: Tensor, v: Tensor, given: Lengths) -> Hashable:
 
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> Lowered:
-    key = _key_of_plain(q, k, v, given) if settings.qv is None else None
+    key = _key_of_plain(q, k, v, given, settings)
     if key is not None and (seqs := _recent.get(key)) is not None:
-        return lower(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), seqs, settings)
+        band, scale, modifiers, needs_lse, dropout, deterministic, chunk, _, descales = settings
+        if chunk or (descales and q.dtype == FP8):
+            return lower(as_rows(q), as_rows(k), as_rows(v), seqs, settings)
+        call = routes.make_call(q, k, v, Mask(band, seqs), modifiers)
+        options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
+        return Lowered(call, options, None, ROWS)
     is_paged = given.block_table is not None
     check_rank(4 if given.cu_seqlens_q is None else 3, q=q)
     check_rank(4 if given.cu_seqlens_k is None or is_paged else 3, k=k, v=v)

@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention import validate
-from .._attention.mask import FULL, GAPPY, PADDED, Packing, Sequences
+from .._attention import planning, validate
+from .._attention.call import Call
+from .._attention.mask import FULL, GAPPY, PADDED, Mask, Packing, Sequences
 from .._attention.modifiers import NO_MODIFIERS
+from .._attention.neighbours import Resizable
 from .._attention.offsets import as_indices, check_integers
-from .._attention.planning import ATTENTION, plan_for
+from .._attention.planning import ATTENTION, Plan, plan_for
 from .._runtime.dispatch import Served
 from .._runtime.plan_cache import form
 from .._runtime.settings import scoped_names
-from .._runtime.tracing import needs_operator
+from .._runtime.torch_private import any_autocast_enabled
+from .._runtime.tracing import needs_operator, share_storage
 from ..fmha.attn_bias._base import check_at_least
 from ..layers import _backends
 from ..layers._backends import rotary_pytorch
@@ -187,16 +190,26 @@ def _attend_watched(given: CacheArguments, settings: Settings) -> tuple[Tensor, 
 class _Plan(NamedTuple):
     append: Served
     pitch: int
+    attention: Plan
+    packing: Packing | None
+    """If the step's results are all that attention needs of the call: then a warm one makes no views."""
 
     @classmethod
     def of(cls, given: CacheArguments, settings: Settings) -> _Plan:
         """Attention is planned first, on lengths not yet written, so that it raises before the cache is changed."""
         _check(given, settings)
         step, max_q_len = _step(given, settings, _pitch(given))
-        rehearsal = _calls.lower(*_operands(step, step.allocate(), max_q_len), settings)
-        plan_for(rehearsal.call, rehearsal.options)
+        prepared = step.allocate()
+        rehearsal = _calls.lower(*_operands(step, prepared, max_q_len), settings)
+        attention = plan_for(rehearsal.call, rehearsal.options)
         tables = () if step.rotary is None else (step.rotary.cos, step.rotary.sin)
-        return cls(_backends.plan("append", (step.q, *tables)), step.pitch)
+        append = _backends.plan("append", (step.q, *tables))
+        originals = (prepared.q, step.k_cache, step.v_cache)
+        in_place = all(map(share_storage, rehearsal.call.operands, originals))
+        spaced = step.page_table is not None and step.pitch != step.k_cache.shape[1]
+        plain = in_place and not (settings.chunk or settings.descales or spaced)
+        seqs = rehearsal.call.mask.seqs
+        return cls(append, step.pitch, attention, seqs.packing if plain and seqs is not None else None)
 
 
 def _signature(given: CacheArguments, settings: Settings) -> tuple[Any, ...]:
@@ -204,7 +217,8 @@ def _signature(given: CacheArguments, settings: Settings) -> tuple[Any, ...]:
     band, scale, modifiers, needs_lse, _, _, chunk, qv, descales = settings
     forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in (*given, qv, *descales)]
     numbers = (band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, given.rotary_interleaved)
-    return "cache", *forms, numbers, scoped_names(), ATTENTION.environment(), _backends.LAYERS.environment()
+    environment = (scoped_names(), planning.settings_for(given.q), _backends.LAYERS.environment())
+    return "cache", *forms, numbers, environment
 
 
 def _attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
@@ -215,6 +229,12 @@ def _attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
     step, max_q_len = _step(given, settings, plan.pitch)
     prepared = step.allocate()
     plan.append.run(step, prepared)
+    attention, packing = plan.attention.forward.run, plan.packing
+    # Autocast would change the dtypes, and a bound on packed queries is not part of the signature.
+    if type(attention) is Resizable and packing and packing.max_q_len == max_q_len and not any_autocast_enabled():
+        seqs = Sequences(packing, prepared.q_start, prepared.kv_start, prepared.kv_len, step.page_table)
+        call = Call(prepared.q, step.k_cache, step.v_cache, Mask(settings.band, seqs), settings.modifiers)
+        return _calls.in_layout(given.q, *attention(call)[:2])
     return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
 
 

@@ -15,7 +15,7 @@ from ._sequences import as_rows
 
 def forward(lowered: Lowered, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the LSE and `rng_state`."""
-    out, lse, state = routes.forward_alone(lowered.call, lowered.options)
+    out, lse, state = routes.forward_alone(lowered.engine_call, lowered.options)
     if state is None or not lowered.options.p:
         state = out.new_zeros(2, dtype=torch.int64)
     return *lowered.in_layout(q, out, lse), state
@@ -41,7 +41,7 @@ def backward(
     rng_state: Any = None,
 ) -> None:
     """Fills those `buffers` that are not None with the gradients of `inputs`."""
-    call, options, _ = lowered
+    call, options = lowered.engine_call, lowered.options
     dout, out, lse = _in_engine_layout(lowered, inputs[0], dout, out, softmax_lse)
     validate.check_backward(call, options, dout=dout, out=out, softmax_lse=lse)
     for name, buffer, x in zip(("dq", "dk", "dv"), buffers, inputs, strict=True):

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import validate
+from .._attention import routes, validate
+from .._attention.mask import CAUSAL, NO_MASK, Mask
 from .._attention.scaled_tensor import ScaledTensor
+from .._attention.views import HEADS_FIRST
 from . import _jagged
 from ._api import memory_efficient_attention
 from ._lowering import is_causal_bias
 from .attn_bias import LowerTriangularMask
 
 _CAUSAL = LowerTriangularMask()
+_CAUSAL_MASK = Mask(CAUSAL)
 
 
 def _folded(x: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -59,7 +62,10 @@ def scaled_dot_product_attention(
     It also takes PyTorch's `CausalBias` as `attn_mask`, and jagged nested tensors.
     """
     if (attn_mask is None or type(attn_mask) is Tensor) and _is_usual(query, key, value, enable_gqa):
-        return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        if attn_mask is not None:
+            return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        call = routes.make_call(query, key, value, _CAUSAL_MASK if is_causal else NO_MASK)
+        return routes.attend(call, routes.make_options(call, dropout_p, scale), HEADS_FIRST)[0].transpose(1, 2)
     validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
     if ScaledTensor in (type(query), type(key), type(value)):
         raise TypeError("query, key and value must not be ScaledTensors here; use memory_efficient_attention")

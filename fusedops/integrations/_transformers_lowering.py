@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention.mask import CAUSAL, FULL, Band, Mask, Sequences
+from .._attention.mask import CAUSAL, FULL, NO_MASK, Band, Mask, Sequences
 from .._runtime.torch_private import assert_async
 from ._transformers_masks import StructuredMask, can_read, cut_into_documents, restarts
 from ._transformers_models import NAME
+
+_CAUSAL = Mask(Band(right=0, bottom_right=True))
 
 
 class Sizes(NamedTuple):
@@ -25,10 +27,12 @@ def refusal(module: torch.nn.Module, cause: str) -> NotImplementedError:
     return NotImplementedError(f'{type(module).__name__}: attn_implementation="{NAME}" cannot {cause}; use "eager"')
 
 
-def _band(causal: bool, window: int | tuple[int, int] | None) -> Band:
-    left, right = window if isinstance(window, (tuple, list)) else (None, None) if window is None else (window - 1,) * 2
-    left, right = (None if bound is None or bound < 0 else bound for bound in (left, right))
-    return Band(left, 0 if causal else right, bottom_right=True)
+def _declared(causal: bool, window: int | tuple[int, int] | None) -> Mask:
+    if window is None:
+        return _CAUSAL if causal else NO_MASK
+    bounds = window if isinstance(window, (tuple, list)) else (window - 1, window - 1)
+    left, right = (None if bound is None or bound < 0 else bound for bound in bounds)
+    return Mask(Band(left, 0 if causal else right, bottom_right=True))
 
 
 def _by_documents(mask: Mask, position_ids: Any, sizes: Sizes) -> Mask:
@@ -94,7 +98,9 @@ def lower(
     position_ids = None if has_offsets or position_bias is not None else options.get("position_ids")
     mask = bias = None
     if given is None:
-        mask = _by_documents(Mask(_band(causal, window)), position_ids, sizes)
+        mask = _declared(causal, window)
+        if position_ids is not None:
+            mask = _by_documents(mask, position_ids, sizes)
     elif isinstance(given, StructuredMask):
         mask = _structure_of(given, position_ids, sizes)
         if mask is None or (mask.seqs is not None and position_bias is not None):

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._attention import routes
 from .._attention.mask import Mask
 from .._attention.modifiers import Modifiers
+from .._attention.views import END_TO_END, HEADS_FIRST
 from .._runtime.tracing import needs_operator
 from . import _static_cache, _transformers_masks, _transformers_models
 from ._transformers_lowering import Sizes, lower, refusal
@@ -65,15 +66,15 @@ def _decoding(given: Tensor | None, mask: Mask, bias: Tensor | None, key: Tensor
     return given.by_key_head(key.shape[1]) if given.by_key_head is not None and mask is given.structure else None
 
 
+def _lies_end_to_end(x: Tensor) -> bool:
+    """Whether each entry of `[batch, heads, length, size]` starts where the one before it ends."""
+    batch_stride, _, row_stride, _ = x.stride()
+    batch, _, length, _ = x.shape
+    return batch == 1 or batch_stride == length * row_stride
+
+
 def _end_to_end(x: Tensor) -> Tensor:
-    """From `[batch, heads, length, size]` to `[1, batch * length, heads, size]`."""
     batch, heads, length, size = x.shape
-    batch_stride, head_stride, row_stride, column_stride = x.stride()
-    # One view for two, but its backward pass is slow.
-    if batch_stride == length * row_stride and not (x.requires_grad or needs_operator(x)):
-        return x.as_strided(
-            (1, batch * length, heads, size), (batch * batch_stride, row_stride, head_stride, column_stride)
-        )
     return x.transpose(1, 2).reshape(1, batch * length, heads, size)
 
 
@@ -96,27 +97,30 @@ def _attention(
     for name, given in options.items():
         if name in refused and given is not None and given is not False:
             raise refusal(module, f"honour {name}")
-    if not query.shape[0] == key.shape[0] == value.shape[0]:
-        batch = max(query.shape[0], key.shape[0])
+    (batch, heads, q_len, _), key_shape, value_shape = query.shape, key.shape, value.shape
+    if not batch == key_shape[0] == value_shape[0]:
+        batch = max(batch, key_shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
-    batch, heads, q_len, _ = query.shape
-    shape = (batch, q_len, heads, value.shape[3])
-    sizes = Sizes(batch, q_len, key.shape[2], query.dtype, query.device)
+    shape = (batch, q_len, heads, value_shape[3])
+    sizes = Sizes(batch, q_len, key_shape[2], query.dtype, query.device)
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     mask, bias = lower(module, attention_mask, causal, sliding_window, sizes, options)
 
     per_head = s_aux is not None or sinks is not None or options.get("position_bias") is not None
+    q, k, v, view = query, key, value, None
     if q_len == 1 and not per_head and (by_key_head := _decoding(attention_mask, mask, bias, key)):
         mask, bias, kv_heads = by_key_head, None, key.shape[1]
         q = query.reshape(1, batch * kv_heads, -1, query.shape[3])
         k, v = key.reshape(1, -1, 1, key.shape[3]), value.reshape(1, -1, 1, value.shape[3])
     elif mask.seqs is None:
-        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        view = HEADS_FIRST
+    elif not needs_operator(q, k, v) and _lies_end_to_end(q) and _lies_end_to_end(k) and _lies_end_to_end(v):
+        view = END_TO_END
     else:
         q, k, v = _end_to_end(query), _end_to_end(key), _end_to_end(value)
     modifiers = Modifiers.from_keywords(softcap, None, s_aux)
     call = routes.make_call(q, k, v, mask, modifiers if bias is None else modifiers.replacing(bias=bias))
-    out, lse = routes.attend(call, routes.make_options(call, dropout, scaling, needs_lse=sinks is not None))
+    out, lse = routes.attend(call, routes.make_options(call, dropout, scaling, needs_lse=sinks is not None), view)
     if sinks is None:
         return out if mask.seqs is None else out.view(*shape), None
     logits = sinks.reshape(-1, shape[2], shape[1], 1).transpose(1, 2)

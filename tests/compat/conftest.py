@@ -9,5 +9,5 @@ def calls(monkeypatch):
     """The calls that reach the engine."""
     seen, attend = [], routes.attend
     for module in (routes, _api):
-        monkeypatch.setattr(module, "attend", lambda call, options: seen.append(call) or attend(call, options))
+        monkeypatch.setattr(module, "attend", lambda call, *rest: seen.append(call) or attend(call, *rest))
     return seen

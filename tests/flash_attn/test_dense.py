@@ -147,7 +147,7 @@ def test_dropout_keeps_the_mean(device):
 def test_deterministic_is_for_one_call():
     q = torch.randn(1, 4, 1, 8, requires_grad=True)
     for wanted in (True, False):
-        assert fa2.flash_attn_func(q, q, q, deterministic=wanted).grad_fn.plan.problem.deterministic is wanted
+        assert fa2.flash_attn_func(q, q, q, deterministic=wanted).grad_fn.kept.plan.problem.deterministic is wanted
 
 
 def test_hints_change_nothing():

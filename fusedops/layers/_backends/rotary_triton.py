@@ -73,9 +73,9 @@ def _strided(x: Tensor) -> _Strided:
     return _Strided._make((x, *x.stride()))
 
 
-def _tables(rotary: Rotary) -> _Tables:
+def _tables(rotary: Rotary, pointer: Callable[[Tensor], Any] = lambda x: x) -> _Tables:
     cos, sin, _ = rotary
-    return _Tables._make((cos, *cos.stride(), sin, *sin.stride(), *opaque([cos.shape[0]])))
+    return _Tables._make((pointer(cos), *cos.stride(), pointer(sin), *sin.stride(), *opaque([cos.shape[0]])))
 
 
 def _rotate_into(out: Tensor, x: Tensor, rotary: Rotary, places: Places, backwards: bool) -> Tensor:
@@ -163,17 +163,32 @@ class _Append:
         if step.k is not None and step.v is not None:
             values = (step.q, prepared.q, step.k, step.v, step.k_cache, step.v_cache)
         launch = self._launch = self._launch or self._plan(step, values)
+        # Triton's launcher asks the driver about each tensor, but takes an address as it is.
+        stream = launch.warm_stream()
+        pointer: Callable[[Tensor], Any] = (lambda x: x) if stream is None else Tensor.data_ptr
         lengths, length = (None, step.lengths) if isinstance(step.lengths, int) else (step.lengths, 0)
-        launch(
-            prepared[1:],
-            *[_Strided(x, *strides) for x, strides in zip(values, self._strides, strict=True)] or (None,) * 6,
-            None if step.rotary is None else _tables(step.rotary),
-            _Indices(
-                lengths, step.slots, step.left_padding, step.page_table, step.q_start, step.new_start, step.positions
-            ),
+        indices = (
+            lengths,
+            step.slots,
+            step.left_padding,
+            step.page_table,
+            step.q_start,
+            step.new_start,
+            step.positions,
+        )
+        strided: list[Any] = [_Strided(pointer(x), *strides) for x, strides in zip(values, self._strides, strict=True)]
+        arguments = (
+            tuple(map(pointer, prepared[1:])),
+            *(strided or [None] * 6),
+            None if step.rotary is None else _tables(step.rotary, pointer),
+            _Indices._make([None if x is None else pointer(x) for x in indices]),
             *opaque([length]),
             *self._sizes,
         )
+        if stream is None:
+            launch(*arguments)
+        else:
+            launch.again(stream, arguments)
         if values:
             increment_versions((step.k_cache, step.v_cache))
 

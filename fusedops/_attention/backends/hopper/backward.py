@@ -17,18 +17,27 @@ from ...._runtime.params import FLOAT, INT, POINTER, fields
 from ...adapters import compact
 from ...adapters.modifiers import sink_gradient
 from ...call import Backward, Grads, Saved
-from ...mask import GAPPY
+from ...mask import GAPPY, Mask
+from ...neighbours import Resizable, rounded
 from ...problem import Problem
-from ...strides import Operand, Strides
+from ...strides import Strides
 from . import modifiers
 from .backward_buffers import BiasGradient, Gradients, Scratch
-from .backward_pass import INTO_SUMS, Layouts, Pass, Sharing, choose_sharing, partial_words, tickets_per_head
+from .backward_pass import (
+    INTO_SUMS,
+    Layouts,
+    Pass,
+    Sharing,
+    choose_sharing,
+    gradient_heads,
+    partial_words,
+    tickets_per_head,
+)
 from .operands import ELEMENTS, Strided
 from .schedule import keys_ahead
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
-_MAX_LAYOUTS = 8
 
 
 class _BiasedScores(C.Structure):
@@ -101,53 +110,54 @@ def finish_variant(dtype: torch.dtype, dim: int) -> Variant:
     return Variant("fmha/backward/finish.cu", "fusedops_fmha_finish", constants, (params.header(_FinishParams),))
 
 
-def _row_blocks(shape: tuple[int, ...]) -> int:
-    batch, rows, heads, _ = shape
-    return batch * ceil_div(rows, _BLOCK_ROWS) * heads
-
-
 def _needs_statistics(problem: Problem, tiles: BackwardTiles) -> bool:
     """The short form makes its own, but the gradient of sinks needs them in memory."""
     return tiles.fused_dq != DQ_IN_PLACE or problem.modifiers.sinks
 
 
-def _prepare(problem: Problem, layouts: Layouts) -> launch.Launch:
-    arguments = _PrepareParams(
-        out=Strided.of(layouts.out),
-        d_out=Strided.of(layouts.d_out),
-        heads=problem.heads,
-        rows=problem.q_len,
-        head_dim=problem.head_dim,
-        scores=_BiasedScores.of(problem),
-    )
+def _fit_prepare(prepare: launch.Launch, layouts: Layouts) -> None:
+    problem = layouts.problem
+    prepare.arguments.out.set(layouts.out)
+    prepare.arguments.d_out.set(layouts.d_out)
+    prepare.arguments.rows = problem.q_len
+    prepare.set_blocks(problem.batch * ceil_div(problem.q_len, _BLOCK_ROWS) * problem.heads)
+
+
+def _prepare(problem: Problem) -> launch.Launch:
     pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums")
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
-        arguments,
-        blocks=_row_blocks(problem.shapes[0]),
+        _PrepareParams(heads=problem.heads, head_dim=problem.head_dim, scores=_BiasedScores.of(problem)),
         threads=_BLOCK_THREADS,
         pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "excesses"),
+        fit=_fit_prepare,
     )
 
 
-def _finish(problem: Problem, gradients: Gradients, name: str) -> launch.Launch:
+def _fit_finish(gradient: str, finish: launch.Launch, layouts: Layouts) -> None:
+    problem, arguments = layouts.problem, finish.arguments
+    arguments.gradient.set(getattr(layouts, gradient))
+    arguments.rows = rows = problem.q_len if gradient == "dq" else problem.kv_len
+    finish.set_blocks(problem.batch * ceil_div(rows, _BLOCK_ROWS) * arguments.heads)
+
+
+def _finish(problem: Problem, name: str) -> launch.Launch:
     """Rounds the sums of "q", "k" or "v" into its gradient."""
-    which = "qkv".index(name)
-    _, rows, heads, dim = shape = gradients.shapes[which]
-    scale = 1 if name == "v" else problem.scale
+    heads = problem.heads if name == "q" else gradient_heads(problem)
+    dim, scale = (problem.value_dim, 1) if name == "v" else (problem.head_dim, problem.scale)
     return launch.Launch(
         launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
-        _FinishParams(gradient=Strided.of(gradients.strides[which]), heads=heads, rows=rows, scale=scale),
-        blocks=_row_blocks(shape),
+        _FinishParams(heads=heads, scale=scale),
         threads=_BLOCK_THREADS,
         pointers=("gradient.data", "sums"),
         sources={"gradient": f"d{name}", "sums": f"{name}_sums"},
         dependent=True,
+        fit=functools.partial(_fit_finish, f"d{name}"),
     )
 
 
-def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, gradients: Gradients) -> Scratch:
-    q_size, k_size, v_size = (math.prod(shape) for shape in gradients.shapes)
+def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratch:
+    q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
     statistics = q_size // problem.head_dim * _needs_statistics(problem, tiles)
     tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
     sizes = {
@@ -163,64 +173,86 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, gradients
     return Scratch(sizes, zeroed_from="k_sums")
 
 
-def _readable(x: Tensor) -> Tensor:
-    batch, row, head, column = x.stride()
-    aligned = not (batch | row | head) % 8 and not x.data_ptr() % 16
-    return x if column == 1 and aligned else x.new_empty(x.shape).copy_(x)
+def _readable(x: Tensor) -> tuple[Tensor, Strides]:
+    batch, row, head, column = strides = x.stride()
+    if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16:
+        return x, strides
+    copy = x.new_empty(x.shape).copy_(x)
+    return copy, copy.stride()
 
 
-def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
-    passes = tiles or backward_tiles(problem)
-    first, device = passes[0], problem.device.ordinal
-    overlapping = problem.packing is not None and problem.packing.layout == GAPPY
-    sharing = choose_sharing(problem, first, overlapping)
-    gradients, bias_gradient = Gradients(problem, sharing), BiasGradient(problem)
-    scratch = _scratch(problem, first, sharing, gradients)
-    summed = "q" * (first.fused_dq == DQ_SUMMED) + "kv" * (sharing.mode == INTO_SUMS)
-    finishes = [_finish(problem, gradients, name) for name in summed]
+class _Kernels:
+    """All that neighbours share."""
 
-    @functools.lru_cache(_MAX_LAYOUTS)
-    def launches(out: Strides, d_out: Strides) -> tuple[launch.Launch | None, list[Pass]]:
-        dq, dk, dv = gradients.strides
-        layouts = Layouts(out, d_out, dq, dk, dv, bias_gradient.strides)
-        prepare = _prepare(problem, layouts) if _needs_statistics(problem, first) else None
-        return prepare, [Pass(problem, each, sharing, layouts) for each in passes]
+    def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles]) -> None:
+        first = tiles[0]
+        overlapping = bounds.packing is not None and bounds.packing.layout == GAPPY
+        self.sharing = choose_sharing(bounds, first, overlapping)
+        self.scratch = _scratch(bounds, first, self.sharing)
+        self.bias_gradient = BiasGradient(bounds)
+        self.reads_modifiers = first.flags.per_score
+        self.prepare = _prepare(bounds) if _needs_statistics(bounds, first) else None
+        self.passes = [Pass(bounds, each, self.sharing) for each in tiles]
+        summed = "q" * (first.fused_dq == DQ_SUMMED) + "kv" * (self.sharing.mode == INTO_SUMS)
+        self.finishes = [_finish(bounds, name) for name in summed]
 
-    # The usual layout is planned now, so that a failed compile reaches dispatch.
-    usual = Operand.contiguous((problem.batch, problem.q_len, problem.heads, problem.value_dim)).strides
-    launches(usual, usual)
+    def launch(self, mask: Mask, addresses: dict[str, int], layouts: Layouts) -> None:
+        stream = torch_private.current_stream(layouts.problem.device.ordinal)
+        if self.prepare is not None:
+            self.prepare(stream, addresses, layouts)
+        for main_pass in self.passes:
+            main_pass(stream, mask, addresses, layouts)
+        for finish in self.finishes:
+            finish(stream, addresses, layouts)
 
-    def run(saved: Saved) -> Grads:
+
+class _Backward:
+    def __init__(self, kernels: _Kernels, problem: Problem) -> None:
+        self._kernels = kernels
+        self._gradients = Gradients(problem, kernels.sharing)
+        dq, dk, dv = self._gradients.strides
+        self._last_layouts = Layouts(problem, (), (), dq, dk, dv, kernels.bias_gradient.strides)
+
+    def __call__(self, saved: Saved) -> Grads:
+        kernels, gradients, layouts = self._kernels, self._gradients, self._last_layouts
         q, k, v, mask, given, _ = saved.call
-        out, d_out, lse = _readable(saved.out), _readable(saved.d_out), compact(saved.lse)
-        d_lse = None if saved.d_lse is None else compact(saved.d_lse)
-        prepare, main_passes = launches(out.stride(), d_out.stride())
+        (out, out_strides), (d_out, d_out_strides) = _readable(saved.out), _readable(saved.d_out)
+        if (out_strides, d_out_strides) != (layouts.out, layouts.d_out):
+            layouts = self._last_layouts = layouts._replace(out=out_strides, d_out=d_out_strides)
+        lse, d_lse = compact(saved.lse), None if saved.d_lse is None else compact(saved.d_lse)
 
         grads = gradients.allocate(q)
         dq, dk, dv = targets = gradients.targets(grads)
-        buffer, parts = scratch.allocate(lse)
-        tensors = {"q": q, "k": k, "v": v, "out": out, "d_out": d_out, "lse": lse, "d_lse": d_lse}
-        tensors |= {"dq": dq, "dk": dk, "dv": dv}
-        d_bias = None
-        if first.flags.per_score:
-            tensors |= modifiers.tensors(given, saved.seed if problem.dropout else None)
-            tensors["d_bias"] = d_bias = bias_gradient.allocate(q)
-        addresses = launch.addresses_of(tensors)
-        addresses |= parts
+        buffer, parts = kernels.scratch.allocate(lse)
+        addresses = parts | {
+            "q": q.data_ptr(),
+            "k": k.data_ptr(),
+            "v": v.data_ptr(),
+            "out": out.data_ptr(),
+            "d_out": d_out.data_ptr(),
+            "lse": lse.data_ptr(),
+            "d_lse": 0 if d_lse is None else d_lse.data_ptr(),
+            "dq": dq.data_ptr(),
+            "dk": dk.data_ptr(),
+            "dv": dv.data_ptr(),
+        }
+        d_bias = d_sinks = None
+        if kernels.reads_modifiers:
+            held = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
+            held["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
+            addresses |= launch.addresses_of(held)
+        kernels.launch(mask, addresses, layouts)
 
-        stream = torch_private.current_stream(device)
-        if prepare is not None:
-            prepare(stream, addresses)
-        for main_pass in main_passes:
-            main_pass(stream, mask, addresses)
-        for finish in finishes:
-            finish(stream, addresses)
-
-        d_sinks = None
         if given.sinks is not None and buffer is not None:
-            d_sinks = sink_gradient(given.sinks, lse, scratch.part(buffer, "deltas", lse))
+            d_sinks = sink_gradient(given.sinks, lse, kernels.scratch.part(buffer, "deltas", lse))
+        if d_bias is not None:
+            d_bias = kernels.bias_gradient.collect(d_bias, q.dtype)
         gradients.collect(targets, grads)
         dq, dk, dv = grads
-        return Grads(dq, dk, dv, bias_gradient.collect(d_bias, problem.dtype), d_sinks)
+        return Grads(dq, dk, dv, d_bias, d_sinks)
 
-    return run
+
+def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
+    bounds = rounded(problem)
+    kernels = _Kernels(bounds, tiles or backward_tiles(bounds))
+    return Resizable.of(functools.partial(_Backward, kernels), problem)

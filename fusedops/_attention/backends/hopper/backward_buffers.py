@@ -21,7 +21,7 @@ from .backward_pass import INTO_SUMS, Sharing, gradient_heads
 def _uninitialized(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """In deterministic mode `new_empty` fills with NaN, a pass of its own. A bare storage is left alone."""
     if not deterministic():
-        return like.new_empty(shape)
+        return like.new_empty(*shape)
     storage = torch.UntypedStorage(math.prod(shape) * like.element_size(), device=like.device)
     return like.new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload]
 
@@ -83,8 +83,8 @@ class BiasGradient:
             return q.new_zeros(self._buffer) if self._banded else _uninitialized(q, self._buffer)
         return q.new_zeros(self._buffer, dtype=torch.float32) if self._mode == modifiers.ADDED else None
 
-    def collect(self, buffer: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-        return None if buffer is None else buffer[..., : self._shape[3]].to(dtype)
+    def collect(self, buffer: Tensor, dtype: torch.dtype) -> Tensor:
+        return buffer[..., : self._shape[3]].to(dtype)
 
 
 class Scratch:

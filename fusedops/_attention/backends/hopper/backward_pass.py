@@ -102,8 +102,9 @@ class Sharing(NamedTuple):
 
 
 class Layouts(NamedTuple):
-    """The strides that the problem does not hold."""
+    """A problem, and the strides that it does not hold."""
 
+    problem: Problem
     out: Strides
     d_out: Strides
     dq: Strides
@@ -172,7 +173,8 @@ def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: 
     )
 
 
-def _maps(problem: Problem, tiles: BackwardTiles, layouts: Layouts, roles: dict[str, str]) -> dict[str, MapLayout]:
+def _maps(tiles: BackwardTiles, layouts: Layouts, roles: dict[str, str]) -> dict[str, MapLayout]:
+    problem = layouts.problem
     q_shape, k_shape, v_shape = problem.shapes
     q, k, v = problem.operands
     out_shape = (*q_shape[:3], problem.value_dim)
@@ -196,8 +198,20 @@ def _maps(problem: Problem, tiles: BackwardTiles, layouts: Layouts, roles: dict[
     return maps
 
 
+def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layouts: Layouts) -> None:
+    arguments = main.arguments
+    arguments.schedule.fit(layouts.problem)
+    arguments.gradient1.set(layouts.dk if tiles.over_keys else layouts.dq)
+    arguments.gradient2.set(layouts.dv)
+    arguments.dq.set(layouts.dq)
+    arguments.d_bias_strides = layouts.d_bias
+    main.set_maps(_maps(tiles, layouts, roles))
+
+
 class Pass:
-    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, layouts: Layouts) -> None:
+    """For a rounded problem. A call gives the layouts of any of its neighbours."""
+
+    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> None:
         kernel = launch.load(variant(problem.dtype, tiles, sharing.mode, problem.deterministic), problem.device.ordinal)
         own_statistics = tiles.fused_dq == DQ_IN_PLACE
         roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
@@ -205,9 +219,6 @@ class Pass:
         splits = sharing if tiles.over_keys else Sharing()
         self._jobs = _jobs(problem, tiles, kernel, heads * splits.head_splits * splits.row_splits)
         arguments = _Params(
-            gradient1=Strided.of(layouts.dk if tiles.over_keys else layouts.dq),
-            gradient2=Strided.of(layouts.dv),
-            dq=Strided.of(layouts.dq),
             schedule=self._jobs.schedule,
             q_heads=problem.heads,
             heads_per_kv=problem.heads // problem.kv_heads,
@@ -220,7 +231,6 @@ class Pass:
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),
             modifiers=ModifierParams.of(problem),
-            d_bias_strides=layouts.d_bias,
         )
         self._launch = launch.Launch(
             kernel,
@@ -228,14 +238,14 @@ class Pass:
             blocks=min(self._jobs.most, problem.device.multiprocessors),
             threads=128 * (tiles.groups + 1),
             pointers=_POINTERS + _MODIFIER_POINTERS if tiles.flags.per_score else _POINTERS,
-            maps=_maps(problem, tiles, layouts, roles),
             sources=roles,
             dependent=problem.packing is not None or not own_statistics,
+            fit=functools.partial(_fit, tiles, roles),
         )
 
-    def __call__(self, stream: int, mask: Mask, addresses: dict[str, int]) -> None:
-        _table = self._jobs.prepare(mask, stream, addresses)
-        self._launch(stream, addresses)
+    def __call__(self, stream: int, mask: Mask, addresses: dict[str, int], layouts: Layouts) -> None:
+        _table = self._jobs.prepare(layouts.problem, mask, stream, addresses)
+        self._launch(stream, addresses, layouts)
 
 
 def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:

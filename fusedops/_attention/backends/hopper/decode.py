@@ -13,6 +13,7 @@ from ...._runtime.compiler import Variant
 from ...._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
 from ...call import Call, Forward, Outputs
 from ...mask import PACKED, PAGED, PAGED_GAPPY, Sequences
+from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from . import modifiers
 from .modifiers import Flags, ModifierParams
@@ -70,6 +71,7 @@ class _Params(C.Structure):
 
 
 def suits(problem: Problem) -> bool:
+    problem = rounded(problem)
     if problem.max_q_len > _MOST_QUERIES or problem.bias is not None or problem.dropout:
         return False
     if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
@@ -126,33 +128,44 @@ def _shares(room: int, sequences: int, tiles: int) -> int:
     return next(even, most)
 
 
+def _page_size(problem: Problem) -> int:
+    return max(problem.packing.page_size, 1) if problem.packing else 1
+
+
 def _arguments(problem: Problem, shares: int, row_blocks: int, merge_blocks: int) -> _Params:
-    q, k, v = (Strided.of(operand.strides) for operand in problem.operands)
-    page_size = max(problem.packing.page_size, 1) if problem.packing else 1
     return _Params(
-        q=q,
-        k=k,
-        v=v,
         head_blocks=_Divisor.of(problem.kv_heads * row_blocks),
         shares=_Divisor.of(shares),
         heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
-        page_size=_Divisor.of(page_size),
+        page_size=_Divisor.of(_page_size(problem)),
         modifiers=ModifierParams.of(problem),
         band=Band.of(problem),
         sequences=problem.sequences or problem.batch,
         q_rows=problem.q_len,
-        kv_rows=problem.kv_len,
-        positions=key_positions(problem),
-        last_page=problem.kv_len // page_size - 1,
-        table_width=problem.table_width,
         ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY),
         heads=problem.heads,
         row_blocks=row_blocks,
         merge_blocks=merge_blocks,
         least_share=_LEAST_SHARE,
         scale_log2=modifiers.scale_log2(problem),
-        most_keys=most_keys(problem),
     )
+
+
+def _fit_lengths(kernel: launch.Launch, problem: Problem) -> None:
+    arguments = kernel.arguments
+    arguments.kv_rows = problem.kv_len
+    arguments.positions = key_positions(problem)
+    arguments.last_page = problem.kv_len // _page_size(problem) - 1
+    arguments.table_width = problem.table_width
+    arguments.most_keys = most_keys(problem)
+
+
+def _fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
+    _fit_lengths(kernel, problem)
+    q, k, v = problem.operands
+    kernel.arguments.q.set(q.strides)
+    kernel.arguments.k.set(k.strides)
+    kernel.arguments.v.set(v.strides)
 
 
 def _sequence_addresses(seqs: Sequences) -> dict[str, int]:
@@ -175,7 +188,7 @@ def plan(problem: Problem) -> Forward:
     head_blocks = problem.kv_heads * row_blocks
     sizes = (problem.head_dim, problem.value_dim, row_tiles)
     resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
-    shares = _shares(resident // head_blocks, sequences, ceil_div(problem.max_kv_len, _KEYS))
+    shares = _shares(resident // head_blocks, sequences, ceil_div(rounded(problem).max_kv_len, _KEYS))
     merge_blocks = min(rows, _MERGE_BLOCKS)
 
     arguments = _arguments(problem, shares, row_blocks, merge_blocks)
@@ -190,6 +203,7 @@ def plan(problem: Problem) -> Forward:
         threads=32 * max(row_tiles, 4),
         pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
         dependent=True,
+        fit=_fit_lengths_and_strides,
     )
     merge = launch.Launch(
         launch.load(merging, device),
@@ -198,25 +212,33 @@ def plan(problem: Problem) -> Forward:
         threads=_MERGE_THREADS,
         pointers=_POINTERS,
         dependent=True,
+        fit=_fit_lengths,
     )
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
     partial_floats = shares * 2 * head_blocks * 16 * row_tiles * (problem.value_dim + 8)
 
-    def run(call: Call) -> Outputs:
+    def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
         out = q.new_empty(*out_shape)
         lse = None if lse_shape is None else q.new_empty(*lse_shape, dtype=torch.float32)
         partials = q.new_empty(partial_floats, dtype=torch.float32) if shares > 1 else None
-        tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "partials": partials}
-        if not plain:
-            tensors |= modifiers.tensors(call.modifiers, None)
-        addresses = launch.addresses_of(tensors)
+        addresses = {
+            "q": q.data_ptr(),
+            "k": k.data_ptr(),
+            "v": v.data_ptr(),
+            "out": out.data_ptr(),
+            "lse": 0 if lse is None else lse.data_ptr(),
+            "partials": 0 if partials is None else partials.data_ptr(),
+        }
         addresses |= _DENSE_BATCH if seqs is None else _sequence_addresses(seqs)
+        if not plain:
+            held = modifiers.tensors(call.modifiers, None)
+            addresses |= launch.addresses_of(held)
         stream = torch_private.current_stream(device)
-        start(stream, addresses)
+        start(stream, addresses, problem)
         if shares > 1:
-            merge(stream, addresses)
+            merge(stream, addresses, problem)
         return out, lse, None
 
-    return run
+    return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)

@@ -14,6 +14,7 @@ from ...._runtime.params import FLOAT, INT, POINTER, TENSOR_MAP, fields
 from ...adapters.modifiers import draw_seed
 from ...call import Call, Forward, Outputs
 from ...mask import FULL
+from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from ...strides import Operand
 from . import fp8, modifiers
@@ -67,8 +68,6 @@ def _arguments(problem: Problem, jobs: Jobs, widen: fp8.Widener | None) -> _Para
         modifiers=ModifierParams.of(problem),
         series=SoftcapSeries.of(problem),
         page_size=0 if problem.packing is None else problem.packing.page_size,
-        table_width=problem.table_width,
-        last_sequence=max(problem.sequences - 1, 0),
     )
     if problem.scales is not None:
         of_q, of_k, _ = problem.scales
@@ -81,22 +80,29 @@ def _arguments(problem: Problem, jobs: Jobs, widen: fp8.Widener | None) -> _Para
 
 
 def _maps(problem: Problem, tiles: ForwardTiles) -> dict[str, MapLayout]:
-    packed, key_rows = problem.packing is not None, tiles.page_rows or tiles.keys
-    q_shape, k_shape, v_shape = problem.shapes
+    packed, key_rows, slab = problem.packing is not None, tiles.page_rows or tiles.keys, tiles.slab
+    batch, q_len, seen, kv_heads = problem.batch, problem.q_len, problem.kv_len, problem.kv_heads
     q, k, v = problem.operands
     if tiles.fp8:  # the kernel reads a widened copy
-        v = Operand.contiguous(v_shape)
-    if not packed:  # keys that no query sees lie outside the maps, and are never read
-        seen = max(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len).stop, 1)
-        k_shape, v_shape = ((batch, seen, heads, dim) for batch, _, heads, dim in (k_shape, v_shape))
+        v = Operand.contiguous(problem.shapes[2])
+    if not packed and problem.band.right is not None:  # keys that no query sees lie outside the maps, unread
+        seen = max(problem.band.keys(range(q_len), q_len, seen).stop, 1)
     maps = {
-        "q": map_layout(q_shape, q.strides, packed, 64, tiles.slab),
-        "k": map_layout(k_shape, k.strides, packed, key_rows, tiles.slab),
-        "v": map_layout(v_shape, v.strides, packed, key_rows, tiles.slab),
+        "q": map_layout((batch, q_len, problem.heads, problem.head_dim), q.strides, packed, 64, slab),
+        "k": map_layout((batch, seen, kv_heads, problem.head_dim), k.strides, packed, key_rows, slab),
+        "v": map_layout((batch, seen, kv_heads, problem.value_dim), v.strides, packed, key_rows, slab),
     }
-    if problem.bias is not None:
+    if tiles.flags.bias:
         maps["bias"] = modifiers.bias_layout(problem, 64 * tiles.groups)
     return maps
+
+
+def _fit(tiles: ForwardTiles, start: launch.Launch, problem: Problem) -> None:
+    start.arguments.schedule.fit(problem)
+    if problem.packing is not None:
+        start.arguments.table_width = problem.table_width
+        start.arguments.last_sequence = max(problem.sequences - 1, 0)
+    start.set_maps(_maps(problem, tiles))
 
 
 def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
@@ -109,10 +115,11 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
-    tiles = tiles or forward_tiles(problem)
+    bounds = rounded(problem)
+    tiles = tiles or forward_tiles(bounds)
     device = problem.device.ordinal
     kernel = launch.load(variant(problem.dtype, tiles), device)
-    jobs = _jobs(problem, tiles, kernel)
+    jobs = _jobs(bounds, tiles, kernel)
     widen = fp8.Widener(problem, jobs.schedule) if tiles.fp8 else None
     plain = tiles.flags == modifiers.PLAIN and not (tiles.page_rows or tiles.fp8)
     pointers = _POINTERS if plain else _POINTERS + _OPTIONAL_POINTERS
@@ -122,17 +129,16 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         blocks=min(jobs.most, problem.device.multiprocessors),
         threads=128 * (tiles.groups + 1),
         pointers=pointers + fp8.LATE_POINTERS if tiles.fp8 else pointers,
-        maps=_maps(problem, tiles),
         sources={"v": "wide"} if tiles.fp8 else None,
         dependent=problem.packing is not None or problem.bias is not None or tiles.fp8,
+        fit=functools.partial(_fit, tiles),
     )
-    out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
-    lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
 
-    def run(call: Call) -> Outputs:
+    def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, mask, _, scales = call
-        out = v.new_empty(*out_shape)  # parsed a microsecond faster than a tuple
-        lse = None if lse_shape is None else q.new_empty(*lse_shape, dtype=torch.float32)
+        batch, q_len, heads = problem.batch, problem.q_len, problem.heads
+        out = v.new_empty(batch, q_len, heads, problem.value_dim)  # parsed a microsecond faster than a tuple
+        lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if problem.needs_lse else None
         stream = torch_private.current_stream(device)
         addresses = {
             "q": q.data_ptr(),
@@ -150,8 +156,8 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             if widen is not None:
                 held |= widen(call, stream)
             addresses |= launch.addresses_of(held)
-        _table = jobs.prepare(mask, stream, addresses)
-        start(stream, addresses)
+        _table = jobs.prepare(problem, mask, stream, addresses)
+        start(stream, addresses, problem)
         return out, lse, seed
 
-    return run
+    return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)

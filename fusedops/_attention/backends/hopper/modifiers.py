@@ -14,7 +14,7 @@ from ...._runtime.params import FLOAT, INT, POINTER, UINT, fields
 from ...adapters.modifiers import dropout_threshold
 from ...modifiers import Modifiers
 from ...problem import Problem
-from .operands import five_dimensional
+from .operands import map_layout
 
 NO_GRADIENT, STORED, ADDED = range(3)
 """What becomes of a bias' gradient: 16 bits in aligned rows, or added to float32 sums where the bias is broadcast."""
@@ -119,7 +119,6 @@ def tensors(modifiers: Modifiers, seed: Tensor | None) -> dict[str, Tensor | Non
 def bias_layout(problem: Problem, box_rows: int) -> MapLayout:
     """A stride of zero broadcasts."""
     assert problem.bias is not None
-    batch, head, row, _ = (2 * stride for stride in problem.bias.strides)
-    return five_dimensional(
-        (problem.kv_len, problem.q_len, problem.heads, problem.batch), (row, head, batch), (64, box_rows)
-    )
+    batch, head, row, column = problem.bias.strides
+    shape = (problem.batch, problem.q_len, problem.heads, problem.kv_len)
+    return map_layout(shape, (batch, row, head, column), False, box_rows, 64)

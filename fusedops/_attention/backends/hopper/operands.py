@@ -21,16 +21,14 @@ class Strided(C.Structure):
     def of(cls, strides: Strides) -> Strided:
         return cls(None, *strides[:3])
 
-
-def five_dimensional(
-    sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, int], last: int = 0
-) -> MapLayout:
-    """The kernels give every copy a fifth coordinate of 2^30, whose stride is `last`."""
-    return MapLayout((*sizes, _FAR + 1), (*strides, last), (*box, 1, 1, 1))
+    def set(self, strides: Strides) -> None:
+        self.batch_stride, self.row_stride, self.head_stride, _ = strides
 
 
 def map_layout(shape: tuple[int, ...], strides: Strides, packed: bool, box_rows: int, slab: int) -> MapLayout:
     """A map over (column, row, head, outer) with the true sizes, so that TMA fills tails with zeros.
+
+    The kernels give every copy a fifth coordinate of 2^30.
 
     For a dense batch, `outer` is the batch index. TMA knows nothing of packed sequences, and would
     bring in a neighbour's rows, or NaN from an unused slot. So there the map has 2^30 rows and `outer`
@@ -39,10 +37,9 @@ def map_layout(shape: tuple[int, ...], strides: Strides, packed: bool, box_rows:
     wrap at 2^64. Starting the map before the tensor would not do: a copy that is clipped can touch the map's start.
     """
     batch, rows, heads, dim = shape
-    batch_bytes, row_bytes, head_bytes = (2 * stride for stride in strides[:3])
+    batch_stride, row_stride, head_stride, _ = strides
+    row_bytes, box = 2 * row_stride, (slab, box_rows, 1, 1, 1)
     if packed:
         back = -row_bytes % ((1 << 64) // _FAR)
-        return five_dimensional(
-            (dim, _FAR, heads, rows + 1), (row_bytes, head_bytes, row_bytes), (slab, box_rows), back
-        )
-    return five_dimensional((dim, rows, heads, batch), (row_bytes, head_bytes, batch_bytes), (slab, box_rows))
+        return MapLayout((dim, _FAR, heads, rows + 1, _FAR + 1), (row_bytes, 2 * head_stride, row_bytes, back), box)
+    return MapLayout((dim, rows, heads, batch, _FAR + 1), (row_bytes, 2 * head_stride, 2 * batch_stride, 0), box)

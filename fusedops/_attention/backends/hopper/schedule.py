@@ -65,6 +65,9 @@ class Schedule(C.Structure):
         band=Band,
     )
 
+    def fit(self, problem: Problem) -> None:
+        self.q_rows, self.kv_rows = problem.q_len, problem.kv_len
+
 
 class _TableParams(C.Structure):
     _fields_ = fields(
@@ -105,6 +108,14 @@ def _mean_streamed(problem: Problem, over_keys: bool) -> int:
     return min(longest, rows // max(problem.sequences, 1))
 
 
+def _fit_table(table: launch.Launch, problem: Problem) -> None:
+    arguments = table.arguments
+    arguments.sequences = problem.sequences
+    arguments.q_rows = problem.q_len
+    arguments.kv_rows = key_positions(problem)
+    arguments.most_keys = most_keys(problem)
+
+
 class _Counters:
     """Hands each stream one of the job counters in a kernel's module. A launch leaves its counter at zero."""
 
@@ -129,7 +140,8 @@ class Jobs:
     """The jobs of one launch: for each of `heads`, the tiles of every sequence's queries or keys.
 
     `tile_rows` of 0 makes each sequence one job. `uneven` jobs are long and unequal, so each is claimed as late as
-    can be. `ordered` jobs wait for earlier ones, which must then belong to a running block.
+    can be. `ordered` jobs wait for earlier ones, which must then belong to a running block. `problem` is
+    rounded, and `prepare` takes any of its neighbours.
     """
 
     POINTERS = ("schedule.table", "schedule.counter")
@@ -153,8 +165,6 @@ class Jobs:
         self.schedule = Schedule(
             batch=problem.batch,
             heads=heads,
-            q_rows=problem.q_len,
-            kv_rows=problem.kv_len,
             tiles=tiles,
             section_tiles=section,
             last_section_tiles=last_section,
@@ -168,10 +178,6 @@ class Jobs:
             spaced = over_keys and problem.uses_cache and tile_rows
             tiles = 2 + (problem.sequences * ceil_div(longest, tile_rows) if spaced else problem.sequences + tiles)
             arguments = _TableParams(
-                sequences=problem.sequences,
-                q_rows=problem.q_len,
-                kv_rows=key_positions(problem),
-                most_keys=most_keys(problem),
                 capacity=tiles,
                 tile_rows=tile_rows,
                 over_keys=over_keys,
@@ -185,6 +191,7 @@ class Jobs:
                 blocks=1,
                 threads=_TABLE_THREADS,
                 pointers=("table", "q_start", "kv_start", "kv_len"),
+                fit=_fit_table,
             )
         self.most = tiles * problem.batch * heads
 
@@ -196,7 +203,7 @@ class Jobs:
         self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else _NO_BOUND
         self.schedule.claims_first = ordered or (streamed >= _LONG_JOB_ROWS and waves >= _LEAST_WAVES)
 
-    def prepare(self, mask: Mask, stream: int, addresses: dict[str, int]) -> Tensor | None:
+    def prepare(self, problem: Problem, mask: Mask, stream: int, addresses: dict[str, int]) -> Tensor | None:
         """Adds the table and the counter to `addresses`. The result must be held until the launch is queued."""
         addresses["table"] = addresses["counter"] = 0
         if self._table is not None and (seqs := mask.seqs) is not None:
@@ -205,7 +212,7 @@ class Jobs:
             addresses["q_start"] = seqs.q_start.data_ptr()
             addresses["kv_start"] = 0 if seqs.packing.layout == PAGED else seqs.kv_start.data_ptr()
             addresses["kv_len"] = 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
-            self._table(stream, addresses)
+            self._table(stream, addresses, problem)
             if self._counters is not None:  # the table starts with one
                 addresses["counter"] = addresses["table"]
             return table
