@@ -43,8 +43,8 @@ def _settings(
         check_at_least("attention_chunk", attention_chunk, 0)
         attention_chunk = window_bound(attention_chunk) or _LONGEST_CHUNK
     band, modifiers, chunk = band_of(causal, window_size), modifiers_of(softcap), attention_chunk or 0
-    q_descale, k_descale, v_descale = descales
-    descales = () if q_descale is k_descale is v_descale is None else descales
+    if descales and descales[0] is descales[1] is descales[2] is None:
+        descales = ()
     return Settings(band, softmax_scale, modifiers, bool(needs_lse), 0.0, bool(deterministic), chunk, qv, descales)
 
 

@@ -37,6 +37,13 @@ DEVICE void barrier_wait(u32 bar, int parity) {
                "r"(parity)
                : "memory");
 }
+// Whether that wait would return at once.
+DEVICE bool barrier_test(u32 bar, int parity) {
+  u32 passed;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(passed) : "r"(bar), "r"(parity) : "memory");
+  return passed;
+}
 // One arrival for the calling warp, which must be converged.
 DEVICE void barrier_arrive_warp(u32 bar) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(bar)
@@ -81,8 +88,19 @@ DEVICE void bulk_add(float* to, u32 from, u32 bytes) {
       "r"(from), "r"(bytes)
       : "memory");
 }
+DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(from), "r"(bytes) : "memory");
+}
 DEVICE void await_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void await_bulk_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+DEVICE void add_global(float* to, float2 v) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
+}
+DEVICE void add_global(float* to, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+}
 
 // Counts as one of the barrier's arrivals, once this thread's `cp.async` copies have landed.
 DEVICE void barrier_arrive_after_copies(u32 bar) {
@@ -100,6 +118,12 @@ DEVICE void call_ticket(int* counter, int ticket) {
 }
 DEVICE void count_ticket(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+// Returns what it was.
+DEVICE int add_to_ticket(int* counter, int count) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count) : "memory");
+  return before;
 }
 // Orders ordinary accesses to global memory with bulk ones, in both directions.
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

@@ -94,9 +94,9 @@ DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
 //
 // With a counter, a block takes a job only when its loader arrives on `next_job_wanted`. So no block sits on work
 // which an idle one could do, and one that starts late, because another kernel holds its multiprocessor, delays nothing.
-// The lanes look up at most `Lookahead` jobs at a time.
-template <int Lookahead, class Queue, class Publish>
-DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publish publish) {
+// The lanes look up at most `Lookahead` jobs at a time. `wait(barrier, parity)` may do other work meanwhile.
+template <int Lookahead, class Queue, class Publish, class Wait>
+DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publish publish, Wait wait) {
   const u32 jobs = count_jobs(s);
   const u32 lane = lane_index();
   const u32 at_once = s.counter && Lookahead > 1 ? s.jobs_per_claim : Lookahead;
@@ -105,7 +105,7 @@ DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publi
     u32 index = blockIdx.x + (Lookahead * round + lane) * gridDim.x;
     if (s.counter) index = (round || s.claims_first ? claim(s, jobs / at_once) : blockIdx.x) * at_once + lane;
     const bool real = lane < at_once && index < jobs;
-    Job job;
+    Job job{};
     if (real) job = locate(s, index);
     const u32 found = __popc(__ballot_sync(ALL_LANES, real));
     NO_UNROLL
@@ -119,8 +119,13 @@ DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publi
       }
       queue.count = __shfl_sync(ALL_LANES, queue.count, i);
       if (i == found) return;
-      if (s.counter) barrier_wait(next_job_wanted, (round * at_once + i) % 2);
+      if (s.counter) wait(next_job_wanted, (round * at_once + i) % 2);
       __syncwarp();
     }
   }
+}
+
+template <int Lookahead, class Queue, class Publish>
+DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publish publish) {
+  deal_jobs<Lookahead>(s, queue, next_job_wanted, publish, [](u32 barrier, int parity) { barrier_wait(barrier, parity); });
 }

@@ -56,6 +56,11 @@ template <class T> T atomicAdd(T* to, std::type_identity_t<T> value) {
   const T before = *to;
   return *to += value, before;
 }
+inline int atomicOr(int* to, int bits) {
+  const int before = *to;
+  return *to |= bits, before;
+}
+inline void __nanosleep(unsigned) { emulator::doze(); }
 inline unsigned atomicInc(unsigned* to, unsigned last) {
   const unsigned before = *to;
   return *to = before >= last ? 0 : before + 1, before;
@@ -65,6 +70,11 @@ inline size_t __cvta_generic_to_shared(const void* p) { return (const char*)p - 
 inline void* __cvta_shared_to_generic(size_t address) { return emulator::shared + address; }
 
 inline void __syncthreads() { emulator::meet(emulator::block.named[0], emulator::block.threads.size()); }
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  __syncthreads(), any = false, __syncthreads(), any |= vote, __syncthreads();
+  return any;
+}
 inline void __syncwarp() { emulator::gather(0); }
 template <class T> T __shfl_sync(unsigned, T x, int from) { return emulator::gather(x)(from); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int flip) { return emulator::gather(x)(emulator::lane() ^ flip); }

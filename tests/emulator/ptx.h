@@ -49,6 +49,8 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("red.release") ++*O(0);
   ON("st.release") *O(0) = O(1);
   ON("red.global.add.v2.f32") O(0)[0] += O(1), O(0)[1] += O(2);
+  ON("red.global.add.v4.f32") O(0)[0] += O(1), O(0)[1] += O(2), O(0)[2] += O(3), O(0)[3] += O(4);
+  ON("atom.acq_rel") O(0) = *O(1), *O(1) += O(2);
 
   ON("@p mbarrier.arrive") { if (__syncwarp(), lane() == 0) Barrier::at(O(0)).arrive(0); }
   ON("elect.sync") __syncwarp(), O(0) = lane() == 0;
@@ -57,6 +59,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("mbarrier.arrive.expect_tx") Barrier::at(O(0)).arrive(O(1));
   ON("mbarrier.arrive") Barrier::at(O(0)).arrive(0);
   ON("mbarrier.try_wait.parity") wait_until([&barrier = Barrier::at(O(0)), parity = O(1)] { return barrier.phase != parity; });
+  ON("mbarrier.test_wait.parity") O(0) = Barrier::at(O(1)).phase != O(2);
   ON("bar.sync") meet(block.named[O(0)], O(1));
   ON("bar.arrive") arrive(block.named[O(0)], O(1));
 
@@ -64,6 +67,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("cp.async.bulk.tensor.2d.shared") load_box(O(0), *(const Map*)O(1), O(2), {O(3), O(4)});
   ON("cp.async.bulk.tensor.2d.global") store_box(*(const Map*)O(0), O(1), {O(2), O(3)});
   ON("cp.async.bulk.shared") load_bytes(O(0), O(1), O(2), O(3));
+  ON("cp.async.bulk.global") self().copies.open.push_back([to = O(0), from = shared_at(O(1), O(2)), bytes = O(2)] { memcpy(to, from, bytes); }), self().copies.commit();
   ON("cp.reduce.async.bulk") self().copies.open.push_back([to = O(0), from = (float*)shared_at(O(1), O(2)), count = O(2) / 4] {
     for (uint32_t i = 0; i < count; ++i) to[i] += from[i];
   });

@@ -53,6 +53,7 @@ static struct Block {
   Gate named[16];
   ucontext_t scheduler;
   uint32_t shared_bytes;
+  uint64_t turns;
   const char* fault;
 } block;
 
@@ -62,6 +63,11 @@ static unsigned lane() { return threadIdx.x % 32; }
 static void yield() { swapcontext(&self().context, &block.scheduler); }
 static void wait_until(std::function<bool()> ready) {
   if (!ready()) self().ready = std::move(ready), yield();
+}
+// Sleeps through the next few turns of the block's warps, or until no other can go on.
+static void doze() {
+  self().ready = [until = block.turns + 8] { return block.turns >= until; };
+  yield();
 }
 static void require(bool condition, const char* fault) {
   if (!condition) block.fault = fault, yield();
@@ -133,12 +139,12 @@ static const char* run_block(unsigned threads, uint32_t shared_bytes, void (*ker
     makecontext(&context, [] { body(), self().done = true; }, 0);
   }
   // A warp runs for a random while, so that it can get as far ahead as the barriers let it.
-  for (bool moved = true; moved && !block.fault;) {
+  for (int idle = 0; idle <= 8 && !block.fault; ++block.turns) {
     const unsigned warps = threads / 32, first = draw(warps);
-    moved = draw(4) == 0 && land_a_copy();
+    bool moved = draw(4) == 0 && land_a_copy();
     for (unsigned i = 0; i < warps && !moved; ++i)
       for (unsigned turns = 1 << draw(9); turns-- && step((first + i) % warps);) moved = true;
-    moved = moved || land_a_copy();
+    idle = moved || land_a_copy() ? 0 : idle + 1;
   }
   for (const Thread& thread : block.threads)
     if (!thread.done && !block.fault) return "deadlock";

@@ -236,4 +236,4 @@ def test_flash3_takes_a_gappy_paged_cache_with_many_queries(explain):
     table = torch.arange(64, dtype=torch.int32, device="meta").view(2, 32)
     mask = masks.PagedBlockDiagonalGappyKeysMask.from_seqlens([256, 256], [3, 20], [100, 200], table, 16, device="meta")
     assert explain("H100", 512, 1024, mask=mask, op=(fmha.flash3.FwOp, None)).forward == "hopper"
-    assert explain("H100", 512, 1024, mask=mask).forward == "triton"
+    assert explain("H100", 512, 1024, mask=mask).forward == "hopper"

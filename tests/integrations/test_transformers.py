@@ -63,7 +63,7 @@ def assert_same_results(model, real=..., **inputs):
 @pytest.fixture
 def calls(monkeypatch):
     seen, attend = [], routes.attend
-    monkeypatch.setattr(routes, "attend", lambda call, options: seen.append(call) or attend(call, options))
+    monkeypatch.setattr(routes, "attend", lambda call, *rest: seen.append(call) or attend(call, *rest))
     return seen
 
 

@@ -1,11 +1,11 @@
 // After the backward pass: scales float32 sums, and rounds them into a gradient.
 #include "common/strided.cuh"
-#include "fmha/backward/statistics.cuh"
 #include "fmha/backward/sums.cuh"
 
 struct Params {
   Strided gradient;
-  const float* sums;
+  const float4* sums;
+  const int* row_states;  // null if every row holds a sum
   int heads, rows;
   float scale;
 };
@@ -13,37 +13,39 @@ struct Params {
 
 constexpr int BLOCK_ROWS = 64;
 constexpr int THREADS = 256;
-constexpr int CHUNKS = DIM / 8;
+constexpr int QUADS = Sums<DIM>::ROW_QUADS;
+constexpr int EACH = ceil_div(BLOCK_ROWS * QUADS, THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_finish(const __grid_constant__ Params p) {
+  __shared__ int states[BLOCK_ROWS];
   // The last sums to be written come first, while they are still in L2.
   const u32 block = gridDim.x - 1 - blockIdx.x;
   const u32 tiles = ceil_div(p.rows, BLOCK_ROWS);
   const u32 all_heads = block / tiles;
   const int first = block % tiles * BLOCK_ROWS;
-  const int batch = all_heads / p.heads;
-  const int head = all_heads % p.heads;
+  const i64 first_index = (i64)all_heads * p.rows + first;
   await_previous_kernel();
 
-  float4 loaded[ceil_div(BLOCK_ROWS * CHUNKS, THREADS)][2];
-  auto each_chunk = [&](auto visit) {
-    UNROLL
-    for (int n = 0; n < ceil_div(BLOCK_ROWS * CHUNKS, THREADS); ++n) {
-      const u32 i = n * THREADS + threadIdx.x;
-      if (i < BLOCK_ROWS * CHUNKS && first + (int)(i / CHUNKS) < p.rows) {
-        visit(loaded[n][0], loaded[n][1], first + i / CHUNKS, i % CHUNKS);
-      }
-    }
-  };
-  each_chunk([&](float4& a, float4& b, int row, int chunk) {
-    const float4* from =
-        (const float4*)(p.sums + ((i64)all_heads * p.rows + row) * DIM + Sums<DIM>::chunk_start(chunk, row));
-    a = from[0];
-    b = from[1];
-  });
-  each_chunk([&](float4& a, float4& b, int row, int chunk) {
-    auto round = [&](float x, float y) { return pack(x * p.scale, y * p.scale); };
-    ((uint4*)p.gradient.at(batch, row, head))[chunk] = {round(a.x, a.y), round(a.z, a.w), round(b.x, b.y),
-                                                        round(b.z, b.w)};
-  });
+  int state = ROW_ROUNDED;
+  if (threadIdx.x < BLOCK_ROWS) {
+    if (first + (int)threadIdx.x < p.rows) state = p.row_states ? p.row_states[first_index + threadIdx.x] : 1;
+    states[threadIdx.x] = state;
+  }
+  if (!__syncthreads_or(state != ROW_ROUNDED)) return;
+  auto state_of = [&](u32 i) { return i < BLOCK_ROWS * QUADS ? states[i / QUADS] : ROW_ROUNDED; };
+
+  float4 loaded[EACH] = {};
+  UNROLL
+  for (int n = 0; n < EACH; ++n) {
+    const u32 i = n * THREADS + threadIdx.x;
+    if (state_of(i) != ROW_ROUNDED && state_of(i) != ROW_UNTOUCHED) loaded[n] = p.sums[first_index * QUADS + i];
+  }
+  u16* const head = p.gradient.at(all_heads / p.heads, 0, all_heads % p.heads);
+  UNROLL
+  for (int n = 0; n < EACH; ++n) {
+    const u32 i = n * THREADS + threadIdx.x;
+    const int row = first + i / QUADS;
+    const bool wanted = state_of(i) != ROW_ROUNDED;
+    Sums<DIM>::round_into(head + row * p.gradient.row_stride, row, i % QUADS, loaded[n], p.scale, wanted);
+  }
 }

@@ -1,4 +1,4 @@
-// What the last two warps of the producer group do, depending on how dQ is made.
+// What the last two warps of the producer group do, unless they drain dQ.
 #pragma once
 #include "fmha/backward/config.cuh"
 
@@ -31,47 +31,12 @@ DEVICE void make_statistics(const Params& p, Shared shared) {
   });
 }
 
-// Adds 64 rows of dQ to the sums. If ORDERED, the key tiles of a head do so one after the other, which makes the
-// rounding the same in every run.
-DEVICE void add_dq_block(const Params& p, const SumRing& ring, const volatile Task& task, int tile, int head,
-                         int block) {
-  const int row = tile * STREAM_ROWS + block * 64;
-  const int rows = min(task.stream_len - row, 64);
-  const int q_head = task.stream_head + head;
-  int* ticket = p.q_tickets + (i64)(task.batch * p.q_heads + q_head) * p.tickets_per_head +
-                (task.stream_start + row) / 64 + task.sequence;
-  if (ORDERED && rows > 0 && tile < task.earlier_end) {
-    while (read_ticket(ticket) != task.tile) {}
-    fence_async_global();
+// The pass that makes dV leaves zeros for the DQ_ADDED of the next.
+DEVICE void zero_q_sums(const Params& p, int helper) {
+  await_previous_kernel();
+  const i64 stride = gridDim.x * HELPER_WARPS * 32;
+  for (i64 i = (blockIdx.x * HELPER_WARPS + helper) * 32 + lane_index(); i < p.q_sum_quads; i += stride) {
+    __stcs((float4*)p.q_sums + i, float4{0, 0, 0, 0});
+    __nanosleep(40);  // in a burst, the stores would hold up the first tiles
   }
-  ring.await_full();
-  if (rows > 0) {
-    bulk_add(p.q_sums + query_index(p, task.batch, q_head, task.stream_start + row) * HEAD_DIM, ring.buffer(),
-             rows * HEAD_DIM * 4);
-  }
-  await_bulk_read();
-  barrier_arrive(ring.empty());
-  if (ORDERED && rows > 0) {
-    await_bulk_done();
-    fence_async_global();
-    call_ticket(ticket, task.tile + 1);
-  }
-}
-
-// DQ_SUMMED: the two warps take the blocks of dQ in turn.
-DEVICE void drain_dq(const Params& p, Shared shared, int helper) {
-  SumRing& ring = shared.sums;
-  each_task(shared.tasks, [&](const volatile Task& task) {
-    each_step(p, task, [&](int tile, int head) {
-      NO_UNROLL
-      for (int block = 0; block < DQ_BLOCKS; ++block) {
-        if (ring.stage() == helper) {
-          if (lane_index() == 0) add_dq_block(p, ring, task, tile, head, block);
-          __syncwarp();
-        }
-        ring.advance();
-      }
-    });
-  });
-  await_bulk_done();
 }

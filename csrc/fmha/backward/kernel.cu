@@ -1,4 +1,5 @@
 // Attention backward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
+#include "fmha/backward/drain.cuh"
 #include "fmha/backward/helpers.cuh"
 #include "fmha/backward/load.cuh"
 #include "fmha/backward/mainloop.cuh"
@@ -7,6 +8,20 @@
 constexpr int LOADER = 0;
 constexpr int SCHEDULER = 1;
 constexpr int FIRST_HELPER = 2;
+
+DEVICE void schedule(const Params& p, Shared shared) {
+  await_previous_kernel();  // everything else follows from a task, and so from this wait
+  auto publish = [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); };
+  if constexpr (ROUNDS_EARLY) {
+    EarlyRounding rounding;
+    auto wait = [&](u32 barrier, int parity) { rounding.until(p, barrier, parity); };
+    deal_jobs<1>(p.schedule, shared.tasks, shared.next_job_wanted, publish, wait);
+    const TaskQueue last_task = shared.tasks.back(2);  // before the end mark
+    wait(last_task.empty(), last_task.phase());
+  } else {
+    deal_jobs<1>(p.schedule, shared.tasks, shared.next_job_wanted, publish);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
     fusedops_fmha_backward(const __grid_constant__ Params p) {
@@ -30,13 +45,13 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
     if (warp == LOADER) {
       load_tasks(p, shared);
     } else if (warp == SCHEDULER) {
-      await_previous_kernel();  // everything else follows from a task, and so from this wait
-      deal_jobs<1>(p.schedule, shared.tasks, shared.next_job_wanted,
-                   [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); });
+      schedule(p, shared);
     } else if constexpr (FUSED_DQ == DQ_IN_PLACE) {
       make_statistics(p, shared);
     } else if constexpr (FUSED_DQ == DQ_SUMMED) {
       drain_dq(p, shared, warp - FIRST_HELPER);
+    } else if constexpr (!GRADIENT1) {
+      zero_q_sums(p, warp - FIRST_HELPER);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

@@ -50,6 +50,17 @@ struct HeldStatistics {
   }
 };
 
+DEVICE void make_dq_alone(const Params& p, const Shared& shared, const volatile Task& task, PendingDQ pending) {
+  if constexpr (FUSED_DQ) {
+    if (pending.exists()) {
+      QueryGradient dq;
+      dq.issue(p, shared, task, pending);
+      wgmma_wait<0>();
+      dq.write(p, shared, task, pending);
+    }
+  }
+}
+
 // One warpgroup's work on one streamed tile, in the order of these phases.
 struct Step {
   const Params& p;
@@ -59,6 +70,7 @@ struct Step {
   const MathPingPong ping_pong;
   const int tile;
   const int head;
+  const int substep;
 
   const u32 stream1 = shared.stream.buffer();
   const u32 stream2 = stream1 + Stream1::BYTES;
@@ -130,7 +142,7 @@ struct Step {
       if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
       ping_pong.pass_turn();
-      if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores);
+      if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores, substep);
     };
     auto await_gradients = [&] {
       wgmma_wait<0>();
@@ -143,7 +155,7 @@ struct Step {
         QueryGradient dq;
         dq.issue(p, shared, modifiers.task, pending);
         issue_gradients();
-        wgmma_wait<2>();
+        wgmma_wait<GRADIENT1 + GRADIENT2>();
         dq.write(p, shared, modifiers.task, pending);
         await_gradients();
       }
@@ -153,18 +165,20 @@ struct Step {
     }
     shared.stream.release();
   }
-};
 
-DEVICE void make_last_dq(const Params& p, const Shared& shared, const volatile Task& task, PendingDQ pending) {
-  if constexpr (FUSED_DQ) {
-    if (pending.exists()) {
-      QueryGradient dq;
-      dq.issue(p, shared, task, pending);
-      wgmma_wait<0>();
-      dq.write(p, shared, task, pending);
+  // In place of all the above, for a group that sees nothing of the tile.
+  DEVICE void skip(PendingDQ pending) const {
+    shared.stream.await_full();
+    if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
+    shared.stream.release();
+    for (int turn = 0; turn < 2; ++turn) {
+      ping_pong.await_turn();
+      ping_pong.pass_turn();
     }
+    if constexpr (FUSED_DQ) share_scores(shared.scores, Packed{}, substep);
+    make_dq_alone(p, shared, modifiers.task, pending);
   }
-}
+};
 
 DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& task, int group) {
   Gradient1 gradient1 = {};
@@ -175,27 +189,35 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
 
   shared.fixed.await_full();
   const u32 own_rows = shared.fixed.buffer() + group * 64 * Fixed1::ROW_BYTES;
-  const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0)> fixed1(own_rows);
+  const Rows<Fixed1, HEAD_DIM, false, (FIXED_IN_REGISTERS ? ceil_div(HEAD_DIM, 16) : HELD_STEPS)> fixed1(own_rows);
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && GRADIENT1)> fixed2(own_rows + Fixed1::BYTES);
 
   const Modifiers modifiers(p, task, group);
   PendingDQ pending;
   each_step(p, task, [&](int tile, int head) {
-    const Step step{p, shared, modifiers, held, MathPingPong{group}, tile, head};
-    Scores x, y, steepness;
-    Packed weights, d_scores;
-    const float slope = modifiers.slope(head);
-    step.multiply_scores(x, y, fixed1, fixed2);
-    step.make_weights(weights, x, steepness, slope, edges);
-    if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness);
-    step.accumulate(gradient1, gradient2, weights, d_scores, pending);
+    UNROLL
+    for (int substep = 0; substep < SUBSTEPS; ++substep) {
+      const Step step{p, shared, modifiers, held, MathPingPong{group}, tile * SUBSTEPS + substep, head, substep};
+      const PendingDQ due = substep == SUBSTEPS - 1 ? pending : PendingDQ{};
+      if (SKIPS && edges.hides_all(p.schedule.band, step.tile)) {
+        step.skip(due);
+        continue;
+      }
+      Scores x, y, steepness;
+      Packed weights, d_scores;
+      const float slope = modifiers.slope(head);
+      step.multiply_scores(x, y, fixed1, fixed2);
+      step.make_weights(weights, x, steepness, slope, edges);
+      if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness);
+      step.accumulate(gradient1, gradient2, weights, d_scores, due);
+    }
     if constexpr (FUSED_DQ) {
       shared.scores.advance();
       shared.sums.count += DQ_BLOCKS;
       pending = PendingDQ::after(p, group, tile, head);
     }
   });
-  make_last_dq(p, shared, task, pending);
+  make_dq_alone(p, shared, task, pending);
 
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
   if constexpr (DROPOUT && GRADIENT2) {

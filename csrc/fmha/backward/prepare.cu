@@ -1,4 +1,4 @@
-// Before the backward pass over long sequences: each row's statistics, and zeros in the sums of dQ.
+// Before the backward pass over long sequences: each row's statistics, and zeros where the main kernel needs them.
 #include "common/sm80.cuh"
 #include "common/strided.cuh"
 #include "fmha/backward/excess.cuh"
@@ -8,7 +8,8 @@ struct Params {
   Strided out, d_out;
   const float *lse, *d_lse;  // [batch, heads, rows]; d_lse may be null
   float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
-  float4* q_sums;            // may be null
+  float4* zeroed;
+  i64 zeroed_quads;
   int heads, rows, head_dim;
   BiasedScores scores;  // with a bias, the offsets stay in base e
   float* excesses;
@@ -47,11 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(cons
     lse = p.lse[head_start + row];
     if (p.d_lse && part == 0) delta = -p.d_lse[head_start + row];
   }
-  if (p.q_sums) {
-    float4* sums = p.q_sums + (head_start + first) * (p.head_dim / 4);
-    for (int i = threadIdx.x; i < min(BLOCK_ROWS, p.rows - first) * (p.head_dim / 4); i += THREADS) {
-      sums[i] = {0, 0, 0, 0};
-    }
+  for (i64 i = (i64)blockIdx.x * THREADS + threadIdx.x; i < p.zeroed_quads; i += (i64)gridDim.x * THREADS) {
+    p.zeroed[i] = {0, 0, 0, 0};
   }
   UNROLL
   for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) delta += dot(a[c], b[c]);

@@ -10,10 +10,11 @@
 #include "fmha/backward/partial.cuh"
 #include "fmha/backward/sums.cuh"
 
-DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
+DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4], int substep) {
   const u32 thread = thread_here();
-  ring.await_empty();
-  stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores);
+  if (substep == 0) ring.await_empty();
+  stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores, substep * STREAM_ROWS / 8);
+  if (substep < SUBSTEPS - 1) return;
   fence_async();
   __syncwarp();
   barrier_arrive_warp(ring.full());
@@ -51,7 +52,7 @@ struct QueryGradient {
 
   // The first of the warp's 16 rows.
   static DEVICE int first_row(PendingDQ pending) {
-    return pending.tile * STREAM_ROWS + pending.row_block() * 64 + warp_row(thread_here());
+    return pending.tile * STEP_ROWS + pending.row_block() * 64 + warp_row(thread_here());
   }
 
   DEVICE void load_earlier(const Params& p, const volatile Task& task, PendingDQ pending) {
@@ -81,6 +82,8 @@ struct QueryGradient {
     barrier_arrive_warp(shared.scores.back(1).empty());
     if constexpr (FUSED_DQ == DQ_SUMMED) {
       stage_for_sums(shared, task, pending);
+    } else if constexpr (FUSED_DQ == DQ_ADDED) {
+      add_to_sums(p, task, pending);
     } else {
       write_in_place(p, task, pending);
     }
@@ -92,14 +95,20 @@ struct QueryGradient {
     const u32 own = warp_row(thread) + thread % 32 / 4;
     const u32 line = sums.buffer() + (own * HEAD_DIM + pending.column()) * 4;
     sums.await_empty();
-    Sums<HEAD_DIM>::scatter(dq, task.stream_start + own, thread, [&](int half, u32 column, int further, float2 pair) {
-      if (HEAD_DIM % DQ_COLUMNS == 0 || pending.column() + column + further < HEAD_DIM) {
-        store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, pair);
-      }
-    });
+    auto put = [&](int half, u32 column, int further, auto values) {
+      store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, values);
+    };
+    Sums<HEAD_DIM>::scatter(dq, pending.column(), task.stream_start + own, thread, put);
     fence_async();
     __syncwarp();
     barrier_arrive_warp(sums.full());
+  }
+
+  DEVICE void add_to_sums(const Params& p, const volatile Task& task, PendingDQ pending) {
+    const int first = first_row(pending);
+    const int row = task.stream_start + first;
+    float* to = p.q_sums + query_index(p, task.batch, task.stream_head + pending.head, row) * HEAD_DIM;
+    Sums<HEAD_DIM>::add(to, row, task.stream_len - first, dq, pending.column());
   }
 
   // The last key tile to add to these rows rounds them. An earlier one leaves them for the next.

@@ -8,6 +8,11 @@ struct Edges {
   int diagonal;
   int keys;  // over keys, how many of the 64 exist; else the length of the stream
 
+  DEVICE bool hides_all(const Band& band, int tile) const {
+    const int own = diagonal - tile * STREAM_ROWS;
+    return keys <= 0 || own + 63 + window_after(band) < 0 || own - window_before(band) >= STREAM_ROWS;
+  }
+
   DEVICE void apply(Scores& x, const Band& band, int tile) const {
     const int own = diagonal - tile * STREAM_ROWS;
     const int end = own + window_after(band) + 1;

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...._runtime import launch, params, torch_private
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
-from ...._runtime.params import FLOAT, INT, POINTER, fields
+from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ...adapters import compact
 from ...adapters.modifiers import sink_gradient
 from ...call import Backward, Grads, Saved
@@ -31,11 +31,11 @@ from .backward_pass import (
     choose_sharing,
     gradient_heads,
     partial_words,
-    tickets_per_head,
+    query_blocks,
 )
 from .operands import ELEMENTS, Strided
 from .schedule import keys_ahead
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
+from .tiles import DQ_ADDED, DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 
@@ -85,7 +85,8 @@ class _PrepareParams(C.Structure):
         d_lse=POINTER,
         offsets=POINTER,
         deltas=POINTER,
-        q_sums=POINTER,
+        zeroed=POINTER,
+        zeroed_quads=INT64,
         heads=INT,
         rows=INT,
         head_dim=INT,
@@ -95,7 +96,7 @@ class _PrepareParams(C.Structure):
 
 
 class _FinishParams(C.Structure):
-    _fields_ = fields(gradient=Strided, sums=POINTER, heads=INT, rows=INT, scale=FLOAT)
+    _fields_ = fields(gradient=Strided, sums=POINTER, row_states=POINTER, heads=INT, rows=INT, scale=FLOAT)
 
 
 @functools.cache
@@ -123,11 +124,11 @@ def _fit_prepare(prepare: launch.Launch, layouts: Layouts) -> None:
     prepare.set_blocks(problem.batch * ceil_div(problem.q_len, _BLOCK_ROWS) * problem.heads)
 
 
-def _prepare(problem: Problem) -> launch.Launch:
-    pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "q_sums")
+def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
+    pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "zeroed")
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
-        _PrepareParams(heads=problem.heads, head_dim=problem.head_dim, scores=_BiasedScores.of(problem)),
+        _PrepareParams(zeroed_quads=zeroed_floats // 4, heads=problem.heads, head_dim=problem.head_dim, scores=_BiasedScores.of(problem)),
         threads=_BLOCK_THREADS,
         pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "excesses"),
         fit=_fit_prepare,
@@ -149,28 +150,33 @@ def _finish(problem: Problem, name: str) -> launch.Launch:
         launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
         _FinishParams(heads=heads, scale=scale),
         threads=_BLOCK_THREADS,
-        pointers=("gradient.data", "sums"),
+        pointers=("gradient.data", "sums", "row_states") if name == "q" else ("gradient.data", "sums"),
         sources={"gradient": f"d{name}", "sums": f"{name}_sums"},
         dependent=True,
         fit=functools.partial(_fit_finish, f"d{name}"),
     )
 
 
-def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratch:
+def _scratch(problem: Problem, passes: Sequence[BackwardTiles], sharing: Sharing) -> Scratch:
     q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
-    statistics = q_size // problem.head_dim * _needs_statistics(problem, tiles)
-    tickets = problem.batch * problem.heads * tickets_per_head(problem) * problem.deterministic
-    sizes = {
+    tiles, rows = passes[-1], q_size // problem.head_dim
+    statistics = rows * _needs_statistics(problem, tiles)
+    q_sums = {"q_sums": q_size * (tiles.fused_dq in (DQ_SUMMED, DQ_ADDED))}
+    uninitialized = {
         "offsets": statistics,
         "deltas": statistics,
         "excesses": statistics * (problem.bias is not None),
         "q_partials": partial_words(problem, tiles, sharing),
-        "q_sums": q_size * (tiles.fused_dq == DQ_SUMMED),
+    }
+    zeroed = {
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
-        "q_tickets": tickets * (tiles.fused_dq == DQ_SUMMED),
+        "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
+        "finished": 4 * (query_blocks(problem) + 1) * tiles.rounds_early,
     }
-    return Scratch(sizes, zeroed_from="k_sums")
+    if tiles.fused_dq == DQ_ADDED and len(passes) == 1:  # no earlier pass zeroes them
+        return Scratch(uninitialized, zeroed | q_sums)
+    return Scratch(uninitialized | q_sums, zeroed)
 
 
 def _readable(x: Tensor) -> tuple[Tensor, Strides]:
@@ -185,15 +191,16 @@ class _Kernels:
     """All that neighbours share."""
 
     def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles]) -> None:
-        first = tiles[0]
+        last = tiles[-1]
         overlapping = bounds.packing is not None and bounds.packing.layout == GAPPY
-        self.sharing = choose_sharing(bounds, first, overlapping)
-        self.scratch = _scratch(bounds, first, self.sharing)
+        self.sharing = choose_sharing(bounds, tiles[0], overlapping)
+        self.scratch = _scratch(bounds, tiles, self.sharing)
         self.bias_gradient = BiasGradient(bounds)
-        self.reads_modifiers = first.flags.per_score
-        self.prepare = _prepare(bounds) if _needs_statistics(bounds, first) else None
-        self.passes = [Pass(bounds, each, self.sharing) for each in tiles]
-        summed = "q" * (first.fused_dq == DQ_SUMMED) + "kv" * (self.sharing.mode == INTO_SUMS)
+        self.reads_modifiers = last.flags.per_score
+        self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, last) else None
+        q_sums = math.prod(bounds.shapes[0]) * (last.fused_dq == DQ_ADDED)
+        self.passes = [Pass(bounds, each, self.sharing, q_sums) for each in tiles]
+        summed = "q" * (last.fused_dq in (DQ_SUMMED, DQ_ADDED)) + "kv" * (self.sharing.mode == INTO_SUMS)
         self.finishes = [_finish(bounds, name) for name in summed]
 
     def launch(self, mask: Mask, addresses: dict[str, int], layouts: Layouts) -> None:
@@ -223,7 +230,7 @@ class _Backward:
 
         grads = gradients.allocate(q)
         dq, dk, dv = targets = gradients.targets(grads)
-        buffer, parts = kernels.scratch.allocate(lse)
+        buffer, parts = kernels.scratch.allocate(lse, zero=kernels.prepare is None)
         addresses = parts | {
             "q": q.data_ptr(),
             "k": k.data_ptr(),

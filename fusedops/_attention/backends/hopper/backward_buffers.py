@@ -88,23 +88,29 @@ class BiasGradient:
 
 
 class Scratch:
-    """One float32 buffer, cut into named parts. Those from `zeroed_from` on start as zeros."""
+    """One float32 buffer, cut into named parts. Those that must start as zeros lie together, from "zeroed" on."""
 
-    def __init__(self, sizes: dict[str, int], zeroed_from: str) -> None:
+    def __init__(self, uninitialized: dict[str, int], zeroed: dict[str, int]) -> None:
+        sizes = uninitialized | zeroed
         starts = [0, *itertools.accumulate(size + -size % 64 for size in sizes.values())]
-        self._size, self._zeroed = starts[-1], starts[list(sizes).index(zeroed_from)]
+        self._size, first_zero = starts[-1], starts[len(uninitialized)]
+        self.zeroed_floats = self._size - first_zero
         self._offsets = {name: 4 * start for (name, size), start in zip(sizes.items(), starts, strict=False) if size}
+        self._offsets["zeroed"] = 4 * first_zero
         self._absent = dict.fromkeys(sizes, 0)
 
     def part(self, buffer: Tensor, name: str, like: Tensor) -> Tensor:
         return buffer.narrow(0, self._offsets[name] // 4, like.numel()).view(like.shape)
 
-    def allocate(self, like: Tensor) -> tuple[Tensor | None, dict[str, int]]:
-        """A buffer like the float32 `like`, and the address of each part, which is 0 for an empty one."""
+    def allocate(self, like: Tensor, zero: bool) -> tuple[Tensor | None, dict[str, int]]:
+        """A buffer like the float32 `like`, and the address of each part, which is 0 for an empty one.
+
+        Without `zero`, a kernel of the caller's writes the zeros.
+        """
         if not self._size:
             return None, self._absent
         buffer = _uninitialized(like, (self._size,))
-        if self._zeroed < self._size:
-            buffer[self._zeroed :].zero_()
+        if zero and self.zeroed_floats:
+            buffer[-self.zeroed_floats :].zero_()
         base = buffer.data_ptr()
         return buffer, self._absent | {name: base + offset for name, offset in self._offsets.items()}

@@ -21,7 +21,7 @@ from . import modifiers
 from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
 from .schedule import Jobs, Schedule, section_tiles
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
+from .tiles import DQ_ADDED, DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 
@@ -29,6 +29,7 @@ _MODES = params.enumeration(
     "generated/backward_modes.cuh",
     NO_DQ=NO_DQ,
     DQ_SUMMED=DQ_SUMMED,
+    DQ_ADDED=DQ_ADDED,
     DQ_IN_PLACE=DQ_IN_PLACE,
     UNSHARED=UNSHARED,
     INTO_SUMS=INTO_SUMS,
@@ -55,7 +56,9 @@ class _Params(C.Structure):
         offsets=POINTER,
         deltas=POINTER,
         q_partials=POINTER,
-        q_tickets=POINTER,
+        row_states=POINTER,
+        finished=POINTER,
+        q_sum_quads=INT64,
         schedule=Schedule,
         q_heads=INT,
         heads_per_kv=INT,
@@ -63,7 +66,7 @@ class _Params(C.Structure):
         heads_per_job=INT,
         head_splits=INT,
         row_splits=INT,
-        tickets_per_head=INT,
+        most_finished=INT,
         partial_steps=INT,
         scale=FLOAT,
         scale_log2=FLOAT,
@@ -76,7 +79,7 @@ class _Params(C.Structure):
 
 _POINTERS = (
     *("gradient1.data", "gradient2.data", "dq.data"),
-    *("sums1", "sums2", "q_sums", "offsets", "deltas", "q_partials", "q_tickets"),
+    *("sums1", "sums2", "q_sums", "offsets", "deltas", "q_partials", "row_states", "finished"),
     *Jobs.POINTERS,
 )
 _MODIFIER_POINTERS = ("excesses", "d_bias", *ModifierParams.POINTERS)
@@ -117,9 +120,9 @@ def gradient_heads(problem: Problem) -> int:
     return problem.heads if problem.gradient_per_head else problem.kv_heads
 
 
-def tickets_per_head(problem: Problem) -> int:
-    """One for each 64 queries, wherever sequences start."""
-    return problem.q_len // 64 + problem.sequences + 3
+def query_blocks(problem: Problem) -> int:
+    """A bound on the blocks of 64 queries over all heads, wherever sequences start."""
+    return problem.batch * problem.heads * (problem.q_len // 64 + problem.sequences + 1)
 
 
 def partial_steps(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
@@ -209,9 +212,12 @@ def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layou
 
 
 class Pass:
-    """For a rounded problem. A call gives the layouts of any of its neighbours."""
+    """For a rounded problem. A call gives the layouts of any of its neighbours.
 
-    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> None:
+    A pass that makes only dV zeroes `zeroed_floats` of the sums of dQ.
+    """
+
+    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, zeroed_floats: int) -> None:
         kernel = launch.load(variant(problem.dtype, tiles, sharing.mode, problem.deterministic), problem.device.ordinal)
         own_statistics = tiles.fused_dq == DQ_IN_PLACE
         roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
@@ -226,7 +232,8 @@ class Pass:
             heads_per_job=problem.heads // (heads * splits.head_splits),
             head_splits=splits.head_splits,
             row_splits=splits.row_splits,
-            tickets_per_head=tickets_per_head(problem),
+            most_finished=query_blocks(problem),
+            q_sum_quads=zeroed_floats // 4,
             partial_steps=partial_steps(problem, tiles, sharing),
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),

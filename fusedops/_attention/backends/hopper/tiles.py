@@ -15,7 +15,7 @@ from .modifiers import PLAIN, Flags
 
 T = TypeVar("T")
 
-NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
+NO_DQ, DQ_SUMMED, DQ_ADDED, DQ_IN_PLACE = range(4)
 
 _BOOKKEEPING_BYTES = 1280
 """Barriers and the job queue."""
@@ -103,14 +103,23 @@ class BackwardTiles(NamedTuple):
     gradient1: bool = True
     gradient2: bool = True
     flags: Flags = PLAIN
+    substeps: int = 1
+    """Streamed tiles for each product that makes dQ."""
+    sum_stages: int = 2
+    held_steps: int = 0
+    lean: bool = False
+    skips: bool = False
+    """A group leaves out the products of a tile that it does not see."""
+    rounds_early: bool = False
+    """Finished sums of dQ are rounded while the kernel runs."""
 
     def constants(self) -> Constants:
         """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
         first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
         used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
         if self.fused_dq:
-            used += 2 * self.stream_rows * self.groups * 128
-            used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
+            used += 2 * self.stream_rows * self.substeps * self.groups * 128
+            used += {DQ_SUMMED: self.sum_stages * 256 * self.head_dim, DQ_ADDED: 0, DQ_IN_PLACE: 2 * self.stream_rows * second}[self.fused_dq]
         stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
         if stages < 2:
@@ -119,6 +128,7 @@ class BackwardTiles(NamedTuple):
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
+        if self.lean: return _named(self) + sizes + (("PRODUCER_REGISTERS", 24), ("MATH_REGISTERS", 240))
         return _named(self) + sizes + _registers(self.groups)
 
 
