@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -58,19 +59,19 @@ class Block(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
 
-def contenders(model: nn.Module, x: Tensor) -> dict[str, Call]:
+def contenders(model: nn.Module, x: Tensor, fp8: bool = False) -> dict[str, Call]:
     """Both have the same pruned weights, and are checked against each other."""
-    frozen = fusedops.sparse24.freeze(fusedops.sparsify_linears(model))
+    frozen = fusedops.sparse24.freeze(fusedops.sparsify_linears(model), fp8=fp8)
     dense = fusedops.sparse24.bake(copy.deepcopy(frozen))
-    check_error("the frozen model", frozen(x), dense(x), epsilons=8)
+    check_error("the frozen model", frozen(x), dense(x), epsilons=16 if fp8 else 8)
     return {"auto": functools.partial(frozen, x), "dense": functools.partial(dense, x)}
 
 
-def decoding_step(sizes: Sizes, batch: int, device: str, dtype: torch.dtype) -> dict[str, Call]:
+def decoding_step(sizes: Sizes, batch: int, device: str, dtype: torch.dtype, fp8: bool = False) -> dict[str, Call]:
     with torch.device(device):
         model = nn.Sequential(*(Block(sizes, batch).to(dtype) for _ in range(sizes.layers)))
         x = torch.randn(batch, sizes.width, dtype=dtype)
-    return contenders(model, x)
+    return contenders(model, x, fp8)
 
 
 def _product(tokens: int, width: int, hidden: int) -> dict[str, Call]:
@@ -93,7 +94,7 @@ def rows() -> Iterator[Row]:
     for width, hidden in dict.fromkeys(shape[1:] for shape in SHAPES):
         for tokens in _TOKENS:
             yield Row("product", f"{tokens}x{width}x{hidden} bf16", _in_graphs(_product(tokens, width, hidden)))
-    for batch in _TOKENS:
-        step = _in_graphs(decoding_step(LLAMA_8B, batch, "cuda", torch.bfloat16))
-        yield Row("step", f"the blocks of Llama 8B, batch {batch}", step)
+    for fp8, batch in itertools.product((False, True), _TOKENS):
+        step = _in_graphs(decoding_step(LLAMA_8B, batch, "cuda", torch.bfloat16, fp8))
+        yield Row("step", f"the blocks of Llama 8B, batch {batch}{', FP8' * fp8}", step)
     yield Row("host", "1x256x256 bf16", host_us(_product(1, 256, 256)))

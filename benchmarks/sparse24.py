@@ -28,8 +28,8 @@ OTHER_SHAPES = [(8192, 768, 3072), (8192, 4096, 14336), (3000, 2560, 10240), (51
 _BY_MAGNITUDE = "largest_abs_values_greedy"
 
 
-def _name(shape: tuple[int, ...], dtype: torch.dtype) -> str:
-    return "x".join(map(str, shape)) + (" fp16" if dtype == torch.float16 else " bf16")
+def name_of(shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    return "x".join(map(str, shape)) + {torch.float16: " fp16", torch.bfloat16: " bf16"}.get(dtype, " fp8")
 
 
 def check_error(name: str, actual: Tensor, expected: Tensor, epsilons: int = 4) -> None:
@@ -49,7 +49,7 @@ def prune(rows: int, columns: int, dtype: torch.dtype) -> Row:
         if (theirs != expected).float().mean() > 0.03:  # it breaks ties in its own way
             raise AssertionError("xformers chose another mask")
         calls["xformers"] = lambda: xformers.sparsify24(w)
-    return Row("prune", _name((rows, columns), dtype), device_us(calls))
+    return Row("prune", name_of((rows, columns), dtype), device_us(calls))
 
 
 def _product_calls(shape: Shape, dtype: torch.dtype) -> dict[str, Call]:
@@ -77,7 +77,7 @@ def _product_calls(shape: Shape, dtype: torch.dtype) -> dict[str, Call]:
 
 def product(shape: Shape, dtype: torch.dtype) -> Row:
     return Row(
-        "product", _name(shape, dtype), device_us(_product_calls(shape, dtype)), 2 * shape[0] * shape[1] * shape[2]
+        "product", name_of(shape, dtype), device_us(_product_calls(shape, dtype)), 2 * shape[0] * shape[1] * shape[2]
     )
 
 
@@ -121,7 +121,7 @@ def _suite(shapes: list[Shape], dtype: torch.dtype) -> Iterator[Row]:
         rows = [prune(*sizes, dtype) for sizes in dict.fromkeys((hidden, width) for _, width, hidden in shapes)]
         rows += [product(shape, dtype) for shape in shapes]
         for shape in shapes:
-            rows += _step_rows(_name(shape, dtype), device_us(_step_calls(shape, dtype)))
+            rows += _step_rows(name_of(shape, dtype), device_us(_step_calls(shape, dtype)))
     yield from rows
 
 
@@ -134,6 +134,6 @@ def more_rows() -> Iterator[Row]:
     yield from _suite(OTHER_SHAPES, torch.bfloat16)
     shape, dtype = SHAPES[0], torch.float16
     sustained = {name: sustained_us(call, 2) for name, call in _step_calls(shape, dtype).items()}
-    yield from _step_rows(_name(shape, dtype), sustained, "sustained ")
+    yield from _step_rows(name_of(shape, dtype), sustained, "sustained ")
     small = (256, 256, 256)
-    yield Row("host", _name(small, dtype), host_us(_product_calls(small, dtype)))
+    yield Row("host", name_of(small, dtype), host_us(_product_calls(small, dtype)))

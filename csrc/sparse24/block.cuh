@@ -122,6 +122,20 @@ struct Block {
     }
   }
 
+  // Puts `outside` back beyond the matrix.
+  DEVICE void pad(const Matrix& x, const Place& at, u32 outside) {
+    if (inside(x, at, 7, 7)) return;
+    UNROLL
+    for (int r = 0; r < 8; ++r) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Line before = lines[r][half];
+        UNROLL
+        for (int i = 0; i < 4; ++i) lines[r][half].set(i, inside(x, at, r, 4 * half + i) ? before.get(i) : outside);
+      }
+    }
+  }
+
   // Row r of the block's transpose, in its left or right half.
   DEVICE Line column(int r, int half) const {
     Line out;

@@ -1,7 +1,7 @@
-// Takes a warpgroup's sums through shared memory to the result, with a bias or a mask on the way.
+// Takes a warpgroup's sums through shared memory to the result, with scales, a bias, an activation or a mask
+// on the way.
 #pragma once
-#include "common/element.cuh"
-#include "sparse24/product_config.cuh"
+#include "sparse24/fusion.cuh"
 
 class Epilogue {
   u32 shared, group;
@@ -9,8 +9,11 @@ class Epilogue {
   float row_bias[SLABS][2];
   u32 column_bias;  // a pair
   uint2 block_masks[2];
+  float row_scale[SLABS][2];
+  float2 column_scale;
 
   static DEVICE u32 bias_at(const Params& p, int i) { return p.bias[min(i, (TRANSPOSED ? p.rows : p.columns) - 1)]; }
+  static DEVICE float scale_at(const float* scales, int i, int count) { return scales ? scales[min(i, count - 1)] : 1; }
 
  public:
   // Starts the loads whose latency the tile's products will hide.
@@ -21,6 +24,18 @@ class Epilogue {
     if constexpr (BIAS && !TRANSPOSED) {
       const int first = column + thread_here() % 128 * 2;
       column_bias = bias_at(p, first) | bias_at(p, first + 1) << 16;
+    }
+    if constexpr (FP8) {
+      const int first = column + thread_here() % 128 * 2;
+      column_scale = {scale_at(p.column_scales, first, p.columns), scale_at(p.column_scales, first + 1, p.columns)};
+      UNROLL
+      for (int i = 0; i < 2 * SLABS; ++i) {
+        row_scale[i / 2][i % 2] = scale_at(p.row_scales, first_row + i / 2 * 64 + i % 2 * 8 + lane / 4, p.rows);
+      }
+    }
+    if constexpr (READS_KEPT || READS_UP) {
+      UNROLL
+      for (int slab = 0; slab < SLABS; ++slab) Strip::prefetch(p, first_row + 64 * slab, column);
     }
     UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -38,18 +53,52 @@ class Epilogue {
     }
   }
 
-  DEVICE void write(const Params& p, float (&sums)[SLABS][COLUMNS / 2]) const {
-    constexpr int ALL_BOXES = SLABS * SLAB_BOXES;
+  DEVICE void write(const Params& p, const float (&sums)[SLABS][COLUMNS / 2]) const {
     const u32 thread = thread_here() % WARPGROUP_THREADS;
+    share_vectors(thread);
+    if constexpr (RESULTS == 0) {
+      UNROLL
+      for (int strip = 0; strip < ALL_STRIPS; ++strip) {
+        float values[8];
+        finish_strip(values, strip, sums, thread);
+        Strip{}.apply(p, strip_index(p, strip), 0, values);
+      }
+    }
+    UNROLL
+    for (int result = 0; result < RESULTS; ++result) write_result(p, result, sums, thread);
+  }
+
+ private:
+  static constexpr int SLAB_BOXES = COLUMNS / BOX_COLUMNS;
+  static constexpr int ALL_BOXES = SLABS * SLAB_BOXES;
+  static constexpr int BOX_STRIPS = BOX_COLUMNS / 16;
+  static constexpr int ALL_STRIPS = ALL_BOXES * BOX_STRIPS;
+  // The strips whose kept values are in flight.
+  static constexpr int AHEAD = READS_KEPT && READS_UP ? 2 : 4;
+
+  DEVICE i64 strip_index(const Params& p, int strip) const {
+    return Strip::index(p, row + strip / (COLUMNS / 16) * 64 + warp_row(thread_here()), column + strip % (COLUMNS / 16) * 16);
+  }
+
+  DEVICE void write_result(const Params& p, int result, const float (&sums)[SLABS][COLUMNS / 2], u32 thread) const {
     const u32 staging = shared + STAGING_AT + group * BOXES * BOX_BYTES;
-    share_bias_and_masks(thread);
+    Strip inputs[ALL_STRIPS];
+    auto load = [&](int strip) {
+      if ((READS_KEPT || READS_UP) && strip < ALL_STRIPS) inputs[strip].load(p, strip_index(p, strip), result);
+    };
+    UNROLL
+    for (int strip = 0; strip < AHEAD; ++strip) load(strip);
     UNROLL
     for (int first = 0; first < ALL_BOXES; first += BOXES) {
       if (thread == 0) await_bulk_read();
       named_sync(1 + group, WARPGROUP_THREADS);
       UNROLL
-      for (int box = first; box < first + BOXES && box < ALL_BOXES; ++box) {
-        stage_box(staging + (box - first) * BOX_BYTES, box, sums, thread);
+      for (int strip = first * BOX_STRIPS; strip < (first + BOXES) * BOX_STRIPS && strip < ALL_STRIPS; ++strip) {
+        float values[8];
+        finish_strip(values, strip, sums, thread);
+        if constexpr (FUSION != PLAIN) inputs[strip].apply(p, strip_index(p, strip), result, values);
+        stage_strip(staging + (strip / BOX_STRIPS - first) * BOX_BYTES, strip, values, thread);
+        load(strip + AHEAD);
       }
       fence_async();
       named_sync(1 + group, WARPGROUP_THREADS);
@@ -58,20 +107,21 @@ class Epilogue {
         for (int box = first; box < first + BOXES && box < ALL_BOXES; ++box) {
           const int r = row + box / SLAB_BOXES * 64;
           const int c = column + box % SLAB_BOXES * BOX_COLUMNS;
-          tma_store_matrix(p.out, staging + (box - first) * BOX_BYTES, TRANSPOSED ? r : c, TRANSPOSED ? c : r);
+          const u32 from = staging + (box - first) * BOX_BYTES;
+          tma_store_matrix(result ? p.second_out : p.out, from, TRANSPOSED ? r : c, TRANSPOSED ? c : r);
         }
         commit_bulk();
       }
     }
   }
 
- private:
-  static constexpr int SLAB_BOXES = COLUMNS / BOX_COLUMNS;
-
   DEVICE u32 side() const { return shared + SIDE_AT + group * SIDE_BYTES; }
   DEVICE u32 masks(u32 warp) const { return side() + warp * 2 * COLUMNS; }
 
-  DEVICE void share_bias_and_masks(u32 thread) const {
+  DEVICE u32 column_scales() const { return side() + 2 * COLUMNS; }
+
+  DEVICE void share_vectors(u32 thread) const {
+    if (FP8 && thread < COLUMNS / 2) store_shared(column_scales() + 8 * thread, column_scale);
     if constexpr (BIAS && !TRANSPOSED) {
       if (thread < COLUMNS / 2) store_shared(side() + 4 * thread, __uint_as_float(column_bias));
     }
@@ -85,38 +135,47 @@ class Epilogue {
     }
   }
 
-  // Rounds the warp's 16 rows of a box, a strip of 16 columns at a time.
-  DEVICE void stage_box(u32 to, int box, const float (&sums)[SLABS][COLUMNS / 2], u32 thread) const {
+  // The thread's sums of a strip, 16 columns of its warp's 16 rows, with their scales and bias.
+  DEVICE void finish_strip(float (&to)[8], int strip, const float (&sums)[SLABS][COLUMNS / 2], u32 thread) const {
+    const int slab = strip / (COLUMNS / 16);
+    const int at = strip % (COLUMNS / 16) * 16;
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const u32 own_column = at + column_of(i) + thread % 4 * 2;
+      to[i] = sums[slab][at / 2 + i];
+      if constexpr (FP8) to[i] *= row_scale[slab][half_of(i)] * shared_value<float>(column_scales() + 4 * own_column);
+      if constexpr (BIAS && TRANSPOSED) {
+        to[i] += row_bias[slab][half_of(i)];
+      } else if constexpr (BIAS) {
+        const float2 pair = unpack(shared_value<u32>(side() + 2 * (own_column - i % 2)));
+        to[i] += i % 2 ? pair.y : pair.x;
+      }
+    }
+  }
+
+  // A plain load, which the compiler may merge with its neighbours.
+  template <class T>
+  static DEVICE T shared_value(u32 address) {
+    return *(const T*)__cvta_shared_to_generic(address);
+  }
+
+  // Rounds a strip into its box.
+  DEVICE void stage_strip(u32 box, int strip, const float (&values)[8], u32 thread) const {
     const u32 warp = thread / 32;
     const u32 lane = thread % 32;
-    UNROLL
-    for (int strip = 0; strip < BOX_COLUMNS / 16; ++strip) {
-      const int slab = box / SLAB_BOXES;
-      const int at = box % SLAB_BOXES * BOX_COLUMNS + 16 * strip;
-      u32 words[4];
+    const int in_box = strip % BOX_STRIPS;
+    u32 words[4];
+    pack(words, values);
+    if constexpr (!SPARSE) {
       UNROLL
-      for (int i = 0; i < 4; ++i) {
-        float low = sums[slab][at / 2 + 2 * i];
-        float high = sums[slab][at / 2 + 2 * i + 1];
-        if constexpr (BIAS && TRANSPOSED) {
-          low += row_bias[slab][i % 2];
-          high += row_bias[slab][i % 2];
-        } else if constexpr (BIAS) {
-          const float2 pair = unpack(__float_as_uint(load_shared_float(side() + 2 * (at + i / 2 * 8) + lane % 4 * 4)));
-          low += pair.x;
-          high += pair.y;
-        }
-        words[i] = pack(low, high);
-        if constexpr (!SPARSE) words[i] &= pair_mask(masks(warp) + i % 2 * COLUMNS + at + i / 2 * 8, lane);
-      }
-      if constexpr (TRANSPOSED) {
-        store_matrices_transposed(
-            to + Tile<BOX_COLUMNS, 64, 64>::offset(16 * strip + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
-            words);
-      } else {
-        store_matrices(to + Tile<64, 64, 64>::offset(16 * warp + lane % 16, 2 * strip + lane / 16), words[0], words[1],
-                       words[2], words[3]);
-      }
+      for (int i = 0; i < 4; ++i) words[i] &= pair_mask(masks(warp) + i % 2 * COLUMNS + 16 * strip + i / 2 * 8, lane);
+    }
+    if constexpr (TRANSPOSED) {
+      const u32 offset = Tile<BOX_COLUMNS, 64, 64>::offset(16 * in_box + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+      store_matrices_transposed(box + offset, words);
+    } else {
+      const u32 offset = Tile<64, 64, 64>::offset(16 * warp + lane % 16, 2 * in_box + lane / 16);
+      store_matrices(box + offset, words[0], words[1], words[2], words[3]);
     }
   }
 

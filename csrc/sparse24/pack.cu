@@ -1,14 +1,18 @@
 // Packs a matrix and its transpose in one pass, under a mask that it chooses (RULE) or is given.
 //
-// STRAIGHT and TRANSPOSE say which forms to write, and META whether with their metadata.
+// STRAIGHT and TRANSPOSE say which forms to write, and META whether with their metadata. For a fused MLP, what is
+// packed is the activation of x, or with DERIVATIVE its derivative, times FACTORS further matrices.
+#include "common/element.cuh"
+#include "sparse24/activation.cuh"
 #include "sparse24/layout.cuh"
 #include "sparse24/select.cuh"
 
 struct Params {
-  Matrix x;
+  Matrix x, factor, second_factor;
   BlockMask* masks;
   char *values, *meta, *values_t, *meta_t;
   int flipped;
+  int one;  // see Orderer
 };
 #include "generated/params.cuh"
 
@@ -79,7 +83,26 @@ struct Staging {
 
 static_assert(SHARED_BYTES == (STRAIGHT + TRANSPOSE) * sizeof(Staging));
 
-extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_sparse24_pack(const Params p) {
+DEVICE void activate(Block& block, const Params& p, const Place& at) {
+  Block factors[larger(FACTORS, 1)];
+  UNROLL
+  for (int f = 0; f < FACTORS; ++f) factors[f].load(f ? p.second_factor : p.factor, at, 0);
+  UNROLL
+  for (int i = 0; i < 32; ++i) {
+    auto word = [&](Block& of) -> u32& { return of.lines[i / 4][i / 2 % 2].words[i % 2]; };
+    const Activation low(unpack(word(block)).x);
+    const Activation high(unpack(word(block)).y);
+    float2 pair = DERIVATIVE ? float2{low.derivative, high.derivative} : float2{low.value, high.value};
+    UNROLL
+    for (int f = 0; f < FACTORS; ++f) pair = {pair.x * unpack(word(factors[f])).x, pair.y * unpack(word(factors[f])).y};
+    word(block) = pack(pair.x, pair.y);
+  }
+  if constexpr (RULE != GIVEN) block.pad(p.x, at, LEAST);
+}
+
+constexpr int RESIDENT_BLOCKS = WIDE || FACTORS > 0 ? 2 : 4;
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) fusedops_sparse24_pack(const Params p) {
   extern __shared__ __align__(16) char memory[];
   Staging* const staging = (Staging*)memory;
   __shared__ u32 increments[16];
@@ -91,6 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_spa
   BlockMask mask;
   block.load(p.x, at, LEAST);
   if constexpr (RULE == GIVEN) mask = BlockMask::load(p.masks, p.flipped, p.x, at);
+  if constexpr (ACTIVATION != NO_ACTIVATION) activate(block, p, at);
   if (threadIdx.x < 16) {
     increments[threadIdx.x] = state_increment(threadIdx.x);
     recipes[threadIdx.x] = Recipe::of(threadIdx.x);
@@ -98,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 2 : 4) fusedops_spa
   __syncthreads();
 
   if constexpr (RULE != GIVEN) {
-    mask = select_block(block, increments);
+    mask = select_block(block, increments, p.one);
     mask.clip(p.x, at);
     p.masks[(i64)at.block_row() * square_columns * 16 + at.block_column()] = mask;
   }

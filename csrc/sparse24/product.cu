@@ -3,6 +3,7 @@
 // One thread loads, and two warpgroups multiply. The blocks of a cluster each load a share of the
 // right operand for all, so a stage is free once the math warps of every block have left it.
 #include "sparse24/epilogue.cuh"
+#include "sparse24/schedule.cuh"
 #include "generated/wgmma.cuh"
 #include "generated/wgmma_sparse.cuh"
 
@@ -20,7 +21,15 @@ DEVICE void load_step(const Params& p, u32 to, u32 bar, int row, int column, int
                                k + first);
     }
   }
-  if constexpr (SPARSE) {
+  if constexpr (FP8) {
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) {
+      // Beyond the matrix the values arrive as zeros, and the last metadata is read again.
+      const i64 square = (i64)(min(row + 128 * s, p.rows - 1) / 128) * p.meta_steps + min(step, p.meta_steps - 1);
+      tma_load_matrix<1>(to + LEFT_AT + s * 2 * SLAB_BYTES, p.left, bar, k / 2, row + 128 * s);
+      bulk_load(to + META_AT + s * 2 * SLAB_META_BYTES, p.meta + square * 2 * SLAB_META_BYTES, 2 * SLAB_META_BYTES, bar);
+    }
+  } else if constexpr (SPARSE) {
     UNROLL
     for (int s = 0; s < SLABS; ++s) {
       // Beyond the last panel of rows, that one is read again; the results are dropped.
@@ -38,11 +47,34 @@ DEVICE u64 right_operand(u32 stage, int k) {
   return RIGHT_K_MAJOR ? RightByColumns::over_columns(stage, k / 16) : RightByRows::over_rows(stage, k / 16);
 }
 
+// For 8-bit products a thread has 32 columns of one row, where the packed form gives it 16 of two. `half` of the step
+// has a panel of its own.
+DEVICE u32 fp8_positions(u32 stage, u32 slab, int half) {
+  const u32 thread = threadIdx.x % WARPGROUP_THREADS;
+  const u32 at = stage + META_AT + slab / 2 * 2048 + half * 1024 + slab % 2 * 512 + thread / 2 * 8;
+  const u32 left = __float_as_uint(load_shared_float(at));
+  const u32 right = __float_as_uint(load_shared_float(at + 4));
+  return __byte_perm(left, right, thread % 2 ? 0x7632 : 0x5410);
+}
+
 DEVICE void multiply_step(float (&sums)[SLABS][COLUMNS / 2], u32 stage, u32 group, bool accumulate) {
   // In a cluster, an address has the block's rank in its top byte, which a descriptor has no room for.
   const u32 right = stage & 0xffffff;
   const u32 left = right + LEFT_AT + group * SLABS * SLAB_BYTES;
-  if constexpr (SPARSE) {
+  if constexpr (FP8) {
+    u32 meta[2][SLABS];
+    UNROLL
+    for (int i = 0; i < 2 * SLABS; ++i) meta[i / SLABS][i % SLABS] = fp8_positions(stage, group * SLABS + i % SLABS, i / SLABS);
+    wgmma_fence();
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int s = 0; s < SLABS; ++s) {
+        wgmma_sparse_fp8(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, half), right_operand(right, 32 * half),
+                         meta[half][s], accumulate || half);
+      }
+    }
+  } else if constexpr (SPARSE) {
     u32 meta[SLABS];
     UNROLL
     for (int s = 0; s < SLABS; ++s) {
@@ -119,13 +151,15 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
   const u32 shared = shared_address(memory);
   const int group = uniform(threadIdx.x / WARPGROUP_THREADS) - 1;
   Stages stages{shared, shared + BARRIERS_AT};
+  const NextTile next{shared + NEXT_TILE_AT, shared + NEXT_TILE_AT + NextTile::BYTES};
   if (threadIdx.x < 32) {
+    next.init((MATH_WARPS + 1) * CLUSTER);
     stages.init(MATH_WARPS * CLUSTER);
     fence_async();
   }
   if (threadIdx.x == 32) {
     prefetch_map(p.right);
-    prefetch_map(p.out);
+    if constexpr (FUSION != KEEP) prefetch_map(p.out);
   }
   if constexpr (CLUSTER > 1) {
     cluster_sync();
@@ -137,12 +171,15 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
 
   if (group < 0) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (uniform(threadIdx.x / 32) == 0 && elect_lane()) {
-      for_each_tile(p, [&](int row, int column) { load_tile(p, stages, row, column); });
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp == 0 && elect_lane()) {
+      for_each_tile<false>(p, next, [&](int row, int column) { load_tile(p, stages, row, column); });
+    } else if (warp == 1 && p.counter && blockIdx.x % CLUSTER == 0 && elect_lane()) {
+      claim_tiles(p, next);
     }
   } else {
     grow_registers<MATH_REGISTERS>();
-    for_each_tile(p, [&](int row, int column) {
+    for_each_tile<true>(p, next, [&](int row, int column) {
       const Epilogue epilogue(p, shared, group, row, column);
       // The first step overwrites these. Left unset, they make NVRTC 12 serialise the products.
       float sums[SLABS][COLUMNS / 2] = {};

@@ -10,21 +10,34 @@
 //   RIGHT_K_MAJOR the right operand is column-major
 //   TRANSPOSED    the result is written column-major
 //   BIAS          a vector is added along the result's contiguous dimension
+//   FP8           both operands are e4m3, with a scale for each row and column. A step then covers 128 of the depth
+//                 in the same bytes, and the left values come as plain rows
+//   FUSION        for a transposed result (see fusion.cuh): PLAIN; KEEP the sums, and write no result; ACTIVATE them
+//                 too; or DIFFERENTIATE, which multiplies them by the activation's derivative
+//   GATED         the activation is multiplied by a second layer's kept sums, whose gradient is a second result
 //
 //   barrier        arrivals                                                   who waits
 //   stages.full    1: the loader, and the bytes of all the cluster's copies   math warps
 //   stages.empty   MATH_WARPS of each block of the cluster                    the loader
+//   next.full      1: the first block's claimer                               the loader and the math warps
+//   next.empty     those of each block of the cluster                         the claimer
 //   named 1 + g    group g                                                    group g, around its staged boxes
 #pragma once
 #include "common/cluster.cuh"
 #include "common/ring.cuh"
 #include "common/tile.cuh"
+#include "generated/fusions.cuh"
 
 struct Params {
-  TensorMap left, right, out;
+  TensorMap left, right, out, second_out;
   const char *values, *meta;
   const u16* bias;
   const uint2* masks;
+  const float *row_scales, *column_scales;  // either may be null
+  uint4* kept;  // may be null for ACTIVATE
+  const uint4* kept_up;
+  u32* counter;  // zero between launches; null deals the tiles round-robin
+  int meta_steps;  // with FP8, the steps that have metadata
   int rows, columns, steps;     // an even number of steps
   int row_tiles, column_tiles;  // of a whole cluster
   int band;                     // row tiles that are finished before the next ones start, to share L2
@@ -42,32 +55,24 @@ using RightByColumns = Tile<COLUMNS, STEP, STEP>;
 using RightByRows = Tile<STEP, COLUMNS, 64>;
 
 constexpr int SLAB_BYTES = SPARSE ? PackedSlab::BYTES : DenseSlab::BYTES;
-constexpr int SLAB_META_BYTES = SPARSE ? 64 * STEP / 8 : 0;
+constexpr int SLAB_META_BYTES = SPARSE ? (1 + FP8) * 64 * STEP / 8 : 0;
 // Offsets within a stage, which starts with the right operand.
 constexpr int LEFT_AT = COLUMNS * STEP * 2;
 constexpr int META_AT = LEFT_AT + 2 * SLABS * SLAB_BYTES;
 constexpr int STAGE_BYTES = META_AT + 2 * SLABS * SLAB_META_BYTES;
 using Stages = Ring<STAGES, STAGE_BYTES>;
+using NextTile = Ring<1, 16>;
 
-// Beside its staged boxes, a warpgroup keeps a tile's bias, or each of its warps two rows of block masks.
+// Beside its staged boxes, a warpgroup keeps a tile's bias and column scales, or each of its warps two rows of
+// block masks.
 constexpr int BOX_BYTES = 64 * BOX_COLUMNS * 2;
-constexpr int SIDE_BYTES = (SPARSE ? 2 : 8) * COLUMNS;
+constexpr int SIDE_BYTES = (FP8 ? 6 : SPARSE ? 2 : 8) * COLUMNS;
 constexpr int STAGING_AT = Stages::BYTES;
 constexpr int SIDE_AT = STAGING_AT + 2 * BOXES * BOX_BYTES;
 constexpr int BARRIERS_AT = SIDE_AT + 2 * SIDE_BYTES;
-static_assert(SHARED_BYTES == BARRIERS_AT + Stages::BARRIER_BYTES);
+constexpr int NEXT_TILE_AT = BARRIERS_AT + Stages::BARRIER_BYTES;
+static_assert(SHARED_BYTES == NEXT_TILE_AT + NextTile::BYTES + NextTile::BARRIER_BYTES);
+static_assert(!FP8 || (SPARSE && RIGHT_K_MAJOR && FUSION == PLAIN));
+static_assert(FUSION == PLAIN || TRANSPOSED);
 static_assert(COLUMNS % BOX_COLUMNS == 0 && (TRANSPOSED || BOX_COLUMNS == 64) && (RIGHT_K_MAJOR || COLUMNS % 64 == 0));
 static_assert(SPARSE || (SLABS == 1 && !TRANSPOSED && !RIGHT_K_MAJOR));
-
-// Calls visit(first row, first column) for each tile of this block.
-template <class Visit>
-DEVICE void for_each_tile(const Params& p, Visit visit) {
-  const u32 band_tiles = p.band * p.column_tiles;
-  NO_UNROLL
-  for (u32 tile = blockIdx.x / CLUSTER; tile < p.row_tiles * p.column_tiles; tile += gridDim.x / CLUSTER) {
-    const u32 top = tile / band_tiles * p.band;
-    const u32 within = tile % band_tiles;
-    const u32 height = min(p.band, p.row_tiles - top);
-    visit(((top + within % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS, within / height * COLUMNS);
-  }
-}

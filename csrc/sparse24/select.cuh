@@ -35,30 +35,44 @@ DEVICE u32 ranks(u32 word) {
   return word ^ (WIDE ? (int)word >> 31 & 0x7fffffff : permute(word, 0, 0xbb99) & 0x7fff7fff);
 }
 
-DEVICE void order(Key& a, Key& b) {
-  const Key high = max(a, b);
-  b = min(a, b);
-  a = high;
-}
+// Minima and maxima would keep the integer unit busy while the multiplier idles. So some maxima are made as
+// a + b - min, by multiply-adds with a 1 that the compiler cannot see through.
+struct Orderer {
+  int one;
+  int count = 0;
+
+  DEVICE void operator()(Key& a, Key& b) {
+    const Key low = min(a, b);
+    const bool multiplies = !WIDE && count++ % 4 < MULTIPLIED_OF_FOUR;
+    a = multiplies ? multiply_add(low, -one, multiply_add(a, one, b)) : max(a, b);
+    b = low;
+  }
+
+  static DEVICE int multiply_add(int a, int b, int c) {
+    int result;
+    asm("mad.lo.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+  }
+};
 
 // Batcher's odd-even merge sort, descending.
 template <int First, int Count, int Gap>
-DEVICE void merge(Key (&keys)[16]) {
+DEVICE void merge(Key (&keys)[16], Orderer& order) {
   if constexpr (2 * Gap >= Count) {
     order(keys[First], keys[First + Gap]);
   } else {
-    merge<First, Count, 2 * Gap>(keys);
-    merge<First + Gap, Count, 2 * Gap>(keys);
+    merge<First, Count, 2 * Gap>(keys, order);
+    merge<First + Gap, Count, 2 * Gap>(keys, order);
     UNROLL
     for (int i = Gap; i + Gap < Count; i += 2 * Gap) order(keys[First + i], keys[First + i + Gap]);
   }
 }
 template <int First, int Count>
-DEVICE void sort(Key (&keys)[16]) {
+DEVICE void sort(Key (&keys)[16], Orderer& order) {
   if constexpr (Count > 1) {
-    sort<First, Count / 2>(keys);
-    sort<First + Count / 2, Count / 2>(keys);
-    merge<First, Count, 1>(keys);
+    sort<First, Count / 2>(keys, order);
+    sort<First + Count / 2, Count / 2>(keys, order);
+    merge<First, Count, 1>(keys, order);
   }
 }
 
@@ -70,7 +84,8 @@ DEVICE u32 state_increment(int slot) {
 }
 
 // The final state of the tile whose first line is block.lines[top][half].
-DEVICE u32 select_tile(const Block& block, int top, int half, const u32* increments) {
+DEVICE u32 select_tile(const Block& block, int top, int half, const u32* increments, int one) {
+  Orderer order{one};
   Key keys[16];
   UNROLL
   for (int r = 0; r < 4; ++r) {
@@ -87,12 +102,12 @@ DEVICE u32 select_tile(const Block& block, int top, int half, const u32* increme
     }
   }
   if constexpr (RULE == GREEDY) {
-    sort<0, 16>(keys);
+    sort<0, 16>(keys, order);
   } else {
-    sort<0, 4>(keys);
-    sort<4, 4>(keys);
-    sort<8, 4>(keys);
-    sort<12, 4>(keys);
+    sort<0, 4>(keys, order);
+    sort<4, 4>(keys, order);
+    sort<8, 4>(keys, order);
+    sort<12, 4>(keys, order);
   }
 
   constexpr u32 FULL = 0xaaaa;              // the high bit of each count
@@ -110,7 +125,7 @@ DEVICE u32 select_tile(const Block& block, int top, int half, const u32* increme
   return state;
 }
 
-DEVICE BlockMask select_block(const Block& block, const u32* increments) {
-  return {permute(select_tile(block, 0, 0, increments), select_tile(block, 0, 1, increments), 0x7632),
-          permute(select_tile(block, 4, 0, increments), select_tile(block, 4, 1, increments), 0x7632)};
+DEVICE BlockMask select_block(const Block& block, const u32* increments, int one) {
+  return {permute(select_tile(block, 0, 0, increments, one), select_tile(block, 0, 1, increments, one), 0x7632),
+          permute(select_tile(block, 4, 0, increments, one), select_tile(block, 4, 1, increments, one), 0x7632)};
 }

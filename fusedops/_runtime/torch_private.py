@@ -73,6 +73,7 @@ current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+stream_is_capturing = getattr(_C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 raw_allocate: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None)  # torch.cuda.caching_allocator_alloc
 raw_free = getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete)
 
@@ -92,6 +93,17 @@ def version(x: Tensor) -> int:
 def base(x: Tensor) -> Tensor:
     """The tensor of which `x` is a view, or else `x`."""
     return x if x._base is None else x._base
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """All that would run around a call of it."""
+    everywhere = torch.nn.modules.module
+    tables = (
+        *(module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks),
+        *(everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks),
+        *(everywhere._global_backward_pre_hooks, everywhere._global_backward_hooks),
+    )
+    return [hook for table in tables for hook in table.values()]
 
 
 # Tensor subclasses and tracing.

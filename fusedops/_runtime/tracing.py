@@ -13,6 +13,7 @@ from .torch_private import (
     in_forward_mode,
     is_legacy_batched,
     jit_is_tracing,
+    stream_is_capturing,
 )
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -51,9 +52,9 @@ def refuse_forward_mode(operator: str) -> None:
 def is_capturing(device: int) -> bool:
     """Whether the current stream of this GPU, which need not be the current one, is recording a CUDA graph."""
     if device == current_device():
-        return torch.cuda.is_current_stream_capturing()
+        return stream_is_capturing()
     with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+        return stream_is_capturing()
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:

@@ -45,6 +45,19 @@ def _sparse(n: int) -> str:
     )
 
 
+def _sparse_fp8(n: int) -> str:
+    return _function(
+        "wgmma_sparse_fp8",
+        "int = 0",
+        "u64 a, u64 b, u32 meta",
+        n,
+        f"sp.sync.aligned.m64n{n}k64",
+        "{1}, {2}, {3}, 0, p, 1, 1",
+        '"l"(a), "l"(b), "r"(meta)',
+        '"e4m3"',
+    )
+
+
 @functools.cache
 def header() -> str:
     """`d = a * b (+ d)` for every width, overloaded on the accumulator; `a` is a descriptor or four registers."""
@@ -54,7 +67,7 @@ def header() -> str:
 @functools.cache
 def sparse_header() -> str:
     """The same with a 2:4 `a`. Selector 0 reads the `meta` of a quad's first two lanes, and 1 that of the others."""
-    return "#pragma once\n" + "".join(_sparse(n) for n in range(16, 257, 16))
+    return "#pragma once\n" + "".join(_sparse(n) + _sparse_fp8(n) for n in range(16, 257, 16))
 
 
 @functools.cache

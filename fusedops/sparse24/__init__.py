@@ -20,6 +20,7 @@ from ._layers.finishing import bake, freeze, load_frozen
 from ._layers.survey import report
 from ._layers.training import decay_pruned_weights, fix_masks, reuse_pruned_weights
 from ._linear import Sparse24Linear
+from ._mlp import Sparse24MLP, mlp
 from ._native import (
     Sp24Gemm,
     Sp24GemmCusplt,
@@ -49,6 +50,7 @@ __all__ = [
     "Sp24GemmCusplt",
     "Sp24GemmCuspltSearch",
     "Sparse24Linear",
+    "Sparse24MLP",
     "Sparse24Tensor",
     "Sparse24TensorCuSparseLt",
     "Sparse24TensorCutlass",
@@ -65,6 +67,7 @@ __all__ = [
     "fix_masks",
     "freeze",
     "load_frozen",
+    "mlp",
     "prune_linears",
     "report",
     "restore",

@@ -11,6 +11,10 @@ Each panel is contiguous and laid out as `wgmma.sp` reads it, so that one bulk c
 
 The mask has 8 bytes for each block of 8 x 8: the 16 bits of its top-left, top-right, bottom-left and
 bottom-right tiles, with bit `4 * row + column` set where an element is kept.
+
+An FP8 matrix has the same metadata. Its values are plain rows of e4m3 codes, padded to a multiple of 16.
+
+A fused MLP keeps the values before its activation in strips: see `csrc/sparse24/fusion.cuh`.
 """
 
 from __future__ import annotations
@@ -23,6 +27,10 @@ from torch import Tensor
 from .._runtime.arithmetic import ceil_div
 
 SQUARE = 128
+FP8 = torch.float8_e4m3fn
+LARGEST_CODE = 448
+MOST_UNROUNDED_TOKENS = 16
+"""An FP8 layer rounds its input to FP8 too if it has more rows than these."""
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -57,6 +65,14 @@ def meta_shape(rows: int, columns: int) -> tuple[int, ...]:
 
 def masks_shape(rows: int, columns: int) -> tuple[int, ...]:
     return 16 * ceil_div(rows, SQUARE), 16 * ceil_div(columns, SQUARE), 8
+
+
+def codes_shape(rows: int, columns: int) -> tuple[int, int]:
+    return rows, 16 * ceil_div(columns, 32)
+
+
+def strips_shape(tokens: int, hidden: int) -> tuple[int, ...]:
+    return ceil_div(hidden, 16), ceil_div(tokens, 16), 256
 
 
 ABSENT = (0,)

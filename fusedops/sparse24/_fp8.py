@@ -1,4 +1,4 @@
-"""xFormers' two FP8 2:4 operators, in plain PyTorch: the right results on any device, at dense speed."""
+"""xFormers' two FP8 2:4 operators."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import torch_private
-from .._runtime.arithmetic import round_up
-from . import _validate
+from .._runtime.arithmetic import ceil_div
+from .._runtime.settings import scoped_names
+from . import _codes, _steps, _validate
 from ._backends import pytorch
+from ._format import FP8, SQUARE, codes_shape, meta_shape
 
-_FP8 = torch.float8_e4m3fn
-_ALIGNMENT = 32
+_TAIL = 1
+"""Bytes after the metadata. They tell it from the first release's, which is plain rows of nibbles."""
+_NO_PAIR = 0b1100
+"""A valid nibble for the padding."""
 
 
 def _check(name: str, x: Tensor, *dtypes: torch.dtype) -> None:
@@ -23,11 +26,19 @@ def _check(name: str, x: Tensor, *dtypes: torch.dtype) -> None:
 
 def _sparse24_sm90_cutlass_compress(a: Tensor) -> tuple[Tensor, Tensor]:
     """The values and opaque metadata of a matrix whose rows are already 2:4."""
-    _check("a", a, _FP8, torch.bfloat16)
-    depth = round_up(a.shape[1], _ALIGNMENT)
-    groups = F.pad(a.detach().bfloat16(), (0, depth - a.shape[1])).reshape(len(a), depth // 4, 4)
-    pairs, nibbles = pytorch.split(groups, groups != 0)
-    return pairs.flatten(1).to(a.dtype), (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).flatten()
+    _check("a", a, FP8, torch.bfloat16)
+    pairs, meta = _codes.pack(a.detach())
+    return pairs, F.pad(meta.flatten(), (0, _TAIL))
+
+
+def _meta(mdata: Tensor, rows: int, depth: int, device: torch.device) -> Tensor:
+    down, across, panel = shape = meta_shape(rows, depth)
+    octets = 4 * ceil_div(depth, 32)
+    _validate.field("a_mdata", mdata, [(down * across * panel + _TAIL,), (rows * octets,)], torch.uint8, device)
+    if len(mdata) != rows * octets:
+        return mdata[:-_TAIL].view(shape)
+    nibbles = torch.stack([mdata & 15, mdata >> 4], -1).view(rows, 2 * octets)
+    return pytorch.meta_of(F.pad(nibbles, (0, 16 * across - 2 * octets, 0, -rows % SQUARE), value=_NO_PAIR))
 
 
 def _sparse24_fp8_sm90_cutlass_gemm(
@@ -42,21 +53,14 @@ def _sparse24_fp8_sm90_cutlass_gemm(
     sm_count: int = 128,
 ) -> Tensor:
     """`a_scale * (A @ b) * b_scale` in bfloat16. The last three arguments have no effect."""
-    _check("a", a, _FP8)
-    _check("b", b, _FP8)
+    _check("a", a, FP8)
+    _check("b", b, FP8)
     _validate.one_of("swizzle_axis", swizzle_axis, ("n", "m"), RuntimeError)
     rows, (depth, columns) = len(a), b.shape
-    padded = round_up(depth, _ALIGNMENT)
-    _validate.field("a", a, [(rows, padded // 2)], _FP8, b.device)
-    _validate.field("a_mdata", a_mdata, [(rows * padded // 8,)], torch.uint8, b.device)
+    _validate.field("a", a, [codes_shape(rows, depth)], FP8, b.device)
+    meta = _meta(a_mdata, rows, depth, b.device)
     for name, scale, shape in (("a_scale", a_scale, (rows, 1)), ("b_scale", b_scale, (1, columns))):
         if scale is not None and (scale.shape, scale.dtype, scale.device) != (shape, torch.float32, b.device):
             raise RuntimeError(f"{name} must be float32 of shape {shape} on {b.device}, got {tuple(scale.shape)}")
-
-    nibbles = torch.stack([a_mdata & 15, a_mdata >> 4], -1).view(rows, padded // 4)
-    matrix = pytorch.join(a.bfloat16().reshape(rows, padded // 4, 2), nibbles).flatten(1)[:, :depth]
-    with torch_private.without_autocast():
-        out = torch.mm(matrix, b.bfloat16(), torch.float32) if b.is_cuda else matrix.float() @ b.float()
-    for scale in (a_scale, b_scale):
-        out = out if scale is None else out * scale
-    return out.detach().bfloat16()
+    scales = [None if scale is None else scale.detach().flatten() for scale in (a_scale, b_scale)]
+    return _steps.fp8_product(scoped_names(), b.detach(), a.detach().view(torch.uint8), meta, *scales)

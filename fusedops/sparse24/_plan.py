@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from .._runtime.device import Device, describe
 from .._runtime.dispatch import Family, Selection, Served
 from .._runtime.plan_cache import form
-from ._backends import BACKENDS, PRODUCTS, pytorch
+from ._backends import BACKENDS, composed, pytorch
 
 _SPARSE24 = Family("sparse24")
 _plans = _SPARSE24.plans
@@ -23,7 +24,7 @@ def select(step: str, device: Device, dtype: torch.dtype, scoped: str) -> Select
         lambda: f"the 2:4 {step.replace('_', ' ')} step in {dtype} on {device}",
         BACKENDS,
         _SPARSE24.override(scoped),
-        lambda name: BACKENDS[name].objections(step in PRODUCTS, device, dtype),
+        lambda name: BACKENDS[name].objections(step, device, dtype),
     )
 
 
@@ -43,7 +44,9 @@ def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Served:
     def plan(name: str) -> Callable[..., Any]:
         if name == "torch" and step == "product":
             return _through_dense(scoped)
-        return BACKENDS["torch" if empty else name].plan(step, device, *arguments)
+        if step in composed.STEPS and (empty or step not in BACKENDS[name].PLANNERS):
+            return functools.partial(composed.STEPS[step], lambda inner, *given: run(inner, scoped, *given))
+        return BACKENDS["torch" if empty else name].PLANNERS[step](device, *arguments)
 
     return Served(select(step, device, arguments[0].dtype, scoped), plan)
 

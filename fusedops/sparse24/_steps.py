@@ -1,4 +1,4 @@
-"""The six steps on plain tensors that everything else is made of. None has a gradient.
+"""The steps on plain tensors that everything else is made of. None has a gradient.
 
 Each is also a registered operator, for `torch.compile`, fake tensors and dispatch modes. Results are contiguous.
 
@@ -9,6 +9,22 @@ Each is also a registered operator, for `torch.compile`, fake tensors and dispat
 - `scale(x, masks, flipped, pruned, kept)`: `x` times one factor or the other.
 - `product(values, meta, rows, dense, bias, transposed)`: `S @ dense`, or `dense @ S.t()` if `transposed`, plus `bias`.
 - `masked_product(a, b, masks)`: `a.t() @ b` where kept.
+
+For fused MLPs, where `kept` and `up` of a product are in strips:
+
+- `kept_product(values, meta, rows, x, bias)`: `x @ S.t() + bias`, in strips.
+- `activated_product(values, meta, rows, x, bias, activation, up, keep)`: the activation of that, times any `up`; and
+  with `keep` the strips too.
+- `differentiated_product(values, meta, rows, d_out, activation, kept, up)`: the gradients of `kept` and `up`, where
+  `d_out @ S.t()` is that of the activated result.
+- `prune_activated(x, activation, up, algo)`: `prune` of the activation of `x`, times any `up`.
+- `pack_activated(x, activation, derivative, factor, second, masks)`: the values of both forms, for the activation of
+  `x` or its derivative, times `factor` and any `second`.
+
+For a matrix of FP8 codes:
+
+- `fp8_product(dense, codes, meta, row_scales, column_scales)`: `S @ dense`, scaled, in bfloat16. `dense` is FP8.
+- `fp8_linear(x, codes, meta, scales, bias)`: a linear layer on a 16-bit or wider `x`.
 """
 
 from __future__ import annotations
@@ -23,9 +39,14 @@ from .._runtime import flops
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator, refuse_forward_mode
 from . import _plan
-from ._format import ALGORITHMS, form_layouts, masks_shape
+from ._format import ABSENT, ALGORITHMS, form_layouts, masks_shape, strips_shape
 
 _library = torch.library.Library("fusedops", "FRAGMENT")
+
+
+def _with_packed_strides(x: Tensor) -> Tensor:
+    """Compiled code asserts the strides of dimensions of size 1 too."""
+    return x.view(-1).view(x.shape) if 1 in x.shape else x
 
 
 def _step(name: str, parameters: str, results: int, shapes: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,8 +59,7 @@ def _step(name: str, parameters: str, results: int, shapes: Callable[..., Any]) 
         refuse_forward_mode("a 2:4 operator")
         with torch.no_grad():
             out = _plan.run(name, scoped or scoped_names(), *arguments)
-        # Compiled code asserts the strides of dimensions of size 1 too.
-        return out.view(-1).view(out.shape) if results == 1 and 1 in out.shape else out
+        return _with_packed_strides(out) if results == 1 else tuple(map(_with_packed_strides, out))
 
     _library.impl(qualified, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusedops::{qualified}", lambda _, *arguments: shapes(*arguments), lib=_library)
@@ -89,6 +109,52 @@ masked_product = _step(
 )
 
 
+def _strips(values: Tensor, meta: Tensor, rows: int, x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(strips_shape(x.shape[0], rows))
+
+
+def _activated(values: Tensor, meta: Tensor, rows: int, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, keep = rest
+    return x.new_empty(x.shape[0], rows), _strips(values, meta, rows, x) if keep else x.new_empty(ABSENT)
+
+
+def _differentiated(values: Tensor, meta: Tensor, rows: int, d_out: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, up = rest
+    shape = (d_out.shape[0], rows)
+    return d_out.new_empty(shape), d_out.new_empty(ABSENT if up is None else shape)
+
+
+_PACKED = "Tensor values, Tensor meta, SymInt rows"
+kept_product = _step("kept_product", f"{_PACKED}, Tensor x, Tensor? bias", 1, _strips)
+activated_product = _step(
+    "activated_product", f"{_PACKED}, Tensor x, Tensor? bias, str activation, Tensor? up, bool keep", 2, _activated
+)
+differentiated_product = _step(
+    "differentiated_product", f"{_PACKED}, Tensor d_out, str activation, Tensor kept, Tensor? up", 2, _differentiated
+)
+prune_activated = _step(
+    "prune_activated", "Tensor x, str activation, Tensor? up, str algo", 5, lambda x, _, up, algo: _pruned(x, algo)
+)
+pack_activated = _step(
+    "pack_activated",
+    "Tensor x, str activation, bool derivative, Tensor factor, Tensor? second, Tensor masks",
+    2,
+    lambda x, *_: _forms(x, True, True, False)[::2],
+)
+fp8_product = _step(
+    "fp8_product",
+    "Tensor dense, Tensor codes, Tensor meta, Tensor? row_scales, Tensor? column_scales",
+    1,
+    lambda dense, codes, *_: dense.new_empty(codes.shape[0], dense.shape[1], dtype=torch.bfloat16),
+)
+fp8_linear = _step(
+    "fp8_linear",
+    "Tensor x, Tensor codes, Tensor meta, Tensor scales, Tensor? bias",
+    1,
+    lambda x, codes, *_: x.new_empty(x.shape[0], codes.shape[0]),
+)
+
+
 def _product_flops(scoped: str, values: Tensor, meta: Tensor, rows: int, dense: Tensor, *_: Any) -> int:
     """A multiplication and an addition for each kept element, which is every other one."""
     return rows * dense.numel()
@@ -99,5 +165,12 @@ def _masked_product_flops(scoped: str, a: Tensor, b: Tensor, masks: Tensor) -> i
     return 2 * a.numel() * b.shape[1]
 
 
-flops.register(torch.ops.fusedops._sparse24_product, _product_flops)
+def _fp8_flops(scoped: str, dense: Tensor, codes: Tensor, *_: Any) -> int:
+    return codes.shape[0] * dense.numel()
+
+
+for _name in ("product", "kept_product", "activated_product", "differentiated_product"):
+    flops.register(getattr(torch.ops.fusedops, f"_sparse24_{_name}"), _product_flops)
+flops.register(torch.ops.fusedops._sparse24_fp8_product, _fp8_flops)
+flops.register(torch.ops.fusedops._sparse24_fp8_linear, _fp8_flops)
 flops.register(torch.ops.fusedops._sparse24_masked_product, _masked_product_flops)

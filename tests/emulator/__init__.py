@@ -13,11 +13,10 @@ import subprocess
 import pytest
 
 from fusedops._attention import planning
-from fusedops._attention.backends.hopper import schedule
-from fusedops._runtime import driver, launch, torch_private, tracing
+from fusedops._runtime import driver, job_counters, launch, torch_private, tracing
 from fusedops._runtime.device import Device
 from fusedops.sparse24 import _plan as sparse_plan
-from fusedops.sparse24._backends import tiles as sparse_tiles
+from fusedops.sparse24._backends.hopper import tiles as sparse_tiles
 
 from . import build
 
@@ -82,7 +81,7 @@ def hopper(folder, card=CARD):
         patch.setattr(launch, "load", functools.partial(Kernel, folder))
         patch.setattr(torch_private, "current_stream", lambda _: 0)
         patch.setattr(tracing, "is_capturing", lambda _: False)
-        patch.setattr(schedule.Jobs, "_device", property(lambda _: "cpu", lambda *_: None), raising=False)
+        patch.setattr(job_counters, "device_of", lambda _: "cpu")
         patch.setattr(sparse_plan, "describe", lambda _: card)
         patch.setattr(sparse_tiles, "MASKED", sparse_tiles.MASKED._replace(cluster=1))
         patch.setattr(sparse_tiles, "SPARSE", tuple(tile._replace(cluster=1) for tile in sparse_tiles.SPARSE))

@@ -28,6 +28,17 @@ static uint32_t encode(float x) {
 static uint32_t encode(float low, float high) { return encode(low) | encode(high) << 16; }
 static float2 decode_pair(uint32_t bits) { return {decode(ELEMENT_FORMAT, bits), decode(ELEMENT_FORMAT, bits >> 16)}; }
 
+// Ties go to the even code, and what is too large to the largest.
+static uint32_t nearest_code(float x) {
+  if (x != x) return 0x7f;
+  uint32_t code = 0;
+  for (float middle; code < 0x7e; ++code) {
+    middle = (decode(E4M3, code) + decode(E4M3, code + 1)) / 2;
+    if (fabsf(x) < middle || (fabsf(x) == middle && code % 2 == 0)) break;
+  }
+  return code | signbit(x) << 7;
+}
+
 // Arithmetic on the GPU gives one NaN.
 static float canonical(float x) { return x != x ? __uint_as_float(0x7fffffff) : x; }
 
@@ -83,6 +94,25 @@ static void mma(Format format, std::array<float*, 4> d, std::array<uint32_t, 4> 
   }
 }
 
+// A dense row from the kept half of one, with two bits of `positions` for each kept element.
+template <class Element> static Line spread(const Line& kept, int part, uint32_t positions) {
+  constexpr int COUNT = 16 / sizeof(Element);
+  Line row = {};
+  for (int i = 0; i < COUNT; ++i) ((Element*)&row)[i / 2 * 4 + (positions >> 2 * i & 3)] = ((const Element*)&kept)[COUNT * part + i];
+  return row;
+}
+
+// The positions are as for `wgmma_sparse` below.
+static void sparse_mma(std::array<float*, 4> d, std::array<uint32_t, 4> a, std::array<uint32_t, 4> b, uint32_t meta, int selector) {
+  const auto kept = register_rows(a.data());
+  for (int part = 0; part < 2; ++part) {
+    const uint32_t positions = gather(meta)(lane() / 4 * 4 + 2 * selector + part);
+    const Line upper = spread<uint16_t>(kept[0], part, positions), lower = spread<uint16_t>(kept[1], part, positions >> 16);
+    const int t = lane() % 4;
+    mma(ELEMENT_FORMAT, d, {upper[t], lower[t], upper[t + 4], lower[t + 4]}, {b[2 * part], b[2 * part + 1]});
+  }
+}
+
 // Odd warps multiply at once and even ones when they wait, so both a late fill and an early release show.
 static void wgmma(Format format, float* d, int count, std::function<Line(int)> row, uint64_t b, bool transposed, bool accumulate) {
   const Action multiply = [=] {
@@ -124,13 +154,20 @@ template <int Selector, int TransposeB, int N> void wgmma_sparse(float (&d)[N], 
   const uint32_t metas[2] = {of(lane() / 4 * 4 + 2 * Selector), of(lane() / 4 * 4 + 2 * Selector + 1)};
   for (int part = 0; part < 2; ++part) {
     const auto spread_row = [a, part, positions = metas[part]](int half) {
-      const Line kept = shared_rows(a, false)(half);
-      Line row = {};
-      for (int i = 0; i < 8; ++i)
-        ((uint16_t*)&row)[i / 2 * 4 + (positions >> (16 * half + 2 * i) & 3)] = ((const uint16_t*)&kept)[8 * part + i];
-      return row;
+      return spread<uint16_t>(shared_rows(a, false)(half), part, positions >> 16 * half);
     };
     const uint64_t sixteen_rows = TransposeB ? 2 * ((b >> 32) % 0x4000) : 2;
     emulator::wgmma(ELEMENT_FORMAT, d, N, spread_row, b + part * sixteen_rows, TransposeB, accumulate || part);
+  }
+}
+
+// Lane t of a quad holds the positions of 32 columns: the first or second by t / 2, of the upper or lower row by t % 2.
+template <int N> void wgmma_sparse_fp8(float (&d)[N], uint64_t a, uint64_t b, uint32_t meta, bool accumulate) {
+  using namespace emulator;
+  const auto of = gather(meta);
+  for (int part = 0; part < 2; ++part) {
+    const std::array positions = {of(lane() / 4 * 4 + 2 * part), of(lane() / 4 * 4 + 2 * part + 1)};
+    const auto spread_row = [=](int half) { return spread<uint8_t>(shared_rows(a, false)(half), part, positions[half]); };
+    emulator::wgmma(E4M3, d, N, spread_row, b + 2 * part, false, accumulate || part);
   }
 }

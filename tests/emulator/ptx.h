@@ -23,6 +23,8 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("ex2.approx.ftz") O(0) = O(1) < -126 ? 0 : exp2f(O(1));
   ON("max.NaN") O(0) = O(1) != O(1) || O(1) > O(2) ? O(1) : O(2);
   ON("tanh.approx") O(0) = tanhf(O(1));
+  ON("satfinite.e4m3x2") O(0) = nearest_code(O(1)) | nearest_code(O(2)) << 8;
+  ON("mad.lo.s32") O(0) = O(1) * O(2) + O(3);
   ON("e4m3x2") O(0) = decode(E4M3, O(2)), O(1) = decode(E4M3, O(2) >> 8);
   ON("cvt.f32.f16 %0, a") O(0) = decode(F16, O(2)), O(1) = decode(F16, O(2) >> 16);
   ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
@@ -79,6 +81,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
 
   ON("wgmma.commit_group") self().products.commit();
   ON("wgmma.wait_group") self().products.wait(O(0)), __syncwarp();
+  ON("mma.sp") sparse_mma({&O(0), &O(1), &O(2), &O(3)}, {O(4), O(5), O(6), O(7)}, {O(8), O(9), O(10), O(11)}, O(12), O(13));
   ON("mma.sync") mma(T.has("e4m3") ? E4M3 : ELEMENT_FORMAT, {&O(0), &O(1), &O(2), &O(3)}, {O(4), O(5), O(6), O(7)}, {O(8), O(9)});
   else static_assert(!sizeof(T), "the emulator lacks this instruction");
 #undef ON

@@ -20,3 +20,18 @@ def on(request):
         pytest.skip("needs a GPU with sparse tensor cores")
     with fusedops.backend(name):
         yield device
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("torch", "cpu"), id="torch"),
+        pytest.param(("hopper", "cpu"), id="emulated", marks=pytest.mark.emulated),
+        pytest.param(("hopper", "cuda"), id="hopper", marks=pytest.mark.hopper),
+        pytest.param(("cusparselt", "cuda"), id="cusparselt", marks=pytest.mark.gpu),
+    ]
+)
+def on_any(request):
+    """As `on`, with the kernels in the emulator too."""
+    name, device = request.param
+    with fusedops.backend(name):
+        yield device

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from fusedops._runtime import compiler
-from fusedops.sparse24._backends import hopper, packing, tiles
+from fusedops.sparse24._backends import packing
+from fusedops.sparse24._backends.hopper import fp8, narrow, tiles
+from fusedops.sparse24._backends.hopper.product import ACTIVATE, DIFFERENTIATE, KEEP, Form
 from fusedops.sparse24._format import ALGORITHMS
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -21,9 +23,25 @@ VARIANTS = [
             packing.scale_variant(dtype, arch),
         )
     ),
-    *(hopper.product_variant(FP16, tile, True, True, True) for tile in tiles.SPARSE),
-    *(hopper.product_variant(BF16, tile, False, False, True) for tile in tiles.SPARSE if tile.box_columns == 64),
-    hopper.product_variant(BF16, tiles.MASKED, False, False, False),
+    *(Form(FP16, tile, True, True, True).variant() for tile in tiles.SPARSE),
+    *(Form(BF16, tile, bias=True).variant() for tile in tiles.SPARSE if tile.box_columns == 64),
+    Form(BF16, tiles.MASKED).variant(),
+    *(
+        Form(BF16, tiles.SPARSE[0], True, True, fusion != DIFFERENTIATE, fusion, activation, gated).variant()
+        for fusion, activation, gated in (
+            (KEEP, "", False),
+            (ACTIVATE, "gelu", False),
+            (ACTIVATE, "silu", True),
+            (DIFFERENTIATE, "gelu", False),
+            (DIFFERENTIATE, "silu", True),
+        )
+    ),
+    *(Form(BF16, tiles.choose_fp8(9999, 9999, way, 132), True, way, way).variant() for way in (False, True)),
+    packing.pack_variant(BF16, 80, ALGORITHMS[""], True, True, True, packing.Pointwise("gelu")),
+    packing.pack_variant(FP16, 90, ALGORITHMS[""], True, True, True, packing.Pointwise("silu", factors=1)),
+    packing.pack_variant(FP16, 90, packing.GIVEN, True, True, False, packing.Pointwise("silu", True, 2)),
+    *(narrow.variant(BF16, tiles.narrow_block(9999, 16, 4096, 132), is_fp8) for is_fp8 in (False, True)),
+    fp8.quantize_variant(FP16),
 ]
 
 

@@ -5,7 +5,8 @@ import torch
 
 from fusedops._runtime import compiler
 from fusedops.sparse24 import _steps
-from fusedops.sparse24._backends import pytorch, tiles
+from fusedops.sparse24._backends import pytorch
+from fusedops.sparse24._backends.hopper import product, tiles
 from fusedops.sparse24._format import ALGORITHMS
 
 from ..emulator import build
@@ -72,4 +73,17 @@ def test_the_emulator_notices_a_missing_wait(monkeypatch):
     monkeypatch.setattr(compiler, "_sources", lambda: broken)
     monkeypatch.setattr(build, "library", build.library.__wrapped__)
     with pytest.raises(AssertionError, match=r"not close|deadlock"):
-        product_agrees(monkeypatch, tiles.SPARSE[-1], False, False)
+        product_agrees(monkeypatch, tiles.SPARSE[7], False, False)
+
+
+@pytest.mark.parametrize("tokens, rows", [(1, 70), (11, 300)])
+def test_a_few_tokens(tokens, rows):
+    values, meta, *_ = _steps.prune("torch", torch.randn(rows, 1100).half(), "")
+    x, bias = torch.randn(tokens, 1100).half(), torch.randn(rows).half()
+    torch.testing.assert_close(*both(_steps.product, values, meta, rows, x, bias, True), atol=2e-2, rtol=2e-3)
+
+
+def test_tiles_from_a_counter_that_each_launch_leaves_at_zero(monkeypatch):
+    monkeypatch.setattr(product, "_LEAST_WAVES", 1)
+    for _ in range(2):
+        product_agrees(monkeypatch, tiles.SPARSE[7], False, True)

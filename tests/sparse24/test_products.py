@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fusedops
 from fusedops import sp24
 from fusedops.sparse24 import _plan
-from fusedops.sparse24._backends import tiles
+from fusedops.sparse24._backends.hopper import tiles
 
 from .reference import integers, mask_of, near, randn, same
 

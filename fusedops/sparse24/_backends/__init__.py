@@ -10,13 +10,12 @@ import torch
 from ..._runtime.device import Device
 from . import cusparselt, hopper, pytorch
 
-PRODUCTS = ("product", "masked_product")
-
 
 class Backend(Protocol):
-    def objections(self, multiplies: bool, device: Device, dtype: torch.dtype) -> list[str]: ...
+    PLANNERS: dict[str, Callable[..., Callable[..., Any]]]
+    """By step. Each takes the device and the step's arguments."""
 
-    def plan(self, step: str, device: Device, *arguments: Any) -> Callable[..., Any]: ...
+    def objections(self, step: str, device: Device, dtype: torch.dtype) -> list[str]: ...
 
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cusparselt": cusparselt, "torch": pytorch}

@@ -65,19 +65,15 @@ def _product(
     return product
 
 
-_PLANNERS: dict[str, Callable[..., Callable[..., Any]]] = packing.PLANNERS | {
+PLANNERS: dict[str, Callable[..., Callable[..., Any]]] = packing.PLANNERS | {
     "product": _product,
     "masked_product": packing.plan_masking_after_product,
 }
 
 
-def objections(multiplies: bool, device: Device, dtype: torch.dtype) -> list[str]:
+def objections(step: str, device: Device, dtype: torch.dtype) -> list[str]:
     if device.arch < 80:
         return [f"needs an NVIDIA GPU with sparse tensor cores (sm80 or later), not {device}"]
-    if multiplies and not torch.backends.cusparselt.is_available():
+    if step.endswith("product") and not torch.backends.cusparselt.is_available():
         return ["this build of PyTorch has no cuSPARSELt"]
-    return packing.dtype_objections(multiplies, dtype)
-
-
-def plan(step: str, device: Device, *arguments: Any) -> Callable[..., Any]:
-    return _PLANNERS[step](device, *arguments)
+    return packing.dtype_objections(step, dtype)

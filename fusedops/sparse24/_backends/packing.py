@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes as C
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..._runtime.arithmetic import ceil_div
 from ..._runtime.compiler import Constants, Variant
 from ..._runtime.device import Device
 from ..._runtime.params import FLOAT, INT, INT64, POINTER, fields
+from .. import _activations
 from .._format import ALGORITHMS, SQUARE, Algorithm, form_layouts, masks_shape
 from . import pytorch
 
@@ -27,12 +28,22 @@ class _Matrix(C.Structure):
     _fields_ = fields(data=POINTER, row_bytes=INT64, rows=INT, columns=INT, aligned=INT)
 
 
+_INPUTS = ("x", "factor", "second_factor")
 _FORMS = ("values", "meta", "values_t", "meta_t")
 
 
 class _PackParams(C.Structure):
     _fields_ = fields(
-        x=_Matrix, masks=POINTER, values=POINTER, meta=POINTER, values_t=POINTER, meta_t=POINTER, flipped=INT
+        x=_Matrix,
+        factor=_Matrix,
+        second_factor=_Matrix,
+        masks=POINTER,
+        values=POINTER,
+        meta=POINTER,
+        values_t=POINTER,
+        meta_t=POINTER,
+        flipped=INT,
+        one=INT,
     )
 
 
@@ -46,11 +57,35 @@ class _ScaleParams(C.Structure):
 
 def _variant(name: str, structure: type[C.Structure], dtype: torch.dtype, arch: int, **constants: int) -> Variant:
     defined: Constants = (("ELEMENT", ELEMENTS[dtype]), *constants.items())
-    return Variant(f"sparse24/{name}.cu", f"fusedops_sparse24_{name}", defined, (params.header(structure),), arch)
+    return Variant(
+        f"sparse24/{name}.cu",
+        f"fusedops_sparse24_{name}",
+        defined,
+        (params.header(structure), _activations.HEADER),
+        arch,
+    )
+
+
+class Pointwise(NamedTuple):
+    """What is done to a matrix as it is packed."""
+
+    activation: str = ""
+    derivative: bool = False
+    factors: int = 0
+
+
+AS_IT_IS = Pointwise()
+MULTIPLIED_OF_FOUR = 4
 
 
 def pack_variant(
-    dtype: torch.dtype, arch: int, algorithm: Algorithm, straight: bool, transpose: bool, with_meta: bool
+    dtype: torch.dtype,
+    arch: int,
+    algorithm: Algorithm,
+    straight: bool,
+    transpose: bool,
+    with_meta: bool,
+    pointwise: Pointwise = AS_IT_IS,
 ) -> Variant:
     return _variant(
         "pack",
@@ -62,6 +97,10 @@ def pack_variant(
         STRAIGHT=straight,
         TRANSPOSE=transpose,
         META=with_meta,
+        MULTIPLIED_OF_FOUR=MULTIPLIED_OF_FOUR,
+        ACTIVATION=_activations.NUMBERS[pointwise.activation],
+        DERIVATIVE=pointwise.derivative,
+        FACTORS=pointwise.factors,
         SHARED_BYTES=(straight + transpose) * SQUARE * SQUARE * (4 * dtype.itemsize + 1) // 8,
     )
 
@@ -97,33 +136,64 @@ def _launcher(
 
 
 def _packer(
-    device: Device, x: Tensor, algorithm: Algorithm, flipped: bool, *wanted: bool
-) -> Callable[..., tuple[Tensor, ...]]:
-    (matrix, copy), layouts = _matrix(x), form_layouts(x, *wanted)
-    variant = pack_variant(x.dtype, device.arch, algorithm, *wanted)
-    start = _launcher(variant, device, _PackParams(matrix, flipped=flipped), matrix, "x.data", "masks", *_FORMS)
+    device: Device,
+    inputs: Sequence[Tensor],
+    algorithm: Algorithm,
+    flipped: bool,
+    wanted: tuple[bool, bool, bool],
+    pointwise: Pointwise = AS_IT_IS,
+) -> Callable[[Sequence[Tensor], Tensor], tuple[Tensor, ...]]:
+    """`inputs` are the matrix and its factors. `wanted` are the straight form, the transpose, and their metadata."""
+    x, names = inputs[0], _INPUTS[: len(inputs)]
+    matrices, copies = zip(*map(_matrix, inputs), strict=True)
+    layouts = form_layouts(x, *wanted)
+    variant = pack_variant(x.dtype, device.arch, algorithm, *wanted, pointwise)
+    arguments = _PackParams(*matrices, flipped=flipped, one=1)
+    start = _launcher(variant, device, arguments, matrices[0], *(f"{name}.data" for name in names), "masks", *_FORMS)
 
-    def pack(x: Tensor, masks: Tensor, *_: bool) -> tuple[Tensor, ...]:
-        x, masks = x.contiguous() if copy else x, masks.contiguous()
-        forms = tuple(x.new_empty(shape, dtype=dtype) for shape, dtype in layouts)
-        start(x=x, masks=masks, **dict(zip(_FORMS, forms, strict=True)))
+    def pack(inputs: Sequence[Tensor], masks: Tensor) -> tuple[Tensor, ...]:
+        readable = [x.contiguous() if copy else x for x, copy in zip(inputs, copies, strict=True)]
+        forms = tuple(readable[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts)
+        start(masks=masks.contiguous(), **dict(zip((*names, *_FORMS), (*readable, *forms), strict=True)))
         return forms
 
     return pack
 
 
-def _prune(device: Device, x: Tensor, algo: str) -> Callable[..., Any]:
-    pack, shape = _packer(device, x, ALGORITHMS[algo], False, True, ALGORITHMS[algo].both_ways, True), x.shape
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [x for x in tensors if x is not None]
 
-    def prune(x: Tensor, _: str) -> tuple[Tensor, ...]:
-        masks = x.new_empty(masks_shape(*shape), dtype=torch.uint8)
-        return *pack(x, masks), masks
+
+def _prune_activated(device: Device, x: Tensor, activation: str, up: Tensor | None, algo: str) -> Callable[..., Any]:
+    wanted, pointwise = (True, ALGORITHMS[algo].both_ways, True), Pointwise(activation, factors=int(up is not None))
+    pack, shape = _packer(device, _present(x, up), ALGORITHMS[algo], False, wanted, pointwise), masks_shape(*x.shape)
+
+    def prune(x: Tensor, _: str, up: Tensor | None = None, *__: str) -> tuple[Tensor, ...]:
+        masks = x.new_empty(shape, dtype=torch.uint8)
+        return *pack(_present(x, up), masks), masks
 
     return prune
 
 
-def _pack(device: Device, x: Tensor, masks: Tensor, flipped: bool, *wanted: bool) -> Callable[..., Any]:
-    return _packer(device, x, GIVEN, flipped, *wanted)
+def _prune(device: Device, x: Tensor, algo: str) -> Callable[..., Any]:
+    return _prune_activated(device, x, "", None, algo)
+
+
+def _pack(
+    device: Device, x: Tensor, masks: Tensor, flipped: bool, straight: bool, transpose: bool, with_meta: bool
+) -> Callable[..., Any]:
+    pack = _packer(device, [x], GIVEN, flipped, (straight, transpose, with_meta))
+    return lambda x, masks, *_: pack([x], masks)
+
+
+def _pack_activated(
+    device: Device, x: Tensor, activation: str, derivative: bool, factor: Tensor, second: Tensor | None, masks: Tensor
+) -> Callable[..., Any]:
+    inputs = _present(x, factor, second)
+    pack = _packer(
+        device, inputs, GIVEN, False, (True, True, False), Pointwise(activation, derivative, len(inputs) - 1)
+    )
+    return lambda x, _, __, factor, second, masks: pack(_present(x, factor, second), masks)[::2]
 
 
 def _unpack(device: Device, values: Tensor, meta: Tensor, rows: int, columns: int) -> Callable[..., Any]:
@@ -165,10 +235,13 @@ PLANNERS: dict[str, Callable[..., Callable[..., Any]]] = {
     "pack": _pack,
     "unpack": _unpack,
     "scale": _scale,
+    "prune_activated": _prune_activated,
+    "pack_activated": _pack_activated,
 }
+_FLOAT32_STEPS = ("prune", "pack", "unpack", "scale")
 
 
-def dtype_objections(multiplies: bool, dtype: torch.dtype) -> list[str]:
-    if dtype in ELEMENTS and not (multiplies and dtype == torch.float32):
+def dtype_objections(step: str, dtype: torch.dtype) -> list[str]:
+    if dtype.itemsize <= 2 or (dtype == torch.float32 and step in _FLOAT32_STEPS):
         return []
-    return [f"does not {'multiply' if multiplies else 'take'} {dtype}"]
+    return [f"does not {'multiply' if step.endswith('product') else 'take'} {dtype}"]

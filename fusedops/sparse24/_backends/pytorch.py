@@ -96,6 +96,19 @@ def _swizzled(values: Tensor) -> Tensor:
     return values.reshape(values.numel() // 256, 32, 8)[:, chunks ^ chunks // 8].reshape(values.shape)
 
 
+def meta_of(nibbles: Tensor) -> Tensor:
+    """From those of a matrix of whole squares, `[rows, groups]`."""
+    down, across, _ = shape = meta_shape(len(nibbles), 4 * nibbles.shape[1])
+    octets = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).reshape(down, 8, 2, 8, across, 4, 2)
+    return octets.permute(0, 4, 1, 3, 5, 2, 6).reshape(shape)
+
+
+def nibbles_of(meta: Tensor) -> Tensor:
+    down, across, _ = meta.shape
+    octets = meta.reshape(down, across, 8, 8, 4, 2, 2).permute(0, 2, 5, 3, 1, 4, 6)
+    return torch.stack([octets & 15, octets >> 4], -1).reshape(down * SQUARE, across * 16)
+
+
 def _form(x: Tensor, keep: Tensor, wanted: bool, with_meta: bool) -> tuple[Tensor, Tensor]:
     absent = x.new_empty(ABSENT, dtype=torch.uint8)
     if not wanted:
@@ -106,8 +119,7 @@ def _form(x: Tensor, keep: Tensor, wanted: bool, with_meta: bool) -> tuple[Tenso
     values = _swizzled(pairs.transpose(1, 2).reshape(shape))
     if not with_meta:
         return values, absent
-    octets = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).reshape(down, 8, 2, 8, across, 4, 2)
-    return values, octets.permute(0, 4, 1, 3, 5, 2, 6).reshape(meta_shape(*x.shape))
+    return values, meta_of(nibbles.reshape(down * SQUARE, across * 16))
 
 
 def prune(x: Tensor, algo: str) -> tuple[Tensor, ...]:
@@ -124,8 +136,7 @@ def pack(
 
 def unpack(values: Tensor, meta: Tensor, rows: int, columns: int) -> Tensor:
     down, across, *_ = values.shape
-    octets = meta.reshape(down, across, 8, 8, 4, 2, 2).permute(0, 2, 5, 3, 1, 4, 6)
-    nibbles = torch.stack([octets & 15, octets >> 4], -1).reshape(down, SQUARE, across, 16)
+    nibbles = nibbles_of(meta).reshape(down, SQUARE, across, 16)
     pairs = _swizzled(values).reshape(down, across, SQUARE, 16, 2).transpose(1, 2)
     return join(pairs, nibbles).reshape(down * SQUARE, across * 64)[:rows, :columns].contiguous()
 
@@ -156,14 +167,12 @@ def masked_product(a: Tensor, b: Tensor, masks: Tensor) -> Tensor:
     return scale(multiply(a.t(), b, None, False), masks, False, 0, 1)
 
 
-_STEPS: dict[str, Callable[..., Any]] = {
-    step.__name__: step for step in (prune, pack, unpack, scale, product, masked_product)
-}
+def _planner(step: Callable[..., Any]) -> Callable[..., Callable[..., Any]]:
+    return lambda device, *arguments: step
 
 
-def objections(multiplies: bool, device: Device, dtype: torch.dtype) -> list[str]:
+PLANNERS = {step.__name__: _planner(step) for step in (prune, pack, unpack, scale, product, masked_product)}
+
+
+def objections(step: str, device: Device, dtype: torch.dtype) -> list[str]:
     return []
-
-
-def plan(step: str, device: Device, *arguments: Any) -> Callable[..., Any]:
-    return _STEPS[step]

@@ -78,11 +78,12 @@ def bake(model: M) -> M:
     return model
 
 
-def _freeze_layer(layer: Any, values: Tensor, meta: Tensor) -> None:
+def _freeze_layer(layer: Any, weight: frozen.Weight) -> None:
     shape = oriented_shape(layer, layer.weight.shape)
-    del layer.weight
+    if not isinstance(layer, FrozenLayer):
+        del layer.weight
     forms.change_class(layer, "frozen")
-    layer._set_up(shape, values, meta)
+    layer._set_up(shape, weight)
 
 
 def _is_already_24(survey: Survey, name: str) -> bool:
@@ -95,10 +96,13 @@ def _is_already_24(survey: Survey, name: str) -> bool:
 
 
 @torch.no_grad()
-def freeze(model: M) -> M:
+def freeze(model: M, *, fp8: bool = False) -> M:
     """Keeps only the packed weight of each pruned layer, and of each plain one that is already 2:4, in place.
 
     The results stay the same. The weights no longer train, and `bake` gives the plain layers back.
+
+    With `fp8`, the kept weights are rounded to FP8 with a scale for each row, also in layers that were frozen before.
+    So are the layers' inputs, if they have more than 16 tokens.
     """
     check_model(model)
     sharded.reshard(model)
@@ -109,14 +113,17 @@ def freeze(model: M) -> M:
         for name, layer in linear.items()
         if not isinstance(layer, FrozenLayer) and (isinstance(layer, PrunedLayer) or _is_already_24(survey, name))
     }
-    if not layers and not any(isinstance(layer, FrozenLayer) for layer in linear.values()):
+    done = {name: layer for name, layer in linear.items() if isinstance(layer, FrozenLayer)}
+    layers |= {name: layer for name, layer in done.items() if fp8 and not layer._is_fp8}
+    if not layers and not done:
         raise ValueError("model has no 2:4 layer to freeze; call prune_linears or sparsify_linears first")
     _check_changeable(layers)
     for name, layer in layers.items():
         if sharded.is_sharded(layer.weight):
             raise RuntimeError(f"layer {name!r} of model is sharded; bake and save the model, and freeze a whole copy")
     for layer in layers.values():
-        _freeze_layer(layer, *frozen.pack(oriented(layer, _weight_with_zeros(layer))))
+        matrix = layer._matrix() if isinstance(layer, FrozenLayer) else oriented(layer, _weight_with_zeros(layer))
+        _freeze_layer(layer, frozen.pack_as_fp8(matrix) if fp8 else frozen.pack(matrix))
     return model
 
 
@@ -127,7 +134,10 @@ def _layers_to_load(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, 
         prefix = name + "." if name else ""
         if prefix + "format" in state and forms.forms_of(layer):
             shape = oriented_shape(layer, layer.weight.shape)  # type: ignore[arg-type]
-            if objection := frozen_format.objection(state, prefix, shape):
+            objection = frozen_format.objection(state, prefix, shape)
+            if not objection and isinstance(layer, FrozenLayer):
+                objection = layer._kind_objection(state, prefix)
+            if objection:
                 raise RuntimeError(f"state_dict cannot be loaded: {objection}")
             if reason := forms.obstacle(layer):
                 raise RuntimeError(f"layer {name!r} of model cannot be frozen: {reason}")
@@ -174,8 +184,8 @@ def load_frozen(model: M, state_dict: Mapping[str, Tensor], *, assign: bool = Fa
     if not assign and any(layer.weight.is_meta for layer in layers.values()):
         raise ValueError("model is on the meta device, where the weights would be lost; pass assign=True")
 
-    for layer in layers.values():
+    for prefix, layer in layers.items():
         if not isinstance(layer, FrozenLayer):
-            _freeze_layer(layer, *frozen.room_for(oriented(layer, layer.weight)))
+            _freeze_layer(layer, frozen.room_for(oriented(layer, layer.weight), frozen_format.is_fp8(state, prefix)))
     model.load_state_dict(state, assign=assign)
     return model

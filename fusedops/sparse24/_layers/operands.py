@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.torch_private import is_legacy_batched
+from ..._runtime.tracing import is_transformed
 from .._tensor import Sparse24Tensor
 
 
@@ -58,3 +60,8 @@ def as_rows(x: Tensor) -> Tensor:
 def shaped_like(out: Tensor, x: Tensor) -> Tensor:
     """Undoes `as_rows(x)` on its product."""
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+def needs_plain_gradients(d_out: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated or batched, which the packed steps cannot be."""
+    return torch.is_grad_enabled() or is_transformed() or (type(d_out) is Tensor and is_legacy_batched(d_out))

@@ -14,6 +14,7 @@ from ..._runtime.tracing import is_transformed
 from .. import _dense, _validate
 from .._api import GRADIENT_DENSE, GRADIENT_STE
 from .._backends import pytorch
+from .._format import ALGORITHMS
 from .._pattern import rows_are_24
 from .._tensor import Sparse24Tensor
 from . import operands, training_product
@@ -30,7 +31,7 @@ def check_options(algo: str, gradient: str) -> None:
     _validate.one_of("gradient", gradient, (GRADIENT_DENSE, GRADIENT_STE), ValueError)
 
 
-def _do_nothing(layer: nn.Module, inputs: Any) -> None:
+def do_nothing(layer: nn.Module, inputs: Any) -> None:
     """`nn.TransformerEncoderLayer` reads the weights of its layers instead of calling them, unless one has a hook."""
 
 
@@ -50,7 +51,7 @@ class PrunedLayer(nn.Module):
     def _set_up(self, algo: str, gradient: str) -> None:
         self.algo = algo
         self.gradient = gradient
-        self._hook = self.register_forward_pre_hook(_do_nothing)
+        self._hook = self.register_forward_pre_hook(do_nothing)
         self.register_buffer("_fixed", None, persistent=False)
 
     def _tear_down(self) -> None:
@@ -96,6 +97,20 @@ class PrunedLayer(nn.Module):
             pruned = pruned.map(lambda values: values.to(dtype))
         return Sparse24Tensor._of(pruned)
 
+    def _held_weight(self) -> Sparse24Tensor | None:
+        if self._held is None:
+            return None
+        if not torch.compiler.is_dynamo_compiling():
+            self._held.check(self.weight)
+            if self._held.pruned is None:
+                self._held.pruned = self._prune_to_hold()
+        return self._held.pruned
+
+    @property
+    def _is_transposable(self) -> bool:
+        """Whether the columns of its pruned weight are 2:4 too."""
+        return ALGORITHMS[self.algo].both_ways if self._fixed is None else self._fixed_both_ways
+
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         _validate.matrix("weight", weight)
@@ -108,11 +123,7 @@ class PrunedLayer(nn.Module):
         linear = training_product.linear
         if torch.compiler.is_dynamo_compiling():
             from .._traced import linear
-        elif self._held is not None:
-            self._held.check(weight)
-            if self._held.pruned is None:
-                self._held.pruned = self._prune_to_hold()
-        held = None if self._held is None else self._held.pruned
+        held = self._held_weight()
         masked = self.gradient == GRADIENT_DENSE
         return linear(x, matrix, bias, held, self.algo, self._fixed, self._fixed_both_ways, masked, scoped_names())
 

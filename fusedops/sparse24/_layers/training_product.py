@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private import is_legacy_batched
-from ..._runtime.tracing import is_transformed
 from .. import _dense, _steps
 from .._backends import pytorch
 from .._packed import Packed
@@ -50,7 +48,7 @@ class _Linear(torch.autograd.Function):
         if isinstance(d_out, Sparse24Tensor):
             d_out = d_out.to_dense()
         d_bias = d_out.sum(0) if needs_bias else None
-        if torch.is_grad_enabled() or is_transformed() or (type(d_out) is Tensor and is_legacy_batched(d_out)):
+        if operands.needs_plain_gradients(d_out):
             return *_plain_gradients(ctx, d_out, x, masks, values, meta), d_bias, None, None
         dx = d_weight = None
         if needs_x and ctx.transposable:
@@ -69,6 +67,23 @@ def pack(weight: Tensor, algo: str, fixed: Tensor | None, fixed_both_ways: bool,
     return Packed.under_masks(weight, fixed, True, fixed_both_ways, scoped)
 
 
+def pruned_for(
+    x: Tensor,
+    weight: Tensor,
+    held: Sparse24Tensor | None,
+    algo: str,
+    fixed: Tensor | None,
+    fixed_both_ways: bool,
+    scoped: str,
+) -> Packed:
+    """In the dtype of `x`. The mask is chosen before `weight` is rounded to it."""
+    if held is None:
+        pruned = pack(weight.detach(), algo, fixed, fixed_both_ways, scoped)
+    else:
+        pruned = parts_of(held)._replace(scoped=scoped)
+    return pruned if pruned.values.dtype == x.dtype else pruned.map(lambda values: values.to(x.dtype))
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -80,12 +95,7 @@ def linear(
     masked: bool,
     scoped: str,
 ) -> Tensor:
-    """`x` and `bias` have the dtype to compute in. The mask is chosen before `weight` is rounded to it."""
-    if held is None:
-        pruned = pack(weight.detach(), algo, fixed, fixed_both_ways, scoped)
-    else:
-        pruned = parts_of(held)._replace(scoped=scoped)
-    if pruned.values.dtype != x.dtype:
-        pruned = pruned.map(lambda values: values.to(x.dtype))
+    """`x` and `bias` have the dtype to compute in."""
+    pruned = pruned_for(x, weight, held, algo, fixed, fixed_both_ways, scoped)
     out = _Linear.apply(operands.as_rows(x), weight, bias, pruned, masked)
     return operands.shaped_like(out, x)

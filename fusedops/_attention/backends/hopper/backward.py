@@ -128,7 +128,12 @@ def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
     pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "zeroed")
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
-        _PrepareParams(zeroed_quads=zeroed_floats // 4, heads=problem.heads, head_dim=problem.head_dim, scores=_BiasedScores.of(problem)),
+        _PrepareParams(
+            zeroed_quads=zeroed_floats // 4,
+            heads=problem.heads,
+            head_dim=problem.head_dim,
+            scores=_BiasedScores.of(problem),
+        ),
         threads=_BLOCK_THREADS,
         pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "excesses"),
         fit=_fit_prepare,

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import ctypes as C
-import functools
-import itertools
 
 import torch
 from torch import Tensor
 
-from ...._runtime import launch, params, tracing
+from ...._runtime import job_counters, launch, params
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
 from ...._runtime.params import INT, POINTER, fields
@@ -116,26 +114,6 @@ def _fit_table(table: launch.Launch, problem: Problem) -> None:
     arguments.most_keys = most_keys(problem)
 
 
-class _Counters:
-    """Hands each stream one of the job counters in a kernel's module. A launch leaves its counter at zero."""
-
-    def __init__(self, kernel: launch.Kernel) -> None:
-        address, size = kernel.symbol("fusedops_job_counters")
-        self._free, self._end = itertools.count(address, 4), address + size
-        self._by_stream: dict[int, int] = {}
-
-    def address(self, stream: int) -> int:
-        """Zero once all are taken."""
-        if stream not in self._by_stream:
-            if (address := next(self._free)) >= self._end:
-                return 0
-            self._by_stream.setdefault(stream, address)
-        return self._by_stream[stream]
-
-
-_counters = functools.cache(_Counters)
-
-
 class Jobs:
     """The jobs of one launch: for each of `heads`, the tiles of every sequence's queries or keys.
 
@@ -170,8 +148,7 @@ class Jobs:
             last_section_tiles=last_section,
             band=Band.of(problem),
         )
-        self._ordinal = kernel.device
-        self._device = torch.device("cuda", kernel.device)
+        self._device = job_counters.device_of(kernel.device)
         self._table = None
         if problem.packing is not None:
             # Gappy keys may overlap, so their tiles are bounded only sequence by sequence.
@@ -197,7 +174,7 @@ class Jobs:
 
         waves = self.most // problem.device.multiprocessors
         streamed = problem.max_q_len if over_keys else problem.max_kv_len
-        self._counters = _counters(kernel) if uneven or ordered or waves >= _LEAST_WAVES else None
+        self._counters = job_counters.of(kernel) if uneven or ordered or waves >= _LEAST_WAVES else None
         tiny = _mean_streamed(problem, over_keys) <= _TINY_JOB_ROWS and not (uneven or ordered)
         self.schedule.jobs_per_claim = min(waves // _LEAST_CLAIMS + 1, 32) if tiny else 1
         self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else _NO_BOUND
@@ -218,10 +195,5 @@ class Jobs:
             return table
         if self._counters is None:
             return None
-        # A graph may be replayed on any stream, beside other graphs, so it gets a counter of its own.
-        if not tracing.is_capturing(self._ordinal) and (address := self._counters.address(stream)):
-            addresses["counter"] = address
-            return None
-        counter = torch.zeros(1, dtype=torch.int32, device=self._device)
-        addresses["counter"] = counter.data_ptr()
-        return counter
+        addresses["counter"], held = self._counters.take(stream)
+        return held

@@ -119,7 +119,11 @@ class BackwardTiles(NamedTuple):
         used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
         if self.fused_dq:
             used += 2 * self.stream_rows * self.substeps * self.groups * 128
-            used += {DQ_SUMMED: self.sum_stages * 256 * self.head_dim, DQ_ADDED: 0, DQ_IN_PLACE: 2 * self.stream_rows * second}[self.fused_dq]
+            used += {
+                DQ_SUMMED: self.sum_stages * 256 * self.head_dim,
+                DQ_ADDED: 0,
+                DQ_IN_PLACE: 2 * self.stream_rows * second,
+            }[self.fused_dq]
         stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
         if stages < 2:
@@ -128,7 +132,8 @@ class BackwardTiles(NamedTuple):
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
-        if self.lean: return _named(self) + sizes + (("PRODUCER_REGISTERS", 24), ("MATH_REGISTERS", 240))
+        if self.lean:
+            return _named(self) + sizes + (("PRODUCER_REGISTERS", 24), ("MATH_REGISTERS", 240))
         return _named(self) + sizes + _registers(self.groups)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..._runtime.arithmetic import ceil_div
-from ..._runtime.device import HOPPER
+from ...._runtime.arithmetic import ceil_div
+from ...._runtime.device import HOPPER
 
 STEP = 64
+_NEXT_TILE_BYTES = 32
 
 
 class Tile(NamedTuple):
@@ -20,6 +22,7 @@ class Tile(NamedTuple):
     speed: float
     """Its rate on a full GPU, relative to the best tile's."""
     sparse: bool = True
+    fp8: bool = False
 
     @property
     def rows(self) -> int:
@@ -31,8 +34,10 @@ class Tile(NamedTuple):
 
     @property
     def _fixed_bytes(self) -> int:
-        stage = 2 * STEP * self.columns + self.rows * (STEP * 9 // 8 if self.sparse else 2 * STEP)
-        return self.stages * (stage + 16) + (4 if self.sparse else 16) * self.columns
+        left = STEP + (1 + self.fp8) * STEP // 8 if self.sparse else 2 * STEP
+        stage = 2 * STEP * self.columns + self.rows * left
+        side = 12 if self.fp8 else 4 if self.sparse else 16
+        return self.stages * (stage + 16) + side * self.columns + _NEXT_TILE_BYTES
 
     @property
     def boxes(self) -> int:
@@ -74,14 +79,49 @@ SPARSE = (
     Tile(2, 128, 2, 4, 0.93),
     Tile(1, 128, 2, 6, 0.7),
     Tile(2, 64, 1, 6, 0.6),
-    Tile(1, 64, 1, 8, 0.4),
+    Tile(1, 64, 1, 11, 0.4),
+    Tile(1, 32, 1, 14, 0.21),
 )
+
+
+def _cheapest(candidates: Iterable[Tile], rows: int, columns: int, multiprocessors: int) -> Tile:
+    return min(candidates, key=lambda tile: tile.cost(rows, columns, multiprocessors))
 
 
 def choose(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Tile:
     """Without `any_width`, the right operand or the result moves in boxes of 64 columns."""
-    able = (tile for tile in SPARSE if any_width or tile.box_columns == 64)
-    return min(able, key=lambda tile: tile.cost(rows, columns, multiprocessors))
+    return _cheapest((tile for tile in SPARSE if any_width or tile.box_columns == 64), rows, columns, multiprocessors)
+
+
+def choose_fused(rows: int, columns: int, reads_strips: bool, multiprocessors: int) -> Tile:
+    """The epilogue needs registers of its own."""
+    return _cheapest((tile for tile in SPARSE if tile.slabs * tile.columns <= 384), rows, columns, multiprocessors)
+
+
+def choose_fp8(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Tile:
+    able = (tile for tile in SPARSE if tile.slabs * tile.columns <= 384 and (any_width or tile.box_columns == 64))
+    return _cheapest(able, rows, columns, multiprocessors)._replace(fp8=True)
+
+
+class Narrow(NamedTuple):
+    """A block of `csrc/sparse24/narrow.cu`."""
+
+    row_tiles: int
+    token_tiles: int
+    warps: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return 512 * self.row_tiles * self.token_tiles * self.warps
+
+
+def narrow_block(rows: int, tokens: int, depth: int, multiprocessors: int) -> Narrow:
+    return Narrow(2 if rows >= 32 * multiprocessors else 1, ceil_div(tokens, 8), 8)
+
+
+def narrow(rows: int, tokens: int, depth: int, multiprocessors: int) -> Narrow | None:
+    """None if there are too many tokens."""
+    return narrow_block(rows, tokens, depth, multiprocessors) if tokens <= 16 else None
 
 
 def masking_pays(rows: int, columns: int, depth: int, multiprocessors: int) -> bool:

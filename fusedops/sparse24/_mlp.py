@@ -1,0 +1,155 @@
+"""An MLP whose activation is fused into its 2:4 products or its pruning. Pickled models name this module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.settings import scoped_names
+from .._runtime.torch_private import hooks_of
+from .._runtime.tracing import is_transformed
+from . import _activations, _dense, _validate
+from ._api import GRADIENT_DENSE
+from ._format import ALGORITHMS
+from ._layers import forms, mlp_activations, mlp_weights, operands
+from ._layers.pruned import BY_MAGNITUDE, check_options, do_nothing
+from ._linear import Sparse24Linear
+
+
+def _check(activation: str, algo: str | None) -> None:
+    _validate.one_of("activation", activation, _activations.ACTIVATIONS, ValueError)
+    if algo is not None:
+        _validate.algorithm("prune_activations", algo)
+
+
+def _form_of(layer: nn.Module) -> str | None:
+    """ "plain" or "pruned", if nothing would notice that the layer is not called."""
+    known = forms.forms_of(layer)
+    if known is None or "forward" in vars(layer) or any(hook is not do_nothing for hook in hooks_of(layer)):
+        return None
+    if type(layer.weight) not in (nn.Parameter, Tensor):
+        return None
+    return "plain" if type(layer) is known.plain else "pruned" if type(layer) is known.pruned else None
+
+
+def _by_layers(x: Tensor, up: Any, down: Any, gate: Any, activation: str, algo: str | None) -> Tensor:
+    inputs = (up(x), None) if gate is None else (gate(x), up(x))
+    hidden = _activations.activated(inputs[0], activation, inputs[1])
+    if algo is not None:
+        rows = operands.as_rows(hidden)
+        hidden = rows.where(_dense.kept(rows.detach(), algo, scoped_names()), 0).view(hidden.shape)
+    return down(hidden)
+
+
+def _checked(x: Tensor, layers: list[Any]) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
+    """The input, and the layers' matrices and biases. The last layer is `down`. All but the matrices are cast."""
+    matrices = [operands.oriented(layer, layer.weight) for layer in layers]
+    hidden = matrices[-1].shape[1]
+    if any(matrix.shape[0] != hidden for matrix in matrices[:-1]):
+        sizes = " and ".join(str(matrix.shape[0]) for matrix in matrices[:-1])
+        raise RuntimeError(f"down takes {hidden} features, but the layers before it give {sizes}")
+    biases = []
+    for layer, matrix in zip(layers, matrices, strict=True):
+        _validate.matrix("weight", matrix)
+        # Each layer's input has the dtype and device of `x`.
+        x, bias = operands.checked(x, layer.bias, matrix, (matrix.shape[0], matrices[0].shape[1]))
+        biases.append(bias)
+    return x, matrices, biases
+
+
+def mlp(
+    x: Tensor,
+    up: nn.Module,
+    down: nn.Module,
+    gate: nn.Module | None = None,
+    *,
+    activation: str = "gelu",
+    prune_activations: str | None = None,
+) -> Tensor:
+    """`down(activation(up(x)))`, or with a gate `down(activation(gate(x)) * up(x))`.
+
+    It is fused if all the layers are pruned, or if all are plain and `prune_activations` is set. Any other layers,
+    or ones with hooks, are called in turn, for the same result.
+
+    Args:
+        activation: "gelu", "gelu_tanh", "silu" (with a gate, SwiGLU) or "squared_relu".
+        prune_activations: An `algo` of `sparsify24`, by which the input of `down` is pruned.
+    """
+    _check(activation, prune_activations)
+    layers: list[Any] = [up, down] if gate is None else [gate, up, down]
+    found = [_form_of(layer) for layer in layers]
+    if prune_activations is None:
+        fusable = all(form == "pruned" for form in found) and all(layer._is_transposable for layer in layers)
+    else:
+        fusable = all(form == "plain" for form in found) and ALGORITHMS[prune_activations].both_ways
+    if not fusable or is_transformed() or x.is_nested:
+        return _by_layers(x, up, down, gate, activation, prune_activations)
+
+    if gate is not None and operands.oriented(gate, gate.weight).shape != operands.oriented(up, up.weight).shape:
+        raise RuntimeError(
+            f"gate and up must have one shape, got {tuple(gate.weight.shape)} and {tuple(up.weight.shape)}"
+        )
+    x, matrices, biases = _checked(x, layers)
+    on_weights, on_activations = mlp_weights.mlp, mlp_activations.mlp
+    if torch.compiler.is_dynamo_compiling():
+        from ._traced import mlp_on_activations as on_activations
+        from ._traced import mlp_on_weights as on_weights
+    if prune_activations is not None:
+        return on_activations(x, matrices, biases, activation, prune_activations, scoped_names())
+    held = [layer._held_weight() for layer in layers]
+    algos, fixed = [layer.algo for layer in layers], [layer._fixed for layer in layers]
+    masked = [layer.gradient == GRADIENT_DENSE for layer in layers]
+    return on_weights(x, matrices, biases, held, algos, fixed, masked, activation, scoped_names())
+
+
+class Sparse24MLP(nn.Module):
+    """`mlp` on its own layers: `up_proj`, `down_proj` and, if `gated`, `gate_proj`, as in Llama.
+
+    With `sparse="weights"` they are `Sparse24Linear`s of this `algo` and `gradient`. With "activations" they are plain,
+    and `algo` prunes the input of `down_proj`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "gelu",
+        gated: bool = False,
+        sparse: str = "weights",
+        algo: str = BY_MAGNITUDE,
+        gradient: str = GRADIENT_DENSE,
+    ) -> None:
+        _validate.one_of("sparse", sparse, ("weights", "activations"), ValueError)
+        _check(activation, None)
+        check_options(algo, gradient)
+        super().__init__()
+        self.activation = activation
+        self.prune_activations = algo if sparse == "activations" else None
+
+        def layer(inputs: int, outputs: int) -> nn.Linear:
+            if sparse == "activations":
+                return nn.Linear(inputs, outputs, bias, device, dtype)
+            return Sparse24Linear(inputs, outputs, bias, device, dtype, algo=algo, gradient=gradient)
+
+        self.gate_proj = layer(features, hidden_features) if gated else None
+        self.up_proj = layer(features, hidden_features)
+        self.down_proj = layer(hidden_features, features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return mlp(
+            x,
+            self.up_proj,
+            self.down_proj,
+            self.gate_proj,
+            activation=self.activation,
+            prune_activations=self.prune_activations,
+        )
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, prune_activations={self.prune_activations!r}"
