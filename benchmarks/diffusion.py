@@ -47,7 +47,9 @@ def rows(cases: Sequence[Case] = CASES, device: str = "cuda", dtype: torch.dtype
     processors = {"auto": AttnProcessor(), "sdpa": AttnProcessor2_0()}
     for case in cases:
         torch.manual_seed(0)
-        model = getattr(diffusers, case.kind)(**case.settings).to(device, dtype).eval().requires_grad_(False)
+        with torch.device(device):
+            model = getattr(diffusers, case.kind)(**case.settings)
+        model.to(device, dtype).eval().requires_grad_(False)
         latents, text = (torch.randn(shape, device=device, dtype=dtype) for shape in (case.latents, case.text))
         timestep = torch.full(case.latents[:1], 500, device=device)
         step = functools.partial(model, latents, timestep=timestep, encoder_hidden_states=text)
@@ -55,4 +57,4 @@ def rows(cases: Sequence[Case] = CASES, device: str = "cuda", dtype: torch.dtype
         ours, theirs = ((switch(), step().sample.float())[1] for switch in switches.values())
         if not (error := (ours - theirs).norm() / theirs.norm()) < 0.1:  # both are rounded to bf16 in every layer
             raise AssertionError(f"the result of {case.title} differs from sdpa's by {error:.2g}")
-        yield Row("step", case.title, wall_us_in_turns(step, switches, 9, device))
+        yield Row("step", case.title, wall_us_in_turns(step, switches, 21, device))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,10 +33,10 @@ def step_calls(shape: Shape, activation: str, dtype: torch.dtype, device: str = 
     """Forward and backward, with all gradients. Every step prunes anew. SiLU is gated."""
     tokens, width, hidden = shape
     x, d_out = (torch.randn(tokens, width, device=device, dtype=dtype, requires_grad=grad) for grad in (True, False))
-    options = {"activation": activation, "gated": activation == "silu"}
+    options: dict[str, Any] = {"activation": activation, "gated": activation == "silu"}
     models = {
         kind: sparse24.Sparse24MLP(width, hidden, False, device, dtype, sparse=kind, **options) for kind in _KINDS
-    }  # type: ignore[arg-type]
+    }
 
     def step(model: torch.nn.Module) -> tuple[Tensor, ...]:
         return torch.autograd.grad(model(x), (x, *model.parameters()), d_out)

@@ -43,7 +43,9 @@ def _rows() -> Iterator[tuple[str, object]]:
             yield f"  attention.{name}", f"unavailable: {reason}" if reason else "available"
         for name, sparse in SPARSE_BACKENDS.items():
             reason = (
-                "; ".join(sparse.objections(True, facts, torch.float16)) or (name != "torch" and no_compiler) or None
+                "; ".join(sparse.objections("product", facts, torch.float16))
+                or (name != "torch" and no_compiler)
+                or None
             )
             yield f"  sparse24.{name}", f"unavailable: {reason}" if reason else "available"
         for family, name in itertools.product(("indexing", "layers"), ("triton", "torch")):

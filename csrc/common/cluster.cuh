@@ -19,12 +19,17 @@ DEVICE void barrier_arrive_at(u32 bar, u32 rank) {
 DEVICE void send_word(u32 to, u32 word, u32 bar, u32 rank) {
   asm volatile(
       "{.reg .b32 there; mapa.shared::cluster.u32 there, %0, %3; st.shared::cluster.u32 [there], %1; "
-      "mapa.shared::cluster.u32 there, %2, %3; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [there];}"
-      ::"r"(to), "r"(word), "r"(bar), "r"(rank) : "memory");
+      "mapa.shared::cluster.u32 there, %2, %3; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [there];}" ::"r"(
+          to),
+      "r"(word), "r"(bar), "r"(rank)
+      : "memory");
 }
 DEVICE void barrier_wait_for_cluster(u32 bar, int parity) {
-  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-               ::"r"(bar), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::
+          "r"(bar),
+      "r"(parity)
+      : "memory");
 }
 
 // Loads a box of a matrix to the same offset in each of the cluster's first `Blocks` blocks, and

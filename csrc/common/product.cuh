@@ -3,18 +3,20 @@
 #include "common/tile.cuh"
 #include "generated/wgmma.cuh"
 
-// 64 rows of a shared-memory tile as the left operand, read into registers once if there is room.
-template <class TileType, int Columns, bool InRegisters, int HeldSteps = InRegisters ? ceil_div(Columns, 16) : 0>
+// 64 rows of a shared-memory tile as the left operand, read into registers once if there is room: all of them, or
+// the first `HeldSteps` steps of 16 columns.
+template <class TileType, int Columns, bool InRegisters, int HeldSteps = 0>
 struct Rows {
   static constexpr int STEPS = ceil_div(Columns, 16);
+  static constexpr int HELD = InRegisters ? STEPS : HeldSteps;
   u32 tile;
-  u32 held[larger(4 * HeldSteps, 1)];
+  u32 held[larger(4 * HELD, 1)];
 
   DEVICE explicit Rows(u32 address) : tile(address) {
-    if constexpr (HeldSteps > 0) {
+    if constexpr (HELD > 0) {
       const u32 thread = thread_here();
       UNROLL
-      for (int i = 0; i < HeldSteps; ++i) read(held + 4 * i, thread, i);
+      for (int i = 0; i < HELD; ++i) read(held + 4 * i, thread, i);
     }
   }
 
@@ -28,7 +30,7 @@ struct Rows {
     wgmma_fence();
     UNROLL
     for (int i = 0; i < STEPS; ++i) {
-      if (i < HeldSteps) {
+      if (i < HELD) {
         wgmma<0>(d, held + 4 * i, OtherTile::over_columns(other, i), i > 0);
       } else {
         wgmma<0, 0>(d, TileType::over_columns(tile, i), OtherTile::over_columns(other, i), i > 0);

@@ -41,7 +41,9 @@ DEVICE void barrier_wait(u32 bar, int parity) {
 DEVICE bool barrier_test(u32 bar, int parity) {
   u32 passed;
   asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
-               : "=r"(passed) : "r"(bar), "r"(parity) : "memory");
+               : "=r"(passed)
+               : "r"(bar), "r"(parity)
+               : "memory");
   return passed;
 }
 // One arrival for the calling warp, which must be converged.
@@ -90,7 +92,8 @@ DEVICE void bulk_add(float* to, u32 from, u32 bytes) {
 }
 DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to),
-      "r"(from), "r"(bytes) : "memory");
+               "r"(from), "r"(bytes)
+               : "memory");
 }
 DEVICE void await_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void await_bulk_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
@@ -99,7 +102,8 @@ DEVICE void add_global(float* to, float2 v) {
   asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
 }
 DEVICE void add_global(float* to, float4 v) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
 }
 
 // Counts as one of the barrier's arrivals, once this thread's `cp.async` copies have landed.

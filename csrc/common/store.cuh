@@ -3,16 +3,16 @@
 #include "common/element.cuh"
 #include "common/tile.cuh"
 
-// Rows 16 * warp onwards of a shared-memory tile receive the packed accumulator, from its chunk `first`.
+// Rows 16 * warp onwards of a shared-memory tile receive the packed accumulator.
 template <class TileType, int N>
-DEVICE void stage_rows(u32 tile, int warp, int lane, const u32 (&packed)[N], int first = 0) {
+DEVICE void stage_rows(u32 tile, int warp, int lane, const u32 (&packed)[N]) {
   const u32 row = warp * 16 + lane % 16;
   UNROLL
   for (int i = 0; i < N / 4; ++i) {
-    store_matrices(tile + TileType::offset(row, first + 2 * i + lane / 16), packed[4 * i], packed[4 * i + 1], packed[4 * i + 2],
+    store_matrices(tile + TileType::offset(row, 2 * i + lane / 16), packed[4 * i], packed[4 * i + 1], packed[4 * i + 2],
                    packed[4 * i + 3]);
   }
-  if constexpr (N % 4) store_matrices(tile + TileType::offset(row, first + N / 2 - 1), packed[N - 2], packed[N - 1]);
+  if constexpr (N % 4) store_matrices(tile + TileType::offset(row, N / 2 - 1), packed[N - 2], packed[N - 1]);
 }
 
 // Goes through the warp's own rows of `tile`, so that each store covers whole lines. `to` is the

@@ -127,5 +127,6 @@ DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publ
 
 template <int Lookahead, class Queue, class Publish>
 DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publish publish) {
-  deal_jobs<Lookahead>(s, queue, next_job_wanted, publish, [](u32 barrier, int parity) { barrier_wait(barrier, parity); });
+  deal_jobs<Lookahead>(s, queue, next_job_wanted, publish,
+                       [](u32 barrier, int parity) { barrier_wait(barrier, parity); });
 }

@@ -33,10 +33,8 @@ class Epilogue {
         row_scale[i / 2][i % 2] = scale_at(p.row_scales, first_row + i / 2 * 64 + i % 2 * 8 + lane / 4, p.rows);
       }
     }
-    if constexpr (READS_KEPT || READS_UP) {
-      UNROLL
-      for (int slab = 0; slab < SLABS; ++slab) Strip::prefetch(p, first_row + 64 * slab, column);
-    }
+    if constexpr (READS_KEPT) places(p).prefetch(p.kept);
+    if constexpr (READS_UP) places(p).prefetch(p.kept_up);
     UNROLL
     for (int half = 0; half < 2; ++half) {
       if constexpr (BIAS && TRANSPOSED) {
@@ -56,16 +54,17 @@ class Epilogue {
   DEVICE void write(const Params& p, const float (&sums)[SLABS][COLUMNS / 2]) const {
     const u32 thread = thread_here() % WARPGROUP_THREADS;
     share_vectors(thread);
-    if constexpr (RESULTS == 0) {
+    if constexpr (FUSION == KEEP) {
+      const StripPlaces where = places(p);
       UNROLL
       for (int strip = 0; strip < ALL_STRIPS; ++strip) {
         float values[8];
         finish_strip(values, strip, sums, thread);
-        Strip{}.apply(p, strip_index(p, strip), 0, values);
+        Strip{}.apply(p, where, strip, 0, values);
       }
     }
-    UNROLL
-    for (int result = 0; result < RESULTS; ++result) write_result(p, result, sums, thread);
+    if constexpr (RESULTS > 1) write_result<1>(p, sums, thread);
+    if constexpr (RESULTS > 0) write_result<0>(p, sums, thread);
   }
 
  private:
@@ -73,21 +72,24 @@ class Epilogue {
   static constexpr int ALL_BOXES = SLABS * SLAB_BOXES;
   static constexpr int BOX_STRIPS = BOX_COLUMNS / 16;
   static constexpr int ALL_STRIPS = ALL_BOXES * BOX_STRIPS;
-  // The strips whose kept values are in flight.
-  static constexpr int AHEAD = READS_KEPT && READS_UP ? 2 : 4;
 
-  DEVICE i64 strip_index(const Params& p, int strip) const {
-    return Strip::index(p, row + strip / (COLUMNS / 16) * 64 + warp_row(thread_here()), column + strip % (COLUMNS / 16) * 16);
-  }
+  DEVICE StripPlaces places(const Params& p) const { return {p, row + (int)warp_row(thread_here()), column}; }
 
-  DEVICE void write_result(const Params& p, int result, const float (&sums)[SLABS][COLUMNS / 2], u32 thread) const {
+  template <int Result>
+  DEVICE void write_result(const Params& p, const float (&sums)[SLABS][COLUMNS / 2], u32 thread) const {
     const u32 staging = shared + STAGING_AT + group * BOXES * BOX_BYTES;
+    const StripPlaces where = places(p);
     Strip inputs[ALL_STRIPS];
-    auto load = [&](int strip) {
-      if ((READS_KEPT || READS_UP) && strip < ALL_STRIPS) inputs[strip].load(p, strip_index(p, strip), result);
+    int loaded = 0;
+    auto load_from = [&](int first) {
+      if (!(READS_KEPT || READS_UP) || first < loaded) return;
+      loaded += Strip::batch_from(first, Result);
+      UNROLL
+      for (int strip = 0; strip < ALL_STRIPS; ++strip) {
+        if (strip >= first && strip < loaded) inputs[strip].load(p, where, strip, Result);
+      }
     };
-    UNROLL
-    for (int strip = 0; strip < AHEAD; ++strip) load(strip);
+    load_from(0);
     UNROLL
     for (int first = 0; first < ALL_BOXES; first += BOXES) {
       if (thread == 0) await_bulk_read();
@@ -96,9 +98,9 @@ class Epilogue {
       for (int strip = first * BOX_STRIPS; strip < (first + BOXES) * BOX_STRIPS && strip < ALL_STRIPS; ++strip) {
         float values[8];
         finish_strip(values, strip, sums, thread);
-        if constexpr (FUSION != PLAIN) inputs[strip].apply(p, strip_index(p, strip), result, values);
+        if constexpr (FUSION != PLAIN) inputs[strip].apply(p, where, strip, Result, values);
         stage_strip(staging + (strip / BOX_STRIPS - first) * BOX_BYTES, strip, values, thread);
-        load(strip + AHEAD);
+        load_from(strip + 1);
       }
       fence_async();
       named_sync(1 + group, WARPGROUP_THREADS);
@@ -108,7 +110,7 @@ class Epilogue {
           const int r = row + box / SLAB_BOXES * 64;
           const int c = column + box % SLAB_BOXES * BOX_COLUMNS;
           const u32 from = staging + (box - first) * BOX_BYTES;
-          tma_store_matrix(result ? p.second_out : p.out, from, TRANSPOSED ? r : c, TRANSPOSED ? c : r);
+          tma_store_matrix(Result ? p.second_out : p.out, from, TRANSPOSED ? r : c, TRANSPOSED ? c : r);
         }
         commit_bulk();
       }
@@ -137,8 +139,8 @@ class Epilogue {
 
   // The thread's sums of a strip, 16 columns of its warp's 16 rows, with their scales and bias.
   DEVICE void finish_strip(float (&to)[8], int strip, const float (&sums)[SLABS][COLUMNS / 2], u32 thread) const {
-    const int slab = strip / (COLUMNS / 16);
-    const int at = strip % (COLUMNS / 16) * 16;
+    const int slab = strip / SLAB_STRIPS;
+    const int at = strip % SLAB_STRIPS * 16;
     UNROLL
     for (int i = 0; i < 8; ++i) {
       const u32 own_column = at + column_of(i) + thread % 4 * 2;
@@ -171,7 +173,8 @@ class Epilogue {
       for (int i = 0; i < 4; ++i) words[i] &= pair_mask(masks(warp) + i % 2 * COLUMNS + 16 * strip + i / 2 * 8, lane);
     }
     if constexpr (TRANSPOSED) {
-      const u32 offset = Tile<BOX_COLUMNS, 64, 64>::offset(16 * in_box + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+      const u32 offset =
+          Tile<BOX_COLUMNS, 64, 64>::offset(16 * in_box + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
       store_matrices_transposed(box + offset, words);
     } else {
       const u32 offset = Tile<64, 64, 64>::offset(16 * warp + lane % 16, 2 * in_box + lane / 16);

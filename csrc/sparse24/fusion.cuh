@@ -9,43 +9,60 @@
 
 constexpr bool READS_KEPT = FUSION == DIFFERENTIATE;
 constexpr bool READS_UP = GATED && FUSION != KEEP;
-constexpr int RESULTS = FUSION == KEEP ? 0 : FUSION == DIFFERENTIATE && GATED ? 2 : 1;
+constexpr int RESULTS = FUSION == KEEP || FUSION == PARTIAL ? 0 : FUSION == DIFFERENTIATE && GATED ? 2 : 1;
+constexpr int SLAB_STRIPS = COLUMNS / 16;
 
-// A thread's share of one strip.
-struct Strip {
-  uint4 kept, up;
+// Where a thread's share of a tile's strips lies. Strips are numbered slab by slab.
+struct StripPlaces {
+  i64 first;
+  int slab_pitch;
+  int rows, columns;  // that exist, from the warp's first
 
-  // Beyond the result it is -1.
-  static DEVICE i64 index(const Params& p, int row, int column) {
-    const bool inside = row < p.rows && column < p.columns;
-    return inside ? ((i64)(row / 16) * ceil_div(p.columns, 16) + column / 16) * 32 + thread_here() % 32 : -1;
+  DEVICE StripPlaces(const Params& p, int row, int column)
+      : slab_pitch(4 * ceil_div(p.columns, 16) * 32), rows(p.rows - row), columns(p.columns - column) {
+    first = ((i64)(row / 16) * ceil_div(p.columns, 16) + column / 16) * 32 + thread_here() % 32;
   }
 
-  // Brings a warp's strips of one slab into L2.
-  static DEVICE void prefetch(const Params& p, int row, int column) {
-    if (row >= p.rows) return;
+  DEVICE bool exists(int strip) const { return strip / SLAB_STRIPS * 64 < rows && strip % SLAB_STRIPS * 16 < columns; }
+  template <class Pointer>
+  DEVICE Pointer in(Pointer strips, int strip) const {
+    return strips + (first + strip / SLAB_STRIPS * slab_pitch) + strip % SLAB_STRIPS * 32;
+  }
+
+  // Brings the warp's strips into L2, a lane for each.
+  DEVICE void prefetch(const uint4* strips) const {
+    static_assert(SLABS * SLAB_STRIPS <= 32);
     const int lane = thread_here() % 32;
-    const i64 first = index(p, row, column) - lane;
-    const int lines = ceil_div(min(COLUMNS, p.columns - column), 16) * 4;
+    if (lane >= SLABS * SLAB_STRIPS || !exists(lane)) return;
     UNROLL
-    for (int line = lane; line < lane + COLUMNS / 4; line += 32) {
-      if (READS_KEPT && line < lines) prefetch_line(p.kept + first + 8 * line);
-      if (READS_UP && line < lines) prefetch_line(p.kept_up + first + 8 * line);
-    }
+    for (int line = 0; line < 4; ++line) prefetch_line(in(strips, lane) - lane + 8 * line);
+  }
+};
+
+// A thread's share of one strip's inputs. Result 0 is the only one, or the gradient of the kept sums; 1 is that of `up`.
+struct Strip {
+  uint4 kept = {}, up = {};
+
+  // A wait for one load is a wait for all that are in flight, so they go in batches: as many strips as there are
+  // registers for. The last result, 0, frees those of the sums as it goes.
+  static constexpr int batch_from(int strip, int result) {
+    const int registers = 204 - SLABS * COLUMNS / 2 + (result == 0 ? 4 * strip : 0);
+    return registers / larger(4 * READS_KEPT + 4 * (READS_UP && result == 0), 1);
   }
 
-  DEVICE void load(const Params& p, i64 at, int result) {
-    at = max(at, 0ll);
-    if constexpr (READS_KEPT) kept = __ldcg(p.kept + at);
-    if (READS_UP && result == 0) up = __ldcs(p.kept_up + at);
+  DEVICE void load(const Params& p, const StripPlaces& places, int strip, int result) {
+    if (!places.exists(strip)) return;
+    if constexpr (READS_KEPT) kept = __ldcg(places.in(p.kept, strip));
+    if (READS_UP && result == 0) up = __ldcs(places.in(p.kept_up, strip));
   }
 
-  // `sums` become those of result 0 or 1.
-  DEVICE void apply(const Params& p, i64 at, int result, float (&sums)[8]) const {
+  // `sums` become those of the result.
+  DEVICE void apply(const Params& p, const StripPlaces& places, int strip, int result, float (&sums)[8]) const {
     if constexpr (FUSION == KEEP || FUSION == ACTIVATE) {
       u32 words[4];
       pack(words, sums);
-      if (at >= 0 && p.kept) __stcs(p.kept + at, uint4{words[0], words[1], words[2], words[3]});
+      if (places.exists(strip) && p.kept)
+        __stcs(places.in(p.kept, strip), uint4{words[0], words[1], words[2], words[3]});
     }
     UNROLL
     for (int i = 0; i < 8; ++i) {

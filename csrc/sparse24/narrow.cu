@@ -98,7 +98,8 @@ DEVICE void write(const Params& p, const float* all_sums, int first_row) {
     const int element = (own_row / 16 * TOKEN_TILES + token / 8) * 4 + own_row / 8 % 2 * 2 + token % 2;
     float sum = 0;
     UNROLL
-    for (int warp = 0; warp < WARPS; ++warp) sum += all_sums[(warp * SUMS + element) * 32 + own_row % 8 * 4 + token % 8 / 2];
+    for (int warp = 0; warp < WARPS; ++warp)
+      sum += all_sums[(warp * SUMS + element) * 32 + own_row % 8 * 4 + token % 8 / 2];
     if constexpr (FP8) sum *= p.scales[row];
     if (p.bias) sum += unpack(p.bias[row]).x;
     p.out[(i64)token * p.rows + row] = pack(sum, 0);

@@ -25,15 +25,16 @@ DEVICE void load_step(const Params& p, u32 to, u32 bar, int row, int column, int
     UNROLL
     for (int s = 0; s < SLABS; ++s) {
       // Beyond the matrix the values arrive as zeros, and the last metadata is read again.
-      const i64 square = (i64)(min(row + 128 * s, p.rows - 1) / 128) * p.meta_steps + min(step, p.meta_steps - 1);
+      const i64 square = (i64)(min(row + 128 * s, p.rows - 1) / 128) * p.all_steps + min(step, p.all_steps - 1);
       tma_load_matrix<1>(to + LEFT_AT + s * 2 * SLAB_BYTES, p.left, bar, k / 2, row + 128 * s);
-      bulk_load(to + META_AT + s * 2 * SLAB_META_BYTES, p.meta + square * 2 * SLAB_META_BYTES, 2 * SLAB_META_BYTES, bar);
+      bulk_load(to + META_AT + s * 2 * SLAB_META_BYTES, p.meta + square * 2 * SLAB_META_BYTES, 2 * SLAB_META_BYTES,
+                bar);
     }
   } else if constexpr (SPARSE) {
     UNROLL
     for (int s = 0; s < SLABS; ++s) {
       // Beyond the last panel of rows, that one is read again; the results are dropped.
-      const i64 panel = (i64)(min(row + 128 * s, p.rows - 1) / 128) * p.steps + step;
+      const i64 panel = (i64)(min(row + 128 * s, p.rows - 1) / 128) * p.all_steps + min(step, p.all_steps - 1);
       bulk_load(to + LEFT_AT + s * 2 * SLAB_BYTES, p.values + panel * 2 * SLAB_BYTES, 2 * SLAB_BYTES, bar);
       bulk_load(to + META_AT + s * 2 * SLAB_META_BYTES, p.meta + panel * 2 * SLAB_META_BYTES, 2 * SLAB_META_BYTES, bar);
     }
@@ -64,14 +65,15 @@ DEVICE void multiply_step(float (&sums)[SLABS][COLUMNS / 2], u32 stage, u32 grou
   if constexpr (FP8) {
     u32 meta[2][SLABS];
     UNROLL
-    for (int i = 0; i < 2 * SLABS; ++i) meta[i / SLABS][i % SLABS] = fp8_positions(stage, group * SLABS + i % SLABS, i / SLABS);
+    for (int i = 0; i < 2 * SLABS; ++i)
+      meta[i / SLABS][i % SLABS] = fp8_positions(stage, group * SLABS + i % SLABS, i / SLABS);
     wgmma_fence();
     UNROLL
     for (int half = 0; half < 2; ++half) {
       UNROLL
       for (int s = 0; s < SLABS; ++s) {
-        wgmma_sparse_fp8(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, half), right_operand(right, 32 * half),
-                         meta[half][s], accumulate || half);
+        wgmma_sparse_fp8(sums[s], PackedSlab::over_columns(left + s * SLAB_BYTES, half),
+                         right_operand(right, 32 * half), meta[half][s], accumulate || half);
       }
     }
   } else if constexpr (SPARSE) {
@@ -115,7 +117,11 @@ DEVICE void load_tile(const Params& p, Stages& stages, int row, int column) {
   for (int step = 0; step < p.steps; ++step) {
     stages.await_empty();
     barrier_expect(stages.full(), STAGE_BYTES);
-    load_step(p, stages.buffer(), stages.full(), row, column, step);
+    if constexpr (FUSION == PARTIAL) {
+      load_step(p, stages.buffer(), stages.full(), row, 0, column / COLUMNS * p.steps + step);
+    } else {
+      load_step(p, stages.buffer(), stages.full(), row, column, step);
+    }
     stages.advance();
   }
 }
@@ -141,6 +147,18 @@ DEVICE void multiply_tile(const Params& p, Stages& stages, u32 group, float (&su
   for (int s = 0; s < SLABS; ++s) pin(sums[s]);
 }
 
+DEVICE void write_part(const Params& p, int first_row, int part, const float (&sums)[SLABS][COLUMNS / 2]) {
+  UNROLL
+  for (int i = 0; i < SLABS * COLUMNS / 2; ++i) {
+    const int element = i % (COLUMNS / 2);
+    const int row = first_row + i / (COLUMNS / 2) * 64 + upper_row() + 8 * half_of(element);
+    const int column = column_of(element) + threadIdx.x % 4 * 2;
+    if (row < p.rows && column < p.columns) {
+      p.parts[((i64)part * p.columns + column) * p.rows + row] = sums[i / (COLUMNS / 2)][element];
+    }
+  }
+}
+
 // The launch has 168 for each thread of three warpgroups.
 constexpr int PRODUCER_REGISTERS = 24;
 constexpr int MATH_REGISTERS = 240;
@@ -159,7 +177,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
   }
   if (threadIdx.x == 32) {
     prefetch_map(p.right);
-    if constexpr (FUSION != KEEP) prefetch_map(p.out);
+    if constexpr (RESULTS > 0) prefetch_map(p.out);
   }
   if constexpr (CLUSTER > 1) {
     cluster_sync();
@@ -186,7 +204,11 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
       UNROLL
       for (int s = 0; s < SLABS; ++s) pin(sums[s]);
       multiply_tile(p, stages, group, sums);
-      epilogue.write(p, sums);
+      if constexpr (FUSION == PARTIAL) {
+        write_part(p, row + group * 64 * SLABS, column / COLUMNS, sums);
+      } else {
+        epilogue.write(p, sums);
+      }
     });
     if (threadIdx.x % WARPGROUP_THREADS == 0) await_bulk_done();
   }

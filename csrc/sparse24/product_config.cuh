@@ -13,7 +13,9 @@
 //   FP8           both operands are e4m3, with a scale for each row and column. A step then covers 128 of the depth
 //                 in the same bytes, and the left values come as plain rows
 //   FUSION        for a transposed result (see fusion.cuh): PLAIN; KEEP the sums, and write no result; ACTIVATE them
-//                 too; or DIFFERENTIATE, which multiplies them by the activation's derivative
+//                 too; or DIFFERENTIATE, which multiplies them by the activation's derivative.
+//                 With PARTIAL, one tile holds all the columns, and the tiles across are parts of the depth instead:
+//                 each writes its float32 sums, for add_parts.cu
 //   GATED         the activation is multiplied by a second layer's kept sums, whose gradient is a second result
 //
 //   barrier        arrivals                                                   who waits
@@ -34,11 +36,12 @@ struct Params {
   const u16* bias;
   const uint2* masks;
   const float *row_scales, *column_scales;  // either may be null
-  uint4* kept;  // may be null for ACTIVATE
+  uint4* kept;                              // may be null for ACTIVATE
   const uint4* kept_up;
-  u32* counter;  // zero between launches; null deals the tiles round-robin
-  int meta_steps;  // with FP8, the steps that have metadata
-  int rows, columns, steps;     // an even number of steps
+  u32* counter;                 // zero between launches; null deals the tiles round-robin
+  float* parts;                 // [part, column, row]
+  int all_steps;                // that the packed form has
+  int rows, columns, steps;     // an even number of steps for each tile
   int row_tiles, column_tiles;  // of a whole cluster
   int band;                     // row tiles that are finished before the next ones start, to share L2
 };
@@ -72,7 +75,7 @@ constexpr int SIDE_AT = STAGING_AT + 2 * BOXES * BOX_BYTES;
 constexpr int BARRIERS_AT = SIDE_AT + 2 * SIDE_BYTES;
 constexpr int NEXT_TILE_AT = BARRIERS_AT + Stages::BARRIER_BYTES;
 static_assert(SHARED_BYTES == NEXT_TILE_AT + NextTile::BYTES + NextTile::BARRIER_BYTES);
-static_assert(!FP8 || (SPARSE && RIGHT_K_MAJOR && FUSION == PLAIN));
+static_assert(!FP8 || (SPARSE && RIGHT_K_MAJOR && (FUSION == PLAIN || FUSION == PARTIAL)));
 static_assert(FUSION == PLAIN || TRANSPOSED);
 static_assert(COLUMNS % BOX_COLUMNS == 0 && (TRANSPOSED || BOX_COLUMNS == 64) && (RIGHT_K_MAJOR || COLUMNS % 64 == 0));
 static_assert(SPARSE || (SLABS == 1 && !TRANSPOSED && !RIGHT_K_MAJOR));

@@ -33,19 +33,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_sparse24_quant
   if (row >= p.rows) return;
   const uint4* from = (const uint4*)(p.x + row * p.x_pitch);
   float largest = 1e-30f;
-  _Pragma("unroll 4")
-  for (int i = lane_index(); i < p.depth / 8; i += 32) {
+  _Pragma("unroll 4") for (int i = lane_index(); i < p.depth / 8; i += 32) {
     const uint4 eight = __ldg(from + i);
     largest = largest_of(eight.x, largest_of(eight.y, largest_of(eight.z, largest_of(eight.w, largest))));
   }
   UNROLL
-  for (int flip = 1; flip < 32; flip *= 2) largest = max_keeping_nan(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
+  for (int flip = 1; flip < 32; flip *= 2)
+    largest = max_keeping_nan(largest, __shfl_xor_sync(ALL_LANES, largest, flip));
   if (lane_index() == 0) p.scales[row] = largest / LARGEST_CODE;
 
   const float factor = LARGEST_CODE / largest;
   uint2* to = (uint2*)(p.codes + (i64)row * p.code_pitch);
-  _Pragma("unroll 4")
-  for (int i = lane_index(); i < p.depth / 8; i += 32) {
+  _Pragma("unroll 4") for (int i = lane_index(); i < p.depth / 8; i += 32) {
     const uint4 eight = __ldcs(from + i);
     to[i] = {two_codes(eight.x, factor) | two_codes(eight.y, factor) << 16,
              two_codes(eight.z, factor) | two_codes(eight.w, factor) << 16};

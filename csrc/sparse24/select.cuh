@@ -35,7 +35,7 @@ DEVICE u32 ranks(u32 word) {
   return word ^ (WIDE ? (int)word >> 31 & 0x7fffffff : permute(word, 0, 0xbb99) & 0x7fff7fff);
 }
 
-// Minima and maxima would keep the integer unit busy while the multiplier idles. So some maxima are made as
+// Minima and maxima would keep the integer unit busy while the multiplier idles. So three maxima in four are made as
 // a + b - min, by multiply-adds with a 1 that the compiler cannot see through.
 struct Orderer {
   int one;
@@ -43,7 +43,7 @@ struct Orderer {
 
   DEVICE void operator()(Key& a, Key& b) {
     const Key low = min(a, b);
-    const bool multiplies = !WIDE && count++ % 4 < MULTIPLIED_OF_FOUR;
+    const bool multiplies = !WIDE && count++ % 4 < 3;
     a = multiplies ? multiply_add(low, -one, multiply_add(a, one, b)) : max(a, b);
     b = low;
   }

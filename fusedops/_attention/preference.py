@@ -34,8 +34,8 @@ def regime(problem: Problem, backward: bool) -> str:
         long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
         usual = not (problem.allow_tf32 or problem.deterministic)
         return "float32 backward" if unmasked and long and usual else "general"
-    # FlashAttention-3 leads on full cards, at the head sizes that it is tuned for.
-    tuned = problem.head_dim in (128, 192, 256) or (problem.head_dim == 64 and problem.band.right is None)
+    # FlashAttention-3 leads on full cards at the two wide head sizes that it is tuned for.
+    tuned = problem.head_dim in (192, 256)
     busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
     return "long backward" if tuned and busy and plain and min(problem.q_len, problem.kv_len) > 512 else "general"
 

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._attention.mask import CAUSAL, FULL, NO_MASK, Band, Mask, Sequences
 from .._runtime.torch_private import assert_async
+from . import _traced_documents
+from ._sizes import Sizes
 from ._transformers_masks import StructuredMask, can_read, cut_into_documents, restarts
 from ._transformers_models import NAME
 
 _CAUSAL = Mask(Band(right=0, bottom_right=True))
-
-
-class Sizes(NamedTuple):
-    batch: int
-    q_len: int
-    kv_len: int
-    dtype: torch.dtype
-    device: torch.device
 
 
 def refusal(module: torch.nn.Module, cause: str) -> NotImplementedError:
@@ -105,6 +99,8 @@ def lower(
         mask = _structure_of(given, position_ids, sizes)
         if mask is None or (mask.seqs is not None and position_bias is not None):
             mask, given = None, given.dense().to(sizes.device)
+    elif position_bias is None and _traced_documents.suits(given, sizes):
+        mask = _traced_documents.structure(cut_into_documents(given, position_ids))
     if mask is None:
         assert given is not None
         if given.ndim > 4:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._attention.mask import Mask
 from .._runtime import torch_private
 from .._runtime.tracing import is_capturing, is_transformed
-from . import _static_cache
+from . import _static_cache, _traced_documents
 from ._patterns import Pattern, Spans, pattern_of, structure_of
 from ._structure import intervals, recognize
 
@@ -87,6 +87,8 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
         unbroken = function is causal_mask_function and options.get("attention_mask") is None
         if unbroken or can_read(device):
             _static_cache.mark(additive, may_have_holes=not unbroken)
+        if torch.compiler.is_dynamo_compiling() and not isinstance(q_offset, Tensor) and not q_offset:
+            _traced_documents.mark(additive, options)
         return additive
 
     kv_offset = options.get("kv_offset", 0)

@@ -16,7 +16,8 @@ from .._attention.modifiers import Modifiers
 from .._attention.views import END_TO_END, HEADS_FIRST
 from .._runtime.tracing import needs_operator
 from . import _static_cache, _transformers_masks, _transformers_models
-from ._transformers_lowering import Sizes, lower, refusal
+from ._sizes import Sizes
+from ._transformers_lowering import lower, refusal
 from ._transformers_masks import StructuredMask
 from ._transformers_models import NAME
 
@@ -97,12 +98,12 @@ def _attention(
     for name, given in options.items():
         if name in refused and given is not None and given is not False:
             raise refusal(module, f"honour {name}")
-    (batch, heads, q_len, _), key_shape, value_shape = query.shape, key.shape, value.shape
+    (batch, heads, q_len, head_size), key_shape, value_shape = query.shape, key.shape, value.shape
     if not batch == key_shape[0] == value_shape[0]:
         batch = max(batch, key_shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
     shape = (batch, q_len, heads, value_shape[3])
-    sizes = Sizes(batch, q_len, key_shape[2], query.dtype, query.device)
+    sizes = Sizes(batch, q_len, key_shape[2], query.dtype, query.device, head_size)
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     mask, bias = lower(module, attention_mask, causal, sliding_window, sizes, options)
 

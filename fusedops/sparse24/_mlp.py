@@ -50,6 +50,8 @@ def _checked(x: Tensor, layers: list[Any]) -> tuple[Tensor, list[Tensor], list[T
     if any(matrix.shape[0] != hidden for matrix in matrices[:-1]):
         sizes = " and ".join(str(matrix.shape[0]) for matrix in matrices[:-1])
         raise RuntimeError(f"down takes {hidden} features, but the layers before it give {sizes}")
+    if matrices[0].shape != matrices[-2].shape:
+        raise RuntimeError(f"gate takes {matrices[0].shape[1]} features, but up {matrices[1].shape[1]}")
     biases = []
     for layer, matrix in zip(layers, matrices, strict=True):
         _validate.matrix("weight", matrix)
@@ -87,10 +89,6 @@ def mlp(
     if not fusable or is_transformed() or x.is_nested:
         return _by_layers(x, up, down, gate, activation, prune_activations)
 
-    if gate is not None and operands.oriented(gate, gate.weight).shape != operands.oriented(up, up.weight).shape:
-        raise RuntimeError(
-            f"gate and up must have one shape, got {tuple(gate.weight.shape)} and {tuple(up.weight.shape)}"
-        )
     x, matrices, biases = _checked(x, layers)
     on_weights, on_activations = mlp_weights.mlp, mlp_activations.mlp
     if torch.compiler.is_dynamo_compiling():

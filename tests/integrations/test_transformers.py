@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fusedops._attention import routes
 from fusedops._attention.call import TENSORS, Options
-from fusedops.integrations import _static_cache, _structure, _transformers_masks
+from fusedops.integrations import _static_cache, _structure, _traced_documents, _transformers_masks
 from fusedops.integrations import transformers as integration
 
 transformers = pytest.importorskip("transformers")
@@ -190,6 +190,31 @@ def test_packed_documents_do_not_see_each_other(kind, form):
         torch._dynamo.reset()
         model = torch.compile(model, backend="eager")
     torch.testing.assert_close(model(**batch).logits, alone, atol=1e-4, rtol=1e-4)
+
+
+def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch):
+    monkeypatch.setattr(_traced_documents, "empty_sequences_are_free", lambda _: True)
+    model, graphs = random_model("llama", device).half(), []
+    positions = torch.tensor([[*range(9), 0, *range(4)], [*range(14)]], device=device)
+    inputs = {"input_ids": torch.randint(1, 99, (2, 14), device=device), "position_ids": positions, "use_cache": False}
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    results = []
+    for each in (compiled, model):
+        logits = each(**inputs).logits
+        results.append((logits, *torch.autograd.grad(logits.mean(-1).sum(), model.model.embed_tokens.weight)))
+    torch.testing.assert_close(*results, atol=2e-2, rtol=2e-2)
+    attention = [node for node in graphs[0].graph.nodes if "_attention_forward" in str(node.target)]
+    assert [bool(node.args[2] & 1 << TENSORS.index("bias")) for node in attention] == [False, False]
+
+
+def test_traced_documents_notice_a_mask_that_was_edited():
+    additive = torch.full((1, 1, 5, 5), -torch.inf).triu(1)
+    additive[..., 3:, :3] = -torch.inf
+    assert _traced_documents.structure(additive).seqs.q_start.tolist() == [0, 3, 5, 5, 5, 5]
+    additive[..., 2, 0] = -torch.inf
+    with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
+        _traced_documents.structure(additive)
 
 
 def test_a_static_cache_that_is_reused():

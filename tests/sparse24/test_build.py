@@ -7,8 +7,8 @@ import torch
 
 from fusedops._runtime import compiler
 from fusedops.sparse24._backends import packing
-from fusedops.sparse24._backends.hopper import fp8, narrow, tiles
-from fusedops.sparse24._backends.hopper.product import ACTIVATE, DIFFERENTIATE, KEEP, Form
+from fusedops.sparse24._backends.hopper import fp8, narrow, parts, tiles
+from fusedops.sparse24._backends.hopper.product import ACTIVATE, DIFFERENTIATE, KEEP, PARTIAL, Form
 from fusedops.sparse24._format import ALGORITHMS
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -40,8 +40,10 @@ VARIANTS = [
     packing.pack_variant(BF16, 80, ALGORITHMS[""], True, True, True, packing.Pointwise("gelu")),
     packing.pack_variant(FP16, 90, ALGORITHMS[""], True, True, True, packing.Pointwise("silu", factors=1)),
     packing.pack_variant(FP16, 90, packing.GIVEN, True, True, False, packing.Pointwise("silu", True, 2)),
-    *(narrow.variant(BF16, tiles.narrow_block(9999, 16, 4096, 132), is_fp8) for is_fp8 in (False, True)),
+    *(narrow.variant(BF16, tiles.narrow_block(9999, 16, 132), is_fp8) for is_fp8 in (False, True)),
     fp8.quantize_variant(FP16),
+    Form(BF16, tiles.SPARSE[-2], True, True, fusion=PARTIAL).variant(),
+    parts.variant(BF16),
 ]
 
 
@@ -59,3 +61,8 @@ def test_only_whole_boxes_where_the_layout_needs_them(rows, columns):
     tile = tiles.choose(rows, columns, False, 132)
     assert tile.box_columns == 64
     assert 1 <= tile.band(rows, columns, 4096) <= tile.counts(rows, columns)[0]
+
+
+@pytest.mark.parametrize("tile", tiles.SPARSE, ids=str)
+def test_every_tile_fits_with_fp8(tile):
+    assert tile.for_fp8().boxes >= 1 and tile.for_fp8().shared_bytes <= 227 << 10

@@ -76,8 +76,9 @@ def test_the_emulator_notices_a_missing_wait(monkeypatch):
         product_agrees(monkeypatch, tiles.SPARSE[7], False, False)
 
 
-@pytest.mark.parametrize("tokens, rows", [(1, 70), (11, 300)])
-def test_a_few_tokens(tokens, rows):
+@pytest.mark.parametrize("tokens, rows", [(1, 70), (11, 300), (20, 136)])
+def test_a_few_tokens(tokens, rows, monkeypatch):
+    monkeypatch.setattr(tiles, "_LEAST_SPLIT_DEPTH", 1024)
     values, meta, *_ = _steps.prune("torch", torch.randn(rows, 1100).half(), "")
     x, bias = torch.randn(tokens, 1100).half(), torch.randn(rows).half()
     torch.testing.assert_close(*both(_steps.product, values, meta, rows, x, bias, True), atol=2e-2, rtol=2e-3)

@@ -124,3 +124,15 @@ def test_the_two_kinds_of_frozen_layer_refuse_each_others_state():
         for load in (model.load_state_dict, lambda state, model=model: sparse24.load_frozen(model, state)):
             with pytest.raises(RuntimeError, match=r"FP8, but the frozen layer"):
                 load(other.state_dict())
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("tokens", [1, 9, 17, 33, 64, 65, 1000])
+@pytest.mark.parametrize("inputs, outputs", [(4100, 1000), (2048, 6150)])
+def test_every_kernel_of_a_frozen_layer(inputs, outputs, tokens, fp8):
+    layer = fusedops.sparsify_linears(nn.Linear(inputs, outputs, device="cuda", dtype=torch.bfloat16))
+    weight = sparse24.bake(copy.deepcopy(layer)).weight.detach()
+    x = torch.randn(tokens, inputs, device="cuda", dtype=torch.bfloat16)
+    operands = (rounded(x) if fp8 and tokens > 16 else x.double(), rounded(weight) if fp8 else weight.double())
+    assert_near(sparse24.freeze(layer, fp8=fp8)(x), F.linear(*operands, layer.bias.double()), 5e-3 if fp8 else 2e-3)

@@ -6,21 +6,20 @@
 //   X = fixed1 * stream1^T    P  = exp2(X * scale - lse)    gradient2 += P * stream2     (dV)
 //   Y = fixed2 * stream2^T    dS = P * (Y - delta)          gradient1 += dS * stream1    (dK, or dQ)
 //
-// One launch over keys keeps both gradients, if the registers hold them, and also makes dQ = dS^T * K for each step.
-// Otherwise dV gets a launch before that one. Without FUSED_DQ, dQ gets a launch too.
+// Up to head size 128, one launch over keys keeps both gradients and also makes dQ = dS^T * K for
+// each streamed tile. Above that the registers hold one gradient, and there is a launch for each.
 //
 // The host defines (see hopper/tiles.py):
 //
 //   HEAD_DIM, VALUE_DIM    the head sizes, stored in slabs of SLAB columns
 //   GROUPS                 math warpgroups
 //   STREAM_ROWS            rows of a streamed tile
-//   SUBSTEPS               streamed tiles in a step, whose dQ is one product
 //   GRADIENT1, GRADIENT2   which gradients are kept in registers
 //   FIXED_IN_REGISTERS     how many of the two fixed operands are too
+//   HELD_STEPS             or else, how many steps of 16 columns of the first
 //   PING_PONG              groups take turns at issuing products
 //   FUSED_DQ               NO_DQ;
 //                          DQ_SUMMED: one task a job, and dQ goes through shared memory into float32 sums;
-//                          DQ_ADDED: likewise, but straight from the registers into sums that start as zeros;
 //                          DQ_IN_PLACE: a job is all the keys of a head, so it alone writes those rows of dQ
 //   PARTS                  groups that share 64 rows of dQ, by columns
 //   ROUNDS_EARLY           the scheduler rounds finished sums: see drain.cuh
@@ -66,7 +65,6 @@ struct Params {
   u32* q_partials;                // for DQ_IN_PLACE: `partial_steps` steps' dQ for each block
   int* row_states;                // zeroed, for DQ_SUMMED: see drain.cuh
   void* finished;                 // likewise, with room for `most_finished` blocks
-  i64 q_sum_quads;                // a pass without GRADIENT1 zeroes so many float4 of the sums, for the next
   Schedule schedule;
   int q_heads, heads_per_kv;
   // Over keys, a gradient's head is shared by head_splits * row_splits jobs of heads_per_job query heads each.
@@ -81,30 +79,27 @@ struct Params {
 #include "generated/params.cuh"
 
 constexpr int FIXED_ROWS = 64 * GROUPS;
-constexpr int STEP_ROWS = STREAM_ROWS * SUBSTEPS;
 constexpr int MATH_WARPS = 4 * GROUPS;
 constexpr int HELPER_WARPS = 2;
 // A step's dQ is DQ_BLOCKS blocks of 64 rows, each in PARTS by columns. One warpgroup makes one such tile.
-constexpr int DQ_BLOCKS = STEP_ROWS / 64;
-constexpr int DQ_COLUMNS = PARTS > 1 ? round_up(HEAD_DIM, PARTS * SLAB) / PARTS : HEAD_DIM;
+constexpr int DQ_BLOCKS = STREAM_ROWS / 64;
+constexpr int DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM;
 constexpr int DQ_TILES = DQ_BLOCKS * PARTS;
-static_assert(!FUSED_DQ || (DQ_TILES <= GROUPS && STEP_ROWS % 64 == 0));
+static_assert(!FUSED_DQ || (DQ_TILES <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
-constexpr bool HELPERS_FOLLOW_TASKS = OWN_STATISTICS || FUSED_DQ == DQ_SUMMED;
-static_assert(SUBSTEPS == 1 || !OWN_STATISTICS);
 
 using Fixed1 = Tile<FIXED_ROWS, HEAD_DIM, SLAB>;
 using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
 using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
 using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
-using ScoreTile = Tile<FIXED_ROWS, STEP_ROWS, 64>;  // dS, keys by queries
+using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
 using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BIAS || !OWN_STATISTICS);
 
 struct Task {
   int rows;        // fixed rows that exist; -1 ends the queue
-  int begin, end;  // steps, of STEP_ROWS streamed rows. They are visited from the last, each for all the job's heads
+  int begin, end;  // streamed tiles. They are visited from the last, each for all the job's heads
   int diagonal;    // the streamed row on the diagonal of fixed row 0
   int batch, sequence;
   int row, head;  // of the gradients that are kept in registers
@@ -113,8 +108,8 @@ struct Task {
   Origin fixed, stream;
   int tile, earlier_end;  // which tile of its sequence this is, and where the one before it stops streaming
   int last_of_job, alibi_diagonal;
-  int job_begin;               // the first step of the whole job
-  int later_begin, later_end;  // the steps that later key tiles visit
+  int job_begin;               // the first streamed tile of the whole job
+  int later_begin, later_end;  // the streamed tiles that later key tiles visit
   int padding;
 };
 
@@ -125,7 +120,7 @@ using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES 
 using StreamRing = Ring<STREAM_STAGES, BIAS_AT + BIAS * BiasTile::BYTES>;
 using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
 using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
-using SumRing = Ring<SUM_STAGES, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
+using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets, its deltas and, with a bias, its excesses, ordered so that one
 // load gives a thread its four of every 16.
@@ -172,7 +167,7 @@ struct Shared {
     out.init(HELPER_WARPS);
     sums.init(1, 4 * PARTS);
     stream.init(MATH_WARPS, OVER_KEYS ? 1 + 32 : 1);
-    tasks.init(MATH_WARPS + 1 + (HELPERS_FOLLOW_TASKS ? HELPER_WARPS : 0));
+    tasks.init(MATH_WARPS + 1 + (FUSED_DQ ? HELPER_WARPS : 0));
     if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * MBARRIER_BYTES, HELPER_WARPS);
     if (lane_index() == 0) barrier_init(next_job_wanted, 1);
   }

@@ -99,7 +99,7 @@ DEVICE void drain_dq(const Params& p, Shared shared, int helper) {
     each_step(p, task, [&](int tile, int head) {
       NO_UNROLL
       for (int block = 0; block < DQ_BLOCKS; ++block) {
-        if (ring.stage() == helper) drain_block(p, ring, task, tile, head, tile * STEP_ROWS + block * 64);
+        if (ring.stage() == helper) drain_block(p, ring, task, tile, head, tile * STREAM_ROWS + block * 64);
         ring.advance();
       }
     });
@@ -150,7 +150,8 @@ struct EarlyRounding {
       UNROLL
       for (int n = 0; n < AT_ONCE; ++n) {
         // Only the row's parity counts, and each round moves on by an even number.
-        Sums<HEAD_DIM>::round_into(to, row + n * ROWS_PER_LOAD, quad, loaded[n], p.scale, n * ROWS_PER_LOAD < rows_left);
+        Sums<HEAD_DIM>::round_into(to, row + n * ROWS_PER_LOAD, quad, loaded[n], p.scale,
+                                   n * ROWS_PER_LOAD < rows_left);
         to += ROWS_PER_LOAD * p.dq.row_stride;
       }
       from += AT_ONCE * ROWS_PER_LOAD * QUADS;

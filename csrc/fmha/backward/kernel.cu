@@ -1,8 +1,8 @@
 // Attention backward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
 #include "fmha/backward/drain.cuh"
-#include "fmha/backward/helpers.cuh"
 #include "fmha/backward/load.cuh"
 #include "fmha/backward/mainloop.cuh"
+#include "fmha/backward/own_statistics.cuh"
 
 // The producer's warps.
 constexpr int LOADER = 0;
@@ -50,8 +50,6 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
       make_statistics(p, shared);
     } else if constexpr (FUSED_DQ == DQ_SUMMED) {
       drain_dq(p, shared, warp - FIRST_HELPER);
-    } else if constexpr (!GRADIENT1) {
-      zero_q_sums(p, warp - FIRST_HELPER);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

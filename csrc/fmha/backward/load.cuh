@@ -27,10 +27,12 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
     const int rows = min(FIXED_ROWS, fixed_len - row);
     const int shift = s.band.shift(job.q_len, job.kv_len);
     const int diagonal = OVER_KEYS ? row - shift : row + shift;
-    auto tiles_before = [&](int bound) { return (int)((u32)(clamp(bound, 0, stream_len) + STEP_ROWS - 1) / STEP_ROWS); };
+    auto tiles_before = [&](int bound) {
+      return (int)((u32)(clamp(bound, 0, stream_len) + STREAM_ROWS - 1) / STREAM_ROWS);
+    };
     auto first_tile_for = [&](int diagonal) {
       const int first = max(diagonal - window_before(s.band), 0);
-      return first < stream_len ? (int)((u32)first / STEP_ROWS) : tiles_before(first);
+      return first < stream_len ? (int)((u32)first / STREAM_ROWS) : tiles_before(first);
     };
     int begin = first_tile_for(diagonal);
     int end = tiles_before(diagonal + rows + window_after(s.band));
@@ -165,13 +167,10 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
     }
     each_step(p, task, [&](int tile, int head) {
       if (tile < task.begin + p.schedule.claim_ahead) claim_next();
-      NO_UNROLL
-      for (int substep = 0; substep < SUBSTEPS; ++substep) {
-        load_streamed(p, shared, task, tile * SUBSTEPS + substep, head);
-        if (!fixed_loaded) {
-          load_fixed(p, shared, task);
-          fixed_loaded = true;
-        }
+      load_streamed(p, shared, task, tile, head);
+      if (!fixed_loaded) {
+        load_fixed(p, shared, task);
+        fixed_loaded = true;
       }
     });
     if (!fixed_loaded) load_fixed(p, shared, task);

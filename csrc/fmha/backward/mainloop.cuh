@@ -70,7 +70,6 @@ struct Step {
   const MathPingPong ping_pong;
   const int tile;
   const int head;
-  const int substep;
 
   const u32 stream1 = shared.stream.buffer();
   const u32 stream2 = stream1 + Stream1::BYTES;
@@ -142,7 +141,7 @@ struct Step {
       if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
       ping_pong.pass_turn();
-      if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores, substep);
+      if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores);
     };
     auto await_gradients = [&] {
       wgmma_wait<0>();
@@ -155,7 +154,7 @@ struct Step {
         QueryGradient dq;
         dq.issue(p, shared, modifiers.task, pending);
         issue_gradients();
-        wgmma_wait<GRADIENT1 + GRADIENT2>();
+        wgmma_wait<2>();
         dq.write(p, shared, modifiers.task, pending);
         await_gradients();
       }
@@ -175,7 +174,7 @@ struct Step {
       ping_pong.await_turn();
       ping_pong.pass_turn();
     }
-    if constexpr (FUSED_DQ) share_scores(shared.scores, Packed{}, substep);
+    if constexpr (FUSED_DQ) share_scores(shared.scores, Packed{});
     make_dq_alone(p, shared, modifiers.task, pending);
   }
 };
@@ -189,27 +188,23 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
 
   shared.fixed.await_full();
   const u32 own_rows = shared.fixed.buffer() + group * 64 * Fixed1::ROW_BYTES;
-  const Rows<Fixed1, HEAD_DIM, false, (FIXED_IN_REGISTERS ? ceil_div(HEAD_DIM, 16) : HELD_STEPS)> fixed1(own_rows);
+  const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0), HELD_STEPS> fixed1(own_rows);
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && GRADIENT1)> fixed2(own_rows + Fixed1::BYTES);
 
   const Modifiers modifiers(p, task, group);
   PendingDQ pending;
   each_step(p, task, [&](int tile, int head) {
-    UNROLL
-    for (int substep = 0; substep < SUBSTEPS; ++substep) {
-      const Step step{p, shared, modifiers, held, MathPingPong{group}, tile * SUBSTEPS + substep, head, substep};
-      const PendingDQ due = substep == SUBSTEPS - 1 ? pending : PendingDQ{};
-      if (SKIPS && edges.hides_all(p.schedule.band, step.tile)) {
-        step.skip(due);
-        continue;
-      }
+    const Step step{p, shared, modifiers, held, MathPingPong{group}, tile, head};
+    if (SKIPS && edges.hides_all(p.schedule.band, tile)) {
+      step.skip(pending);
+    } else {
       Scores x, y, steepness;
       Packed weights, d_scores;
       const float slope = modifiers.slope(head);
       step.multiply_scores(x, y, fixed1, fixed2);
       step.make_weights(weights, x, steepness, slope, edges);
       if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness);
-      step.accumulate(gradient1, gradient2, weights, d_scores, due);
+      step.accumulate(gradient1, gradient2, weights, d_scores, pending);
     }
     if constexpr (FUSED_DQ) {
       shared.scores.advance();

@@ -10,11 +10,10 @@
 #include "fmha/backward/partial.cuh"
 #include "fmha/backward/sums.cuh"
 
-DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4], int substep) {
+DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
   const u32 thread = thread_here();
-  if (substep == 0) ring.await_empty();
-  stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores, substep * STREAM_ROWS / 8);
-  if (substep < SUBSTEPS - 1) return;
+  ring.await_empty();
+  stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores);
   fence_async();
   __syncwarp();
   barrier_arrive_warp(ring.full());
@@ -52,7 +51,7 @@ struct QueryGradient {
 
   // The first of the warp's 16 rows.
   static DEVICE int first_row(PendingDQ pending) {
-    return pending.tile * STEP_ROWS + pending.row_block() * 64 + warp_row(thread_here());
+    return pending.tile * STREAM_ROWS + pending.row_block() * 64 + warp_row(thread_here());
   }
 
   DEVICE void load_earlier(const Params& p, const volatile Task& task, PendingDQ pending) {
@@ -82,8 +81,6 @@ struct QueryGradient {
     barrier_arrive_warp(shared.scores.back(1).empty());
     if constexpr (FUSED_DQ == DQ_SUMMED) {
       stage_for_sums(shared, task, pending);
-    } else if constexpr (FUSED_DQ == DQ_ADDED) {
-      add_to_sums(p, task, pending);
     } else {
       write_in_place(p, task, pending);
     }
@@ -102,13 +99,6 @@ struct QueryGradient {
     fence_async();
     __syncwarp();
     barrier_arrive_warp(sums.full());
-  }
-
-  DEVICE void add_to_sums(const Params& p, const volatile Task& task, PendingDQ pending) {
-    const int first = first_row(pending);
-    const int row = task.stream_start + first;
-    float* to = p.q_sums + query_index(p, task.batch, task.stream_head + pending.head, row) * HEAD_DIM;
-    Sums<HEAD_DIM>::add(to, row, task.stream_len - first, dq, pending.column());
   }
 
   // The last key tile to add to these rows rounds them. An earlier one leaves them for the next.

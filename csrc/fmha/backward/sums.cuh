@@ -38,12 +38,11 @@ struct Sums {
   }
 
   // Adds a warp's 16 rows, of which `rows` exist. `to` points at the first, which is row `row` of its head.
-  template <int N>
-  static DEVICE void add(float* to, int row, int rows, const float (&d)[N], u32 first = 0) {
+  static DEVICE void add(float* to, int row, int rows, const float (&d)[D / 2]) {
     const u32 lane = thread_here() % 32;
     const int own = lane / 4;
-    scatter(d, first, row + own, lane, [&](int half, u32 column, int further, auto values) {
-      if (own + 8 * half < rows) add_global(to + (own * D + first + column) + (8 * half * D + further), values);
+    scatter(d, 0, row + own, lane, [&](int half, u32 column, int further, auto values) {
+      if (own + 8 * half < rows) add_global(to + (own * D + column) + (8 * half * D + further), values);
     });
   }
 

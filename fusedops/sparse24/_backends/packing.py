@@ -75,7 +75,6 @@ class Pointwise(NamedTuple):
 
 
 AS_IT_IS = Pointwise()
-MULTIPLIED_OF_FOUR = 4
 
 
 def pack_variant(
@@ -97,7 +96,6 @@ def pack_variant(
         STRAIGHT=straight,
         TRANSPOSE=transpose,
         META=with_meta,
-        MULTIPLIED_OF_FOUR=MULTIPLIED_OF_FOUR,
         ACTIVATION=_activations.NUMBERS[pointwise.activation],
         DERIVATIVE=pointwise.derivative,
         FACTORS=pointwise.factors,

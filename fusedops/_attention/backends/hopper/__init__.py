@@ -28,12 +28,6 @@ def _bias_fits(problem: Problem) -> str | None:
     return None
 
 
-def _bias_fits_backward(problem: Problem) -> str | None:
-    if problem.bias is not None and max(problem.head_dim, problem.value_dim) > 128:
-        return "takes a bias in the backward pass up to head size 128"
-    return None
-
-
 def _cannot_read_pages(problem: Problem) -> str | None:
     if problem.packing is None or not problem.table_width:
         return None
@@ -67,7 +61,7 @@ BACKEND = Backend(
         _FEATURES - {Feature.PAGED},
         HALF,
         256,
-        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, _bias_fits_backward),
+        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered),
     ),
     functools.partial(adapters.adapted_forward, (_GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
     functools.partial(

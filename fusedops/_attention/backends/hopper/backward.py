@@ -32,10 +32,11 @@ from .backward_pass import (
     gradient_heads,
     partial_words,
     query_blocks,
+    rounds_early,
 )
 from .operands import ELEMENTS, Strided
 from .schedule import keys_ahead
-from .tiles import DQ_ADDED, DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 
@@ -162,26 +163,24 @@ def _finish(problem: Problem, name: str) -> launch.Launch:
     )
 
 
-def _scratch(problem: Problem, passes: Sequence[BackwardTiles], sharing: Sharing) -> Scratch:
+def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratch:
     q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
-    tiles, rows = passes[-1], q_size // problem.head_dim
+    rows = q_size // problem.head_dim
     statistics = rows * _needs_statistics(problem, tiles)
-    q_sums = {"q_sums": q_size * (tiles.fused_dq in (DQ_SUMMED, DQ_ADDED))}
     uninitialized = {
         "offsets": statistics,
         "deltas": statistics,
         "excesses": statistics * (problem.bias is not None),
         "q_partials": partial_words(problem, tiles, sharing),
+        "q_sums": q_size * (tiles.fused_dq == DQ_SUMMED),
     }
     zeroed = {
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
         "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
-        "finished": 4 * (query_blocks(problem) + 1) * tiles.rounds_early,
+        "finished": 4 * (query_blocks(problem) + 1) * rounds_early(tiles, problem.deterministic),
     }
-    if tiles.fused_dq == DQ_ADDED and len(passes) == 1:  # no earlier pass zeroes them
-        return Scratch(uninitialized, zeroed | q_sums)
-    return Scratch(uninitialized | q_sums, zeroed)
+    return Scratch(uninitialized, zeroed)
 
 
 def _readable(x: Tensor) -> tuple[Tensor, Strides]:
@@ -196,16 +195,15 @@ class _Kernels:
     """All that neighbours share."""
 
     def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles]) -> None:
-        last = tiles[-1]
+        first = tiles[0]
         overlapping = bounds.packing is not None and bounds.packing.layout == GAPPY
-        self.sharing = choose_sharing(bounds, tiles[0], overlapping)
-        self.scratch = _scratch(bounds, tiles, self.sharing)
+        self.sharing = choose_sharing(bounds, first, overlapping)
+        self.scratch = _scratch(bounds, first, self.sharing)
         self.bias_gradient = BiasGradient(bounds)
-        self.reads_modifiers = last.flags.per_score
-        self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, last) else None
-        q_sums = math.prod(bounds.shapes[0]) * (last.fused_dq == DQ_ADDED)
-        self.passes = [Pass(bounds, each, self.sharing, q_sums) for each in tiles]
-        summed = "q" * (last.fused_dq in (DQ_SUMMED, DQ_ADDED)) + "kv" * (self.sharing.mode == INTO_SUMS)
+        self.reads_modifiers = first.flags.per_score
+        self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
+        self.passes = [Pass(bounds, each, self.sharing) for each in tiles]
+        summed = "q" * (first.fused_dq == DQ_SUMMED) + "kv" * (self.sharing.mode == INTO_SUMS)
         self.finishes = [_finish(bounds, name) for name in summed]
 
     def launch(self, mask: Mask, addresses: dict[str, int], layouts: Layouts) -> None:

@@ -21,7 +21,7 @@ from . import modifiers
 from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
 from .schedule import Jobs, Schedule, section_tiles
-from .tiles import DQ_ADDED, DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 
@@ -29,7 +29,6 @@ _MODES = params.enumeration(
     "generated/backward_modes.cuh",
     NO_DQ=NO_DQ,
     DQ_SUMMED=DQ_SUMMED,
-    DQ_ADDED=DQ_ADDED,
     DQ_IN_PLACE=DQ_IN_PLACE,
     UNSHARED=UNSHARED,
     INTO_SUMS=INTO_SUMS,
@@ -58,7 +57,6 @@ class _Params(C.Structure):
         q_partials=POINTER,
         row_states=POINTER,
         finished=POINTER,
-        q_sum_quads=INT64,
         schedule=Schedule,
         q_heads=INT,
         heads_per_kv=INT,
@@ -147,12 +145,17 @@ def _is_ordered(tiles: BackwardTiles, deterministic: bool) -> bool:
     return deterministic and tiles.fused_dq == DQ_SUMMED
 
 
+def rounds_early(tiles: BackwardTiles, deterministic: bool) -> bool:
+    return not deterministic and tiles.fused_dq == DQ_SUMMED
+
+
 @functools.cache
 def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool) -> Variant:
     constants: Constants = (
         ("ELEMENT", ELEMENTS[dtype]),
         ("SHARING", sharing if tiles.over_keys else UNSHARED),
         ("ORDERED", _is_ordered(tiles, deterministic)),
+        ("ROUNDS_EARLY", rounds_early(tiles, deterministic)),
         *tiles.constants(),
     )
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, (params.header(_Params), _MODES))
@@ -212,12 +215,9 @@ def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layou
 
 
 class Pass:
-    """For a rounded problem. A call gives the layouts of any of its neighbours.
+    """For a rounded problem. A call gives the layouts of any of its neighbours."""
 
-    A pass that makes only dV zeroes `zeroed_floats` of the sums of dQ.
-    """
-
-    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, zeroed_floats: int) -> None:
+    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> None:
         kernel = launch.load(variant(problem.dtype, tiles, sharing.mode, problem.deterministic), problem.device.ordinal)
         own_statistics = tiles.fused_dq == DQ_IN_PLACE
         roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
@@ -233,7 +233,6 @@ class Pass:
             head_splits=splits.head_splits,
             row_splits=splits.row_splits,
             most_finished=query_blocks(problem),
-            q_sum_quads=zeroed_floats // 4,
             partial_steps=partial_steps(problem, tiles, sharing),
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),

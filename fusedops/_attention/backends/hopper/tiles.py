@@ -15,7 +15,7 @@ from .modifiers import PLAIN, Flags
 
 T = TypeVar("T")
 
-NO_DQ, DQ_SUMMED, DQ_ADDED, DQ_IN_PLACE = range(4)
+NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 
 _BOOKKEEPING_BYTES = 1280
 """Barriers and the job queue."""
@@ -25,10 +25,10 @@ def _row_bytes(dim: int, slab: int) -> int:
     return 2 * ceil_div(dim, slab) * slab
 
 
-def _registers(groups: int) -> Constants:
+def _registers(groups: int, least_for_producer: int = 32) -> Constants:
     """The math groups take what the producer group gives up, which must add up to what the launch got."""
     total = min(512 // (groups + 1) // 8 * 8, 248) * (groups + 1)
-    math = min((total - 32) // groups // 8 * 8, 240)
+    math = min((total - least_for_producer) // groups // 8 * 8, 240)
     return ("PRODUCER_REGISTERS", min(total - groups * math, 56)), ("MATH_REGISTERS", math)
 
 
@@ -103,27 +103,18 @@ class BackwardTiles(NamedTuple):
     gradient1: bool = True
     gradient2: bool = True
     flags: Flags = PLAIN
-    substeps: int = 1
-    """Streamed tiles for each product that makes dQ."""
-    sum_stages: int = 2
     held_steps: int = 0
-    lean: bool = False
+    """Without `fixed_in_registers`: how many steps of 16 columns of the first fixed operand are."""
     skips: bool = False
     """A group leaves out the products of a tile that it does not see."""
-    rounds_early: bool = False
-    """Finished sums of dQ are rounded while the kernel runs."""
 
     def constants(self) -> Constants:
         """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
         first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
         used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
         if self.fused_dq:
-            used += 2 * self.stream_rows * self.substeps * self.groups * 128
-            used += {
-                DQ_SUMMED: self.sum_stages * 256 * self.head_dim,
-                DQ_ADDED: 0,
-                DQ_IN_PLACE: 2 * self.stream_rows * second,
-            }[self.fused_dq]
+            used += 2 * self.stream_rows * self.groups * 128
+            used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
         stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
         if stages < 2:
@@ -132,9 +123,7 @@ class BackwardTiles(NamedTuple):
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
-        if self.lean:
-            return _named(self) + sizes + (("PRODUCER_REGISTERS", 24), ("MATH_REGISTERS", 240))
-        return _named(self) + sizes + _registers(self.groups)
+        return _named(self) + sizes + _registers(self.groups, 32 if self.fused_dq or self.flags.per_score else 24)
 
 
 class _Option(NamedTuple):
@@ -285,7 +274,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
     40: {"stream_rows": 128, "fixed_in_registers": 2, "ping_pong": True},
-    64: {"groups": 3},
+    64: {"groups": 3, "fixed_stages": 2, "skips": True},
     96: {"fixed_in_registers": 1},
     128: {},
 }
@@ -298,26 +287,39 @@ _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
 _MOST_WAITING_ROWS = 1024
 _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
     192: ({"stream_rows": 64, "fixed_stages": 2, "ping_pong": True}, {"stream_rows": 80, "ping_pong": True}),
-    256: ({"stream_rows": 80}, {"stream_rows": 48}),
+    256: ({"stream_rows": 80, "ping_pong": True}, {"stream_rows": 48}),
 }
 """For the pass that makes dV, and for those that make dK and dQ."""
+
+
+def _wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
+    widest = max(base.head_dim, base.value_dim)
+    values, others = _row(_WIDE_BACKWARD, widest)
+    if base.flags.bias:  # its tiles come in slabs of 64 columns, and take shared memory
+        values = others = {"ping_pong": True} if widest <= 192 else {"groups": 1}
+    elif widest > 192 and not base.flags.per_score:
+        steps = base.head_dim // 16
+        values, others = values | {"held_steps": min(steps, 8)}, others | {"held_steps": min(steps, 6)}
+    keys = base._replace(gradient2=False, **others)
+    return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
 
 
 def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN) -> tuple[BackwardTiles, ...]:
     base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
     widest, short = max(head_dim, value_dim), short and not flags.bias
+    if widest > 128:
+        return _wide_passes(base)
     if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
         base = base._replace(ping_pong=True)
         return base, base._replace(over_keys=False, gradient2=False)
-    if widest > 128:
-        values, others = _row(_WIDE_BACKWARD, widest)
-        keys = base._replace(gradient2=False, **others)
-        return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
     fused = base._replace(
-        fused_dq=DQ_IN_PLACE if short else DQ_SUMMED, **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest)
+        fused_dq=DQ_IN_PLACE if short else DQ_SUMMED,
+        **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest),
     )
     if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
-        fused = fused._replace(groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False)
+        fused = fused._replace(
+            groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False, skips=False
+        )
     elif flags.per_score and not short:
         fused = fused._replace(fixed_in_registers=0)
     return (fused._replace(parts=2) if head_dim > 96 else fused,)

@@ -16,8 +16,8 @@ from ...._runtime.device import Device
 from ...._runtime.params import INT, INT64, POINTER, fields
 from ..._format import MOST_UNROUNDED_TOKENS
 from .. import packing
-from . import narrow, tiles
-from .product import Form, Operand, Product, contiguous
+from . import narrow, parts, tiles
+from .product import Form, Operand, contiguous
 
 _ROWS_PER_BLOCK = 4
 
@@ -41,7 +41,7 @@ def _multiplier(
     form = Form(dtype, tile, True, transposed, has_bias)
     result = form.result(rows, columns)
     maps = {"left": left.layout(128, 32), "right": form.right_layout(right), "out": result.layout}
-    start = Product(form, device, (rows, columns, depth), "meta", "row_scales", "column_scales", "bias", **maps)
+    start = parts.plan(form, device, (rows, columns, depth), ("meta", "row_scales", "column_scales", "bias"), maps)
 
     def multiply(codes: Tensor, dense: Tensor, **vectors: Tensor | None) -> Tensor:
         out = dense.new_empty(result.shape, dtype=dtype)
@@ -67,7 +67,7 @@ def linear(
 ) -> Callable[..., Any]:
     (tokens, depth), (rows, pitch) = x.shape, codes.shape
     if tokens <= MOST_UNROUNDED_TOKENS:
-        return narrow.plan(device, tiles.narrow_block(rows, tokens, depth, device.multiprocessors), rows, x, pitch)
+        return narrow.plan(device, rows, x, pitch)
     chunks = narrow.Chunks(x)
     shape, strides = (tokens, chunks.depth), (round_up(depth, 16), 1)
     quantize = launch.Launch(

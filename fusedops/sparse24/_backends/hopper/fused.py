@@ -20,13 +20,13 @@ class _Fused:
         self, device: Device, rows: int, x: Tensor, bias: Tensor | None, fusion: int, activation: str, gated: bool
     ) -> None:
         tokens, depth = x.shape
-        tile = tiles.choose_fused(rows, tokens, fusion == DIFFERENTIATE or gated, device.multiprocessors)
+        tile = tiles.choose_fused(rows, tokens, device.multiprocessors)
         form = Form(x.dtype, tile, True, True, bias is not None, fusion, activation, gated)
         self.strips_shape = strips_shape(tokens, rows)
         self._right, self._result = Operand(x, either_order=False), form.result(rows, tokens)
         self._outputs = ("out", "second_out")[: 0 if fusion == KEEP else 2 if fusion == DIFFERENTIATE and gated else 1]
         maps = {"right": form.right_layout(self._right)} | dict.fromkeys(self._outputs, self._result.layout)
-        self._start = Product(form, device, (rows, tokens, depth), "values", "meta", "bias", "kept", "kept_up", **maps)
+        self._start = Product(form, device, (rows, tokens, depth), ("values", "meta", "bias", "kept", "kept_up"), maps)
 
     def __call__(
         self, values: Tensor, meta: Tensor, x: Tensor, bias: Tensor | None, kept: Tensor | None, up: Tensor | None

@@ -15,7 +15,7 @@ from ...._runtime.compiler import Constants, Variant
 from ...._runtime.device import Device
 from ...._runtime.params import INT, INT64, POINTER, fields
 from .. import packing
-from .tiles import Narrow
+from .tiles import Narrow, narrow_block
 
 _POINTERS = ("values", "meta", "x", "bias", "scales", "out")
 
@@ -51,9 +51,10 @@ def variant(dtype: torch.dtype, block: Narrow, fp8: bool) -> Variant:
     return Variant("sparse24/narrow.cu", "fusedops_sparse24_narrow", constants, (params.header(_Params),))
 
 
-def plan(device: Device, block: Narrow, rows: int, x: Tensor, code_pitch: int = 0) -> Callable[..., Tensor]:
+def plan(device: Device, rows: int, x: Tensor, code_pitch: int = 0) -> Callable[..., Tensor]:
     """With a `code_pitch`, the values are FP8."""
     chunks, tokens, ordinal = Chunks(x), len(x), device.ordinal
+    block = narrow_block(rows, tokens, device.multiprocessors)
     start = launch.Launch(
         launch.load(variant(x.dtype, block, code_pitch > 0), ordinal),
         _Params(x_pitch=chunks.pitch, value_pitch=code_pitch, rows=rows, tokens=tokens, depth=chunks.depth),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...._runtime.device import Device
 from .. import packing
-from . import narrow, tiles
+from . import narrow, parts, tiles
 from .product import Form, Operand, Product, contiguous
 from .tiles import STEP
 
@@ -18,8 +18,8 @@ def product(
     device: Device, values: Tensor, meta: Tensor, rows: int, dense: Tensor, bias: Tensor | None, transposed: bool
 ) -> Callable[..., Any]:
     depth, columns = dense.shape[transposed], dense.shape[not transposed]
-    if transposed and (block := tiles.narrow(rows, columns, depth, device.multiprocessors)):
-        linear = narrow.plan(device, block, rows, dense)
+    if transposed and columns <= tiles.MOST_NARROW_TOKENS:
+        linear = narrow.plan(device, rows, dense)
         return lambda values, meta, _, dense, bias, __: linear(dense, values, meta, None, bias)
     right = Operand(dense)
     k_major = right.inner == transposed
@@ -27,7 +27,7 @@ def product(
     form = Form(dense.dtype, tile, k_major, transposed, bias is not None)
     result = form.result(rows, columns)
     maps = {"right": form.right_layout(right), "out": result.layout}
-    start = Product(form, device, (rows, columns, depth), "values", "meta", "bias", **maps)
+    start = parts.plan(form, device, (rows, columns, depth), ("values", "meta", "bias"), maps)
 
     def run(values: Tensor, meta: Tensor, _: int, dense: Tensor, bias: Tensor | None, __: bool) -> Tensor:
         out = dense.new_empty(result.shape)
@@ -46,7 +46,7 @@ def masked_product(device: Device, a: Tensor, b: Tensor, masks: Tensor) -> Calla
     form = Form(a.dtype, tiles.MASKED)
     result = form.result(rows, columns)
     maps = {"left": left.layout(STEP), "right": form.right_layout(right), "out": result.layout}
-    start = Product(form, device, shape, "masks", **maps)
+    start = Product(form, device, shape, ["masks"], maps)
 
     def run(a: Tensor, b: Tensor, masks: Tensor) -> Tensor:
         out = a.new_empty(result.shape)

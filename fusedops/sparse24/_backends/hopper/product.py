@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes as C
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,9 +19,9 @@ from ... import _activations
 from .. import packing
 from .tiles import STEP, Tile
 
-PLAIN, KEEP, ACTIVATE, DIFFERENTIATE = range(4)
+PLAIN, KEEP, ACTIVATE, DIFFERENTIATE, PARTIAL = range(5)
 _FUSIONS = params.enumeration(
-    "generated/fusions.cuh", PLAIN=PLAIN, KEEP=KEEP, ACTIVATE=ACTIVATE, DIFFERENTIATE=DIFFERENTIATE
+    "generated/fusions.cuh", PLAIN=PLAIN, KEEP=KEEP, ACTIVATE=ACTIVATE, DIFFERENTIATE=DIFFERENTIATE, PARTIAL=PARTIAL
 )
 _THREADS = 384
 _LEAST_WAVES = 3
@@ -43,7 +43,8 @@ class _Params(C.Structure):
         kept=POINTER,
         kept_up=POINTER,
         counter=POINTER,
-        meta_steps=INT,
+        parts=POINTER,
+        all_steps=INT,
         rows=INT,
         columns=INT,
         steps=INT,
@@ -138,19 +139,26 @@ class Result:
 
 
 class Product:
-    """A call gives a tensor, or None, for each of `pointers` and `maps`."""
+    """A call gives a tensor, or None, for each of `pointers` and `maps`. `shape` is rows, columns and depth."""
 
     def __init__(
-        self, form: Form, device: Device, shape: tuple[int, int, int], *pointers: str, **maps: MapLayout
+        self,
+        form: Form,
+        device: Device,
+        shape: tuple[int, int, int],
+        pointers: Sequence[str],
+        maps: Mapping[str, MapLayout],
+        parts: int = 1,
     ) -> None:
         (rows, columns, depth), tile = shape, form.tile
         step = 2 * STEP if tile.fp8 else STEP
         down, across = tile.counts(rows, columns)
+        across *= parts
         arguments = _Params(
             rows=rows,
             columns=columns,
-            steps=2 * ceil_div(depth, 2 * step),
-            meta_steps=ceil_div(depth, step),
+            steps=2 * ceil_div(depth, 2 * step * parts),
+            all_steps=round_up(depth, 2 * STEP) // step,
             row_tiles=down,
             column_tiles=across,
             band=tile.band(rows, columns, depth * STEP // step),

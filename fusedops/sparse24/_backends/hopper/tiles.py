@@ -9,7 +9,9 @@ from ...._runtime.arithmetic import ceil_div
 from ...._runtime.device import HOPPER
 
 STEP = 64
+MOST_NARROW_TOKENS = 16
 _NEXT_TILE_BYTES = 32
+_LEAST_SPLIT_DEPTH, _MOST_PARTS = 2048, 8
 
 
 class Tile(NamedTuple):
@@ -52,6 +54,12 @@ class Tile(NamedTuple):
     def shared_bytes(self) -> int:
         return self._fixed_bytes + 256 * self.box_columns * self.boxes
 
+    def for_fp8(self) -> Tile:
+        """With a stage less if the larger metadata leaves no room for a box."""
+        tile = self._replace(fp8=True)
+        fits = tile._fixed_bytes + 256 * tile.box_columns <= HOPPER.shared_bytes
+        return tile if fits else tile._replace(stages=tile.stages - 1)
+
     def counts(self, rows: int, columns: int) -> tuple[int, int]:
         """Tiles of a whole cluster, down and across."""
         return ceil_div(rows, self.rows * self.cluster), ceil_div(columns, self.columns)
@@ -61,6 +69,12 @@ class Tile(NamedTuple):
         down, across = self.counts(rows, columns)
         waves = ceil_div(down * across, multiprocessors // self.cluster)
         return waves * multiprocessors * self.rows * self.columns / self.speed
+
+    def parts(self, rows: int, columns: int, depth: int, multiprocessors: int) -> int:
+        """Into how many the depth is split, so that enough blocks read the weights. Adding them up takes 2 us."""
+        if self.cluster > 1 or columns > self.columns or depth < _LEAST_SPLIT_DEPTH:
+            return 1
+        return max(min(multiprocessors // ceil_div(rows, self.rows), depth // 512, _MOST_PARTS), 1)
 
     def band(self, rows: int, columns: int, depth: int) -> int:
         """All rows at once if the left operand stays in L2; otherwise a wave of tiles is about square."""
@@ -93,14 +107,14 @@ def choose(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Ti
     return _cheapest((tile for tile in SPARSE if any_width or tile.box_columns == 64), rows, columns, multiprocessors)
 
 
-def choose_fused(rows: int, columns: int, reads_strips: bool, multiprocessors: int) -> Tile:
+def choose_fused(rows: int, columns: int, multiprocessors: int) -> Tile:
     """The epilogue needs registers of its own."""
     return _cheapest((tile for tile in SPARSE if tile.slabs * tile.columns <= 384), rows, columns, multiprocessors)
 
 
 def choose_fp8(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Tile:
     able = (tile for tile in SPARSE if tile.slabs * tile.columns <= 384 and (any_width or tile.box_columns == 64))
-    return _cheapest(able, rows, columns, multiprocessors)._replace(fp8=True)
+    return _cheapest(able, rows, columns, multiprocessors).for_fp8()
 
 
 class Narrow(NamedTuple):
@@ -115,13 +129,10 @@ class Narrow(NamedTuple):
         return 512 * self.row_tiles * self.token_tiles * self.warps
 
 
-def narrow_block(rows: int, tokens: int, depth: int, multiprocessors: int) -> Narrow:
-    return Narrow(2 if rows >= 32 * multiprocessors else 1, ceil_div(tokens, 8), 8)
-
-
-def narrow(rows: int, tokens: int, depth: int, multiprocessors: int) -> Narrow | None:
-    """None if there are too many tokens."""
-    return narrow_block(rows, tokens, depth, multiprocessors) if tokens <= 16 else None
+def narrow_block(rows: int, tokens: int, multiprocessors: int) -> Narrow:
+    """Every block reads all the tokens, so with more of those it takes more rows, if the card stays full."""
+    row_tiles = 4 if tokens > 8 and rows >= 40 * multiprocessors else 2 if rows >= 16 * multiprocessors else 1
+    return Narrow(row_tiles, ceil_div(tokens, 8), 8)
 
 
 def masking_pays(rows: int, columns: int, depth: int, multiprocessors: int) -> bool:

@@ -1,8 +1,8 @@
-// What the last two warps of the producer group do, unless they drain dQ.
+// DQ_IN_PLACE has no kernel before it, so two helper warps make the statistics.
 #pragma once
 #include "fmha/backward/config.cuh"
 
-// DQ_IN_PLACE has no kernel before it. The loader brings each streamed tile's LSE and its gradient,
+// The loader brings each streamed tile's LSE and its gradient,
 // and they become offsets and deltas here, a row to a thread.
 DEVICE void make_statistics(const Params& p, Shared shared) {
   each_task(shared.tasks, [&](const volatile Task& task) {
@@ -29,14 +29,4 @@ DEVICE void make_statistics(const Params& p, Shared shared) {
       shared.stream.advance();
     });
   });
-}
-
-// The pass that makes dV leaves zeros for the DQ_ADDED of the next.
-DEVICE void zero_q_sums(const Params& p, int helper) {
-  await_previous_kernel();
-  const i64 stride = gridDim.x * HELPER_WARPS * 32;
-  for (i64 i = (blockIdx.x * HELPER_WARPS + helper) * 32 + lane_index(); i < p.q_sum_quads; i += stride) {
-    __stcs((float4*)p.q_sums + i, float4{0, 0, 0, 0});
-    __nanosleep(40);  // in a burst, the stores would hold up the first tiles
-  }
 }
