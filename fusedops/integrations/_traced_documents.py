@@ -24,14 +24,14 @@ def empty_sequences_are_free(additive: Tensor) -> bool:
 
 def mark(additive: Tensor | None, options: dict[str, Any]) -> None:
     """`options` are those of transformers' mask interface. Without `use_vmap`, all the parts are transformers' own."""
-    from transformers import masking_utils
+    from transformers.masking_utils import causal_mask_function
 
     if additive is None or additive.shape[2] != additive.shape[3] or not empty_sequences_are_free(additive):
         return
     if options.get("attention_mask") is not None or options.get("local_size") or options.get("use_vmap"):
         return
-    function = options.get("mask_function", masking_utils.causal_mask_function)
-    if function is masking_utils.causal_mask_function or function.__name__ == "and_mask":
+    function = options.get("mask_function", causal_mask_function)
+    if function is causal_mask_function or function.__name__ == "and_mask":
         additive.has_documents = True  # type: ignore[attr-defined]
 
 

@@ -128,3 +128,16 @@ def test_decoding_more_sequences_than_a_warp_has_lanes(target, sequences, packed
         mask = test_inference.Padded.from_seqlens(queries, 200, keys)
     rows = sum(keys) if packed else 200 * sequences
     test_inference.check_forward(target, *target.inputs(1, sum(queries), rows, 2, 64, FP16, kv_heads=1), mask)
+
+
+@everywhere("dim, value_dim", [(136, 40), (192, 128), (192, 192), (256, 256)])
+def test_a_learned_bias_in_the_wide_backward(target, dim, value_dim):
+    q, k, v = target.inputs(1, 70, 150, 1, dim, FP16)
+    bias = target.randn(1, 1, 70, 150, dtype=FP16).requires_grad_()
+    check(target, q, k, target.randn(*v.shape[:3], value_dim, dtype=FP16), bias)
+
+
+@everywhere("dim", [(72,), (64,), (128,)])
+def test_blocks_of_dq_that_no_key_tile_reaches_are_zeros(target, dim):
+    """Their sums are never written. The first 130 queries see nothing."""
+    check(target, *target.inputs(1, 400, 270, 1, dim, FP16), BANDS["bottom-right"])

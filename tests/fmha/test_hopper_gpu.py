@@ -146,6 +146,24 @@ def test_extra_memory(length):
     assert extra <= statistics + (4 * d_out.numel() if length > 256 else waiting)
 
 
+@pytest.mark.parametrize("dim", [40, 64, 128])
+@pytest.mark.parametrize("mask", [None, CAUSAL])
+def test_backward_passes_on_two_streams_round_only_finished_sums(dim, mask):
+    """A share of dQ that came after the rounding would be missing from its rows, and be far more than a last digit."""
+    *tensors, d_out = torch.randn(4, 8, 1500, 16, dim, dtype=FP16, device="cuda")
+    with fusedops.backend("triton"):
+        q = tensors[0].detach().requires_grad_()
+        (expected,) = torch.autograd.grad(attention(q, *tensors[1:], mask), q, d_out)
+    torch.cuda.synchronize()
+    streams, errors = (torch.cuda.Stream(), torch.cuda.Stream()), []
+    for turn in range(12):
+        with torch.cuda.stream(streams[turn % 2]):
+            dq = step([x * 1 for x in tensors], d_out * 2**turn / 64, mask)[1].float() / 2**turn * 64
+            errors.append(((dq - expected).norm(dim=-1) / (expected.float().norm(dim=-1) + 0.05)).max())
+    torch.cuda.synchronize()
+    assert max(errors) < 0.03
+
+
 def test_short_backward_is_one_launch(monkeypatch):
     leaves = [x.requires_grad_() for x in HOPPER.inputs(32, 197, 197, 8, 64)]
     with fusedops.backend("hopper"):
