@@ -133,8 +133,8 @@ CASES = [
 COMPILED = [
     Case("Llama 1B, compiled training, 4x2048 padded", LLAMA, compiled_train, lambda: tokens(4, 2048, "right")),
     Case("Llama 1B, compiled training, 8192 packed", LLAMA, compiled_train, lambda: documents(_DOCUMENTS)),
-    Case("Llama 1B, compiled generate, 1x512", LLAMA, compiled_generate, lambda: tokens(1, 512)),
-    Case("Llama 1B, compiled generate, 16x1024 padded", LLAMA, compiled_generate, lambda: tokens(16, 1024, "left")),
+    Case("Llama 1B, compiled generate, 1x512", LLAMA, compiled_generate, lambda: tokens(1, 512), 15),
+    Case("Llama 1B, compiled generate, 16x1024 padded", LLAMA, compiled_generate, lambda: tokens(16, 1024, "left"), 9),
 ]
 
 

@@ -35,7 +35,7 @@ def regime(problem: Problem, backward: bool) -> str:
         usual = not (problem.allow_tf32 or problem.deterministic)
         return "float32 backward" if unmasked and long and usual else "general"
     # FlashAttention-3 leads on full cards at the two wide head sizes that it is tuned for.
-    tuned = problem.head_dim in (192, 256)
+    tuned = problem.head_dim == problem.value_dim and problem.head_dim in (192, 256)
     busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
     return "long backward" if tuned and busy and plain and min(problem.q_len, problem.kv_len) > 512 else "general"
 

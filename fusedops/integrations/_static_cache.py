@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._attention.mask import PADDED, Mask, Packing, Sequences
 from .._runtime.torch_private import assert_async
+from ._patterns import Spans
 
 
 class _Runs(NamedTuple):
@@ -37,6 +38,18 @@ def mark(additive: Tensor | None, may_have_holes: bool) -> None:
         return
     if not may_have_holes or _Runs.of(additive).are_exact:
         additive.has_runs = True  # type: ignore[attr-defined]
+
+
+def causal_step(batch: int, keys: int, position: Tensor, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The marked mask of one causal query, in few launches: at small batches a step waits for the host."""
+    seen = torch.arange(keys, device=position.device) <= position
+    if padding is not None:
+        seen = seen & torch.nn.functional.pad(padding.bool(), (0, keys - padding.shape[1])).view(batch, 1, 1, keys)
+    additive = seen.new_full((batch, 1, 1, keys), torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
+    additive.from_fusedops = True  # type: ignore[attr-defined]
+    if Spans.of(padding, batch, 0, keys) is not None:
+        mark(additive, may_have_holes=False)
+    return additive
 
 
 def by_key_head(additive: Tensor | None, key: Tensor) -> Mask | None:

@@ -76,6 +76,27 @@ def _written_out(*arguments: Any, **options: Any) -> Any:
     return additive
 
 
+def _for_compiled_code(
+    batch: int, q_length: int, kv_length: int, q_offset: Any, options: dict[str, Any], device: torch.device
+) -> Tensor | None:
+    """A plain tensor, marked with what is known of its structure."""
+    from transformers.masking_utils import causal_mask_function
+
+    causal = options.get("mask_function", causal_mask_function) is causal_mask_function
+    padding = options.get("attention_mask")
+    one_step = q_length == 1 and can_read(device) and q_offset.numel() == 1 and options.get("kv_offset", 0) == 0
+    if causal and one_step and (padding is None or padding.shape[:-1] == (batch,)):
+        dtype = options.get("dtype", torch.float32)
+        return _static_cache.causal_step(batch, kv_length, q_offset.to(device), padding, dtype)
+    additive = _written_out(batch, q_length, kv_length, q_offset, **options)
+    unbroken = causal and padding is None
+    if unbroken or can_read(device):
+        _static_cache.mark(additive, may_have_holes=not unbroken)
+    if torch.compiler.is_dynamo_compiling() and not isinstance(q_offset, Tensor) and not q_offset:
+        _traced_documents.mark(additive, options)
+    return additive
+
+
 def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **options: Any) -> Tensor | None:
     from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
@@ -83,13 +104,7 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
     function = options.get("mask_function", causal_mask_function)
     # A static cache, whose offset is a tensor, is meant for compiled code.
     if not can_read(device) or isinstance(q_offset, Tensor):
-        additive = _written_out(batch_size, q_length, kv_length, q_offset, **options)
-        unbroken = function is causal_mask_function and options.get("attention_mask") is None
-        if unbroken or can_read(device):
-            _static_cache.mark(additive, may_have_holes=not unbroken)
-        if torch.compiler.is_dynamo_compiling() and not isinstance(q_offset, Tensor) and not q_offset:
-            _traced_documents.mark(additive, options)
-        return additive
+        return _for_compiled_code(batch_size, q_length, kv_length, q_offset, options, device)
 
     kv_offset = options.get("kv_offset", 0)
     whole = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

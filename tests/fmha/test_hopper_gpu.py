@@ -143,7 +143,10 @@ def test_extra_memory(length):
     statistics = 3 * 4 * d_out.numel() // 128 + 1024
     # The short form keeps one job's dQ for each block, in 17 bits an element: two heads of four tiles of 64 rows.
     waiting = torch.cuda.get_device_properties().multi_processor_count * 2 * 256 * 128 * 17 // 8
-    assert extra <= statistics + (4 * d_out.numel() if length > 256 else waiting)
+    # The long form keeps dQ's sums, a word for each row that says how far they are, and a list of finished blocks.
+    rows = d_out.numel() // 128
+    sums = 4 * d_out.numel() + 4 * rows + 16 * (rows // 64 + 1)
+    assert extra <= statistics + (sums if length > 256 else waiting)
 
 
 @pytest.mark.parametrize("dim", [40, 64, 128])

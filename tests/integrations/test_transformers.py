@@ -336,6 +336,15 @@ def test_a_static_cache_is_decoded_as_sequences_in_one_graph(device, kind, side)
     assert biased == [side == "right"] * 2 and (kind != "llama" or len(graphs) == 1)
 
 
+@pytest.mark.parametrize("padding", [None, [[0, 1, 1, 1], [1, 1, 1, 1]], [[1, 0, 1, 1], [1, 1, 1, 1]]], ids=str)
+def test_the_mask_of_a_static_step_is_the_eager_one(padding):
+    has_hole = padding is not None and padding[0][0] == 1
+    options = {"attention_mask": padding and torch.tensor(padding).bool(), "dtype": torch.bfloat16}
+    ours = _transformers_masks.mask(2, 1, 6, torch.tensor(3), **options)
+    assert torch.equal(ours, transformers.masking_utils.eager_mask(2, 1, 6, torch.tensor(3), **options))
+    assert getattr(ours, "has_runs", False) != has_hole
+
+
 def test_a_marked_mask_that_is_edited_is_read_again():
     additive, (q, k) = torch.zeros(1, 1, 1, 6), (torch.randn(1, 2, length, 8) for length in (1, 6))
     _static_cache.mark(additive, may_have_holes=True)

@@ -36,7 +36,7 @@ VARIANTS = [
             (DIFFERENTIATE, "silu", True),
         )
     ),
-    *(Form(BF16, tiles.choose_fp8(9999, 9999, way, 132), True, way, way).variant() for way in (False, True)),
+    *(Form(BF16, tiles.choose_fp8(9999, 9999, way, 132).for_fp8(), True, way, way).variant() for way in (False, True)),
     packing.pack_variant(BF16, 80, ALGORITHMS[""], True, True, True, packing.Pointwise("gelu")),
     packing.pack_variant(FP16, 90, ALGORITHMS[""], True, True, True, packing.Pointwise("silu", factors=1)),
     packing.pack_variant(FP16, 90, packing.GIVEN, True, True, False, packing.Pointwise("silu", True, 2)),
@@ -61,6 +61,14 @@ def test_only_whole_boxes_where_the_layout_needs_them(rows, columns):
     tile = tiles.choose(rows, columns, False, 132)
     assert tile.box_columns == 64
     assert 1 <= tile.band(rows, columns, 4096) <= tile.counts(rows, columns)[0]
+
+
+@pytest.mark.parametrize(
+    "rows, tokens, depth, parts", [(4096, 64, 14336, 4), (1024, 20, 4096, 8), (28672, 64, 8192, 1), (4096, 65, 4096, 1)]
+)
+def test_the_depth_is_split_only_where_the_card_would_idle(rows, tokens, depth, parts):
+    tile = tiles.choose_split(rows, tokens, depth, 132)
+    assert (tile.parts(rows, tokens, depth, 132) if tile else 1) == parts
 
 
 @pytest.mark.parametrize("tile", tiles.SPARSE, ids=str)

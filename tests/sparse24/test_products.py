@@ -129,6 +129,15 @@ def test_every_tile_over_many_waves(tile, monkeypatch, fresh_plans):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("rows, depth, tokens", [(4096, 2304, 64), (136, 4104, 17), (1000, 2056, 33)])
+def test_a_split_depth(rows, depth, tokens):
+    assert tiles.choose_split(rows, tokens, depth, 132)
+    sparse = sp24.sparsify24(integers(rows, depth, on="cuda"))
+    x, bias = integers(tokens, depth, on="cuda"), integers(rows, on="cuda")
+    assert torch.equal(F.linear(x, sparse, bias), exact(x, sparse.t()) + bias)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("rows, columns, tokens", [(8, 8, 1), (136, 264, 70), (4232, 3000, 520)])
 def test_the_masked_product(rows, columns, tokens, monkeypatch, fresh_plans):
     monkeypatch.setattr(tiles, "masking_pays", lambda *_: True)

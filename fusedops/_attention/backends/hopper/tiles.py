@@ -290,14 +290,27 @@ _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
     256: ({"stream_rows": 80, "ping_pong": True}, {"stream_rows": 48}),
 }
 """For the pass that makes dV, and for those that make dK and dQ."""
+_MOST_COLUMNS_TOGETHER = 320
+"""Of dK and dV, for which one pass has the registers."""
+
+
+def _plain_wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
+    """Up to size 192 and without modifiers, the first fixed operand stays in registers."""
+    held = base._replace(fixed_in_registers=1, ping_pong=True)
+    queries = held._replace(over_keys=False, gradient2=False)
+    if base.head_dim + base.value_dim <= _MOST_COLUMNS_TOGETHER:
+        return base._replace(stream_rows=48, ping_pong=True), queries
+    return held._replace(gradient1=False, stream_rows=96), held._replace(gradient2=False), queries
 
 
 def _wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
     widest = max(base.head_dim, base.value_dim)
+    if widest <= 192 and not base.flags.per_score:
+        return _plain_wide_passes(base)
     values, others = _row(_WIDE_BACKWARD, widest)
     if base.flags.bias:  # its tiles come in slabs of 64 columns, and take shared memory
         values = others = {"ping_pong": True} if widest <= 192 else {"groups": 1}
-    elif widest > 192 and not base.flags.per_score:
+    elif not base.flags.per_score:
         steps = base.head_dim // 16
         values, others = values | {"held_steps": min(steps, 8)}, others | {"held_steps": min(steps, 6)}
     keys = base._replace(gradient2=False, **others)

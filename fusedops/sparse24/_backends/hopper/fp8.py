@@ -37,8 +37,9 @@ def _multiplier(
     """`dense` is bytes, with a row for each column of the product."""
     rows, (columns, depth) = len(codes), dense.shape
     left, right = Operand(codes, either_order=False), Operand(dense, either_order=False)
-    tile = tiles.choose_fp8(rows, columns, transposed, device.multiprocessors)
-    form = Form(dtype, tile, True, transposed, has_bias)
+    split = tiles.choose_split(rows, columns, depth, device.multiprocessors) if transposed else None
+    tile = split or tiles.choose_fp8(rows, columns, transposed, device.multiprocessors)
+    form = Form(dtype, tile.for_fp8(), True, transposed, has_bias)
     result = form.result(rows, columns)
     maps = {"left": left.layout(128, 32), "right": form.right_layout(right), "out": result.layout}
     start = parts.plan(form, device, (rows, columns, depth), ("meta", "row_scales", "column_scales", "bias"), maps)

@@ -61,5 +61,5 @@ class InParts:
 def plan(
     form: Form, device: Device, shape: tuple[int, int, int], pointers: tuple[str, ...], maps: Mapping[str, MapLayout]
 ) -> Product | InParts:
-    count = form.tile.parts(*shape, device.multiprocessors) if form.transposed and shape[0] % 8 == 0 else 1
+    count = form.tile.parts(*shape, device.multiprocessors) if form.transposed else 1
     return Product(form, device, shape, pointers, maps) if count == 1 else InParts(form, device, shape, maps, count)

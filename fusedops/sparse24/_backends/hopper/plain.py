@@ -23,7 +23,9 @@ def product(
         return lambda values, meta, _, dense, bias, __: linear(dense, values, meta, None, bias)
     right = Operand(dense)
     k_major = right.inner == transposed
-    tile = tiles.choose(rows, columns, k_major and transposed, device.multiprocessors)
+    is_linear = k_major and transposed
+    split = tiles.choose_split(rows, columns, depth, device.multiprocessors) if is_linear else None
+    tile = split or tiles.choose(rows, columns, is_linear, device.multiprocessors)
     form = Form(dense.dtype, tile, k_major, transposed, bias is not None)
     result = form.result(rows, columns)
     maps = {"right": form.right_layout(right), "out": result.layout}

@@ -72,7 +72,7 @@ class Tile(NamedTuple):
 
     def parts(self, rows: int, columns: int, depth: int, multiprocessors: int) -> int:
         """Into how many the depth is split, so that enough blocks read the weights. Adding them up takes 2 us."""
-        if self.cluster > 1 or columns > self.columns or depth < _LEAST_SPLIT_DEPTH:
+        if self.cluster > 1 or columns > self.columns or depth < _LEAST_SPLIT_DEPTH or rows % 8:
             return 1
         return max(min(multiprocessors // ceil_div(rows, self.rows), depth // 512, _MOST_PARTS), 1)
 
@@ -107,6 +107,12 @@ def choose(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Ti
     return _cheapest((tile for tile in SPARSE if any_width or tile.box_columns == 64), rows, columns, multiprocessors)
 
 
+def choose_split(rows: int, tokens: int, depth: int, multiprocessors: int) -> Tile | None:
+    """For a linear layer with too few tiles to fill the card: the narrowest one that holds all the tokens."""
+    able = (tile for tile in SPARSE if tile.slabs == 1 and tile.parts(rows, tokens, depth, multiprocessors) > 1)
+    return min(able, key=lambda tile: tile.columns, default=None)
+
+
 def choose_fused(rows: int, columns: int, multiprocessors: int) -> Tile:
     """The epilogue needs registers of its own."""
     return _cheapest((tile for tile in SPARSE if tile.slabs * tile.columns <= 384), rows, columns, multiprocessors)
@@ -114,7 +120,7 @@ def choose_fused(rows: int, columns: int, multiprocessors: int) -> Tile:
 
 def choose_fp8(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Tile:
     able = (tile for tile in SPARSE if tile.slabs * tile.columns <= 384 and (any_width or tile.box_columns == 64))
-    return _cheapest(able, rows, columns, multiprocessors).for_fp8()
+    return _cheapest(able, rows, columns, multiprocessors)
 
 
 class Narrow(NamedTuple):
