@@ -65,6 +65,21 @@ def test_many_jobs_for_each_block(shape, mask):
     check(HOPPER, *HOPPER.inputs(batch, length, length, heads, dim), mask)
 
 
+@pytest.mark.parametrize("dim, value_dim", [(192, 128), (136, 184), (192, 192)])
+@pytest.mark.parametrize("kv_heads", [1, 8])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        None,
+        masks.LocalAttentionFromBottomRightMask(300, 100),
+        masks.BlockDiagonalCausalMask.from_seqlens([1000, 0, 1, 1499]),
+    ],
+    ids=["full", "window", "packed"],
+)
+def test_the_wide_backward(dim, value_dim, kv_heads, mask):
+    check(HOPPER, *HOPPER.inputs(1, 2500, 2500, 8, dim, kv_heads=kv_heads, value_dim=value_dim), mask)
+
+
 @pytest.mark.parametrize("longest", [8, 300])
 def test_tens_of_thousands_of_sequences(longest):
     lengths = torch.randint(9, (70000,)).tolist()
@@ -107,6 +122,7 @@ def test_offsets_past_two_to_the_31(length):
         ((1, 250, 32, 64), 1, None),
         ((1, 3000, 8, 64), 1, [2900, 0, 100]),
         ((1, 900, 4, 256), 1, CAUSAL),
+        ((1, 900, 4, 160), 1, CAUSAL),
         ((1, 3000, 8, 64), 4, [1000, 1, 0, 1700, 299]),
     ],
     ids=lambda value: type(value).__name__ if not isinstance(value, (tuple, int)) else str(value),
