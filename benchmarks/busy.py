@@ -43,15 +43,17 @@ def _holder() -> launch.Launch:
 
 @contextlib.contextmanager
 def _held() -> Iterator[None]:
-    """Nothing inside may wait for the whole device."""
-    stop, stream = torch.zeros(1, dtype=torch.int32).pin_memory(), torch.cuda.Stream()
+    """Nothing inside may wait for the whole device. The blocks poll the card's memory, as NCCL's do."""
+    stop, stream = torch.empty(1, dtype=torch.int32, device="cuda"), torch.cuda.Stream()
+    stop.fill_(0)  # also loads the kernel that ends the hold
+    torch.cuda.synchronize()
     _holder()(stream.cuda_stream, {"stop": stop.data_ptr()})
     time.sleep(0.002)
     try:
         yield
         assert not stream.query(), "the holding kernel gave up before the measurement ended"
     finally:
-        stop[0] = 1
+        stop.fill_(1)
         stream.synchronize()
 
 

@@ -46,8 +46,8 @@ struct Strip {
   // A wait for one load is a wait for all that are in flight, so they go in batches: as many strips as there are
   // registers for. The last result, 0, frees those of the sums as it goes.
   static constexpr int batch_from(int strip, int result) {
-    const int registers = 196 - SLABS * COLUMNS / 2 + (result == 0 ? 4 * strip : 0);
-    return registers / larger(4 * READS_KEPT + 4 * (READS_UP && result == 0), 1);
+    const int registers = (GATED ? 204 : 196) - SLABS * COLUMNS / 2 + (result == 0 ? 4 * strip : 0);
+    return larger(registers / larger(4 * READS_KEPT + 4 * (READS_UP && result == 0), 1), 1);
   }
 
   DEVICE void load(const Params& p, const StripPlaces& places, int strip, int result) {

@@ -11,7 +11,7 @@ from .._attention.mask import CAUSAL, FULL, NO_MASK, Band, Mask, Sequences
 from .._runtime.torch_private import assert_async
 from . import _traced_documents
 from ._sizes import Sizes
-from ._transformers_masks import StructuredMask, can_read, cut_into_documents, restarts
+from ._transformers_masks import StructuredMask, as_structured, can_read, cut_into_documents, restarts
 from ._transformers_models import NAME
 
 _CAUSAL = Mask(Band(right=0, bottom_right=True))
@@ -90,7 +90,7 @@ def lower(
     position_bias = options.get("position_bias")
     has_offsets = options.get("cu_seq_lens_q") is not None and options.get("cu_seq_lens_k") is not None
     position_ids = None if has_offsets or position_bias is not None else options.get("position_ids")
-    mask = bias = None
+    given, mask, bias = as_structured(given), None, None
     if given is None:
         mask = _declared(causal, window)
         if position_ids is not None:

@@ -76,6 +76,26 @@ def _written_out(*arguments: Any, **options: Any) -> Any:
     return additive
 
 
+def _static_prefill(batch: int, q_length: int, kv_length: int, q_offset: int, options: dict[str, Any]) -> Tensor | None:
+    """A prompt is usually not compiled, and then `as_structured` finds its structure again."""
+    structured = mask(batch, q_length, kv_length, q_offset, **options)
+    if not isinstance(structured, StructuredMask):
+        return structured
+    with torch.inference_mode(False):  # so that the tensor counts its edits
+        additive = _written_out(batch, q_length, kv_length, q_offset, **options)
+    if additive is not None:
+        additive.written_from = structured, torch_private.version(additive)
+    return additive
+
+
+def as_structured(given: Tensor | None) -> Tensor | None:
+    """The `StructuredMask` that a plain one was written from, unless it has been edited since."""
+    if given is None or torch.compiler.is_compiling() or not hasattr(given, "written_from"):
+        return given
+    structured, version = given.written_from
+    return structured if version == torch_private.version(given) else given
+
+
 def _for_compiled_code(
     batch: int, q_length: int, kv_length: int, q_offset: Any, options: dict[str, Any], device: torch.device
 ) -> Tensor | None:
@@ -88,6 +108,8 @@ def _for_compiled_code(
     if causal and one_step and (padding is None or padding.shape[:-1] == (batch,)):
         dtype = options.get("dtype", torch.float32)
         return _static_cache.causal_step(batch, kv_length, q_offset.to(device), padding, dtype)
+    if q_length > 1 and can_read(device) and q_offset.numel() == 1:
+        return _static_prefill(batch, q_length, kv_length, int(q_offset), options)
     additive = _written_out(batch, q_length, kv_length, q_offset, **options)
     unbroken = causal and padding is None
     if unbroken or can_read(device):

@@ -219,6 +219,7 @@ def run():
         out = fusedops.memory_efficient_attention(q, q, q, fusedops.LowerTriangularMask())
     return out, torch.autograd.grad(out.sum(), q)[0]
 
+torch.autograd.set_multithreading_enabled(False)  # autograd's own thread would stay in the primary context
 q = torch.randn(2, 2000, 8, 64, device="cuda").half().requires_grad_()
 expected = run()
 torch.cuda.synchronize()

@@ -345,6 +345,19 @@ def test_the_mask_of_a_static_step_is_the_eager_one(padding):
     assert getattr(ours, "has_runs", False) != has_hole
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_prompt_for_a_static_cache_reads_no_bias_until_its_mask_is_edited(mode, calls):
+    q, k = (torch.randn(2, 2, length, 8) for length in (3, 9))
+    real = torch.tensor([[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]]).bool()
+    with mode():
+        additive = _transformers_masks.mask(2, 3, 9, torch.tensor(2), attention_mask=real)
+        for edited in (False, True):
+            out = integration._attention(torch.nn.Module(), q, k, k, additive)[0].transpose(1, 2)
+            torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, k, additive))
+            assert (calls[-1].modifiers.bias is not None) == edited
+            additive[..., 2] = 0.5
+
+
 def test_a_marked_mask_that_is_edited_is_read_again():
     additive, (q, k) = torch.zeros(1, 1, 1, 6), (torch.randn(1, 2, length, 8) for length in (1, 6))
     _static_cache.mark(additive, may_have_holes=True)

@@ -13,6 +13,7 @@ import fusedops
 from fusedops import sparse24
 from fusedops.sparse24 import Sparse24MLP, _activations, _steps
 from fusedops.sparse24._backends import pytorch
+from fusedops.sparse24._backends.hopper import tiles
 
 from . import models
 
@@ -83,6 +84,15 @@ def test_results_and_gradients(on_any, steps, kind, activation, gated):
 def test_the_other_activations(on, steps, kind, activation, gated):
     model = Sparse24MLP(40, 75, False, on, torch.bfloat16, activation=activation, gated=gated, sparse=kind, algo="")
     check(model, torch.randn(33, 40, device=on).bfloat16().requires_grad_(), steps)
+
+
+@pytest.mark.emulated
+def test_the_largest_tile_loads_every_strip(steps, monkeypatch):
+    """It leaves the epilogue the fewest registers."""
+    monkeypatch.setattr(tiles, "choose_fused", lambda *_: tiles.SPARSE[0]._replace(cluster=1))
+    model = Sparse24MLP(16, 40, False, "cpu", torch.float16, activation="silu", gated=True)
+    with fusedops.backend("hopper"):
+        check(model, torch.randn(200, 16).half().requires_grad_(), steps)
 
 
 @pytest.mark.hopper
