@@ -65,7 +65,7 @@ def bias(kv_len=512, dtype=BF16, learned=False):
         ("H100", {"dtype": FP64}, "torch", "torch"),
         ("H100", {"scale": 0.0, "dtype": FP16}, "triton", "triton"),
         ("H100", {"mask": bias(learned=True), "p": 0.5}, "hopper", "hopper"),
-        ("H100", {"mask": bias(dtype=FP16), "dim": 256, "dtype": FP16}, "hopper", "triton"),
+        ("H100", {"mask": bias(dtype=FP16), "dim": 256, "dtype": FP16}, "hopper", "hopper"),
         ("H100", {"mask": bias(dtype=FP32), "dtype": FP16}, "triton", "triton"),
         ("A100", {"softcap": 30, "dtype": FP16}, "triton", "triton"),
         ("A100", {"alibi_slopes": torch.ones(4, device="meta")}, "triton", "triton"),

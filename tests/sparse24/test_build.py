@@ -27,13 +27,13 @@ VARIANTS = [
     *(Form(BF16, tile, bias=True).variant() for tile in tiles.SPARSE if tile.box_columns == 64),
     Form(BF16, tiles.MASKED).variant(),
     *(
-        Form(BF16, tiles.SPARSE[0], True, True, fusion != DIFFERENTIATE, fusion, activation, gated).variant()
-        for fusion, activation, gated in (
-            (KEEP, "", False),
-            (ACTIVATE, "gelu", False),
-            (ACTIVATE, "silu", True),
-            (DIFFERENTIATE, "gelu", False),
-            (DIFFERENTIATE, "silu", True),
+        Form(BF16, tiles.choose_fused(6144, 16384, gated, 132), True, True, bias, fusion, activation, gated).variant()
+        for fusion, activation, gated, bias in (
+            (KEEP, "", False, True),
+            (ACTIVATE, "gelu", False, True),
+            (ACTIVATE, "silu", True, True),
+            (DIFFERENTIATE, "gelu", False, False),
+            (DIFFERENTIATE, "silu", True, False),
         )
     ),
     *(Form(BF16, tiles.choose_fp8(9999, 9999, way, 132).for_fp8(), True, way, way).variant() for way in (False, True)),

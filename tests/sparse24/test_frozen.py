@@ -65,7 +65,7 @@ def test_version_1_is_read_and_written():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": torch.tensor([2, 2, 10])}, "upgrade fusedops"),
+        ({"format": torch.tensor([3, 2, 10])}, "upgrade fusedops"),
         ({"format": torch.tensor([1, 2, 9])}, r"\[2, 9\], but the layer has \[2, 10\]"),
         ({"weight": torch.zeros(2, 6)}, "weight must be"),
         ({"positions": VERSION_1["positions"].half()}, "positions must be"),

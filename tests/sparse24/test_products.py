@@ -130,7 +130,8 @@ def test_every_tile_over_many_waves(tile, monkeypatch, fresh_plans):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("rows, depth, tokens", [(4096, 2304, 64), (136, 4104, 17), (1000, 2056, 33)])
-def test_a_split_depth(rows, depth, tokens):
+def test_a_split_depth(rows, depth, tokens, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiles, "_LEAST_SPLIT_DEPTH", 2048)
     assert tiles.choose_split(rows, tokens, depth, 132)
     sparse = sp24.sparsify24(integers(rows, depth, on="cuda"))
     x, bias = integers(tokens, depth, on="cuda"), integers(rows, on="cuda")

@@ -67,12 +67,11 @@ DEVICE bool write_block(const Params& p, const SumRing& ring, const Finished& bl
   }
   await_bulk_read();
   barrier_arrive(ring.empty());
-  const bool is_counted = ROUNDS_EARLY && p.most_finished;
-  if (ORDERED || is_counted || is_first) {
+  if (ORDERED || ROUNDS_EARLY || is_first) {
     await_bulk_done();
     fence_async_global();
     const int count = (add_to_ticket(p.row_states + index, own.count()) & ~CLAIMED) + own.count();
-    if (is_counted && count == COMPLETE) list_finished(p, block);
+    if (ROUNDS_EARLY && count == COMPLETE) list_finished(p, block);
   }
   return is_first;
 }

@@ -30,8 +30,9 @@ from .backward_pass import (
     Sharing,
     choose_sharing,
     gradient_heads,
-    most_finished,
     partial_words,
+    query_blocks,
+    rounds_early,
 )
 from .operands import ELEMENTS, Strided
 from .schedule import keys_ahead
@@ -166,7 +167,6 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratc
     q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
     rows = q_size // problem.head_dim
     statistics = rows * _needs_statistics(problem, tiles)
-    finished = most_finished(problem, tiles)
     uninitialized = {
         "offsets": statistics,
         "deltas": statistics,
@@ -178,7 +178,7 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratc
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
         "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
-        "finished": 4 * (finished + 1) if finished else 0,
+        "finished": 4 * (query_blocks(problem) + 1) * rounds_early(tiles, problem.deterministic),
     }
     return Scratch(uninitialized, zeroed)
 

@@ -88,9 +88,6 @@ _OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", 
 _OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
 _WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
 
-_MOST_COUNTED_KEYS = 3072
-"""Counting costs each step a fence, and what early rounding saves does not grow with the keys."""
-
 
 class Sharing(NamedTuple):
     """How the work on one head's dK and dV is divided."""
@@ -121,14 +118,8 @@ def gradient_heads(problem: Problem) -> int:
     return problem.heads if problem.gradient_per_head else problem.kv_heads
 
 
-def most_finished(problem: Problem, tiles: BackwardTiles) -> int:
-    """A bound on the blocks of 64 queries that may be rounded early, wherever sequences start. With 0 none is."""
-    left, right, _ = problem.band
-    keys = problem.kv_len // max(problem.sequences, 1)
-    if left is not None and right is not None:
-        keys = min(keys, left + right)
-    if not _can_round_early(tiles, problem.deterministic) or keys > _MOST_COUNTED_KEYS:
-        return 0
+def query_blocks(problem: Problem) -> int:
+    """A bound on the blocks of 64 queries over all heads, wherever sequences start."""
     return problem.batch * problem.heads * (problem.q_len // 64 + problem.sequences + 1)
 
 
@@ -154,7 +145,7 @@ def _is_ordered(tiles: BackwardTiles, deterministic: bool) -> bool:
     return deterministic and tiles.fused_dq == DQ_SUMMED
 
 
-def _can_round_early(tiles: BackwardTiles, deterministic: bool) -> bool:
+def rounds_early(tiles: BackwardTiles, deterministic: bool) -> bool:
     return not deterministic and tiles.fused_dq == DQ_SUMMED
 
 
@@ -164,7 +155,7 @@ def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministi
         ("ELEMENT", ELEMENTS[dtype]),
         ("SHARING", sharing if tiles.over_keys else UNSHARED),
         ("ORDERED", _is_ordered(tiles, deterministic)),
-        ("ROUNDS_EARLY", _can_round_early(tiles, deterministic)),
+        ("ROUNDS_EARLY", rounds_early(tiles, deterministic)),
         *tiles.constants(),
     )
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, (params.header(_Params), _MODES))
@@ -241,7 +232,7 @@ class Pass:
             heads_per_job=problem.heads // (heads * splits.head_splits),
             head_splits=splits.head_splits,
             row_splits=splits.row_splits,
-            most_finished=most_finished(problem, tiles),
+            most_finished=query_blocks(problem),
             partial_steps=partial_steps(problem, tiles, sharing),
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),

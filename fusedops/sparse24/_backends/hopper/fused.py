@@ -20,7 +20,7 @@ class _Fused:
         self, device: Device, rows: int, x: Tensor, bias: Tensor | None, fusion: int, activation: str, gated: bool
     ) -> None:
         tokens, depth = x.shape
-        tile = tiles.choose_fused(rows, tokens, device.multiprocessors)
+        tile = tiles.choose_fused(rows, tokens, gated, device.multiprocessors)
         form = Form(x.dtype, tile, True, True, bias is not None, fusion, activation, gated)
         self.strips_shape = strips_shape(tokens, rows)
         self._right, self._result = Operand(x, either_order=False), form.result(rows, tokens)

@@ -11,7 +11,7 @@ from ...._runtime.device import HOPPER
 STEP = 64
 MOST_NARROW_TOKENS = 16
 _NEXT_TILE_BYTES = 32
-_LEAST_SPLIT_DEPTH, _MOST_PARTS = 2048, 8
+_LEAST_SPLIT_DEPTH, _MOST_PARTS = 4096, 8
 
 
 class Tile(NamedTuple):
@@ -113,9 +113,10 @@ def choose_split(rows: int, tokens: int, depth: int, multiprocessors: int) -> Ti
     return min(able, key=lambda tile: tile.columns, default=None)
 
 
-def choose_fused(rows: int, columns: int, multiprocessors: int) -> Tile:
+def choose_fused(rows: int, columns: int, gated: bool, multiprocessors: int) -> Tile:
     """The epilogue needs registers of its own."""
-    return _cheapest((tile for tile in SPARSE if tile.slabs * tile.columns <= 384), rows, columns, multiprocessors)
+    most = 320 if gated else 384
+    return _cheapest((tile for tile in SPARSE if tile.slabs * tile.columns <= most), rows, columns, multiprocessors)
 
 
 def choose_fp8(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Tile:
