@@ -22,12 +22,14 @@ _GROUPS = {
     "FP8": ("fp8", "forward"),
     "2:4 pruning": ("sparse24", "prune"),
     "2:4 product": ("sparse24", "product"),
+    "2:4 fused MLP": ("fused", "weights"),
+    "2:4, up to 64 tokens": ("frozen", "product"),
     "indexing": ("indexing", "both"),
 }
 
 
 def main() -> None:
-    figure = Figure((7, 4.2), layout="constrained")
+    figure = Figure((7, 4.7), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours; a dot for each shape")
     for height, (suite, direction) in enumerate(_GROUPS.values()):
         ratios = [

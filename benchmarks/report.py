@@ -15,6 +15,8 @@ PAGES = [
 ]
 _SUMMARISED = (
     "models",
+    "compiled",
+    "diffusers",
     "long",
     "sharp",
     "busy",
@@ -24,6 +26,9 @@ _SUMMARISED = (
     "varied",
     "deterministic",
     "host",
+    "fresh",
+    "interfaces",
+    "kvcache",
     "cpu",
     "extras",
     "modifiers",
@@ -32,6 +37,8 @@ _SUMMARISED = (
     "decode",
     "fp8",
     "sparse24",
+    "fused",
+    "frozen",
     "indexing",
     "scatter",
 )
@@ -76,7 +83,7 @@ def _headline() -> str:
 
 
 def _models_headline() -> str:
-    rows = results.load("models")[1]
+    rows = [row for suite in ("models", "compiled", "diffusers") for row in results.load(suite)[1]]
     lines = ((row.case, f"{row.ours / 1e3:.0f}", f"{row.us['sdpa'] / row.ours:.2f}") for row in rows)
     return _table(("Step", "Milliseconds", "Against `sdpa`"), lines)
 

@@ -13,6 +13,8 @@ OTHERS |= {"elect", "mark", "clear", "scatter", "rotate", "append"}
 @pytest.mark.parametrize("arch", ["80", "86", "90", "100", "120", "gfx942"])
 def test_kernels_compile_for(arch):
     pytest.importorskip("triton")
+    if arch in ("80", "120") and not os.environ.get("COMPILE_ALL_SIZES"):
+        pytest.skip("slow, and like sm86 and sm100; set COMPILE_ALL_SIZES=1 after a change to a kernel")
     others = arch in ("80", "90", "gfx942")
     target = ["cuda" if arch.isdigit() else "hip", arch, *["--indexing"] * others]
     compiled = subprocess.check_output(

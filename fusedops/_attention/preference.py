@@ -15,7 +15,7 @@ _CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch"
 _HOPPER = {
     "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
     "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
-    "float32 backward": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
+    "float32": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
     "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
 }
 
@@ -25,7 +25,17 @@ _BLACKWELL = (100, 103)
 use_flash3 = True
 
 
+def _is_small_float32_training(problem: Problem) -> bool:
+    """Triton's three kernels take 13 s to compile, and save a fifth of the time: under a millisecond at this size."""
+    eager_training = problem.needs_lse and not problem.traced and problem.max_q_len > calibration.MOST_DECODED
+    plain = problem.dtype == torch.float32 and not problem.allow_tf32 and problem.bias is None
+    work = problem.batch * problem.heads * problem.q_len * problem.max_kv_len * problem.head_dim
+    return eager_training and plain and not problem.cache_groups and work < 1 << 33
+
+
 def regime(problem: Problem, backward: bool) -> str:
+    if _is_small_float32_training(problem):
+        return "float32"
     if not backward:
         return "quantized cache" if problem.cache_groups else "general"
     plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
@@ -33,7 +43,7 @@ def regime(problem: Problem, backward: bool) -> str:
         unmasked = plain and problem.band == FULL and problem.bias is None
         long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
         usual = not (problem.allow_tf32 or problem.deterministic)
-        return "float32 backward" if unmasked and long and usual else "general"
+        return "float32" if unmasked and long and usual else "general"
     # FlashAttention-3 leads on full cards at the two wide head sizes that it is tuned for.
     tuned = problem.head_dim == problem.value_dim and problem.head_dim in (192, 256)
     busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors

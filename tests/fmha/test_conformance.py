@@ -53,6 +53,8 @@ def test_mask_cases(target, case):
     ids=str,
 )
 def test_lengths_around_tile_edges(target, band, dim, lengths):
+    if target.interpreted and dim != (64, 128, 256)[(list(BANDS).index(band) + sum(lengths)) % 3]:
+        pytest.skip("Triton's interpreter is slow, and takes one head size for each case")
     check(target, *target.inputs(2, *lengths, 2, dim), BANDS[band])
 
 

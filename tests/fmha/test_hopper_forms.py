@@ -83,7 +83,7 @@ def test_shortcuts_over_pages(target, name, page, dim):
     torch.testing.assert_close(*outs, atol=2e-3, rtol=2e-3)
 
 
-@everywhere("dim, batch, kv_heads", [(64, 1, 4), (256, 3, 1), (128, 3, 2)], emulated=2)
+@everywhere("dim, batch, kv_heads", [(64, 1, 4), (128, 3, 2), (256, 3, 1)], emulated=2)
 def test_widening_ahead_changes_no_bit(target, monkeypatch, dim, batch, kv_heads):
     inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []
     for early in (batch * kv_heads, min(kv_heads, 2)):
