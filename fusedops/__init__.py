@@ -3,8 +3,9 @@
 import importlib
 from types import ModuleType
 
-from . import fmha, indexing, sp24, sparse24
+from . import flex, fmha, indexing, sp24, sparse24
 from ._runtime.settings import backend
+from .flex import create_block_mask, flex_attention
 from .fmha import (
     AttentionBias,
     AttentionOp,
@@ -82,7 +83,10 @@ __all__ = [
     "SwiGLUOpDispatch",
     "SwiGLUPackedFusedOp",
     "backend",
+    "create_block_mask",
     "explain",
+    "flex",
+    "flex_attention",
     "fmha",
     "get_stack_strides",
     "index_select_cat",

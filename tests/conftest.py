@@ -26,6 +26,7 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
         if importlib.util.find_spec("triton"):
             keep_broadcast_conditions_boolean()
+            interpret_libdevice()
 
 
 def keep_broadcast_conditions_boolean():
@@ -41,6 +42,25 @@ def keep_broadcast_conditions_boolean():
         return handle
 
     InterpreterBuilder.create_splat = splat
+
+
+def interpret_libdevice():
+    """Triton's interpreter has none, so PyTorch's functions stand in."""
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.runtime.interpreter import TensorHandle
+
+    def interpreted(function):
+        def call(*operands):
+            result = function(*(torch.tensor(x.handle.data) for x in operands)).numpy()
+            return tl.tensor(TensorHandle(result, operands[0].handle.dtype), operands[0].type)
+
+        return call
+
+    names = "exp exp2 expm1 log log2 log10 log1p sin cos atan tanh erf floor ceil trunc pow fmod".split()  # noqa: SIM905
+    for name in names:
+        setattr(libdevice, name, interpreted(getattr(torch, name)))
+    libdevice.rint = interpreted(torch.round)
 
 
 def pytest_runtest_setup(item):

@@ -19,12 +19,13 @@ MAY_IMPORT = {
     "sparse24": {"_runtime"},
     "indexing": {"_runtime"},
     "fmha": {"_runtime", "_attention"},
+    "flex": {"_runtime", "_attention"},
     "layers": {"_runtime", "_attention", "fmha"},
     "flash_attn": {"_runtime", "_attention", "fmha", "layers"},
     "flash_attn_interface": {"_attention", "fmha", "flash_attn"},
     "tree_attention": {"_attention", "fmha"},
     "distributed": {"_runtime", "_attention", "fmha"},
-    "integrations": {"_runtime", "_attention", "fmha"},
+    "integrations": {"_runtime", "_attention", "fmha", "flex"},
 }
 
 

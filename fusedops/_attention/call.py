@@ -126,6 +126,12 @@ class Saved(NamedTuple):
             raise ValueError("the backward pass of attention with dropout needs the state that its forward pass left")
         return self.dropout_state
 
+    @property
+    def peaks(self) -> Tensor:
+        """What a score function leaves in the same place: see `Functions`."""
+        assert self.dropout_state is not None
+        return self.dropout_state
+
 
 class Grads(NamedTuple):
     q: Tensor

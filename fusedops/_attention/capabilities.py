@@ -30,6 +30,7 @@ class Feature(enum.Enum):
     SOFTCAP = "softcap"
     ALIBI = "ALiBi"
     SINKS = "sinks"
+    FUNCTIONS = "a score function or a block mask"
     VALUE_DIM = "a value size that differs from the key size"
     DETERMINISM = "deterministic mode"
     EXTREMES = "a scale of zero or less, or dropout of 1"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.plan_cache import form
+from .functions import records
 from .strides import Strides, broadcast_strides
 
 
@@ -37,6 +38,8 @@ class Modifiers(NamedTuple):
     """ALiBi's, for each head, or for each sequence and head."""
     sinks: Tensor | None = None
     softcap: float = 0.0
+    functions: records.Functions | None = None
+    """Those of `flex_attention`, which has an autograd node and operators of its own."""
 
     @classmethod
     def from_keywords(cls, softcap: Any = None, alibi_slopes: Any = None, sinks: Any = None) -> Modifiers:
@@ -62,7 +65,7 @@ class Modifiers(NamedTuple):
 
     @property
     def numbers(self) -> tuple[Any, ...]:
-        return self[len(AXES) :]
+        return (self.softcap,)
 
     def has_only(self, *names: str) -> bool:
         """For a fast path, which must turn down any modifier that it does not know."""
@@ -71,7 +74,13 @@ class Modifiers(NamedTuple):
 
     def key(self) -> Hashable:
         """All that a plan may depend on."""
-        return tuple(form(x) if isinstance(x, Tensor) else x for x in self)
+        *others, functions = self
+        return *(form(x) if isinstance(x, Tensor) else x for x in others), functions and functions.signature
+
+    def kind(self) -> Hashable:
+        """The same, without sizes and strides."""
+        *others, functions = self
+        return *((x.ndim, x.dtype) if isinstance(x, Tensor) else x for x in others), functions and functions.signature
 
     def signature(self, heads: int, bias_gradient: bool) -> Signature:
         """The bias must have its four dimensions."""
@@ -81,6 +90,7 @@ class Modifiers(NamedTuple):
             slopes_per_sequence=self.slopes is not None and self.slopes.numel() > heads,
             sinks=self.sinks is not None,
             softcap=self.softcap,
+            functions=self.functions and self.functions.signature,
         )
 
     def check(self, q: Tensor, k: Tensor, sequences: int) -> None:
@@ -144,6 +154,7 @@ class Signature(NamedTuple):
     slopes_per_sequence: bool = False
     sinks: bool = False
     softcap: float = 0.0
+    functions: records.Signature | None = None
 
     def has_only(self, *names: str) -> bool:
         """As `Modifiers.has_only`."""
@@ -151,12 +162,19 @@ class Signature(NamedTuple):
 
     def features(self) -> dict[str, bool]:
         """By the names in `capabilities.Feature`."""
-        return {"BIAS": self.bias is not None, "SOFTCAP": self.softcap > 0, "ALIBI": self.alibi, "SINKS": self.sinks}
+        return {
+            "BIAS": self.bias is not None,
+            "SOFTCAP": self.softcap > 0,
+            "ALIBI": self.alibi,
+            "SINKS": self.sinks,
+            "FUNCTIONS": self.functions is not None,
+        }
 
     def phrases(self) -> list[str]:
         bias = [] if self.bias is None else [f"a {str(self.bias.dtype).removeprefix('torch.')} bias"]
         others = {f"softcap {self.softcap}": self.softcap, "ALiBi": self.alibi, "sinks": self.sinks}
-        return bias + [phrase for phrase, present in others.items() if present]
+        functions = [] if self.functions is None else self.functions.phrases()
+        return bias + [phrase for phrase, present in others.items() if present] + functions
 
 
 def _check_bias(bias: Tensor, q: Tensor, k: Tensor) -> None:

@@ -294,7 +294,7 @@ def _kind(call: Call, options: Options, settings: Hashable) -> Kind:
         q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
         shares_key_heads(q, k, v),
         mask.seqs and mask.seqs.packing.layout,
-        modifiers is NO_MODIFIERS or tuple((x.ndim, x.dtype) if isinstance(x, Tensor) else x for x in modifiers),
+        modifiers is NO_MODIFIERS or modifiers.kind(),
         quantization is None, options, settings,
     )  # fmt: skip
     return PLANS.get(key) or PLANS.add(key, Kind(call, options))

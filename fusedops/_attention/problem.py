@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.device import Device
+from .functions import records
 from .mask import FULL, PACKED, PADDED, Band, Packing
 from .modifiers import Bias, Signature
 from .strides import Operand, Strides, broadcast_strides
@@ -76,6 +77,10 @@ class Problem(NamedTuple):
     def bias(self) -> Bias | None:
         return self.modifiers.bias
 
+    @property
+    def functions(self) -> records.Signature | None:
+        return self.modifiers.functions
+
     def with_bias(self, bias: Bias) -> Problem:
         return self._replace(modifiers=self.modifiers._replace(bias=bias))
 
@@ -134,6 +139,14 @@ class Problem(NamedTuple):
     @property
     def out_dtype(self) -> torch.dtype:
         return default_output_dtype(self.dtype)
+
+    @property
+    def out_strides(self) -> Strides:
+        """The usual contiguous ones, unless `flex_attention` has asked for the heads first."""
+        rows, heads, dim = self.q_len, self.heads, self.value_dim
+        if self.functions is not None and self.functions.heads_first:
+            return heads * rows * dim, dim, rows * dim, 1
+        return rows * heads * dim, heads * dim, dim, 1
 
     def with_contiguous_operands(self) -> Problem:
         return self._replace(operands=tuple(Operand.contiguous(shape) for shape in self.shapes))

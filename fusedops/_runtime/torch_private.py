@@ -122,6 +122,32 @@ def mark_dynamic(x: Tensor, *dims: int) -> None:
     x._dynamo_weak_dynamic_indices = set(dims)  # type: ignore[attr-defined]
 
 
+def subgraph_operator(name: str, run: Callable[..., Any]) -> Any:
+    """Given a function and its arguments, Dynamo traces that to a graph, and leaves a call of `run` in its own.
+
+    `run` gets the graph, the arguments, and then whatever the function captures.
+    """
+    from torch._dynamo.variables import higher_order_ops
+    from torch._higher_order_ops.base_hop import BaseHOP
+
+    class Operator(BaseHOP):
+        def __call__(self, *arguments: Any, **options: Any) -> Any:
+            return run(*arguments, **options)
+
+    class Variable(higher_order_ops.BaseHOPVariable):
+        supports_aliasing = True
+
+    higher_order_ops._hop_name_to_variable_class[name] = Variable
+    return Operator(name)
+
+
+def side_effects_allowance() -> Callable[..., Any]:
+    """A function that calls another, which may then have side effects inside such a graph."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer
+
+
 def decomposition(operator: Any) -> Callable[..., Any]:
     """An ATen operator in terms of simpler ones."""
     return lambda *arguments, **options: operator._op_dk(

@@ -1,6 +1,7 @@
 // What CUDA C++ adds to C++, as far as our kernels use it.
 #pragma once
 #include <math.h>
+#include <stdio.h>
 
 #include <type_traits>
 
@@ -21,6 +22,19 @@
 #define __log2f log2f
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
+#define __clz __builtin_clz
+#define __sinf sinf
+#define __cosf cosf
+#define __fsqrt_rn sqrtf
+#define __nv_expf expf
+#define __nv_exp2f exp2f
+#define __nv_logf logf
+#define __nv_log2f log2f
+#define __nv_log10f log10f
+#define __nv_sinf sinf
+#define __nv_cosf cosf
+#define __nv_tanhf tanhf
+#define __nv_powf powf
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(8) int2 { int x, y; };
@@ -46,6 +60,10 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return chosen;
 }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
 template <class T> T __ldg(const T* from) { return *from; }
 template <class T> T __ldcg(const T* from) { return *from; }
@@ -56,8 +74,8 @@ template <class T> T atomicAdd(T* to, std::type_identity_t<T> value) {
   const T before = *to;
   return *to += value, before;
 }
-inline int atomicOr(int* to, int bits) {
-  const int before = *to;
+template <class T> T atomicOr(T* to, std::type_identity_t<T> bits) {
+  const T before = *to;
   return *to |= bits, before;
 }
 inline void __nanosleep(unsigned) { emulator::doze(); }
@@ -81,12 +99,16 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int flip) { return emulator:
 template <class T> T __shfl_up_sync(unsigned, T x, unsigned gap) {
   return emulator::gather(x)(emulator::lane() - (emulator::lane() >= gap ? gap : 0));
 }
-inline unsigned __reduce_add_sync(unsigned, unsigned x) {
+template <class T, class Combine> T reduce(T x, Combine combine) {
   const auto of = emulator::gather(x);
-  unsigned sum = 0;
-  for (int i = 0; i < 32; ++i) sum += of(i);
-  return sum;
+  T all = of(0);
+  for (int i = 1; i < 32; ++i) all = combine(all, of(i));
+  return all;
 }
+inline unsigned __reduce_add_sync(unsigned, unsigned x) { return reduce(x, [](unsigned a, unsigned b) { return a + b; }); }
+inline unsigned __reduce_or_sync(unsigned, unsigned x) { return reduce(x, [](unsigned a, unsigned b) { return a | b; }); }
+inline int __reduce_min_sync(unsigned, int x) { return reduce(x, min<int, int>); }
+inline int __reduce_max_sync(unsigned, int x) { return reduce(x, max<int, int>); }
 inline unsigned __ballot_sync(unsigned all, bool vote) { return __reduce_add_sync(all, (unsigned)vote << emulator::lane()); }
 inline bool __all_sync(unsigned all, bool vote) { return __ballot_sync(all, vote) == all; }
 inline bool __any_sync(unsigned all, bool vote) { return __ballot_sync(all, vote); }

@@ -30,6 +30,8 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
   ON("x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2));
   ON("cvt.f32.f16 %0, %1") O(0) = decode(F16, O(1));
+  ON("cvt.rn.f16.f32") O(0) = __builtin_bit_cast(uint16_t, (_Float16)O(1));
+  ON("cvt.rn.bf16.f32") O(0) = O(1) != O(1) ? 0x7fff : (__float_as_uint(O(1)) + 0x7fff + (__float_as_uint(O(1)) >> 16 & 1)) >> 16;
   ON("x2.f32 %0, 0f00000000") O(0) = encode(O(1));
   ON("add.rn.f32") O(0) = __float_as_uint(canonical(__uint_as_float(O(0)) + 0.f));
   ON("x2 %0, %0, %1, %2") O(0) = encode(decode_pair(O(0)).x + 0.f, decode_pair(O(0)).y + 0.f);  // times 1, plus 0
@@ -47,6 +49,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("st.shared.f32") *(float*)shared_at(O(0), 4) = O(1);
   ON("ldmatrix") move_matrices(false, T.has(".trans"), O(4), O(0), O(1), O(2), O(3));
   ON("stmatrix") move_matrices(true, T.has(".trans"), operands...);
+  ON("ld.global.nc.b32") O(0) = *O(1);
   ON("ld.acquire") yield(), O(0) = *O(1);
   ON("red.release") ++*O(0);
   ON("st.release") *O(0) = O(1);

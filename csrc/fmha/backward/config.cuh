@@ -48,6 +48,7 @@
 //   sums.full          4 * PARTS: the warps that made 64 rows of dQ     one helper of DQ_SUMMED
 //   sums.empty         1: that helper                                   those warps
 //   next_job_wanted    1: the loader                                    the scheduler, if jobs come from a counter
+//   landing            1: the loader, and its copies' bytes             the loader, under a tile mask
 //   named 1 + g        groups g - 1 and g                               group g, for its turn
 #pragma once
 #include "common/strided.cuh"
@@ -55,7 +56,9 @@
 #include "fmha/backward/statistics.cuh"
 #include "fmha/modifiers.cuh"
 #include "fmha/schedule.cuh"
+#include "fmha/tile_mask/layout.cuh"
 #include "generated/backward_modes.cuh"
+#include "generated/function.cuh"
 
 struct Params {
   TensorMap fixed1, fixed2, stream1, stream2, out, bias;
@@ -72,9 +75,11 @@ struct Params {
   int most_finished, partial_steps;
   float scale, scale_log2;
   ModifierParams modifiers;
-  const float* excesses;  // from prepare.cu, with a bias
+  const float* excesses;  // from prepare.cu, with a bias. With a score function, these and the offsets are its peaks
   void* d_bias;
   i64 d_bias_strides[4];
+  TileMask mask;
+  Captured captured;
 };
 #include "generated/params.cuh"
 
@@ -95,11 +100,13 @@ using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
 using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
 using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
-static_assert(!BIAS || !OWN_STATISTICS);
+static_assert(!BASE_E || !OWN_STATISTICS);
+static_assert(!TILED || (STREAM_ROWS == MASK_TILE && !OWN_STATISTICS && !ORDERED && !BIAS && !ALIBI && !DROPOUT));
 
 struct Task {
   int rows;        // fixed rows that exist; -1 ends the queue
   int begin, end;  // streamed tiles. They are visited from the last, each for all the job's heads
+                   // Under a tile mask, these are places in the job's list
   int diagonal;    // the streamed row on the diagonal of fixed row 0
   int batch, sequence;
   int row, head;  // of the gradients that are kept in registers
@@ -110,7 +117,12 @@ struct Task {
   int last_of_job, alibi_diagonal;
   int job_begin;               // the first streamed tile of the whole job
   int later_begin, later_end;  // the streamed tiles that later key tiles visit
-  int padding;
+  int mask;                    // which tile mask
+};
+
+// Under a tile mask, each stage of the stream has one for each group.
+struct StepCell {
+  int cell, tile, padding[2];
 };
 
 using TaskQueue = Ring<8, sizeof(Task)>;
@@ -124,7 +136,7 @@ using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets, its deltas and, with a bias, its excesses, ordered so that one
 // load gives a thread its four of every 16.
-constexpr int STATISTICS_BYTES = (BIAS ? 12 : 8) * STREAM_ROWS;
+constexpr int STATISTICS_BYTES = (BASE_E ? 12 : 8) * STREAM_ROWS;
 constexpr int DELTAS = 4 * STREAM_ROWS;
 constexpr int EXCESSES = 8 * STREAM_ROWS;
 DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
@@ -136,18 +148,21 @@ struct Shared {
   OutRing out;
   SumRing sums;
   TaskQueue tasks;
-  u32 all_statistics, all_ready, next_job_wanted;
+  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells;
+
+  static constexpr int STEP_CELL_BYTES = TILED * STREAM_STAGES * GROUPS * sizeof(StepCell);
 
   static constexpr int TILE_BYTES =
       ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES +
                                ScoreRing::BARRIER_BYTES + FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES +
                                OutRing::BARRIER_BYTES + SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES +
-                               (STREAM_STAGES + 1) * MBARRIER_BYTES;
+                               (STREAM_STAGES + 2) * MBARRIER_BYTES + STEP_CELL_BYTES;
 
   DEVICE explicit Shared(u32 base) {
     all_statistics = base + TILE_BYTES;
-    const u32 queue = all_statistics + STREAM_STAGES * STATISTICS_BYTES;
+    all_step_cells = all_statistics + STREAM_STAGES * STATISTICS_BYTES;
+    const u32 queue = all_step_cells + STEP_CELL_BYTES;
     tasks = {queue, queue + TaskQueue::BYTES};
     scores = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
     fixed = {scores.buffers + ScoreRing::BYTES, scores.barriers + ScoreRing::BARRIER_BYTES};
@@ -156,8 +171,10 @@ struct Shared {
     sums = {out.buffers + OutRing::BYTES, out.barriers + OutRing::BARRIER_BYTES};
     all_ready = sums.barriers + SumRing::BARRIER_BYTES;
     next_job_wanted = all_ready + STREAM_STAGES * MBARRIER_BYTES;
+    landing = next_job_wanted + MBARRIER_BYTES;
   }
 
+  DEVICE u32 step_cell(int group) const { return all_step_cells + (stream.stage() * GROUPS + group) * sizeof(StepCell); }
   DEVICE u32 statistics() const { return all_statistics + stream.stage() * STATISTICS_BYTES; }
   DEVICE u32 statistics_ready() const { return all_ready + stream.stage() * MBARRIER_BYTES; }
 
@@ -170,6 +187,7 @@ struct Shared {
     tasks.init(MATH_WARPS + 1 + (FUSED_DQ ? HELPER_WARPS : 0));
     if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * MBARRIER_BYTES, HELPER_WARPS);
     if (lane_index() == 0) barrier_init(next_job_wanted, 1);
+    if (TILED && lane_index() == 0) barrier_init(landing, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);
@@ -181,6 +199,11 @@ DEVICE int window_after(const Band& band) { return OVER_KEYS ? band.left : band.
 // Where a query's row lies in the [batch, heads, rows] arrays.
 DEVICE i64 query_index(const Params& p, int batch, int head, int row) {
   return (i64)(batch * p.q_heads + head) * p.schedule.q_rows + row;
+}
+
+// Under a tile mask: the entry at this place of the task's list.
+DEVICE int listed_entry(const Params& p, const volatile Task& task, int place) {
+  return __ldg(p.mask.list(task.mask, task.tile) + place);
 }
 
 // Runs `visit(task)` for each task of the block. Called by a whole warp.

@@ -20,12 +20,16 @@ struct alignas(16) Finished {
 struct Contribution {
   int key_tile;
   bool is_earliest, is_latest;  // among the key tiles that these queries see
+  int complete;                 // the block's count once all are in
 
-  DEVICE Contribution(const volatile Task& task, int tile)
-      : key_tile(task.tile), is_earliest(tile >= task.earlier_end), is_latest(tile < task.later_begin) {}
+  DEVICE Contribution(const Params& p, const volatile Task& task, int tile)
+      : key_tile(task.tile),
+        is_earliest(tile >= task.earlier_end),
+        is_latest(tile < task.later_begin),
+        complete(TILED ? __ldg(p.mask.visits + (i64)task.mask * p.mask.pitch + tile) : COMPLETE) {}
 
-  // The two ends also count the key tiles beyond them.
-  DEVICE int count() const { return (is_latest ? COMPLETE : key_tile + 1) - (is_earliest ? 0 : key_tile); }
+  // Under a band, the two ends also count the key tiles beyond them.
+  DEVICE int count() const { return TILED ? 1 : (is_latest ? COMPLETE : key_tile + 1) - (is_earliest ? 0 : key_tile); }
 };
 
 // Returns whether this job is the first, once it may write. A job claims a block only when its own is staged, so the
@@ -71,7 +75,7 @@ DEVICE bool write_block(const Params& p, const SumRing& ring, const Finished& bl
     await_bulk_done();
     fence_async_global();
     const int count = (add_to_ticket(p.row_states + index, own.count()) & ~CLAIMED) + own.count();
-    if (ROUNDS_EARLY && count == COMPLETE) list_finished(p, block);
+    if (ROUNDS_EARLY && count == own.complete) list_finished(p, block);
   }
   return is_first;
 }
@@ -84,7 +88,7 @@ DEVICE void drain_block(const Params& p, const SumRing& ring, const volatile Tas
     return;
   }
   const int lane = lane_index();
-  if (uniform(lane == 0 && write_block(p, ring, block, Contribution(task, tile)))) {
+  if (uniform(lane == 0 && write_block(p, ring, block, Contribution(p, task, tile)))) {
     int* states = p.row_states + query_index(p, block.batch, block.head, block.row);
     // A mark that lands after the block was rounded only has it rounded again.
     if (lane > 0 && lane < block.rows) states[lane] = CLAIMED;
@@ -97,6 +101,7 @@ DEVICE void drain_dq(const Params& p, Shared shared, int helper) {
   SumRing& ring = shared.sums;
   each_task(shared.tasks, [&](const volatile Task& task) {
     each_step(p, task, [&](int tile, int head) {
+      if constexpr (TILED) tile = listed_entry(p, task, tile);
       NO_UNROLL
       for (int block = 0; block < DQ_BLOCKS; ++block) {
         if (ring.stage() == helper) drain_block(p, ring, task, tile, head, tile * STREAM_ROWS + block * 64);

@@ -1,6 +1,7 @@
 // The producer side: one warp turns jobs into tasks, and another issues their copies.
 #pragma once
 #include "fmha/backward/config.cuh"
+#include "fmha/tile_mask/unseen.cuh"
 
 DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
   const Schedule& s = p.schedule;
@@ -16,6 +17,14 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
     volatile Task& task = const_cast<volatile Task&>(task_at(queue.buffer()));
     const u32 head = SHARING == INTO_SUMS ? (u32)job.head / (p.head_splits * p.row_splits) : job.head;
     const u32 q_head = (u32)job.head / p.row_splits * p.heads_per_job;
+    int listed = 0;
+    if constexpr (TILED) {
+      const int mask = p.mask.index(job.batch, q_head);
+      const TileJob* own = p.mask.by_work + p.mask.job_index(mask, job.tile);
+      task.mask = mask;
+      tile = __ldg(&own->number);
+      listed = __ldg(&own->entries);
+    }
     task.batch = job.batch;
     task.sequence = job.sequence;
     task.head = head;
@@ -41,8 +50,12 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
       begin = 0;
       end = tiles_before(stream_len);
     }
+    if constexpr (TILED) {
+      begin = 0;
+      end = listed;
+    }
     if constexpr (SHARING != UNSHARED) {
-      const int share = (u32)(tiles_before(stream_len) + p.row_splits - 1) / p.row_splits;
+      const int share = (u32)((TILED ? listed : tiles_before(stream_len)) + p.row_splits - 1) / p.row_splits;
       const int part = (u32)job.head % p.row_splits;
       begin = max(begin, part * share);
       end = min(end, (part + 1) * share);
@@ -86,37 +99,78 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
   } while (!last);
 }
 
-DEVICE void load_fixed(const Params& p, Shared& shared, const volatile Task& task) {
+DEVICE void load_fixed(const Params& p, Shared& shared, Landing& landing, const volatile Task& task) {
   FixedRing& ring = shared.fixed;
-  ring.await_empty();
-  if (elect_lane()) {
+  auto seen_by = [&](int group) { return *p.mask.seen_in(task.mask, task.tile * GROUPS + group); };
+  bool has_unseen_keys = false;
+  if constexpr (TILED && OVER_KEYS) {
+    const int group = lane_index();
+    const bool matters = task.begin < task.end && group < GROUPS && 64 * group < task.rows;
+    has_unseen_keys = __any_sync(ALL_LANES, matters && seen_by(group) != ~0ull);
+  }
+  auto copy = [&](u32 barrier) {
     const int row = task.fixed.row;
     const int head = task.fixed_head;
     const int outer = task.fixed.outer;
-    barrier_expect(ring.full(), FixedRing::BYTES / FIXED_STAGES);
-    Fixed1::load(ring.buffer(), p.fixed1, ring.full(), row, head, outer);
-    if constexpr (GRADIENT1) Fixed2::load(ring.buffer() + Fixed1::BYTES, p.fixed2, ring.full(), row, head, outer);
-  }
+    Fixed1::load(ring.buffer(), p.fixed1, barrier, row, head, outer);
+    if constexpr (GRADIENT1) Fixed2::load(ring.buffer() + Fixed1::BYTES, p.fixed2, barrier, row, head, outer);
+  };
+  auto zero = [&] {
+    NO_UNROLL
+    for (int group = 0; group < GROUPS; ++group) {
+      const u64 seen = seen_by(group);
+      zero_unseen_rows<Fixed1>(ring.buffer(), 64 * group, seen);
+      if constexpr (GRADIENT1) zero_unseen_rows<Fixed2>(ring.buffer() + Fixed1::BYTES, 64 * group, seen);
+    }
+  };
+  ring.await_empty();
+  landing.fill(ring.full(), FixedRing::BYTES / FIXED_STAGES, has_unseen_keys, copy, zero);
   ring.advance();
 }
 
-DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& task, int tile, int head) {
+// Waits for the stage, and tells each group its cell.
+DEVICE void announce_tile(const Params& p, const Shared& shared, const volatile Task& task, int tile) {
+  const int group = lane_index();
+  StepCell own{.tile = tile};
+  if (group < GROUPS) own.cell = __ldg(p.mask.cells_of(task.mask, task.tile * GROUPS + group, GROUPS) + tile);
+  shared.stream.await_empty();
+  if (group < GROUPS) store_shared(shared.step_cell(group), __builtin_bit_cast(int4, own));
+  __syncwarp();
+}
+
+DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, const volatile Task& task, int tile,
+                          int head) {
   StreamRing& ring = shared.stream;
+  bool has_unseen_keys = false;
+  if constexpr (TILED) {
+    const int entry = uniform(listed_entry(p, task, tile));
+    tile = entry & ~HAS_UNSEEN_KEYS;
+    has_unseen_keys = !OVER_KEYS && entry != tile;
+  }
   const int row = task.stream.row + tile * STREAM_ROWS;
   const int outer = task.stream.outer;
   head += task.stream_head;
-  ring.await_empty();
-  if (elect_lane()) {
-    barrier_expect(ring.full(), StreamRing::BYTES / STREAM_STAGES);
-    Stream1::load(ring.buffer(), p.stream1, ring.full(), row, head, outer);
-    Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, ring.full(), row, head, outer);
+  auto copy = [&](u32 barrier) {
+    Stream1::load(ring.buffer(), p.stream1, barrier, row, head, outer);
+    Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, barrier, row, head, outer);
     if constexpr (BIAS && OVER_KEYS) {
-      BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), row, head, outer, task.row);
+      BiasTile::load(ring.buffer() + BIAS_AT, p.bias, barrier, row, head, outer, task.row);
     }
     if constexpr (BIAS && !OVER_KEYS) {
-      BiasTile::load(ring.buffer() + BIAS_AT, p.bias, ring.full(), task.row, task.head, outer, row);
+      BiasTile::load(ring.buffer() + BIAS_AT, p.bias, barrier, task.row, task.head, outer, row);
     }
+  };
+  auto zero = [&] {
+    const u64 seen = *p.mask.seen_in(task.mask, tile);
+    zero_unseen_rows<Stream1>(ring.buffer(), 0, seen);
+    zero_unseen_rows<Stream2>(ring.buffer() + Stream1::BYTES, 0, seen);
+  };
+  if constexpr (TILED) {
+    announce_tile(p, shared, task, tile);
+  } else {
+    ring.await_empty();
   }
+  landing.fill(ring.full(), StreamRing::BYTES / STREAM_STAGES, has_unseen_keys, copy, zero);
   if constexpr (OVER_KEYS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
     // their Q and dO are zeros too, so they add nothing.
@@ -133,7 +187,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
       if constexpr (GRADIENT1) {
         copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
       }
-      if constexpr (BIAS) copy_float(to + EXCESSES, p.excesses + from, own < rows);
+      if constexpr (BASE_E) copy_float(to + EXCESSES, p.excesses + from, own < rows);
     }
     barrier_arrive_after_copies(ring.full());
   }
@@ -150,6 +204,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, const volatile Task& 
 }
 
 DEVICE void load_tasks(const Params& p, Shared shared) {
+  Landing landing{shared.landing};
   each_task(shared.tasks, [&](const volatile Task& task) {
     bool claimed = !p.schedule.counter || !task.last_of_job;
     auto claim_next = [&] {
@@ -160,20 +215,20 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
     // first streamed tile overtakes them.
     bool fixed_loaded = FIXED_STAGES > 1;
     if (fixed_loaded) {
-      load_fixed(p, shared, task);
+      load_fixed(p, shared, landing, task);
     } else if (elect_lane()) {
       Fixed1::prefetch(p.fixed1, task.fixed.row, task.fixed_head, task.fixed.outer);
       if constexpr (GRADIENT1) Fixed2::prefetch(p.fixed2, task.fixed.row, task.fixed_head, task.fixed.outer);
     }
     each_step(p, task, [&](int tile, int head) {
       if (tile < task.begin + p.schedule.claim_ahead) claim_next();
-      load_streamed(p, shared, task, tile, head);
+      load_streamed(p, shared, landing, task, tile, head);
       if (!fixed_loaded) {
-        load_fixed(p, shared, task);
+        load_fixed(p, shared, landing, task);
         fixed_loaded = true;
       }
     });
-    if (!fixed_loaded) load_fixed(p, shared, task);
+    if (!fixed_loaded) load_fixed(p, shared, landing, task);
     claim_next();
   });
   await_all_copies();

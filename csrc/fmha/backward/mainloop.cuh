@@ -2,6 +2,7 @@
 #pragma once
 #include "common/ping_pong.cuh"
 #include "fmha/backward/epilogue.cuh"
+#include "fmha/backward/functions.cuh"
 #include "fmha/backward/query_gradient.cuh"
 #include "fmha/backward/visible.cuh"
 
@@ -44,7 +45,7 @@ struct HeldStatistics {
           offsets[r] = p.offsets[index + 8 * r];
           deltas[r] = p.deltas[index + 8 * r];
         }
-        if (BIAS && own + 8 * r < task.rows) excesses[r] = p.excesses[index + 8 * r];
+        if (BASE_E && own + 8 * r < task.rows) excesses[r] = p.excesses[index + 8 * r];
       }
     }
   }
@@ -70,6 +71,7 @@ struct Step {
   const MathPingPong ping_pong;
   const int tile;
   const int head;
+  Functions& functions;
 
   const u32 stream1 = shared.stream.buffer();
   const u32 stream2 = stream1 + Stream1::BYTES;
@@ -82,17 +84,23 @@ struct Step {
     fixed1.template issue_times_transposed<Stream1>(x, stream1);
     if constexpr (GRADIENT1) fixed2.template issue_times_transposed<Stream2>(y, stream2);
     ping_pong.pass_turn();
+    functions.fetch(shared);
     if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
     wgmma_wait<GRADIENT1>();
     pin(x);
   }
 
-  // X becomes P. `steepness` receives softcap's derivative.
+  // X becomes P. `steepness` receives softcap's derivative, or what a score function's needs.
   DEVICE void make_weights(Packed& weights, Scores& x, Scores& steepness, float slope, const Edges& edges) const {
     modifiers.to_scores(x, steepness, slope, tile, stream1 + BIAS_AT);
-    edges.apply(x, p.schedule.band, tile);
+    functions.to_scores(x, steepness);
+    if constexpr (TILED) {
+      functions.hide(x);
+    } else {
+      edges.apply(x, p.schedule.band, tile);
+    }
     if constexpr (SOFTCAP && !ALIBI && !BIAS) modifiers.differentiate_softcap(steepness, x);
-    if constexpr (BIAS) {
+    if constexpr (BASE_E) {
       with_statistics(shared.statistics(), held.offsets, [&](int i, float offset) { x[i] -= offset; });
       with_statistics(shared.statistics() + EXCESSES, held.excesses,
                       [&](int i, float excess) { x[i] = fast_exp2(fmaf(x[i], LOG2_E, -excess)); });
@@ -109,7 +117,8 @@ struct Step {
   }
 
   // Y becomes dS. A bias is added after softcap, so its gradient is taken before the product with `steepness`.
-  DEVICE void make_score_gradients(Packed& d_scores, Scores& x, Scores& y, const Scores& steepness) const {
+  DEVICE void make_score_gradients(Packed& d_scores, Scores& x, Scores& y, const Scores& steepness,
+ CapturedGradients& captured_gradients) const {
     if constexpr (SOFTCAP && !BIAS_GRADIENT) {
       multiply(x, steepness);
       pin(x);
@@ -123,6 +132,7 @@ struct Step {
         y[i] = x[i] * (y[i] - delta);
       }
     });
+    functions.differentiate(y, steepness, captured_gradients);
     if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_ADDED) modifiers.add_bias_gradient(y, tile, head);
     pack(d_scores, y);
     if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_STORED) {
@@ -165,6 +175,12 @@ struct Step {
     shared.stream.release();
   }
 
+  DEVICE bool is_hidden(const Edges& edges) const {
+    if constexpr (!TILED) return edges.hides_all(p.schedule.band, tile);
+    shared.stream.await_full();
+    return __all_sync(ALL_LANES, Functions::cell(shared, functions.group).cell == EMPTY);
+  }
+
   // In place of all the above, for a group that sees nothing of the tile.
   DEVICE void skip(PendingDQ pending) const {
     shared.stream.await_full();
@@ -193,9 +209,11 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
 
   const Modifiers modifiers(p, task, group);
   PendingDQ pending;
+  CapturedGradients captured_gradients;
   each_step(p, task, [&](int tile, int head) {
-    const Step step{p, shared, modifiers, held, MathPingPong{group}, tile, head};
-    if (SKIPS && edges.hides_all(p.schedule.band, tile)) {
+    Functions functions{p, task, group, tile, head};
+    const Step step{p, shared, modifiers, held, MathPingPong{group}, tile, head, functions};
+    if (SKIPS && step.is_hidden(edges)) {
       step.skip(pending);
     } else {
       Scores x, y, steepness;
@@ -203,7 +221,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       const float slope = modifiers.slope(head);
       step.multiply_scores(x, y, fixed1, fixed2);
       step.make_weights(weights, x, steepness, slope, edges);
-      if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness);
+      if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness, captured_gradients);
       step.accumulate(gradient1, gradient2, weights, d_scores, pending);
     }
     if constexpr (FUSED_DQ) {
@@ -213,6 +231,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     }
   });
   make_dq_alone(p, shared, task, pending);
+  captured_gradients.flush(p.captured);
 
   if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
   if constexpr (DROPOUT && GRADIENT2) {

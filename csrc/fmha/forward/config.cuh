@@ -20,13 +20,16 @@
 //   q.empty            4: the warps of that group               the loader
 //   k, v .empty        MATH_WARPS                               the loader
 //   next_job_wanted    1: the loader                            the scheduler, if jobs come from a counter
+//   landing            1: the loader, and its copies' bytes     the loader, under a tile mask
 //   named 1 + g        groups g - 1 and g                       group g, for its turn
 #pragma once
 #include "common/element.cuh"
 #include "common/tile.cuh"
 #include "fmha/modifiers.cuh"
 #include "fmha/schedule.cuh"
+#include "fmha/tile_mask/layout.cuh"
 #include "fmha/widening.cuh"
+#include "generated/function.cuh"
 
 // A softcapped score in base 2, as an odd polynomial of the raw one. `accurate_up_to` bounds its result.
 struct SoftcapSeries {
@@ -35,7 +38,7 @@ struct SoftcapSeries {
 
 struct Params {
   TensorMap q, k, v, bias;
-  u16* out;    // contiguous [batch, q_rows, heads, VALUE_DIM]
+  u16* out;    // contiguous [batch, q_rows, heads, VALUE_DIM], or with functions by `out_strides`
   float* lse;  // contiguous [batch, heads, q_rows], or null
   Schedule schedule;
   int heads_per_kv;
@@ -49,6 +52,10 @@ struct Params {
   int last_sequence;  // the table lists leftover rows as a sequence after it
   Widening widening;
   SoftcapSeries series;
+  TileMask mask;
+  float* peaks;  // with a score function: see `Functions` in functions/records.py
+  i64 out_strides[3];
+  Captured captured;
 };
 #include "generated/params.cuh"
 
@@ -93,7 +100,19 @@ constexpr int TARGET_OFFSET = 16;
 constexpr int SOURCE_OFFSET = 32;
 constexpr int PLACE_OFFSET = 48;
 
-using JobQueue = Ring<8, PLACE_OFFSET + HAS_PLACE * sizeof(Place)>;
+// Under a tile mask, a TileJob takes the place of the last two words. Each stage of K then tells each block its cells.
+constexpr int TILE_JOB_OFFSET = SOURCE_OFFSET;
+constexpr int STEP_TILES = larger(KEYS / MASK_TILE, 1);
+static_assert(!TILED || (KEYS % MASK_TILE == 0 && STEP_TILES <= 2 && !HAS_PLACE && !BIAS));
+struct TileJobStart {
+  int number, entries;
+  TileRange in_turn;
+};
+struct StepCells {
+  int cells[2], tiles[2];
+};
+
+using JobQueue = Ring<8, TILED ? TILE_JOB_OFFSET + sizeof(TileJob) : PLACE_OFFSET + HAS_PLACE * sizeof(Place)>;
 using KRing = Ring<K_STAGES, KTile::BYTES + BIAS * BiasTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 // Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.
@@ -105,11 +124,12 @@ struct Shared {
   KRing k;
   VRing v;
   JobQueue jobs;
-  u32 next_job_wanted;
+  u32 next_job_wanted, landing, all_step_cells;
 
   static constexpr int TILE_BYTES = QRing::BYTES + KRing::BYTES + VRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + JobQueue::BYTES + JobQueue::BARRIER_BYTES + QRing::BARRIER_BYTES +
-                               KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + MBARRIER_BYTES;
+                               KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + 2 * MBARRIER_BYTES +
+ TILED * K_STAGES * GROUPS * sizeof(StepCells);
 
   DEVICE explicit Shared(u32 base) {
     jobs = {base + TILE_BYTES, base + TILE_BYTES + JobQueue::BYTES};
@@ -117,7 +137,11 @@ struct Shared {
     k = {q.buffers + QRing::BYTES, q.barriers + QRing::BARRIER_BYTES};
     v = {k.buffers + KRing::BYTES, k.barriers + KRing::BARRIER_BYTES};
     next_job_wanted = v.barriers + VRing::BARRIER_BYTES;
+    landing = next_job_wanted + MBARRIER_BYTES;
+    all_step_cells = landing + MBARRIER_BYTES;
   }
+
+  DEVICE u32 step_cells(int block) const { return all_step_cells + (k.stage() * GROUPS + block) * sizeof(StepCells); }
 
   // Spread over the producer's four warps: in a small launch, every step before the first load shows.
   DEVICE void init(int warp) const {
@@ -131,6 +155,7 @@ struct Shared {
       v.init(MATH_WARPS);
     }
     if (threadIdx.x == 3 * 32) barrier_init(next_job_wanted, 1);
+    if (TILED && threadIdx.x == 0) barrier_init(landing, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);

@@ -20,7 +20,7 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
     inverse[r] = sum[r] == 0 ? 0.f : __fdividef(DROPOUT ? p.modifiers.keep_scale : 1.f, sum[r]);
   }
   auto log_sum = [](float reference, float sum) {
-    return BIAS ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2;
+    return BASE_E ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2;
   };
   float with_sink[2];
   if constexpr (SINKS) {
@@ -40,14 +40,24 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
   if (p.lse && lane % 4 < 2 && own < rows) {
     const float lse = SINKS ? (half ? with_sink[1] : with_sink[0])
                             : log_sum(half ? softmax.reference[1] : softmax.reference[0], half ? sum[1] : sum[0]);
-    p.lse[(i64)(target.batch * s.heads + target.head) * s.q_rows + row + own] = lse;
+    const i64 index = (i64)(target.batch * s.heads + target.head) * s.q_rows + row + own;
+    p.lse[index] = lse;
+    if constexpr (SCORE) {
+      const float own_sum = half ? sum[1] : sum[0];
+      p.peaks[index] = own_sum == 0 ? 0.f : half ? softmax.reference[1] : softmax.reference[0];
+      p.peaks[(i64)s.batch * s.heads * s.q_rows + index] = own_sum == 0 ? 0.f : __log2f(own_sum);
+    }
   }
 
   u32 packed[VALUE_DIM / 4];
   UNROLL
   for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
-  const i64 stride = (i64)s.heads * VALUE_DIM;
+  i64 stride = (i64)s.heads * VALUE_DIM;
   u16* to = p.out + ((i64)target.batch * s.q_rows + row) * stride + (i64)target.head * VALUE_DIM;
+  if constexpr (TILED || SCORE) {
+    stride = p.out_strides[1];
+    to = p.out + target.batch * p.out_strides[0] + row * stride + target.head * p.out_strides[2];
+  }
   if constexpr (STAGE_OUTPUT) {
     store_rows_staged<OutTile>(to, stride, rows, staging, packed);
   } else {

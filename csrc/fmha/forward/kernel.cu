@@ -1,5 +1,6 @@
 // Attention forward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
 #include "fmha/forward/load.cuh"
+#include "fmha/forward/load_tiled.cuh"
 #include "fmha/forward/mainloop.cuh"
 #include "fmha/forward/widen.cuh"
 
@@ -11,7 +12,7 @@ DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
   await_previous_kernel();  // everything else follows from a job, and so from this wait
   deal_jobs<32>(p.schedule, shared.jobs, shared.next_job_wanted, [&](const Job& job, JobQueue& queue) {
     if constexpr (FP8) await_widened(p.widening, job.batch, (u32)job.head / p.heads_per_kv);
-    queue.push([&](u32 to) { publish_job(p, job, to); });
+    queue.push([&](u32 to) { (TILED ? publish_tiled_job : publish_job)(p, job, to); });
   });
 }
 
@@ -34,7 +35,11 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
   if (is_producer) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == LOADER) {
-      if (elect_lane()) load_jobs(p, shared);
+      if constexpr (TILED) {
+        TiledLoader{p, shared}.run();
+      } else if (elect_lane()) {
+        load_jobs(p, shared);
+      }
     } else if (warp == SCHEDULER) {
       schedule_jobs(p, shared);
     } else if constexpr (FP8) {

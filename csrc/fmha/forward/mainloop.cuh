@@ -2,14 +2,15 @@
 #pragma once
 #include "common/ping_pong.cuh"
 #include "fmha/forward/epilogue.cuh"
+#include "fmha/forward/functions.cuh"
 #include "fmha/forward/modifiers.cuh"
 #include "fmha/forward/visible.cuh"
 
 using MathPingPong = PingPong<GROUPS, PING_PONG>;
 
-// A bias, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there the maximum is
+// A bias, a score function, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there the maximum is
 // always taken.
-constexpr bool LAZY = !BIAS && (!ALIBI || REVERSED_KEYS);
+constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
 // Always true. ptxas cannot know that, so it keeps what follows the branch after what is inside it.
 DEVICE bool scheduling_fence(const Params& p) { return p.heads_per_kv; }
@@ -25,6 +26,7 @@ struct Mainloop {
   Modifiers modifiers;
   Output& o;
   Softmax& softmax;
+  Functions functions;
 
   const Queries queries{shared.q.buffer()};
 
@@ -72,6 +74,7 @@ struct Mainloop {
     Scores s;
     shared.k.await_full();
     queries.issue_scores(s, shared.k.buffer());
+    functions.fetch(p, shared);
     wgmma_wait<0>();
     pin(s);
     if constexpr (!BIAS) shared.k.release();
@@ -95,6 +98,7 @@ struct Mainloop {
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
     if (takes_turn) ping_pong.pass_turn();
+    functions.fetch(p, shared);
     choose_method(step);
     wgmma_wait<1>();
     pin(s);
@@ -109,6 +113,7 @@ struct Mainloop {
     wgmma_wait<0>();
     pin(o);
     queries.issue_scores(s, shared.k.buffer());
+    functions.fetch(p, shared);
     shared.v.release();
     wgmma_wait<0>();
     pin(s);
@@ -128,7 +133,11 @@ struct Mainloop {
     const int tile = tile_at(step, edges.tiles);
     const bool shortcut = modifiers.allows_shortcut(softmax, tile);
     if (shortcut) {
-      if (edges.cut(band, tile)) edges.apply(s, band, tile);
+      if constexpr (TILED) {
+        functions.hide(s);
+      } else if (edges.cut(band, tile)) {
+        edges.apply(s, band, tile);
+      }
       modifiers.take_shortcut(s, p, softmax, tile);
     } else {
       if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
@@ -143,6 +152,7 @@ struct Mainloop {
       softmax.catch_up(s, factor);
     } else {
       queries.recompute_scores(s, shared.k.buffer());
+      functions.fetch(p, shared);
       modify_and_mask(s, step);
       softmax.method = Softmax::OPEN;
       exponentiate_exactly(s, factor);
@@ -164,11 +174,16 @@ struct Mainloop {
   DEVICE void modify_and_mask(Scores& s, int step) const {
     const int tile = tile_at(step, edges.tiles);
     modifiers.to_scores(s, p, tile, shared.k.buffer());
-    edges.apply(s, p.schedule.band, tile);
+    functions.to_scores(s, p, shared.jobs.buffer(), tile);
+    if constexpr (TILED) {
+      functions.hide(s);
+    } else {
+      edges.apply(s, p.schedule.band, tile);
+    }
   }
 
   DEVICE void exponentiate_exactly(Scores& s, float (&factor)[2]) {
-    if constexpr (BIAS) {
+    if constexpr (BASE_E) {
       softmax.natural(s, factor);
     } else {
       softmax.exact(s, modifiers.scale, factor);
@@ -203,7 +218,8 @@ DEVICE void skip_tiles(Shared& shared, int count) {
 // Computes and writes one block of the job at the head of the queue. Returns how many of its tiles it has passed.
 DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong, const Extent& extent, int block) {
   const Band& band = p.schedule.band;
-  const TileRange tiles = visible_tiles(band, extent, block);
+  const ListedTiles listed(shared.jobs.buffer());
+  const TileRange tiles = TILED ? listed.visible(block) : visible_tiles(band, extent, block);
   Output o;
   Softmax softmax;
   const Modifiers modifiers(p, shared.jobs.buffer(), block);
@@ -213,7 +229,8 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
     const int lead = LATE_START ? uniform(read_word<Place>(shared.jobs.buffer() + PLACE_OFFSET).lead) : 0;
     const Edges edges{
         .diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles, .lead = lead};
-    Mainloop{p, shared, ping_pong, tiles, tiles_in_turn(band, extent), edges, modifiers, o, softmax}.run();
+    const TileRange in_turn = TILED ? listed.in_turn() : tiles_in_turn(band, extent);
+    Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, Functions{block}}.run();
   } else {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;

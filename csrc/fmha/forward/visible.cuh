@@ -3,11 +3,6 @@
 #include "fmha/forward/products.cuh"
 
 // In the order of the visit.
-struct TileRange {
-  int begin, end;
-  DEVICE bool has(int t) const { return t >= begin && t < end; }
-};
-
 DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
   const int first = max(e.diagonal + block * 64 - band.left, 0);
   const int end = min(e.diagonal + min(block * 64 + 64, e.rows) + band.right, e.keys);
@@ -55,3 +50,15 @@ DEVICE TileRange tiles_in_turn(const Band& band, const Extent& e) {
   if (!PING_PONG || e.rows <= JOB_ROWS - 64 || last.end == 0) return {0, 0};
   return {last.begin + 1, visible_tiles(band, e, REVERSED_KEYS ? GROUPS - 1 : 0).end};
 }
+
+// The same two ranges under a tile mask.
+struct ListedTiles {
+  const volatile TileJob& job;
+
+  DEVICE explicit ListedTiles(u32 address)
+      : job(*(const volatile TileJob*)__cvta_shared_to_generic(address + TILE_JOB_OFFSET)) {}
+  DEVICE TileRange visible(int block) const {
+    return {uniform(job.of_block[block].begin), uniform(job.of_block[block].end)};
+  }
+  DEVICE TileRange in_turn() const { return {uniform(job.in_turn.begin), uniform(job.in_turn.end)}; }
+};

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..functions.records import Opaque
 from ..problem import Problem
 
 
@@ -28,6 +29,21 @@ def bias_dtype_matches(problem: Problem) -> str | None:
 def bias_sum_is_ordered(problem: Problem) -> str | None:
     if problem.deterministic and problem.bias_is_broadcast and problem.bias and problem.bias.needs_gradient:
         return "adds up the gradient of a broadcast bias in no fixed order"
+    return None
+
+
+def functions_compile(problem: Problem) -> str | None:
+    if problem.functions is None:
+        return None
+    for name, program in (("score_mod", problem.functions.score), ("mask_mod", problem.functions.mask)):
+        if isinstance(program, Opaque):
+            return f"cannot compile {name}, which uses {program.cause}"
+    return None
+
+
+def captured_sums_are_ordered(problem: Problem) -> str | None:
+    if problem.deterministic and problem.functions is not None and problem.functions.learns:
+        return "adds up the gradient of a tensor that score_mod captures in no fixed order"
     return None
 
 

@@ -12,6 +12,7 @@ from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from . import backward, decode, forward, fp8, guard
+from .boolean_bias import BooleanBias
 
 
 def _indices_fit(problem: Problem) -> str | None:
@@ -51,8 +52,8 @@ def _plan_forward(problem: Problem) -> Forward:
 
 
 _FEATURES = frozenset(Feature) - {Feature.EXTREMES}
-_RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches)
-_STEPS = (adapters.PadHeads, adapters.Align)
+_RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches, rules.functions_compile)
+_STEPS = (adapters.PadHeads, adapters.Align, BooleanBias)
 
 BACKEND = Backend(
     "hopper",
@@ -61,7 +62,7 @@ BACKEND = Backend(
         _FEATURES - {Feature.PAGED},
         HALF,
         256,
-        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered),
+        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
     ),
     functools.partial(adapters.adapted_forward, (_GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
     functools.partial(

@@ -16,8 +16,8 @@ from ...._runtime.compiler import Variant
 from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ...adapters import compact
 from ...adapters.modifiers import sink_gradient
-from ...call import Backward, Grads, Saved
-from ...mask import GAPPY, Mask
+from ...call import Backward, Call, Grads, Saved
+from ...mask import GAPPY
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from ...strides import Strides
@@ -206,12 +206,12 @@ class _Kernels:
         summed = "q" * (first.fused_dq == DQ_SUMMED) + "kv" * (self.sharing.mode == INTO_SUMS)
         self.finishes = [_finish(bounds, name) for name in summed]
 
-    def launch(self, mask: Mask, addresses: dict[str, int], layouts: Layouts) -> None:
+    def launch(self, call: Call, addresses: dict[str, int], layouts: Layouts) -> None:
         stream = torch_private.current_stream(layouts.problem.device.ordinal)
         if self.prepare is not None:
             self.prepare(stream, addresses, layouts)
         for main_pass in self.passes:
-            main_pass(stream, mask, addresses, layouts)
+            main_pass(stream, call, addresses, layouts)
         for finish in self.finishes:
             finish(stream, addresses, layouts)
 
@@ -225,7 +225,7 @@ class _Backward:
 
     def __call__(self, saved: Saved) -> Grads:
         kernels, gradients, layouts = self._kernels, self._gradients, self._last_layouts
-        q, k, v, mask, given, _ = saved.call
+        q, k, v, _, given, _ = saved.call
         (out, out_strides), (d_out, d_out_strides) = _readable(saved.out), _readable(saved.d_out)
         if (out_strides, d_out_strides) != (layouts.out, layouts.d_out):
             layouts = self._last_layouts = layouts._replace(out=out_strides, d_out=d_out_strides)
@@ -250,8 +250,10 @@ class _Backward:
         if kernels.reads_modifiers:
             held = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
             held["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
+            if given.functions is not None and given.functions.score is not None:
+                held["peaks"], held["peak_sums"] = compact(saved.peaks)
             addresses |= launch.addresses_of(held)
-        kernels.launch(mask, addresses, layouts)
+        kernels.launch(saved.call, addresses, layouts)
 
         if given.sinks is not None and buffer is not None:
             d_sinks = sink_gradient(given.sinks, lse, kernels.scratch.part(buffer, "deltas", lse))

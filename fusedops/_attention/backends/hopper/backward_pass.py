@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes as C
 import functools
 import math
 from typing import NamedTuple
@@ -14,13 +13,17 @@ from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import MapLayout
 from ...._runtime.params import FLOAT, INT, INT64, POINTER, TENSOR_MAP, fields
-from ...mask import FULL, Mask
+from ...call import Call
+from ...mask import FULL
 from ...problem import Problem
 from ...strides import Strides
-from . import modifiers
+from . import modifiers, tile_mask
+from .captured import with_captured
+from .function_source import score_header
 from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
 from .schedule import Jobs, Schedule, section_tiles
+from .tile_mask import TileMask
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
@@ -38,41 +41,41 @@ _MODES = params.enumeration(
 )
 
 
-class _Params(C.Structure):
-    _fields_ = fields(
-        fixed1=TENSOR_MAP,
-        fixed2=TENSOR_MAP,
-        stream1=TENSOR_MAP,
-        stream2=TENSOR_MAP,
-        out=TENSOR_MAP,
-        bias=TENSOR_MAP,
-        gradient1=Strided,
-        gradient2=Strided,
-        dq=Strided,
-        sums1=POINTER,
-        sums2=POINTER,
-        q_sums=POINTER,
-        offsets=POINTER,
-        deltas=POINTER,
-        q_partials=POINTER,
-        row_states=POINTER,
-        finished=POINTER,
-        schedule=Schedule,
-        q_heads=INT,
-        heads_per_kv=INT,
-        gradient_heads=INT,
-        heads_per_job=INT,
-        head_splits=INT,
-        row_splits=INT,
-        most_finished=INT,
-        partial_steps=INT,
-        scale=FLOAT,
-        scale_log2=FLOAT,
-        modifiers=ModifierParams,
-        excesses=POINTER,
-        d_bias=POINTER,
-        d_bias_strides=INT64 * 4,
-    )
+_FIELDS = fields(
+    fixed1=TENSOR_MAP,
+    fixed2=TENSOR_MAP,
+    stream1=TENSOR_MAP,
+    stream2=TENSOR_MAP,
+    out=TENSOR_MAP,
+    bias=TENSOR_MAP,
+    gradient1=Strided,
+    gradient2=Strided,
+    dq=Strided,
+    sums1=POINTER,
+    sums2=POINTER,
+    q_sums=POINTER,
+    offsets=POINTER,
+    deltas=POINTER,
+    q_partials=POINTER,
+    row_states=POINTER,
+    finished=POINTER,
+    schedule=Schedule,
+    q_heads=INT,
+    heads_per_kv=INT,
+    gradient_heads=INT,
+    heads_per_job=INT,
+    head_splits=INT,
+    row_splits=INT,
+    most_finished=INT,
+    partial_steps=INT,
+    scale=FLOAT,
+    scale_log2=FLOAT,
+    modifiers=ModifierParams,
+    excesses=POINTER,
+    d_bias=POINTER,
+    d_bias_strides=INT64 * 4,
+    mask=TileMask,
+)
 
 
 _POINTERS = (
@@ -87,6 +90,7 @@ _EITHER_WAY = {"gradient2": "dv", "sums1": "k_sums", "sums2": "v_sums"}
 _OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "gradient1": "dk", **_EITHER_WAY}
 _OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
 _WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
+_WITH_PEAKS = {"offsets": "peaks", "excesses": "peak_sums"}
 
 
 class Sharing(NamedTuple):
@@ -158,14 +162,16 @@ def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministi
         ("ROUNDS_EARLY", rounds_early(tiles, deterministic)),
         *tiles.constants(),
     )
-    return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, (params.header(_Params), _MODES))
+    captured, function = score_header(tiles.flags.score, backward=True)
+    headers = (params.header(with_captured(_FIELDS, captured)), _MODES, function)
+    return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, headers)
 
 
 def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: int) -> Jobs:
     packed, ordered = problem.packing is not None, _is_ordered(tiles, problem.deterministic)
     whole_heads, fixed_rows = tiles.fused_dq == DQ_IN_PLACE, 64 * tiles.groups
     # Sections put jobs that wait for each other far apart, besides putting long ones first.
-    uneven = ordered or ((packed or problem.band != FULL) and not whole_heads)
+    uneven = ordered or tiles.flags.tiled or ((packed or problem.band != FULL) and not whole_heads)
     row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
     return Jobs(
         problem,
@@ -224,7 +230,8 @@ class Pass:
         heads = gradient_heads(problem) if tiles.over_keys else problem.heads
         splits = sharing if tiles.over_keys else Sharing()
         self._jobs = _jobs(problem, tiles, kernel, heads * splits.head_splits * splits.row_splits)
-        arguments = _Params(
+        self._captured = score_header(tiles.flags.score, backward=True)[0]
+        arguments = with_captured(_FIELDS, self._captured)(
             schedule=self._jobs.schedule,
             q_heads=problem.heads,
             heads_per_kv=problem.heads // problem.kv_heads,
@@ -238,19 +245,29 @@ class Pass:
             scale_log2=modifiers.scale_log2(problem),
             modifiers=ModifierParams.of(problem),
         )
+        pointers = (*_POINTERS, *(_MODIFIER_POINTERS if tiles.flags.per_score else ()), *self._captured.paths)
+        self._build_mask = None
+        if tiles.flags.tiled:
+            self._build_mask = tile_mask.Builder(problem, tiles.groups, tiles.over_keys)
+            arguments.mask = self._build_mask.arguments
+            pointers += TileMask.POINTERS
         self._launch = launch.Launch(
             kernel,
             arguments,
             blocks=min(self._jobs.most, problem.device.multiprocessors),
             threads=128 * (tiles.groups + 1),
-            pointers=_POINTERS + _MODIFIER_POINTERS if tiles.flags.per_score else _POINTERS,
-            sources=roles,
+            pointers=pointers,
+            sources=roles if tiles.flags.score is None else roles | _WITH_PEAKS,
             dependent=problem.packing is not None or not own_statistics,
             fit=functools.partial(_fit, tiles, roles),
         )
 
-    def __call__(self, stream: int, mask: Mask, addresses: dict[str, int], layouts: Layouts) -> None:
-        _table = self._jobs.prepare(layouts.problem, mask, stream, addresses)
+    def __call__(self, stream: int, call: Call, addresses: dict[str, int], layouts: Layouts) -> None:
+        if (functions := call.modifiers.functions) is not None:
+            addresses |= self._captured.words(functions.score)
+            if self._build_mask is not None:
+                _mask = self._build_mask(layouts.problem, functions, call.q, stream, addresses)
+        _table = self._jobs.prepare(layouts.problem, call.mask, stream, addresses)
         self._launch(stream, addresses, layouts)
 
 
@@ -273,11 +290,15 @@ def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) ->
         total / problem.device.multiprocessors,
         longest_q * longest_kv / fixed_rows * problem.heads / 2 / problem.device.multiprocessors,
     )
+    # Heads with different tile masks visit different queries, so they cannot share a job.
+    masks = problem.functions and problem.functions.masks
+    heads_differ = group > 1 and masks is not None and masks[1] > 1
     # Summing costs two more launches, about the time of this many rows.
-    if longest <= 1.25 * fair + 512:
+    if longest <= 1.25 * fair + 512 and not heads_differ:
         return Sharing(mode=INTO_SUMS if overlapping else UNSHARED)
     wanted = longest / max(fair / 2, 256)
     head_splits = next((n for n in range(1, group + 1) if group % n == 0 and n >= wanted), group)
+    head_splits = group if heads_differ else head_splits
     row_splits = min(max(round(wanted / head_splits / 2), 1), 64)
     if head_splits * row_splits == 1 and not overlapping:
         return Sharing()

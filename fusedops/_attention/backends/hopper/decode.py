@@ -72,7 +72,7 @@ class _Params(C.Structure):
 
 def suits(problem: Problem) -> bool:
     problem = rounded(problem)
-    if problem.max_q_len > _MOST_QUERIES or problem.bias is not None or problem.dropout:
+    if problem.max_q_len > _MOST_QUERIES or problem.bias is not None or problem.dropout or problem.functions:
         return False
     if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
         return False

@@ -10,44 +10,49 @@ import torch
 from ...._runtime import launch, params, torch_private
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.driver import MapLayout
-from ...._runtime.params import FLOAT, INT, POINTER, TENSOR_MAP, fields
+from ...._runtime.params import FLOAT, INT, INT64, POINTER, TENSOR_MAP, fields
 from ...adapters.modifiers import draw_seed
 from ...call import Call, Forward, Outputs
+from ...functions.records import TILE
 from ...mask import FULL
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from ...strides import Operand
-from . import fp8, modifiers
+from . import fp8, modifiers, tile_mask
+from .captured import Captured, with_captured
+from .function_source import score_header
 from .modifiers import ModifierParams, SoftcapSeries
 from .operands import ELEMENTS, map_layout
 from .schedule import Jobs, Schedule, section_tiles
+from .tile_mask import TileMask
 from .tiles import ForwardTiles, forward_tiles
 
-
-class _Params(C.Structure):
-    _fields_ = fields(
-        q=TENSOR_MAP,
-        k=TENSOR_MAP,
-        v=TENSOR_MAP,
-        bias=TENSOR_MAP,
-        out=POINTER,
-        lse=POINTER,
-        schedule=Schedule,
-        heads_per_kv=INT,
-        scale_log2=FLOAT,
-        modifiers=ModifierParams,
-        pages=POINTER,
-        page_size=INT,
-        table_width=INT,
-        q_scales=POINTER,
-        k_scales=POINTER,
-        q_scale_strides=INT * 3,
-        k_scale_strides=INT * 2,
-        heads_per_scale=INT,
-        last_sequence=INT,
-        widening=fp8.Widening,
-        series=SoftcapSeries,
-    )
+_FIELDS = fields(
+    q=TENSOR_MAP,
+    k=TENSOR_MAP,
+    v=TENSOR_MAP,
+    bias=TENSOR_MAP,
+    out=POINTER,
+    lse=POINTER,
+    schedule=Schedule,
+    heads_per_kv=INT,
+    scale_log2=FLOAT,
+    modifiers=ModifierParams,
+    pages=POINTER,
+    page_size=INT,
+    table_width=INT,
+    q_scales=POINTER,
+    k_scales=POINTER,
+    q_scale_strides=INT * 3,
+    k_scale_strides=INT * 2,
+    heads_per_scale=INT,
+    last_sequence=INT,
+    widening=fp8.Widening,
+    series=SoftcapSeries,
+    mask=TileMask,
+    peaks=POINTER,
+    out_strides=INT64 * 3,
+)
 
 
 _POINTERS = ("out", "lse", *Jobs.POINTERS)
@@ -57,11 +62,13 @@ _OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "pages", "q_scales", "k_scales")
 @functools.cache
 def variant(dtype: torch.dtype, tiles: ForwardTiles) -> Variant:
     constants: Constants = (("ELEMENT", ELEMENTS[dtype]), *tiles.constants())
-    return Variant("fmha/forward/kernel.cu", "fusedops_fmha_forward", constants, (params.header(_Params),))
+    captured, function = score_header(tiles.flags.score, backward=False)
+    headers = (params.header(with_captured(_FIELDS, captured)), function)
+    return Variant("fmha/forward/kernel.cu", "fusedops_fmha_forward", constants, headers)
 
 
-def _arguments(problem: Problem, jobs: Jobs, widen: fp8.Widener | None) -> _Params:
-    arguments = _Params(
+def _arguments(problem: Problem, captured: Captured, jobs: Jobs, widen: fp8.Widener | None) -> C.Structure:
+    arguments = with_captured(_FIELDS, captured)(
         schedule=jobs.schedule,
         heads_per_kv=problem.heads // problem.kv_heads,
         scale_log2=modifiers.scale_log2(problem),
@@ -80,7 +87,8 @@ def _arguments(problem: Problem, jobs: Jobs, widen: fp8.Widener | None) -> _Para
 
 
 def _maps(problem: Problem, tiles: ForwardTiles) -> dict[str, MapLayout]:
-    packed, key_rows, slab = problem.packing is not None, tiles.page_rows or tiles.keys, tiles.slab
+    packed, slab = problem.packing is not None, tiles.slab
+    key_rows = TILE if tiles.flags.tiled else tiles.page_rows or tiles.keys
     batch, q_len, seen, kv_heads = problem.batch, problem.q_len, problem.kv_len, problem.kv_heads
     q, k, v = problem.operands
     if tiles.fp8:  # the kernel reads a widened copy
@@ -102,12 +110,15 @@ def _fit(tiles: ForwardTiles, start: launch.Launch, problem: Problem) -> None:
     if problem.packing is not None:
         start.arguments.table_width = problem.table_width
         start.arguments.last_sequence = max(problem.sequences - 1, 0)
+    if problem.functions is not None:
+        start.arguments.out_strides = problem.out_strides[:3]
     start.set_maps(_maps(problem, tiles))
 
 
 def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
     job_rows, group = 64 * tiles.groups, problem.heads // problem.kv_heads
     uneven = (problem.packing is not None or problem.band != FULL) and problem.max_kv_len > 256
+    uneven = uneven or tiles.flags.tiled
     section = section_tiles(job_rows * 2 * (problem.head_dim + problem.value_dim) // group) if uneven else 0
     return Jobs(
         problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, section=section, uneven=uneven
@@ -122,22 +133,34 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     jobs = _jobs(bounds, tiles, kernel)
     widen = fp8.Widener(problem, jobs.schedule) if tiles.fp8 else None
     plain = tiles.flags == modifiers.PLAIN and not (tiles.page_rows or tiles.fp8)
-    pointers = _POINTERS if plain else _POINTERS + _OPTIONAL_POINTERS
+    pointers: tuple[str, ...] = _POINTERS if plain else _POINTERS + _OPTIONAL_POINTERS
+    captured = score_header(tiles.flags.score, backward=False)[0]
+    arguments = _arguments(problem, captured, jobs, widen)
+    build_mask = None
+    if tiles.flags.tiled:
+        build_mask = tile_mask.Builder(bounds, tiles.groups, over_keys=False, step_tiles=tiles.keys // TILE)
+        arguments.mask = build_mask.arguments
+        pointers += TileMask.POINTERS
+    if tiles.flags.score is not None:
+        pointers += ("peaks", *captured.paths)
     start = launch.Launch(
         kernel,
-        _arguments(problem, jobs, widen),
+        arguments,
         blocks=min(jobs.most, problem.device.multiprocessors),
         threads=128 * (tiles.groups + 1),
         pointers=pointers + fp8.LATE_POINTERS if tiles.fp8 else pointers,
         sources={"v": "wide"} if tiles.fp8 else None,
-        dependent=problem.packing is not None or problem.bias is not None or tiles.fp8,
+        dependent=problem.packing is not None or problem.bias is not None or tiles.fp8 or tiles.flags.tiled,
         fit=functools.partial(_fit, tiles),
     )
 
     def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, mask, _, scales = call
         batch, q_len, heads = problem.batch, problem.q_len, problem.heads
-        out = v.new_empty(batch, q_len, heads, problem.value_dim)  # parsed a microsecond faster than a tuple
+        if plain or problem.functions is None:
+            out = v.new_empty(batch, q_len, heads, problem.value_dim)  # parsed a microsecond faster than a tuple
+        else:
+            out = v.new_empty_strided((batch, q_len, heads, problem.value_dim), problem.out_strides)
         lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if problem.needs_lse else None
         stream = torch_private.current_stream(device)
         addresses = {
@@ -147,17 +170,23 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             "out": out.data_ptr(),
             "lse": 0 if lse is None else lse.data_ptr(),
         }
-        seed = None
+        state = None
         if not plain:
-            seed = draw_seed(q.device) if problem.dropout else None
-            held = modifiers.tensors(call.modifiers, seed)
+            state = draw_seed(q.device) if problem.dropout else None
+            held = modifiers.tensors(call.modifiers, state)
             held["pages"] = None if mask.seqs is None else mask.seqs.page_table
             held["q_scales"], held["k_scales"] = (None, None) if scales is None else (scales.q, scales.k)
             if widen is not None:
                 held |= widen(call, stream)
+            if (functions := call.modifiers.functions) is not None:
+                if build_mask is not None:
+                    _mask = build_mask(problem, functions, q, stream, addresses)
+                if functions.score is not None:
+                    held["peaks"] = state = q.new_empty(2, batch, heads, q_len, dtype=torch.float32)
+                    addresses |= captured.words(functions.score)
             addresses |= launch.addresses_of(held)
         _table = jobs.prepare(problem, mask, stream, addresses)
         start(stream, addresses, problem)
-        return out, lse, seed
+        return out, lse, state
 
     return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)

@@ -12,6 +12,7 @@ from ...._runtime.compiler import Constants
 from ...._runtime.driver import MapLayout
 from ...._runtime.params import FLOAT, INT, POINTER, UINT, fields
 from ...adapters.modifiers import dropout_threshold
+from ...functions.lowering import Program
 from ...modifiers import Modifiers
 from ...problem import Problem
 from .operands import map_layout
@@ -29,12 +30,16 @@ class Flags(NamedTuple):
     bias: bool = False
     dropout: bool = False
     bias_gradient: int = NO_GRADIENT
+    tiled: bool = False
+    """A tile mask takes the place of the band."""
+    score: Program | None = None
 
     @classmethod
     def of(cls, problem: Problem, backward: bool) -> Flags:
         modifiers, gradient = problem.modifiers, NO_GRADIENT
         if backward and modifiers.bias is not None and modifiers.bias.needs_gradient:
             gradient = ADDED if problem.bias_is_broadcast else STORED
+        functions = problem.functions
         return cls(
             softcap=modifiers.softcap > 0,
             alibi=modifiers.alibi,
@@ -42,19 +47,26 @@ class Flags(NamedTuple):
             bias=modifiers.bias is not None,
             dropout=problem.dropout > 0,
             bias_gradient=gradient,
+            tiled=functions is not None and functions.masks is not None,
+            score=functions.score if functions is not None and isinstance(functions.score, Program) else None,
         )
 
     @property
     def per_score(self) -> bool:
         """Whether they add work for each score, and so need registers."""
-        return self.softcap or self.alibi or self.bias or self.dropout
+        return self.softcap or self.alibi or self.bias or self.dropout or self.score is not None
+
+    @property
+    def has_functions(self) -> bool:
+        return self.tiled or self.score is not None
 
     def has_shortcut(self, reversed_keys: bool) -> bool:
         """Whether softcap or ALiBi joins the forward kernel's exponent: see `csrc/fmha/forward/modifiers.cuh`."""
         return not self.bias and ((reversed_keys and not self.softcap) if self.alibi else self.softcap)
 
     def constants(self) -> Constants:
-        return tuple((name.upper(), value) for name, value in self._asdict().items())
+        values = self._asdict() | {"score": self.score is not None}
+        return tuple((name.upper(), value) for name, value in values.items())
 
 
 PLAIN = Flags()

@@ -19,6 +19,8 @@ NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 
 _BOOKKEEPING_BYTES = 1280
 """Barriers and the job queue."""
+_TILE_MASK_BYTES = 768
+"""The forward kernel's further bookkeeping under a tile mask."""
 
 
 def _row_bytes(dim: int, slab: int) -> int:
@@ -72,6 +74,7 @@ class ForwardTiles(NamedTuple):
         used = (
             self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
         )
+        used += _TILE_MASK_BYTES * self.flags.tiled
         k_row += 128 * self.groups * self.flags.bias
         room = (HOPPER.shared_bytes - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
@@ -115,7 +118,9 @@ class BackwardTiles(NamedTuple):
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
-        stage = self.stream_rows * (first + second + 8 + (128 * self.groups + 4) * self.flags.bias)
+        statistics = 12 if self.flags.bias or self.flags.score is not None else 8
+        stage = self.stream_rows * (first + second + statistics + 128 * self.groups * self.flags.bias)
+        stage += 16 * self.groups * self.flags.tiled
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
         if stages < 2:
             raise ValueError(f"{self} does not fit in shared memory")
@@ -123,7 +128,11 @@ class BackwardTiles(NamedTuple):
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
-        return _named(self) + sizes + _registers(self.groups, 32 if self.fused_dq or self.flags.per_score else 24)
+        return (
+            _named(self)
+            + sizes
+            + _registers(self.groups, 32 if self.fused_dq or self.flags.per_score or self.flags.tiled else 24)
+        )
 
 
 class _Option(NamedTuple):
@@ -167,12 +176,23 @@ _FORWARD_OPTIONS_WITH_BIAS: dict[int, tuple[_Option, ...]] = {
     128: (_Option(1.0, 2, 128, q_stages=1),),
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
+_FORWARD_OPTIONS_WITH_TILE_MASK: dict[int, tuple[_Option, ...]] = {
+    64: (_Option(1.0, 3, 128),),
+    128: (_Option(1.0, 2, 128),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
+_FORWARD_OPTIONS_WITH_SCORE_FUNCTION: dict[int, tuple[_Option, ...]] = {
+    128: (_Option(1.0, 2, 128),),
+    256: (_Option(1.0, 2, 64, q_stages=1),),
+}
 
 _JOB_OVERHEAD_KEYS = 96
 _LONGEST = 1 << 30
 
 
 def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option, ...]]:
+    if flags.has_functions:
+        return _FORWARD_OPTIONS_WITH_SCORE_FUNCTION if flags.per_score else _FORWARD_OPTIONS_WITH_TILE_MASK
     if flags.bias:
         return _FORWARD_OPTIONS_WITH_BIAS
     if not flags.per_score:
@@ -317,8 +337,27 @@ def _wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
     return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
 
 
-def backward_passes(head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN) -> tuple[BackwardTiles, ...]:
+def _passes_with_functions(base: BackwardTiles, deterministic: bool) -> tuple[BackwardTiles, ...]:
+    """These stream one tile of the mask at a time. Under a tile mask, jobs could not add to dQ in a fixed order."""
+    widest, flags = max(base.head_dim, base.value_dim), base.flags
+    apart = base._replace(ping_pong=True)
+    if widest > 128:
+        keys = (apart if widest <= 192 else base._replace(groups=1))._replace(gradient2=False)
+        return apart._replace(gradient1=False), keys, keys._replace(over_keys=False)
+    if deterministic and flags.tiled:
+        return apart, apart._replace(over_keys=False, gradient2=False)
+    fused = base._replace(fused_dq=DQ_SUMMED, parts=2 if base.head_dim > 96 else 1)
+    if flags.per_score:
+        return (fused,)
+    return (fused._replace(skips=True)._replace(**_row(_LONG_BACKWARD, max(widest, 64))),)
+
+
+def backward_passes(
+    head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN, deterministic: bool = False
+) -> tuple[BackwardTiles, ...]:
     base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
+    if flags.has_functions:
+        return _passes_with_functions(base, deterministic)
     widest, short = max(head_dim, value_dim), short and not flags.bias
     if widest > 128:
         return _wide_passes(base)
@@ -344,4 +383,4 @@ def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
     short = problem.max_kv_len <= (384 if many_heads else 256)
     if problem.packing is not None and problem.max_kv_len > 128:  # every block keeps room for the longest one's dQ
         short = short and problem.max_q_len <= _MOST_WAITING_ROWS
-    return backward_passes(problem.head_dim, problem.value_dim, short, Flags.of(problem, True))
+    return backward_passes(problem.head_dim, problem.value_dim, short, Flags.of(problem, True), problem.deterministic)

@@ -11,7 +11,7 @@ from ...adapters.modifiers import ApplySinks
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import Backend, Capabilities
 from ...problem import Problem
-from . import dense, gathered, looped
+from . import dense, flex, gathered, looped
 from .dropout import Dropout
 
 
@@ -22,6 +22,8 @@ def _walker(problem: Problem) -> Any:
 
 
 def _plan_forward(problem: Problem) -> Forward:
+    if problem.functions is not None:
+        return flex.plan_forward(problem)
     walker = _walker(problem)
 
     def run(call: Call) -> Outputs:
@@ -34,6 +36,8 @@ def _plan_forward(problem: Problem) -> Forward:
 
 
 def _plan_backward(problem: Problem) -> Backward:
+    if problem.functions is not None:
+        return flex.plan_backward(problem)
     walker, bias_gradient = _walker(problem), problem.bias is not None and problem.bias.needs_gradient
 
     def run(saved: Saved) -> Grads:

@@ -22,15 +22,15 @@ _CACHE_DIMS = (16, 32, 64, 128, 256, 512)
 
 
 def _plan_forward(problem: Problem) -> Forward:
-    from . import passes
+    from . import flex, passes
 
-    return passes.plan_forward(problem)
+    return (passes if problem.functions is None else flex).plan_forward(problem)
 
 
 def _plan_backward(problem: Problem) -> Backward:
-    from . import passes
+    from . import flex, passes
 
-    return passes.plan_backward(problem)
+    return (passes if problem.functions is None else flex).plan_backward(problem)
 
 
 class _Align(adapters.Align):
@@ -70,14 +70,16 @@ def _bias_fits(problem: Problem) -> str | None:
     return None
 
 
-_RULES = (_indices_fit, _tiles_fit, _interpreter_fits, _bias_fits)
+_RULES = (_indices_fit, _tiles_fit, _interpreter_fits, _bias_fits, rules.functions_compile)
 _STEPS = (ClearUnseenKeys, adapters.PadHeads, _Align, adapters.ZeroLeftoverRows)
 
 BACKEND = Backend(
     "triton",
     Capabilities(dtypes=_DTYPES, max_head_dim=512, rules=_RULES),
     Capabilities(
-        dtypes=_DTYPES, max_head_dim=512, rules=(*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered)
+        dtypes=_DTYPES,
+        max_head_dim=512,
+        rules=(*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
     ),
     functools.partial(adapters.adapted_forward, _STEPS, _plan_forward),
     functools.partial(adapters.adapted_backward, _STEPS, _plan_backward),

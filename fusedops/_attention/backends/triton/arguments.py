@@ -82,7 +82,7 @@ def tensors(call: Call, seed: Tensor | None) -> tuple[Tensor | None, ...]:
     return *call.operands, modifiers.bias, *indices, slopes, sinks, seed
 
 
-def _precision(problem: Problem) -> str:
+def precision(problem: Problem) -> str:
     """Float32 is split into parts that tensor cores multiply exactly, unless PyTorch allows TF32."""
     if problem.dtype != torch.float32 or not problem.device.arch:
         return "ieee"
@@ -97,6 +97,6 @@ def constants(problem: Problem) -> dict[str, Any]:
         "LAYOUT": _LAYOUTS[problem.packing and problem.packing.layout],
         "PAGE": 0 if problem.packing is None else problem.packing.page_size,
         "SCALED": not plain,
-        "PRECISION": _precision(problem),
+        "PRECISION": precision(problem),
         "debug": False,
     }

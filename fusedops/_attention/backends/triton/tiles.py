@@ -88,7 +88,7 @@ def tiles_for(problem: Problem) -> Tiles | None:
     """None if no tile of this head size fits the card."""
     widest, rows = max(problem.head_dim, problem.value_dim), _table(problem.device)[problem.dtype.itemsize]
     tiles = next((tiles for bound, tiles in rows.items() if widest <= bound), None)
-    if tiles is not None and problem.bias is not None:  # each stage would hold a tile of the bias too
+    if tiles is not None and (problem.bias or problem.functions):  # each stage would hold a tile of what is loaded too
         forward, dq, dkv = (tile._replace(stages=max(tile.stages - 1, 1)) for tile in tiles[:3])
         return Tiles(forward, dq, dkv, tiles.apart)
     return tiles

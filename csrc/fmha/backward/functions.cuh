@@ -1,0 +1,73 @@
+// A tile mask and a score function, as one warpgroup's 64 fixed rows meet them on one step.
+#pragma once
+#include "fmha/backward/modifiers.cuh"
+
+struct Functions {
+  const Params& p;
+  const volatile Task& task;
+  int group;
+  int tile;  // under a tile mask, its place in the task's list until fetch()
+  int head;
+  u32 words[1];
+
+  // Once the step's tiles have arrived.
+  static DEVICE StepCell cell(const Shared& shared, int group) {
+    return __builtin_bit_cast(StepCell, load_shared(shared.step_cell(group)));
+  }
+
+  // The step's first products hide the load.
+  DEVICE void fetch(const Shared& shared) {
+    if constexpr (TILED) {
+      const StepCell own = cell(shared, group);
+      words[0] = p.mask.own_word(own.cell);
+      tile = own.tile;
+    }
+  }
+
+  template <int N>
+  DEVICE void hide(float (&x)[N]) const {
+    if constexpr (TILED && N == 32) hide_by_bits(x, words);
+  }
+
+  // `raw` keeps the scaled scores, which cost no registers unless the derivative reads them.
+  DEVICE void to_scores(Scores& x, Scores& raw) const {
+    if constexpr (SCORE) {
+      each_score([&](int i, int batch, int head, int query, int key) {
+        raw[i] = x[i] * p.scale;
+        x[i] = modify_score(p.captured, batch, head, query, key, raw[i]);
+      });
+      // A query past the end could get a weight of inf.
+      const int last = uniform(task.stream_len) - tile * STREAM_ROWS;
+      if (OVER_KEYS && !TILED && last < STREAM_ROWS) hide_from(x, last, last, -INFINITY);
+    }
+  }
+
+  // Only the pass that makes dK adds to the captured tensors' gradients.
+  DEVICE void differentiate(Scores& y, const Scores& raw, CapturedGradients& gradients) const {
+    if constexpr (SCORE) {
+      each_score([&](int i, int batch, int head, int query, int key) {
+        y[i] = differentiate_score<OVER_KEYS>(p.captured, batch, head, query, key, raw[i], y[i], gradients);
+      });
+    }
+  }
+
+ private:
+  // One row after the other, so that scores which share a captured element follow each other.
+  template <class Visit>
+  DEVICE void each_score(Visit visit) const {
+    const int batch = task.batch;
+    const int query_head = OVER_KEYS ? task.stream_head + head : task.head;
+    const int first_fixed = task.row + 64 * group + upper_row();
+    const int first_streamed = tile * STREAM_ROWS + 2 * (thread_here() % 4);
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int i = 0; i < STREAM_ROWS / 2; ++i) {
+        if (half_of(i) != half) continue;
+        const int fixed = first_fixed + 8 * half;
+        const int streamed = first_streamed + column_of(i);
+        visit(i, batch, query_head, OVER_KEYS ? streamed : fixed, OVER_KEYS ? fixed : streamed);
+      }
+    }
+  }
+};

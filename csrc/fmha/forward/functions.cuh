@@ -1,0 +1,40 @@
+// A tile mask and a score function, as one block of 64 queries meets them.
+#pragma once
+#include "fmha/forward/products.cuh"
+
+struct Functions {
+  int block;
+  u32 words[STEP_TILES];
+  int first_keys[STEP_TILES];
+
+  // Once the step's K has arrived. The product with it then hides the loads.
+  DEVICE void fetch(const Params& p, const Shared& shared) {
+    if constexpr (TILED) {
+      const StepCells own = read_word<StepCells>(shared.step_cells(block));
+      UNROLL
+      for (int n = 0; n < STEP_TILES; ++n) {
+        words[n] = p.mask.own_word(own.cells[n]);
+        first_keys[n] = own.tiles[n] * MASK_TILE;
+      }
+    }
+  }
+
+  DEVICE void to_scores(Scores& s, const Params& p, u32 job, int tile) const {
+    if constexpr (SCORE) {
+      const Target target = read_word<Target>(job + TARGET_OFFSET);
+      const int query = target.row + 64 * block + upper_row();
+      const int own = 2 * (thread_here() % 4);
+      UNROLL
+      for (int i = 0; i < KEYS / 2; ++i) {
+        const int key = own + (TILED ? first_keys[i / 32 % STEP_TILES] + column_of(i % 32) : tile * KEYS + column_of(i));
+        s[i] = modify_score(p.captured, target.batch, target.head, query + 8 * half_of(i), key,
+                            s[i] * p.modifiers.logit_scale);
+      }
+    }
+  }
+
+  template <int N>
+  DEVICE void hide(float (&s)[N]) const {
+    if constexpr (TILED && N == 32 * STEP_TILES) hide_by_bits(s, words);
+  }
+};
