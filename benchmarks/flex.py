@@ -131,7 +131,7 @@ def _built_in(q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tenso
 def _compiled(case: Case) -> Callable[..., Tensor]:
     """Its default tiles do not fit blocks of 64, and a second shape would be compiled as dynamic."""
     torch.compiler.reset()
-    tiles = {name: 64 for name in ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")}
+    tiles: Any = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 64)
     return functools.partial(torch.compile(pytorch.flex_attention), kernel_options=tiles if case.block == 64 else None)
 
 
@@ -183,7 +183,7 @@ def more_rows() -> Iterator[Row]:
 def building_rows() -> Iterator[Row]:
     for name, mask_mod in (("causal", causal), ("documents", in_documents(65536))):
         torch.compiler.reset()
-        makers = {"hopper": fusedops.create_block_mask, _PEER: torch.compile(pytorch.create_block_mask)}
+        makers: dict[str, Any] = {"hopper": fusedops.create_block_mask, _PEER: torch.compile(pytorch.create_block_mask)}
         calls = {
             who: functools.partial(make, mask_mod, None, None, 65536, 65536, "cuda") for who, make in makers.items()
         }

@@ -25,6 +25,9 @@ class Override(NamedTuple):
     source: str = ""
     disabled: tuple[str, ...] = ()
 
+    def allows(self, name: str) -> bool:
+        return (not self.forced or name in self.forced) and name not in self.disabled
+
 
 class Family:
     """Operators that share their backends, their overrides and a cache of plans."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from . import _flash_attn, _sdpa, _workers, _xformers_shim
+from . import _flash_attn, _flex, _sdpa, _workers, _xformers_shim
 from ._flash_attn import FLASH_ATTN_VERSION
 from ._stand_ins import refuse_if_imported
 from ._xformers_shim import XFORMERS_VERSION
 
 __all__ = ["FLASH_ATTN_VERSION", "XFORMERS_VERSION", "install"]
 
-_SHIMS = {"xformers": _xformers_shim, "flash_attn": _flash_attn, "sdpa": _sdpa}
+_SHIMS = {"xformers": _xformers_shim, "flash_attn": _flash_attn, "sdpa": _sdpa, "flex": _flex}
 
 _installed: list[str] = []
 
@@ -18,8 +18,8 @@ def install(*names: str) -> None:
     """Call it before anything imports those packages or looks for them, as diffusers does when it is imported.
 
     Args:
-        names: Any of "xformers", which is the default; "flash_attn", for versions 2 and 3; and "sdpa", for
-            `torch.nn.functional.scaled_dot_product_attention`. Calls add up.
+        names: Any of "xformers", which is the default; "flash_attn", for versions 2 and 3; "sdpa", for
+            `torch.nn.functional.scaled_dot_product_attention`; and "flex", for PyTorch's FlexAttention. Calls add up.
     """
     for name in names:
         if not isinstance(name, str) or name not in _SHIMS:

@@ -80,7 +80,7 @@ def check_lists(name: str, counts: Any, columns: Any) -> None:
         )
 
 
-def _lists(name: str, counts: Tensor, columns: Tensor, query: Tensor, rows: int) -> Lists:
+def _lists(name: str, counts: Any, columns: Any, query: Tensor, rows: int) -> Lists:
     check_lists(name, counts, columns)
     if counts.device != query.device:
         raise ValueError(f"block_mask is on {counts.device}, but query is on {query.device}")

@@ -32,8 +32,11 @@ def _served(program: Program, device: torch.device, scoped: str) -> Callable[...
     key = ("classify", program, device, scoped, planning.ATTENTION.environment())
     if (served := planning.PLANS.get(key)) is None:
         card, override = planning.describe(device), planning.ATTENTION.override(scoped)
-        allowed = "hopper" in (override.forced or ("hopper",)) and "hopper" not in override.disabled
-        names = ("hopper", "torch") if allowed and not BACKENDS["hopper"].unavailable(card) else ("torch",)
+        names = (
+            ("hopper", "torch")
+            if override.allows("hopper") and not BACKENDS["hopper"].unavailable(card)
+            else ("torch",)
+        )
         selection = Selection(lambda: f"create_block_mask on {card}", names, Override(), lambda name: [])
         served = Served(selection, lambda name: hopper.plan(program, card) if name == "hopper" else pytorch.classify)
         planning.PLANS.add(key, served)

@@ -148,10 +148,9 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None
     d_out = torch.zeros_like(out) if d_out is None else d_out
     dq, dk, dv, *others = torch.ops.fusedops._flex_attention_backward(out, lse, peaks, d_out, d_lse, *arguments)
     learned = iter(others)
-    nothing = _Arguments(*([None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad))
-    return tuple(
-        nothing._replace(query=dq, key=dk, value=dv, score_tensors=[next(learned) if x else None for x in wanted])
-    )  # type: ignore[misc]
+    captured: list[Any] = [next(learned) if x else None for x in wanted]
+    nothing: list[Any] = [[None] * len(x) if isinstance(x, list) else None for x in ctx.needs_input_grad]
+    return tuple(_Arguments(*nothing)._replace(query=dq, key=dk, value=dv, score_tensors=captured))
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:

@@ -33,10 +33,10 @@ def _functions_of(request: Request, score: Traced, mask: Traced, watched: bool) 
     def function(name: str, given: Mod | None, found: Traced, dtype: torch.dtype) -> Function | None:
         if given is None or found is None:
             return None
-        if isinstance(found, Trace) and not watched:
-            return _functions.compiled(name, found, sizes, _functions.learned_flags(found))
         if watched:
             return opaque.unrecorded(given, dtype)
+        if isinstance(found, Trace):
+            return _functions.compiled(name, found, sizes, _functions.learned_flags(found))
         return _functions.uncompiled(name, given, found, dtype, request.query.device)
 
     return Functions.of(
@@ -73,7 +73,7 @@ def attend(request: Request) -> _passes.Results:
     request = _functions.in_whole_tiles(request)
     operands = request.query, request.key, request.value
     if is_transformed():
-        functions = _functions_of(request, *[Uncompilable()] * 2, watched=True)
+        functions = _functions_of(request, Uncompilable(), Uncompilable(), watched=True)
         return _passes.differentiable(*operands, functions, request.scale)
 
     score, mask = _traced(request)

@@ -63,6 +63,20 @@ def _structure_of(given: StructuredMask, position_ids: Any, sizes: Sizes) -> Mas
     return given.documents[1]
 
 
+def block_mask_of(given: Tensor | None, options: dict[str, Any]) -> Any:
+    """The mask's form for `flex_attention`, if it has one and the call adds nothing to it."""
+    given = as_structured(given)
+    if not isinstance(given, StructuredMask) or given.block_mask is None:
+        return None
+    if options.get("position_bias") is not None or options.get("cu_seq_lens_q") is not None:
+        return None
+    position_ids = options.get("position_ids")
+    if given.restarting is None or given.restarting[0] is not position_ids:
+        starts = restarts(position_ids, given.shape[2])
+        given.restarting = position_ids, starts is not None and (not can_read(given.device) or bool(starts.any()))
+    return None if given.restarting[1] else given.block_mask
+
+
 def _packed(band: Band, sizes: Sizes, options: dict[str, Any]) -> Mask:
     q_rows, kv_rows = sizes.batch * sizes.q_len, sizes.batch * sizes.kv_len
     q_start, kv_start = (options[f"cu_seq_lens_{side}"].to(sizes.device, torch.int32).contiguous() for side in "qk")

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._attention.mask import Mask
 from .._runtime import torch_private
 from .._runtime.tracing import is_capturing, is_transformed
-from . import _static_cache, _traced_documents
+from . import _flexible, _static_cache, _traced_documents
 from ._patterns import Pattern, Spans, pattern_of, structure_of
 from ._structure import intervals, recognize
 
@@ -30,6 +30,11 @@ class StructuredMask(Tensor):
     dense: Callable[[], Tensor]
     documents: tuple[Tensor, Mask] | None = None
     """The last `position_ids` that came with it, and its structure under them."""
+
+    block_mask: Any = None
+    """In place of a structure, for `flex_attention`."""
+    restarting: tuple[Any, bool] | None = None
+    """The last `position_ids` that came with such a mask, and whether they begin further documents."""
 
     by_key_head: Callable[[int], Mask] | None = None
     """For a step of decoding: the structure if each of so many key heads is a sequence, as a cache holds them."""
@@ -51,10 +56,13 @@ class StructuredMask(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # as activation checkpointing does
             mask = args[0]
-            return cls(mask.shape, mask.dtype, mask.device, mask.structure, mask.dense)
+            detached = cls(mask.shape, mask.dtype, mask.device, mask.structure, mask.dense)
+            detached.block_mask = mask.block_mask
+            return detached
         if isinstance(args[0], cls) and (torch_private.writes_to_arguments(func) or func.is_view):
-            args[0].structure = None  # what follows may write to it
-        args, kwargs = torch_private.pytree.tree_map_only(cls, lambda mask: mask.dense(), (args, kwargs or {}))
+            args[0].structure = args[0].block_mask = None  # what follows may write to it
+        with torch.overrides.enable_reentrant_dispatch():  # transformers may write a mask out under vmap
+            args, kwargs = torch_private.pytree.tree_map_only(cls, lambda mask: mask.dense(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -146,11 +154,13 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
         )
         structure = runs and recognize(*runs, kv_length, device)
     dense = functools.cache(lambda: _written_out(batch_size, q_length, kv_length, q_offset, **whole))
-    if structure is None:
+    block_mask = None if structure else _flexible.block_mask(batch_size, q_length, kv_length, q_offset, options)
+    if structure is None and block_mask is None:
         return dense()
     shape = (batch_size, 1, q_length, kv_length)
     result = StructuredMask(shape, options.get("dtype", torch.float32), device, structure, dense)
-    if pattern is not None and spans is not None and structure.seqs is not None and q_length == 1:
+    result.block_mask = block_mask
+    if pattern is not None and spans is not None and structure and structure.seqs is not None and q_length == 1:
         result.by_key_head = _by_key_head(pattern, spans, q_offset - kv_offset, device)
     return result
 

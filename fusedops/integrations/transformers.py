@@ -15,9 +15,9 @@ from .._attention.mask import Mask
 from .._attention.modifiers import Modifiers
 from .._attention.views import END_TO_END, HEADS_FIRST
 from .._runtime.tracing import needs_operator
-from . import _static_cache, _transformers_masks, _transformers_models
+from . import _flexible, _static_cache, _transformers_masks, _transformers_models
 from ._sizes import Sizes
-from ._transformers_lowering import lower, refusal
+from ._transformers_lowering import block_mask_of, lower, refusal
 from ._transformers_masks import StructuredMask
 from ._transformers_models import NAME
 
@@ -102,6 +102,10 @@ def _attention(
     if not batch == key_shape[0] == value_shape[0]:
         batch = max(batch, key_shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+    if q_len > 1 and not dropout and s_aux is None and sinks is None:
+        block_mask = block_mask_of(attention_mask, options)
+        if block_mask is not None and _flexible.takes(block_mask, query, key, value):
+            return _flexible.attend(query, key, value, block_mask, scaling, softcap), None
     shape = (batch, q_len, heads, value_shape[3])
     sizes = Sizes(batch, q_len, key_shape[2], query.dtype, query.device, head_size)
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal

@@ -122,7 +122,9 @@ struct Task {
 
 // Under a tile mask, each stage of the stream has one for each group.
 struct StepCell {
-  int cell, tile, padding[2];
+  int cell, tile;
+  int next_cell;  // so that the group knows a step ahead whether to skip
+  int padding;
 };
 
 using TaskQueue = Ring<8, sizeof(Task)>;
@@ -174,7 +176,9 @@ struct Shared {
     landing = next_job_wanted + MBARRIER_BYTES;
   }
 
-  DEVICE u32 step_cell(int group) const { return all_step_cells + (stream.stage() * GROUPS + group) * sizeof(StepCell); }
+  DEVICE u32 step_cell(int group) const {
+    return all_step_cells + (stream.stage() * GROUPS + group) * sizeof(StepCell);
+  }
   DEVICE u32 statistics() const { return all_statistics + stream.stage() * STATISTICS_BYTES; }
   DEVICE u32 statistics_ready() const { return all_ready + stream.stage() * MBARRIER_BYTES; }
 

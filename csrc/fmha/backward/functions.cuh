@@ -9,18 +9,15 @@ struct Functions {
   int tile;  // under a tile mask, its place in the task's list until fetch()
   int head;
   u32 words[1];
+  bool skips_next;
 
-  // Once the step's tiles have arrived.
-  static DEVICE StepCell cell(const Shared& shared, int group) {
-    return __builtin_bit_cast(StepCell, load_shared(shared.step_cell(group)));
-  }
-
-  // The step's first products hide the load.
+  // Once the step's tiles have arrived. Its first products hide the loads.
   DEVICE void fetch(const Shared& shared) {
     if constexpr (TILED) {
-      const StepCell own = cell(shared, group);
+      const StepCell own = __builtin_bit_cast(StepCell, load_shared(shared.step_cell(group)));
       words[0] = p.mask.own_word(own.cell);
       tile = own.tile;
+      if constexpr (SKIPS) skips_next = __all_sync(ALL_LANES, own.next_cell == EMPTY);
     }
   }
 

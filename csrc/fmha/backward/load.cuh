@@ -129,10 +129,14 @@ DEVICE void load_fixed(const Params& p, Shared& shared, Landing& landing, const 
 }
 
 // Waits for the stage, and tells each group its cell.
-DEVICE void announce_tile(const Params& p, const Shared& shared, const volatile Task& task, int tile) {
+DEVICE void announce_tile(const Params& p, const Shared& shared, const volatile Task& task, int tile, int next_place) {
   const int group = lane_index();
   StepCell own{.tile = tile};
-  if (group < GROUPS) own.cell = __ldg(p.mask.cells_of(task.mask, task.tile * GROUPS + group, GROUPS) + tile);
+  if (group < GROUPS) {
+    const int* cells = p.mask.cells_of(task.mask, task.tile * GROUPS + group, GROUPS);
+    own.cell = __ldg(cells + tile);
+    if constexpr (SKIPS) own.next_cell = __ldg(cells + (listed_entry(p, task, next_place) & ~HAS_UNSEEN_KEYS));
+  }
   shared.stream.await_empty();
   if (group < GROUPS) store_shared(shared.step_cell(group), __builtin_bit_cast(int4, own));
   __syncwarp();
@@ -141,6 +145,7 @@ DEVICE void announce_tile(const Params& p, const Shared& shared, const volatile 
 DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, const volatile Task& task, int tile,
                           int head) {
   StreamRing& ring = shared.stream;
+  const int next_place = max(tile - (head + 1 == p.heads_per_job), 0);
   bool has_unseen_keys = false;
   if constexpr (TILED) {
     const int entry = uniform(listed_entry(p, task, tile));
@@ -166,7 +171,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
     zero_unseen_rows<Stream2>(ring.buffer() + Stream1::BYTES, 0, seen);
   };
   if constexpr (TILED) {
-    announce_tile(p, shared, task, tile);
+    announce_tile(p, shared, task, tile, next_place);
   } else {
     ring.await_empty();
   }

@@ -82,9 +82,9 @@ struct Step {
     shared.stream.await_full();
     ping_pong.await_turn();
     fixed1.template issue_times_transposed<Stream1>(x, stream1);
+    functions.fetch(shared);
     if constexpr (GRADIENT1) fixed2.template issue_times_transposed<Stream2>(y, stream2);
     ping_pong.pass_turn();
-    functions.fetch(shared);
     if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
     wgmma_wait<GRADIENT1>();
     pin(x);
@@ -118,7 +118,7 @@ struct Step {
 
   // Y becomes dS. A bias is added after softcap, so its gradient is taken before the product with `steepness`.
   DEVICE void make_score_gradients(Packed& d_scores, Scores& x, Scores& y, const Scores& steepness,
- CapturedGradients& captured_gradients) const {
+                                   CapturedGradients& captured_gradients) const {
     if constexpr (SOFTCAP && !BIAS_GRADIENT) {
       multiply(x, steepness);
       pin(x);
@@ -175,15 +175,10 @@ struct Step {
     shared.stream.release();
   }
 
-  DEVICE bool is_hidden(const Edges& edges) const {
-    if constexpr (!TILED) return edges.hides_all(p.schedule.band, tile);
-    shared.stream.await_full();
-    return __all_sync(ALL_LANES, Functions::cell(shared, functions.group).cell == EMPTY);
-  }
-
   // In place of all the above, for a group that sees nothing of the tile.
   DEVICE void skip(PendingDQ pending) const {
     shared.stream.await_full();
+    functions.fetch(shared);
     if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
     shared.stream.release();
     for (int turn = 0; turn < 2; ++turn) {
@@ -210,10 +205,11 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Modifiers modifiers(p, task, group);
   PendingDQ pending;
   CapturedGradients captured_gradients;
+  bool is_skipped = false;  // under a tile mask, the first step never is
   each_step(p, task, [&](int tile, int head) {
     Functions functions{p, task, group, tile, head};
     const Step step{p, shared, modifiers, held, MathPingPong{group}, tile, head, functions};
-    if (SKIPS && step.is_hidden(edges)) {
+    if (SKIPS && (TILED ? is_skipped : edges.hides_all(p.schedule.band, tile))) {
       step.skip(pending);
     } else {
       Scores x, y, steepness;
@@ -224,6 +220,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness, captured_gradients);
       step.accumulate(gradient1, gradient2, weights, d_scores, pending);
     }
+    if constexpr (SKIPS && TILED) is_skipped = functions.skips_next;
     if constexpr (FUSED_DQ) {
       shared.scores.advance();
       shared.sums.count += DQ_BLOCKS;

@@ -129,7 +129,7 @@ struct Shared {
   static constexpr int TILE_BYTES = QRing::BYTES + KRing::BYTES + VRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + JobQueue::BYTES + JobQueue::BARRIER_BYTES + QRing::BARRIER_BYTES +
                                KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + 2 * MBARRIER_BYTES +
- TILED * K_STAGES * GROUPS * sizeof(StepCells);
+                               TILED * K_STAGES * GROUPS * sizeof(StepCells);
 
   DEVICE explicit Shared(u32 base) {
     jobs = {base + TILE_BYTES, base + TILE_BYTES + JobQueue::BYTES};

@@ -26,7 +26,8 @@ struct Functions {
       const int own = 2 * (thread_here() % 4);
       UNROLL
       for (int i = 0; i < KEYS / 2; ++i) {
-        const int key = own + (TILED ? first_keys[i / 32 % STEP_TILES] + column_of(i % 32) : tile * KEYS + column_of(i));
+        const int key =
+            own + (TILED ? first_keys[i / 32 % STEP_TILES] + column_of(i % 32) : tile * KEYS + column_of(i));
         s[i] = modify_score(p.captured, target.batch, target.head, query + 8 * half_of(i), key,
                             s[i] * p.modifiers.logit_scale);
       }

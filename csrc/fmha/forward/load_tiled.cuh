@@ -78,7 +78,8 @@ struct TiledLoader {
     const u32 to = shared.v.buffer();
     auto zero = [&] {
       UNROLL
-      for (int n = 0; n < STEP_TILES; ++n) zero_unseen_rows<VTile>(to, n * MASK_TILE, *p.mask.seen_in(mask(), own.tile(n)));
+      for (int n = 0; n < STEP_TILES; ++n)
+        zero_unseen_rows<VTile>(to, n * MASK_TILE, *p.mask.seen_in(mask(), own.tile(n)));
     };
     shared.v.await_empty();
     landing.fill(

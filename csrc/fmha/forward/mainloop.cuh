@@ -94,11 +94,11 @@ struct Mainloop {
     shared.k.await_full();
     if (takes_turn) ping_pong.await_turn();
     queries.issue_scores(s, shared.k.buffer());
+    functions.fetch(p, shared);
     if (moved) rescale_output(factor);
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
     if (takes_turn) ping_pong.pass_turn();
-    functions.fetch(p, shared);
     choose_method(step);
     wgmma_wait<1>();
     pin(s);

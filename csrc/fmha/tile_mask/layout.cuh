@@ -34,11 +34,11 @@ struct alignas(16) TileJob {
 };
 
 struct TileMask {
-  int* cells;     // [masks, jobs * GROUPS, pitch]; zeroed, so that the padding is EMPTY
-  u32* bits;      // [slots, SLOT_WORDS]
-  u64* seen;      // [masks, key_pitch]: a bit for each key that some query sees; zeroed
-  int* lists;     // [masks, jobs, pitch]: streamed tiles, and then one past the last of them
-  int* visits;    // [masks, pitch]: in how many lists a tile is; zeroed
+  int* cells;         // [masks, jobs * GROUPS, pitch]; zeroed, so that the padding is EMPTY
+  u32* bits;          // [slots, SLOT_WORDS]
+  u64* seen;          // [masks, key_pitch]: a bit for each key that some query sees; zeroed
+  int* lists;         // [masks, jobs, pitch]: streamed tiles, and then one past the last of them
+  int* visits;        // [masks, pitch]: in how many lists a tile is; zeroed
   TileJob* unsorted;  // [masks, jobs]
   TileJob* by_work;   // the same, with the longest last
   int batch_step, head_step;

@@ -40,7 +40,7 @@ class Record:
         self.device = device
         self.lines: list[str] = []
         self.tensors: list[Tensor] = []
-        self.integers: list[int] = []
+        self.integers: list[Any] = []
         self.reals: list[float] = []
 
     def write(self, operation: str, dtype: torch.dtype, *operands: Symbol) -> Symbol:

@@ -212,7 +212,7 @@ def _getitem(record: Record, source: Any, index: Any) -> Symbol | Slice:
     return record.load(tensor, indices) if len(indices) == tensor.ndim else Slice(record, tensor, indices)
 
 
-def _softplus(x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
+def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     scaled = x * beta
     return torch.where(scaled > threshold, x, scaled.clamp(max=threshold).exp().log1p() / beta)
 

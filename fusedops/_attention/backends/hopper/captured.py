@@ -39,7 +39,7 @@ class Captured:
     def gradient(self, tensor: int) -> str:
         assert self._program is not None
         place = self._program.learned.index(tensor)
-        return self._word(f"gradient{tensor}", lambda function: function.gradients[place].data_ptr())
+        return self._word(f"gradient_of{tensor}", lambda function: function.gradients[place].data_ptr())
 
     def size(self, tensor: int, dim: int) -> str:
         return self._word(f"size{tensor}_{dim}", lambda function: function.tensors[tensor].shape[dim])

@@ -34,8 +34,8 @@ def _walk(grid: Tensor | None, blocks: Blocks | None, over_keys: bool) -> flex.W
     order = lists_of(full.to(torch.uint8) + listed).columns
     steps = (heads * rows * (batch > 1), rows * (heads > 1))
     sizes = [min(size, 1 << 28) for size in (blocks.q_size, blocks.kv_size)]
-    counts = [x.sum(-1, dtype=torch.int32).contiguous() for x in (full, listed)]
-    return flex.Walk(*counts, order, *opaque((*steps, width, *(sizes[::-1] if over_keys else sizes))))
+    full, listed = (x.sum(-1, dtype=torch.int32).contiguous() for x in (full, listed))
+    return flex.Walk(full, listed, order, *opaque((*steps, width, *(sizes[::-1] if over_keys else sizes))))
 
 
 class _Launcher:

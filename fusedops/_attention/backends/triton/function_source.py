@@ -1,4 +1,4 @@
-"""Prints a score or mask function as Triton, on the helpers of `kernels/functions.py`. Importing this imports Triton."""
+"""Prints a score or mask function as Triton, for `kernels/flex.py`. Importing this imports Triton."""
 
 from __future__ import annotations
 
