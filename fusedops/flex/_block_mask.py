@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._attention.functions import partial_count
 from .._attention.functions.blocks import lists_of
-from .._attention.functions.records import EMPTY, FULL, PARTIAL, Blocks, Lists
+from .._attention.functions.records import EMPTY, FULL, PARTIAL, Blocks
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import is_capturing, needs_operator
 from ._arguments import Mod, check_lists
@@ -42,7 +42,7 @@ def _full_name(device: Any) -> torch.device:
     return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True) or "cpu").device
 
 
-def _lists(grid: Tensor, separate_full_blocks: bool) -> list[Tensor | None]:
+def _lists(grid: Tensor, separate_full_blocks: bool) -> list[Any]:
     """The partial and the full ones."""
     if not separate_full_blocks:
         return [*lists_of(grid != EMPTY), None, None]
@@ -93,7 +93,7 @@ def create_block_mask(
             grid = grid_from(mask_mod, sizes, Blocks(*block_size), device, scoped_names())
             by_query = _lists(grid, separate_full_blocks)
         if device.type == "cuda" and not needs_operator(grid) and not is_capturing(device.index):
-            partial_count.send(Lists(*by_query[:2]))  # type: ignore[arg-type]
+            partial_count.note_made(by_query[0])
     return BlockMask(sizes[2:], *by_query, *_lists(grid.mT, separate_full_blocks), block_size, mask_mod)  # type: ignore[arg-type, call-arg]
 
 

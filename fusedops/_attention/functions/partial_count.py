@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,13 +16,14 @@ CHEAP_BYTES = 64 << 20
 """Up to this, or the size of q, room is simply made for every block that the lists could hold."""
 
 
-class _Count(NamedTuple):
+@dataclass
+class _Known:
     version: int
-    on_host: Tensor
-    arrived: torch.cuda.Event | None
+    made: torch.cuda.Event | None = None
+    count: int | None = None
 
 
-_counts = WeakTensorKeyDictionary()
+_known = WeakTensorKeyDictionary()
 
 
 def room_is_cheap(size: int, q: Tensor) -> bool:
@@ -29,23 +31,33 @@ def room_is_cheap(size: int, q: Tensor) -> bool:
     return size <= max(CHEAP_BYTES, q.nbytes) or (q.is_cuda and tracing.is_capturing(q.device.index))
 
 
-def send(lists: Lists) -> _Count:
-    """Starts the count on its way to the host, without waiting."""
-    counts = lists.counts
-    total, arrived = counts.clamp(min=0).sum().to("cpu", non_blocking=True), None
-    if counts.is_cuda:
-        arrived = torch.cuda.current_stream(counts.device).record_event()
-    if counts.is_inference():  # it has no version, so it is counted at every call
-        return _Count(0, total, arrived)
-    _counts[counts] = count = _Count(torch_private.version(counts), total, arrived)
-    return count
+def note_made(counts: Tensor) -> None:
+    """So that reading the count need not wait for the work that is queued after this."""
+    _known[counts] = _Known(torch_private.version(counts), torch.cuda.current_stream(counts.device).record_event())
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _read(counts: Tensor, made: torch.cuda.Event | None) -> int:
+    if made is None:
+        return int(counts.clamp(min=0).sum())
+    stream = _side_stream(counts.device)
+    stream.wait_event(made)
+    with stream:
+        return int(counts.cpu().clamp(min=0).sum())
 
 
 def of(lists: Lists) -> int:
-    """The first call for a mask waits until the device has made that mask."""
-    count = _counts.get(lists.counts)
-    if count is None or count.version != torch_private.version(lists.counts):
-        count = send(lists)
-    if count.arrived is not None:
-        count.arrived.synchronize()
-    return int(count.on_host)
+    """The first call for a mask waits until the device has made it."""
+    counts = lists.counts
+    if counts.is_inference():  # it has no version, so it is read at every call
+        return _read(counts, None)
+    known, version = _known.get(counts), torch_private.version(counts)
+    if known is None or known.version != version:
+        known = _known[counts] = _Known(version)
+    if known.count is None:
+        known.count = _read(counts, known.made)
+    return known.count  # type: ignore[no-any-return]
