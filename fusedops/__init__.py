@@ -23,6 +23,7 @@ from .fmha import (
     memory_efficient_attention_partial,
     merge_attentions,
     quantize_fp8,
+    quantize_int8,
 )
 from .fmha._explain import explain
 from .fmha._sdpa import scaled_dot_product_attention
@@ -99,6 +100,7 @@ __all__ = [
     "memory_efficient_attention_partial",
     "merge_attentions",
     "quantize_fp8",
+    "quantize_int8",
     "reuse_pruned_weights",
     "rmsnorm",
     "rope_padded",

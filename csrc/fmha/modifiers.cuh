@@ -2,14 +2,11 @@
 // SINKS, BIAS, DROPOUT, TILED for a tile mask, and SCORE for a score function: see hopper/modifiers.py.
 //
 // A score times `logit_scale` is its logit. A bias is added to logits, which then stay in base e until their
-// maximum is subtracted, because the lowest finite bias would overflow in base 2.
+// maximum is subtracted, because the lowest finite bias would overflow in base 2. So do a score function's results.
 #pragma once
 #include "common/element.cuh"
 #include "common/sm80.cuh"
 #include "fmha/mask.cuh"
-
-// A score function's results stay in base e too.
-constexpr bool BASE_E = BIAS || SCORE;
 
 struct ModifierParams {
   const float *slopes, *sinks;

@@ -21,9 +21,11 @@ class Quantization(NamedTuple):
 
     q: Tensor | None
     k: Tensor
-    v: Tensor
-    """For FP8, each is a scale `[batch or sequences, length, heads]`. A cache of FP8 codes in int32 words has its
-    coefficient words for `k` and `v`, and nothing for `q`."""
+    v: Tensor | None
+    """For 8 bits, each is a scale `[batch or sequences, length or tiles, heads]`, and a 16-bit V has none. A cache of
+    FP8 codes in int32 words has its coefficient words for `k` and `v`, and nothing for `q`."""
+    k_shift: Tensor | None = None
+    """`[batch or 1, 1, heads, dim]`, added to INT8 keys."""
 
 
 class Call(NamedTuple):
@@ -57,7 +59,7 @@ class Call(NamedTuple):
         if seqs is not None:
             integers += seqs.packing.to_integers()
             indices = seqs.indices
-        scales = (None, None, None) if self.quantization is None else self.quantization
+        scales = (None,) * len(SCALES) if self.quantization is None else self.quantization
         return [*self.operands, *self.modifiers.tensors, *indices, *scales], integers, list(self.modifiers.numbers)
 
     @classmethod
@@ -79,7 +81,7 @@ class Call(NamedTuple):
 
 VARIABLES = ("q", "k", "v", *AXES)
 INDICES = Sequences._fields[1:]
-SCALES = ("q_scale", "k_scale", "v_scale")
+SCALES = ("q_scale", "k_scale", "v_scale", "k_shift")
 TENSORS = VARIABLES + INDICES + SCALES
 
 
@@ -101,6 +103,8 @@ class Options(NamedTuple):
     """A compiler or a dispatch mode sees the call, so the results must be as the operators' fake kernels say."""
     deterministic: bool = False
     """As `torch.use_deterministic_algorithms`, for this call alone."""
+    keys_apart: bool = False
+    """K lacks its first channels, which are V: see `latent.py`."""
 
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]

@@ -108,6 +108,8 @@ class Backend:
     """Whether its forward pass reads these quantised inputs as they are. If not, it gets them dequantised."""
     extension: Backend | None = None
     """An optional package that serves, under the same name, calls that this cannot."""
+    for_latent: Backend | None = None
+    """Its forward pass of latent decoding. Without one, it gets whole keys."""
 
     def extended_by(self, extension: Backend) -> Backend:
         """Only the extension may read quantised inputs."""

@@ -55,7 +55,7 @@ def _packed_sizes(problem: Problem, packing: Packing) -> tuple[int, int, int, in
 
 def has_neighbours(problem: Problem) -> bool:
     """A bias and scales have shapes of their own."""
-    return problem.modifiers.bias is None and not problem.is_quantized and not problem.fp8_pairs
+    return problem.modifiers.bias is None and not problem.is_quantized and not (problem.fp8_pairs or problem.int8)
 
 
 def rounded(problem: Problem) -> Problem:
@@ -81,4 +81,4 @@ def neighbourhood(problem: Problem) -> Hashable:
         sizes: Hashable = (_length(problem.q_len), _length(problem.kv_len), surplus)
     else:
         sizes = (_packed_sizes(problem, packing), packing.same_lengths, packing.page_size, packing.filled)
-    return problem.batch, band, sizes, problem.modifiers, *alignment
+    return problem.batch, band, sizes, problem.modifiers, problem.latent, *alignment

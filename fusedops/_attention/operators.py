@@ -20,7 +20,7 @@ from .problem import default_output_dtype
 _CALL = "Tensor[] tensors, int present, SymInt[] integers, float[] numbers"
 _OPTIONS = (
     "float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, "
-    "bool bias_gradient, bool traced, bool deterministic"
+    "bool bias_gradient, bool traced, bool deterministic, bool keys_apart"
 )
 
 
@@ -43,9 +43,9 @@ def by_name(values: Sequence[Any], present: int) -> dict[str, Any]:
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Call, Options]:
-    tensors, present, integers, numbers, *leading, bias_gradient, traced, deterministic = arguments
+    tensors, present, integers, numbers, *leading, bias_gradient, traced, deterministic, keys_apart = arguments
     options = Options(*leading)._replace(
-        needs_lse=True, bias_gradient=bias_gradient, traced=traced, deterministic=deterministic
+        needs_lse=True, bias_gradient=bias_gradient, traced=traced, deterministic=deterministic, keys_apart=keys_apart
     )
     return Call.unflatten(list(by_name(tensors, present).values()), integers, numbers), options
 
@@ -74,7 +74,10 @@ def _forward(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tens
 def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     (q, _, v, *_), options = unflatten(arguments)
     value_dim = (q if v.dtype == torch.int32 else v).shape[-1]
-    out = q.new_empty((*q.shape[:-1], value_dim), dtype=options.output_dtype or default_output_dtype(q.dtype))
+    out = q.new_empty(
+        (*q.shape[:-1], value_dim),
+        dtype=options.output_dtype or default_output_dtype((v if q.dtype == torch.int8 else q).dtype),
+    )
     lse_shape = (q.shape[0], *(q.shape[2:-1] or (1,)), q.shape[1])
     lse = q.new_empty(lse_shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
     return out, lse, q.new_empty(2 if options.p else 0, dtype=torch.int64)

@@ -20,16 +20,19 @@ from .._runtime.dispatch import Family, Function, KernelUnavailable, Override, S
 from .._runtime.plan_cache import form
 from .._runtime.torch_private import deterministic, tf32_is_allowed
 from .._runtime.tracing import share_storage
-from . import validate
-from .adapters.dequantize import Dequantize
+from . import latent, validate
+from .adapters import adapted_forward
+from .adapters.base import Steps, inner_problem
 from .adapters.layout import Layout, shares_key_heads
+from .adapters.operands import Dequantize, JoinKeys, LeaveOutShift
 from .backends import BACKENDS, empty
 from .call import BACKWARD, FORWARD, Backward, Call, Forward, Grads, Options, Outputs, Saved
+from .capabilities import HALF, Backend
 from .mask import Band
 from .modifiers import NO_MODIFIERS
 from .neighbours import Resizable, has_neighbours, neighbourhood, rounded
 from .preference import preference
-from .problem import Problem, Scale
+from .problem import Int8, Problem, Scale
 from .strides import Operand
 from .views import View
 
@@ -89,14 +92,25 @@ class Kind:
         if modifiers is not NO_MODIFIERS:
             more["modifiers"] = modifiers.signature(heads, self.options.bias_gradient)
         if scales is not None and not self._template.cache_groups:
-            more["scales"] = tuple(Scale(*x.shape) for x in scales if x is not None)
+            more["scales"] = tuple(Scale(*x.shape) for x in scales[:3] if x is not None)
+        if scales is not None and q.dtype == torch.int8:
+            asked = self.options.output_dtype
+            out_dtype = v.dtype if v.dtype.itemsize > 1 else asked if asked in HALF else torch.bfloat16
+            more["int8"] = Int8(out_dtype, fp8_values=v.dtype.itemsize == 1, centred=scales.k_shift is not None)
+        if self.options.keys_apart:
+            more["latent"] = latent.APART
+        elif (q_len if seqs is None else seqs.packing.max_q_len) <= latent.MOST_QUERIES and latent.is_joined(q, k, v):
+            more["latent"] = latent.JOINED
         operands = (Operand.of(q), Operand.of(k), Operand.of(v))
         return self._template._replace(batch=batch, q_len=q_len, kv_len=kv_len, operands=operands, band=band, **more)
 
     def _objections(self, name: str, problem: Problem, backward: bool) -> list[str]:
         backend = BACKENDS[name]
-        if problem.is_quantized:  # whether it is dequantised first depends on the lengths
-            return backend.objections(problem if backward else _as_seen_by(name, problem), backward)
+        if problem.is_quantized or problem.latent:  # how it reaches the backend depends on the lengths
+            if backward:
+                return backend.objections(problem, backward)
+            backend, steps = _forward_route(backend, problem)
+            return backend.objections(inner_problem(steps, problem), backward)
         # A band loses the bounds that hide nothing at these lengths, and with them the features that it needs.
         key = (name, backward, problem.band)
         if (declared := self._declared.get(key)) is None:
@@ -135,11 +149,14 @@ class Kind:
         )
 
 
-def _as_seen_by(name: str, problem: Problem) -> Problem:
-    """In the forward pass."""
-    if not problem.is_quantized or BACKENDS[name].takes_quantized(problem):
-        return problem
-    return Dequantize(problem).inner or problem
+def _forward_route(backend: Backend, problem: Problem) -> tuple[Backend, Steps]:
+    """The backend's part that serves the call, and the adapters on the way to it."""
+    if problem.latent:
+        return (backend, (JoinKeys,)) if backend.for_latent is None or problem.is_empty else (backend.for_latent, ())
+    if not problem.is_quantized:
+        return backend, ()
+    takes = not problem.is_empty and backend.takes_quantized(inner_problem((LeaveOutShift,), problem))
+    return backend, (LeaveOutShift,) if takes else (LeaveOutShift, Dequantize)
 
 
 def _either_pass(problem: Problem) -> Problem:
@@ -237,7 +254,7 @@ class Plan:
             _failed_with_dropout[name, _either_pass(self.problem)] = str(error)
 
     def _serve_backward(self, form: _BackwardForm) -> Served | _Resized:
-        exact = self.problem._replace(**form._asdict())
+        exact = self.problem._replace(latent=0, **form._asdict())
         if resized := self._from_neighbour(form, exact):
             return resized
         selection = self.kind.select(self.problem, backward=True)
@@ -262,9 +279,12 @@ class Plan:
 
 
 def _plan_forward(problem: Problem, name: str) -> Forward:
-    seen = _as_seen_by(name, problem)
-    kernel = (empty if problem.is_empty else BACKENDS[name].serving(seen, False)).plan_forward(seen)
-    return kernel if seen is problem else Dequantize(problem).forward(kernel)
+    backend, steps = _forward_route(BACKENDS[name], problem)
+
+    def plan(seen: Problem) -> Forward:
+        return (empty if problem.is_empty else backend.serving(seen, False)).plan_forward(seen)
+
+    return adapted_forward(steps, plan, problem)
 
 
 def _plan_backward(problem: Problem, name: str) -> Backward:
@@ -310,11 +330,11 @@ def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
     """With a `view`, that of `view.inputs(call)`. The key holds everything that validation and planning read."""
     q, k, v, (band, seqs), modifiers, quantization = call
     try:
-        settings = settings_for(q)
+        settings, k_address, v_address = settings_for(q), k.data_ptr(), v.data_ptr()
         key = (
             q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
             q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
-            q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
+            q.data_ptr() & 15, k_address & 15, v_address & 15, k_address == v_address,
             band, options, settings, view,
             modifiers is NO_MODIFIERS or modifiers.key(),
             quantization and tuple(x is None or form(x) for x in quantization),

@@ -8,6 +8,7 @@ import torch
 
 from .._runtime.device import Device
 from .functions import records
+from .latent import APART
 from .mask import FULL, PACKED, PADDED, Band, Packing
 from .modifiers import Bias, Signature
 from .strides import Operand, Strides, broadcast_strides
@@ -31,6 +32,15 @@ class Scale(NamedTuple):
     def row_strides(self, problem: Problem, rows: int) -> Strides:
         """After `scales_by_row`."""
         return (Scale(1, rows, self.heads) if problem.packing is not None and self.sequences > 1 else self).strides
+
+
+class Int8(NamedTuple):
+    """What else there is to know of a call whose q and k are INT8."""
+
+    out_dtype: torch.dtype
+    fp8_values: bool
+    """The weights may then be rounded to FP8 too."""
+    centred: bool
 
 
 class Problem(NamedTuple):
@@ -68,6 +78,9 @@ class Problem(NamedTuple):
     scales: tuple[Scale, ...] | None = None
     fp8_pairs: bool = False
     """Each element of q and k is two FP8 numbers."""
+    int8: Int8 | None = None
+    latent: int = 0
+    """`JOINED` or `APART`, for a call of latent decoding."""
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
     forced: bool = False
@@ -87,7 +100,8 @@ class Problem(NamedTuple):
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         keys = (self.batch, self.kv_len, self.kv_heads)
-        return (self.batch, self.q_len, self.heads, self.head_dim), (*keys, self.head_dim), (*keys, self.value_dim)
+        key_dim = self.head_dim - self.value_dim if self.latent == APART else self.head_dim
+        return (self.batch, self.q_len, self.heads, self.head_dim), (*keys, key_dim), (*keys, self.value_dim)
 
     @property
     def max_q_len(self) -> int:
@@ -99,7 +113,7 @@ class Problem(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return self.dtype == torch.float8_e4m3fn or self.cache_groups > 0
+        return self.dtype in (torch.float8_e4m3fn, torch.int8) or self.cache_groups > 0
 
     @property
     def is_empty(self) -> bool:
@@ -138,7 +152,7 @@ class Problem(NamedTuple):
 
     @property
     def out_dtype(self) -> torch.dtype:
-        return default_output_dtype(self.dtype)
+        return default_output_dtype(self.dtype) if self.int8 is None else self.int8.out_dtype
 
     @property
     def out_strides(self) -> Strides:

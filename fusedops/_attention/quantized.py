@@ -1,4 +1,4 @@
-"""The arithmetic of quantised inputs: FP8 with scales, and xFormers' caches of int4 or FP8 codes in int32 words."""
+"""The arithmetic of quantised inputs: 8 bits with scales, and xFormers' caches of int4 or FP8 codes in int32 words."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from torch import Tensor
 from .mask import Mask
 
 FP8 = torch.float8_e4m3fn
+SCALE_TILE = 128
+"""The rows that share a scale, where a tensor has more than one scale but fewer than it has rows."""
 
 
 def canonical_scale(scale: Tensor) -> Tensor:
@@ -15,9 +17,14 @@ def canonical_scale(scale: Tensor) -> Tensor:
     return scale.reshape(1, 1, -1) if scale.ndim < 2 else scale[:, None] if scale.ndim == 2 else scale
 
 
+def without_tiles(scale: Tensor, length: int) -> Tensor:
+    """A canonical scale for each tile becomes one for each row."""
+    return scale if scale.shape[1] in (1, length) else scale.repeat_interleave(SCALE_TILE, 1)[:, :length]
+
+
 def times_scale(x: Tensor, scale: Tensor) -> Tensor:
-    scale = canonical_scale(scale)
     batch, length, *_ = *x.shape, 1, 1
+    scale = without_tiles(canonical_scale(scale), length)
     heads = scale.shape[2]
     return (x.reshape(batch, length, heads, x.shape[2:].numel() // max(heads, 1)) * scale[..., None]).reshape(x.shape)
 

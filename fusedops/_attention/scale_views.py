@@ -13,12 +13,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .quantized import canonical_scale
+from .quantized import canonical_scale, without_tiles
+from .strides import without_expansion
 
 
 def in_full_rank(scale: Tensor, shape: Sequence[int]) -> Tensor:
     """The scale in a form that broadcasts to `shape`."""
-    scale = canonical_scale(scale)
+    scale = without_tiles(canonical_scale(scale), shape[1] if len(shape) > 1 else 1)
     batch, length, heads = scale.shape
     if len(shape) < 3:
         return scale.reshape((batch, length)[: len(shape)])
@@ -31,9 +32,7 @@ def in_full_rank(scale: Tensor, shape: Sequence[int]) -> Tensor:
 
 def from_full_rank(scale: Tensor, shape: Sequence[int]) -> Tensor:
     """The inverse of `in_full_rank`. It also drops what was only expanded."""
-    for dim in range(scale.ndim):
-        if scale.stride(dim) == 0 and scale.shape[dim] > 1:
-            scale = scale.narrow(dim, 0, 1)
+    scale = without_expansion(scale)
     if scale.ndim < 3:
         return scale.reshape(*scale.shape, *[1] * (3 - scale.ndim))
     covered = max((dim + 1 for dim in range(2, scale.ndim) if scale.shape[dim] != 1), default=2)

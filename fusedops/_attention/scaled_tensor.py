@@ -1,4 +1,4 @@
-"""A tensor of FP8 codes that carries its scale."""
+"""A tensor of 8-bit codes that carries its scale."""
 
 from __future__ import annotations
 
@@ -11,20 +11,23 @@ from torch import Tensor
 from .._runtime import torch_private
 from . import scale_views
 from .quantized import times_scale
+from .strides import without_expansion
 
 aten = torch.ops.aten
 Dequantizer = Callable[[Tensor, Tensor], Tensor]
 
 
 class ScaledTensor(Tensor):
-    """FP8 data, and a float32 `scale` that multiplies it back to real values.
+    """FP8 or INT8 data, and a float32 `scale` that multiplies it back to real values.
 
-    `scale` is a scalar, `[batch or sequences, heads]`, or `[batch, length, heads]`. Views and copies keep it. Any
-    other operator raises: call `dequantize` or `unpack` first.
+    `scale` is a scalar, `[batch or sequences, heads]`, or `[batch, length, heads]`, where INT8 and its values may have
+    tiles of 128 rows for the length. Centred keys also have a `shift` to add, which broadcasts to them. Views and
+    copies keep both. Any other operator raises: call `dequantize` or `unpack` first.
     """
 
     _codes: Tensor
     scale: Tensor
+    shift: Tensor | None
     dequant_func: Dequantizer
     original_dtype: torch.dtype
 
@@ -38,6 +41,7 @@ class ScaledTensor(Tensor):
         dequant_func: Dequantizer,
         original_dtype: torch.dtype,
         require_grad: bool = False,
+        shift: Tensor | None = None,
     ) -> ScaledTensor:
         codes = data._codes if isinstance(data, ScaledTensor) else data.detach() if data.requires_grad else data
         self = torch_private.make_wrapper_subclass(
@@ -51,6 +55,7 @@ class ScaledTensor(Tensor):
         )
         self._codes = codes
         self.scale = scale
+        self.shift = shift
         self.dequant_func = dequant_func
         self.original_dtype = original_dtype
         return self
@@ -63,7 +68,8 @@ class ScaledTensor(Tensor):
         return self._codes, self.scale
 
     def dequantize(self) -> Tensor:
-        return self.dequant_func(self._codes.float(), self.scale).to(self.original_dtype)
+        real = self.dequant_func(self._codes.float(), self.scale)
+        return (real if self.shift is None else real + self.shift).to(self.original_dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ScaledTensor(shape={self.shape}, scale={self.scale.shape}, original_dtype={self.original_dtype})"
@@ -78,20 +84,24 @@ class ScaledTensor(Tensor):
             raise _would_lose_scale(func)
         # A view of an ordinary tensor needs a version counter, even in inference mode.
         with torch.inference_mode(x.is_inference() if func.is_view else torch.is_inference_mode_enabled()):
-            return _RULES[func](func, x, *rest, **kwargs)
+            results = _RULES[func](func, x, *rest, **kwargs)
+            if x.shift is not None and results is not x:
+                _pass_shift_on(func, x, x.shift, results, rest, kwargs)
+            return results
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Dequantizer, torch.dtype]]:
-        return ["_codes", "scale"], (self.dequant_func, self.original_dtype)
+        return ["_codes", "scale", *["shift"] * (self.shift is not None)], (self.dequant_func, self.original_dtype)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> ScaledTensor:
-        return ScaledTensor(inner["_codes"], inner["scale"], *context)
+        return ScaledTensor(inner["_codes"], inner["scale"], *context, shift=inner.get("shift"))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A call of a public name, so that it does not depend on this module."""
+        shift = () if self.shift is None else (self.shift,)
         if self.dequant_func is dequantized:
-            return pack_fp8_tensorwise_per_head, (self._codes, self.scale, self.original_dtype)
-        return ScaledTensor, (self._codes, self.scale, self.dequant_func, self.original_dtype)
+            return pack_fp8_tensorwise_per_head, (self._codes, self.scale, self.original_dtype, *shift)
+        return ScaledTensor, (self._codes, self.scale, self.dequant_func, self.original_dtype, False, *shift)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
@@ -102,9 +112,13 @@ def dequantized(x: Tensor, scale: Tensor) -> Tensor:
     return times_scale(x._codes if isinstance(x, ScaledTensor) else x, scale)
 
 
-def pack_fp8_tensorwise_per_head(x: Tensor, scale: Tensor | float, original_dtype: torch.dtype) -> ScaledTensor:
-    """Attaches a scale to FP8 data. For grouped heads, that of the query may have an entry for each key head."""
-    return ScaledTensor(x, torch.as_tensor(scale, dtype=torch.float32, device=x.device), dequantized, original_dtype)
+def pack_fp8_tensorwise_per_head(
+    x: Tensor, scale: Tensor | float, original_dtype: torch.dtype, shift: Tensor | None = None
+) -> ScaledTensor:
+    """Attaches a scale to 8-bit data. For grouped heads, that of the query may have an entry for each key head."""
+    return ScaledTensor(
+        x, torch.as_tensor(scale, dtype=torch.float32, device=x.device), dequantized, original_dtype, shift=shift
+    )
 
 
 ScaledTensor.__module__ = pack_fp8_tensorwise_per_head.__module__ = "fusedops.fmha.common"
@@ -179,6 +193,31 @@ def _index(func: Any, x: ScaledTensor, indices: Sequence[Tensor | None]) -> Tens
     return _with_full_rank_scale(x, func(x._codes, indices), scale)
 
 
+def _same_shift(x: ScaledTensor, other: ScaledTensor) -> bool:
+    if x.shift is None or other.shift is None or x.shift is other.shift:
+        return x.shift is other.shift
+    return bool((x.shift == other.shift.to(x.device)).all())
+
+
+def _pass_shift_on(func: Any, x: ScaledTensor, shift: Tensor, results: Any, rest: Any, options: Any) -> None:
+    """It has the rank of its tensor, so what a rule does to a scale of that rank applies to it."""
+    rule, results = _RULES[func], [results] if isinstance(results, Tensor) else results
+    if rule is _alias:
+        shifts = shift
+    elif rule is _copy:
+        shifts = shift.to(results[0].device, copy=True)
+    elif rule is _reshape:
+        shifts = scale_views.reshaped(shift, x.shape, results[0].shape)
+    elif rule is _index_select:
+        shifts = scale_views.selected(shift, *rest)
+    elif rule is _index:
+        shifts = scale_views.indexed(shift, x.shape, *rest)
+    else:
+        shifts = func(shift.expand(x.shape), *rest, **options)
+    for result, own in zip(results, [shifts] if isinstance(shifts, Tensor) else shifts, strict=True):
+        result.shift = without_expansion(own)
+
+
 def _write(func: Any, x: ScaledTensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """Takes bare codes, or a `ScaledTensor` with the same scale."""
     if source.dtype != x.dtype:
@@ -187,6 +226,8 @@ def _write(func: Any, x: ScaledTensor, source: Tensor, non_blocking: bool = Fals
         own, theirs = _full_rank_scale(func, x), _full_rank_scale(func, source)
         if source.scale is not x.scale and (own != theirs.to(own.device)).any():
             raise _would_lose_scale("copying between different scales")
+        if not _same_shift(x, source):
+            raise _would_lose_scale("copying between different shifts, which `centre=False` avoids,")
         source = source._codes
     func(x._codes, source, non_blocking)
     return x

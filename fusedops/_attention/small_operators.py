@@ -1,15 +1,16 @@
-"""Dispatch for the small operators around attention, which have a Triton kernel and plain operations."""
+"""Dispatch for the small operators around attention, which have a kernel and plain operations."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from .._runtime import triton_support
-from .._runtime.device import describe
+from .._runtime.device import Device, describe
 from .._runtime.dispatch import Function, Override, Selection, Served
+from . import planning
 from .planning import ATTENTION
 
 _BACKENDS = ("triton", "torch")
@@ -44,3 +45,16 @@ def run(
     key = (name, device, scoped, kernel is None, ATTENTION.environment())
     served = ATTENTION.plans.get(key) or ATTENTION.plans.add(key, _serve(name, device, scoped, plain, kernel))
     return served.run(*arguments)
+
+
+def on_hopper(
+    key: tuple[Hashable, ...], device: torch.device, scoped: str, plan: Callable[[Device], Function], other: Function
+) -> Function:
+    """A CUDA kernel's function where the card and the overrides allow it, or `other`. `key` starts with a name."""
+    key = (*key, device, scoped, ATTENTION.environment())
+    if (served := ATTENTION.plans.get(key)) is None:
+        card = planning.describe(device)
+        names = ("hopper", "torch") if card.arch == 90 and ATTENTION.override(scoped).allows("hopper") else ("torch",)
+        selection = Selection(lambda: f"{key[0]} on {card}", names, Override(), lambda name: [])
+        served = ATTENTION.plans.add(key, Served(selection, lambda name: plan(card) if name == "hopper" else other))
+    return served.run  # type: ignore[no-any-return]

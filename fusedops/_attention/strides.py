@@ -28,3 +28,11 @@ class Operand(NamedTuple):
 
 def broadcast_strides(shape: tuple[int, ...], strides: Strides) -> Strides:
     return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+
+
+def without_expansion(x: Tensor) -> Tensor:
+    """With size 1 where it was expanded, so that a copy is no larger than it has to be."""
+    for dim in range(x.ndim):
+        if x.stride(dim) == 0 and x.shape[dim] > 1:
+            x = x.narrow(dim, 0, 1)
+    return x

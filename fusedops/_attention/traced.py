@@ -17,5 +17,7 @@ def transformed_attention(tensors: list[Any], integers: list[int], numbers: list
 
 
 @torch.compiler.allow_in_graph
-def with_scale(codes: Tensor, scale: Tensor, original_dtype: torch.dtype) -> scaled_tensor.ScaledTensor:
-    return scaled_tensor.pack_fp8_tensorwise_per_head(codes, scale, original_dtype)
+def with_scale(
+    codes: Tensor, scale: Tensor, original_dtype: torch.dtype, shift: Tensor | None
+) -> scaled_tensor.ScaledTensor:
+    return scaled_tensor.pack_fp8_tensorwise_per_head(codes, scale, original_dtype, shift)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .call import Call, Options, Quantization
 from .mask import PACKED, PADDED, PAGED, PAGED_GAPPY, Sequences
 from .modifiers import NO_MODIFIERS
+from .quantized import FP8, SCALE_TILE
 
 _LAYOUTS = {3: "[batch, length, dim]", 4: "[batch, length, heads, dim]", 5: "[batch, length, groups, heads, dim]"}
 
@@ -31,14 +32,17 @@ def check_kind(call: Call, options: Options) -> None:
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor; pack ragged sequences with BlockDiagonalMask")
-    _check_heads(q, k, v)
+    _check_heads(q, k, v, options.keys_apart)
     if not q.device == k.device == v.device:
         raise ValueError(f"query, key and value must be on one device, got {q.device}, {k.device} and {v.device}")
     if _is_cache(q, k, v):
         _check_cache(call)
+    elif q.dtype == k.dtype == torch.int8 and call.quantization is not None:
+        if not v.is_floating_point() or (v.dtype.itemsize == 1 and v.dtype != FP8):
+            raise TypeError(f"with INT8 query and key, value must be float8_e4m3fn or a wider float, got {v.dtype}")
     elif not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"query, key and value must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    if not q.is_floating_point():
+    elif not q.is_floating_point():
         raise TypeError(f"query, key and value must have a floating-point dtype, got {q.dtype}")
     if not 0 <= options.p <= 1:
         raise ValueError(f"p, the dropout probability, must lie between 0 and 1, got {options.p}")
@@ -89,12 +93,16 @@ def _check_coefficients(call: Call, coefficients: Quantization) -> None:
 
 def _check_scales(call: Call, scales: Quantization) -> None:
     q, k, mask, sequences = call.q, call.k, call.mask, call.sequences
-    if q.dtype != torch.float8_e4m3fn:
-        raise TypeError(f"a ScaledTensor must hold float8_e4m3fn, got {q.dtype}")
-    for name, x, scale in zip(("query", "key", "value"), (q, k, k), scales, strict=True):
-        assert scale is not None
+    if q.dtype not in (FP8, torch.int8):
+        raise TypeError(f"a ScaledTensor must hold float8_e4m3fn or int8, got {q.dtype}")
+    if scales.k_shift is not None and (q.dtype == FP8 or scales.k_shift.device != q.device):
+        raise ValueError(f"key has a shift, which must be on {q.device} and belong to INT8 codes")
+    for name, x, scale in zip(("query", "key", "value"), (q, k, k), scales[:3], strict=True):
+        if scale is None:
+            continue
         (count, rows, heads), own_heads = scale.shape, math.prod(x.shape[2:-1])
-        whole = count in (1, sequences if rows == 1 else q.shape[0]) and rows in (1, x.shape[1])
+        tiles = (x.shape[1] + SCALE_TILE - 1) // SCALE_TILE if q.dtype == torch.int8 else 1
+        whole = count in (1, sequences if rows == 1 else q.shape[0]) and rows in (1, x.shape[1], tiles)
         if not (whole and heads and own_heads % heads == 0 and (x is q or heads in (1, own_heads))):
             raise ValueError(
                 f"the scale of {name} must be a scalar, [{sequences}, {own_heads}] or "
@@ -117,13 +125,13 @@ def _wrong_shapes(cause: str, q: Tensor, k: Tensor, v: Tensor) -> ValueError:
     return ValueError(f"{cause}: query is {list(q.shape)}, key is {list(k.shape)}, value is {list(v.shape)}")
 
 
-def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_heads(q: Tensor, k: Tensor, v: Tensor, keys_apart: bool) -> None:
     def fail(cause: str) -> ValueError:
         return _wrong_shapes(cause, q, k, v)
 
     if q.ndim not in _LAYOUTS or not q.ndim == k.ndim == v.ndim:
         raise fail(f"query, key and value must all have the same layout, one of {', '.join(_LAYOUTS.values())}")
-    if q.shape[-1] != k.shape[-1] and not _is_cache(q, k, v):
+    if q.shape[-1] != k.shape[-1] + keys_apart * v.shape[-1] and not _is_cache(q, k, v):
         raise fail("query and key have different head sizes")
     if k.shape[2:-1] != v.shape[2:-1]:
         raise fail("key and value have different numbers of heads")

@@ -71,12 +71,13 @@ class LaunchConfig(C.Structure):
 
 @dataclass(slots=True)
 class MapLayout:
-    """A swizzled TMA view of 16-bit elements. Dimensions run from the contiguous one outwards."""
+    """A swizzled TMA view of a tensor. Dimensions run from the contiguous one outwards."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes, without the first dimension's."""
     box: tuple[int, ...]
+    itemsize: int = 2
 
 
 _UNIT_STEPS = struct.pack("5I", *[1] * 5)
@@ -84,17 +85,17 @@ _WORDS = [struct.Struct(f"{count}Q").pack for count in range(6)]
 
 
 @functools.cache
-def _box_and_swizzle(box: tuple[int, ...]) -> tuple[bytes, int]:
-    return struct.pack(f"{len(box)}I", *box), {16: 1, 32: 2, 64: 3}[box[0]]
+def _box_and_swizzle(box: tuple[int, ...], itemsize: int) -> tuple[bytes, int]:
+    return struct.pack(f"{len(box)}I", *box), {32: 1, 64: 2, 128: 3}[box[0] * itemsize]
 
 
 def encode_map(into: C.c_void_p, layout: MapLayout, address: C.c_void_p) -> None:
     rank = len(layout.sizes)
-    uint16, no_interleave, promote_128_bytes, fill_with_zeros = 1, 0, 2, 0
-    box, swizzle = _box_and_swizzle(layout.box)
+    uint8_or_uint16, no_interleave, promote_128_bytes, fill_with_zeros = layout.itemsize - 1, 0, 2, 0
+    box, swizzle = _box_and_swizzle(layout.box, layout.itemsize)
     status = library().cuTensorMapEncodeTiled(
-        into, uint16, rank, address, _WORDS[rank](*layout.sizes), _WORDS[rank - 1](*layout.strides), box, _UNIT_STEPS,
-        no_interleave, swizzle, promote_128_bytes, fill_with_zeros,
+        into, uint8_or_uint16, rank, address, _WORDS[rank](*layout.sizes), _WORDS[rank - 1](*layout.strides), box,
+        _UNIT_STEPS, no_interleave, swizzle, promote_128_bytes, fill_with_zeros,
     )  # fmt: skip
     if status:
         check(status, f"encoding {layout}", KernelUnavailable)

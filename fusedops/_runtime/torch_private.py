@@ -122,6 +122,12 @@ def mark_dynamic(x: Tensor, *dims: int) -> None:
     x._dynamo_weak_dynamic_indices = set(dims)  # type: ignore[attr-defined]
 
 
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def subgraph_operator(name: str, run: Callable[..., Any]) -> Any:
     """Given a function and its arguments, Dynamo traces that to a graph, and leaves a call of `run` in its own.
 

@@ -10,12 +10,13 @@ def _function(
 ) -> str:
     """`operands` refers to the `inputs` as {1}, {2} and so on."""
     count = n // 2
+    sums, kind, constraint = ("s32", "int", "+r") if element == '"s8"' else ("f32", "float", "+f")
     slots = [f"%{count + i}" for i in range(7)]
     accumulators = ",".join(f"%{i}" for i in range(count))
-    outputs = ",".join(f'"+f"(d[{i}])' for i in range(count))
+    outputs = ",".join(f'"{constraint}"(d[{i}])' for i in range(count))
     return (
-        f"template <{template}> DEVICE void {name}(float (&d)[{count}], {parameters}, bool accumulate) {{\n"
-        f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, {slots[0]}, 0; wgmma.mma_async.{shape}.f32." '
+        f"template <{template}> DEVICE void {name}({kind} (&d)[{count}], {parameters}, bool accumulate) {{\n"
+        f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, {slots[0]}, 0; wgmma.mma_async.{shape}.{sums}." '
         f'{element} "." {element} " {{{accumulators}}}, {operands.format(*slots)};}}" '
         f': {outputs} : "r"((int)accumulate), {inputs});\n}}\n'
     )
@@ -70,11 +71,17 @@ def sparse_header() -> str:
     return "#pragma once\n" + "".join(_sparse(n) + _sparse_fp8(n) for n in range(16, 257, 16))
 
 
+def _eight_bits(n: int) -> str:
+    shape, from_registers = f"sync.aligned.m64n{n}k32", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+    forms = [
+        ("wgmma_fp8", "u64 a, u64 b", "{1}, {2}, p, 1, 1", '"l"(a), "l"(b)', '"e4m3"'),
+        ("wgmma_fp8", "const u32* a, u64 b", "{{{1},{2},{3},{4}}}, {5}, p, 1, 1", from_registers, '"e4m3"'),
+        ("wgmma_int8", "u64 a, u64 b", "{1}, {2}, p", '"l"(a), "l"(b)', '"s8"'),
+    ]
+    return "".join(_function(name, "int = 0", parameters, n, shape, *rest) for name, parameters, *rest in forms)
+
+
 @functools.cache
 def fp8_header() -> str:
-    """The same for e4m3, which sums over 32 columns and cannot transpose."""
-    operands = ("{1}, {2}, p, 1, 1", '"l"(a), "l"(b)', '"e4m3"')
-    return "#pragma once\n" + "".join(
-        _function("wgmma_fp8", "int = 0", "u64 a, u64 b", n, f"sync.aligned.m64n{n}k32", *operands)
-        for n in range(16, 257, 16)
-    )
+    """The same for e4m3 and for int8, which sum over 32 columns and cannot transpose."""
+    return "#pragma once\n" + "".join(map(_eight_bits, range(8, 257, 8)))

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention import routes
+from .._attention import latent, routes
 from .._attention.call import Call, Options, Quantization
 from .._attention.mask import PACKED, PADDED, Mask, Sequences, row_keys
 from .._attention.offsets import state_of
 from .._attention.quantized import FP8
 from .._attention.views import ROWS, View
 from .._runtime.plan_cache import PlanCache
+from .._runtime.tracing import is_transformed
 from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
 from ._settings import Settings
 
@@ -89,13 +90,17 @@ def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> tuple[Call
     return Call(*call[:5], Quantization(of_q, of_k, of_v)), out_scale
 
 
-def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any) -> tuple[Tensor, Tensor]:
-    """`qv @ v.T` joins the scores as further channels of q and k."""
+def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any, max_q_len: int) -> tuple[Tensor, Tensor, bool]:
+    """`qv @ v.T` joins the scores as further channels of q and k. Latent decoding keeps those of k apart, uncopied."""
     if q.dtype == FP8:
         raise NotImplementedError("qv cannot be used with FP8, whose q and v have separate scales")
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
-    return torch.cat([q, qv.reshape(*q.shape[:-1], v.shape[-1])], -1), torch.cat([k, v], -1)
+    joined = torch.cat([qv.reshape(*q.shape[:-1], v.shape[-1]), q], -1)
+    trains = torch.is_grad_enabled() and (joined.requires_grad or k.requires_grad or v.requires_grad)
+    if max_q_len <= latent.MOST_QUERIES and latent.has_sizes(joined, v) and not (trains or is_transformed()):
+        return joined, k, True
+    return joined, torch.cat([v, k], -1), False
 
 
 def check_qv(qv: Any, q: Tensor, v: Tensor) -> None:
@@ -109,8 +114,9 @@ def lower(
 ) -> Lowered:
     """The tensors are in the engine's layout."""
     band, scale, modifiers, needs_lse, dropout, deterministic, chunk, qv, descales = settings
+    keys_apart = False
     if qv is not None:
-        q, k = _with_qv(q, k, v, qv)
+        q, k, keys_apart = _with_qv(q, k, v, qv, q.shape[1] if seqs is None else seqs.packing.max_q_len)
     pieces = 1
     if seqs is not None and (chunk or q_used is not None):
         whole, seqs = seqs, cut(seqs, q_used, chunk)
@@ -119,7 +125,7 @@ def lower(
     if descales and q.dtype == FP8:  # FlashAttention-3 reads them for no other dtype
         call, out_scale = _quantized(call, descales, pieces)
     options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
-    return Lowered(call, options, out_scale)
+    return Lowered(call, options._replace(keys_apart=True) if keys_apart else options, out_scale)
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Lowered:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._attention.fp8 import quantize_fp8
 from .._attention.merge import merge_attentions
+from .._attention.quantize import quantize_fp8, quantize_int8
 from . import attn_bias, ck, ck_splitk, common, cutlass, cutlass_blackwell, dispatch, flash, flash3, triton_splitk
 from ._api import (
     memory_efficient_attention,
@@ -86,5 +86,6 @@ __all__ = [
     "memory_efficient_attention_partial",
     "merge_attentions",
     "quantize_fp8",
+    "quantize_int8",
     "triton_splitk",
 ]

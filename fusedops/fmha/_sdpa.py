@@ -12,7 +12,7 @@ from .._attention import routes, validate
 from .._attention.mask import CAUSAL, NO_MASK, Mask
 from .._attention.scaled_tensor import ScaledTensor
 from .._attention.views import HEADS_FIRST
-from . import _jagged
+from . import _eight_bits, _jagged
 from ._api import memory_efficient_attention
 from ._lowering import is_causal_bias
 from .attn_bias import LowerTriangularMask
@@ -54,13 +54,21 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    eight_bits: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention` on fusedops' backends.
 
     Tensors are `[..., heads, length, dim]`, and their leading dimensions broadcast. `is_causal` aligns at
     the top left, and may be combined with `attn_mask`. The result lies in memory with the heads after the length.
     It also takes PyTorch's `CausalBias` as `attn_mask`, and jagged nested tensors.
+
+    `eight_bits` lets inference on 16-bit inputs run in 8 bits, as under `quantize_int8` with `fp8_product`. A call
+    stays in 16 bits where that is faster, or where it needs a gradient, dropout or `attn_mask`.
     """
+    if eight_bits and attn_mask is None and not dropout_p and _is_usual(query, key, value, enable_gqa):
+        out = _eight_bits.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_causal, scale)
+        if out is not None:
+            return out.transpose(1, 2)
     if (attn_mask is None or type(attn_mask) is Tensor) and _is_usual(query, key, value, enable_gqa):
         if attn_mask is not None:
             return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)

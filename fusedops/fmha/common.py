@@ -80,7 +80,7 @@ class Inputs:
         return (
             torch.float32
             if self.is_partial and self.query.dtype != torch.float64
-            else default_output_dtype(self.query.dtype)
+            else default_output_dtype((self.value if self.query.dtype == torch.int8 else self.query).dtype)
         )
 
     def _lowered(self) -> Call:

@@ -6,13 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ..fmha import memory_efficient_attention
+from ..fmha import _eight_bits, memory_efficient_attention
 
 __all__ = ["AttnProcessor"]
 
 
 class AttnProcessor:
-    """For models whose default is `AttnProcessor2_0`. Others take the `xformers` backend, through `compat`."""
+    """For models whose default is `AttnProcessor2_0`. Others take the `xformers` backend, through `compat`.
+
+    `eight_bits` is as for `fusedops.scaled_dot_product_attention`.
+    """
+
+    eight_bits = False
+
+    def __init__(self, *, eight_bits: bool = False) -> None:
+        self.eight_bits = eight_bits
 
     def __call__(
         self,
@@ -40,7 +48,8 @@ class AttnProcessor:
         q, k = (y if norm is None else norm(y) for y, norm in ((q, attn.norm_q), (k, attn.norm_k)))
         if attention_mask is not None:
             attention_mask = attn.prepare_attention_mask(attention_mask, k.shape[1], len(k)).unflatten(0, (len(k), -1))
-        out = memory_efficient_attention(q, k, v, attention_mask, scale=attn.scale).flatten(2)
+        out = _eight_bits.attend(q, k, v, False, attn.scale) if self.eight_bits and attention_mask is None else None
+        out = (memory_efficient_attention(q, k, v, attention_mask, scale=attn.scale) if out is None else out).flatten(2)
         for layer in attn.to_out:
             out = layer(out)
         out = out.mT.unflatten(2, x.shape[2:]) if x.ndim == 4 else out

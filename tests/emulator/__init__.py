@@ -43,7 +43,7 @@ class Driver:
         sizes, strides, box = memoryview(sizes).cast("Q"), memoryview(strides).cast("Q"), memoryview(box).cast("I")
         assert address.value % 16 == 0 and all(stride % 16 == 0 for stride in strides) and max(box) <= 256
         missing = [1] * (5 - rank)
-        fields = (C.c_int64 * 15)(address.value, *sizes, *missing, *strides, *missing, *box, *missing)
+        fields = (C.c_int64 * 16)(address.value, *sizes, *missing, *strides, *missing, *box, *missing, dtype + 1)
         C.memmove(into, fields, C.sizeof(fields))
 
     def cuTensorMapReplaceAddress(self, into, address):

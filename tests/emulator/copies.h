@@ -16,30 +16,33 @@ struct Barrier {
 };
 
 // As the stand-in driver encodes it.
-struct Map { int64_t address, sizes[5], strides[4], box[5]; };
+struct Map { int64_t address, sizes[5], strides[4], box[5], itemsize; };
 
 using Place = std::array<int64_t, 5>;
 
+static uint32_t box_elements(const Map& map) { return map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4]; }
+
 // Calls `visit(in shared memory, in global memory)` for each element of a box. The latter is null outside the tensor.
 template <class Visit> static void each_in_box(uint32_t address, const Map& map, Place at, Visit visit) {
-  for (uint32_t i = 0; i < map.box[0] * map.box[1]; ++i) {
-    const Place place = {at[0] + i % map.box[0], at[1] + i / map.box[0], at[2], at[3], at[4]};
+  for (uint32_t i = 0; i < box_elements(map); ++i) {
+    Place place = at;
+    for (int d = 0, rest = i; d < 5; rest /= map.box[d++]) place[d] += rest % map.box[d];
     int64_t global = map.address;
     bool inside = true;
     for (int d = 0; d < 5; ++d) {
       inside &= place[d] >= 0 && place[d] < map.sizes[d];
-      global += place[d] * (d ? map.strides[d - 1] : 2);
+      global += place[d] * (d ? map.strides[d - 1] : map.itemsize);
     }
-    visit(*(uint16_t*)(shared + swizzle(address + 2 * i, 2 * map.box[0])), inside ? (uint16_t*)global : nullptr);
+    visit(shared + swizzle(address + map.itemsize * i, map.itemsize * map.box[0]), inside ? (char*)global : nullptr);
   }
 }
 
 static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, Place at) {
-  const uint32_t width = 2 * map.box[0], bytes = width * map.box[1];
+  const uint32_t width = map.itemsize * map.box[0], bytes = map.itemsize * box_elements(map);
   require(to % (8 * width) == 0, "a box is not aligned to its swizzle");
   poison(shared_at(to, bytes), bytes);
   block.in_flight.push_back([=, &barrier = Barrier::at(barrier_address)] {
-    each_in_box(to, map, at, [](uint16_t& cell, const uint16_t* global) { cell = global ? *global : 0; });
+    each_in_box(to, map, at, [&](char* cell, const char* global) { memcpy(cell, global ? global : "\0", map.itemsize); });
     barrier.add(-bytes);
   });
 }
@@ -48,8 +51,8 @@ static void load_box(uint32_t to, const Map& map, uint32_t barrier_address, Plac
 static void store_box(const Map& map, uint32_t from, Place at) {
   require(from % (16 * map.box[0]) == 0, "a box is not aligned to its swizzle");
   self().copies.open.push_back([=] {
-    each_in_box(from, map, at, [](uint16_t cell, uint16_t* global) {
-      if (global) *global = cell;
+    each_in_box(from, map, at, [&](const char* cell, char* global) {
+      if (global) memcpy(global, cell, map.itemsize);
     });
   });
 }

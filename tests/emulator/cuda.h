@@ -78,6 +78,7 @@ template <class T> T atomicOr(T* to, std::type_identity_t<T> bits) {
   const T before = *to;
   return *to |= bits, before;
 }
+inline void atomicMax(int* to, int value) { *to = max(*to, value); }
 inline void __nanosleep(unsigned) { emulator::doze(); }
 inline unsigned atomicInc(unsigned* to, unsigned last) {
   const unsigned before = *to;

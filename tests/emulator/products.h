@@ -6,7 +6,7 @@
 
 namespace emulator {
 
-enum Format { F16, BF16, E4M3 };
+enum Format { F16, BF16, E4M3, INT8 };
 constexpr Format ELEMENT_FORMAT = ELEMENT[0] == 'b' ? BF16 : F16;
 
 static float decode(Format format, uint32_t bits) {
@@ -15,6 +15,7 @@ static float decode(Format format, uint32_t bits) {
     for (uint32_t i = 0; i < 1 << 16; ++i) all.push_back(__builtin_bit_cast(_Float16, (uint16_t)i));
     return all;
   }();
+  if (format == INT8) return (int8_t)bits;
   if (format == BF16) return __uint_as_float(bits << 16);
   if (format == F16) return halves[bits & 0xffff];
   return (bits & 0x7f) == 0x7f ? nanf("") : 256 * halves[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
@@ -58,7 +59,7 @@ using Line = std::array<uint32_t, 8>;
 static float dot(Format format, const Line& a, const Line& b) {
   float sum = 0;
   for (int i = 0; i < 8; ++i)
-    for (int shift = 0; shift < 32; shift += format == E4M3 ? 8 : 16) sum += decode(format, a[i] >> shift) * decode(format, b[i] >> shift);
+    for (int shift = 0; shift < 32; shift += format >= E4M3 ? 8 : 16) sum += decode(format, a[i] >> shift) * decode(format, b[i] >> shift);
   return sum;
 }
 
@@ -84,7 +85,7 @@ static std::array<Line, 2> register_rows(const uint32_t* a) {
   return rows;
 }
 
-static void mma(Format format, std::array<float*, 4> d, std::array<uint32_t, 4> a, std::array<uint32_t, 2> b) {
+template <class Sum = float> static void mma(Format format, std::array<Sum*, 4> d, std::array<uint32_t, 4> a, std::array<uint32_t, 2> b) {
   const auto rows = register_rows(a.data());
   const auto of = gather(b);
   for (int odd = 0; odd < 2; ++odd) {
@@ -114,13 +115,13 @@ static void sparse_mma(std::array<float*, 4> d, std::array<uint32_t, 4> a, std::
 }
 
 // Odd warps multiply at once and even ones when they wait, so both a late fill and an early release show.
-static void wgmma(Format format, float* d, int count, std::function<Line(int)> row, uint64_t b, bool transposed, bool accumulate) {
+template <class Sum> static void wgmma(Format format, Sum* d, int count, std::function<Line(int)> row, uint64_t b, bool transposed, bool accumulate) {
   const Action multiply = [=] {
     const Line rows[2] = {row(0), row(1)};
     for (int i = 0; i < count / 2; ++i) {
       const Line column = shared_line(b, transposed, i / 2 * 8 + lane() % 4 * 2 + i % 2);
       for (int half = 0; half < 2; ++half) {
-        float& sum = d[i / 2 * 4 + 2 * half + i % 2];
+        Sum& sum = d[i / 2 * 4 + 2 * half + i % 2];
         sum = (accumulate ? sum : 0) + dot(format, rows[half], column);
       }
     }
@@ -144,6 +145,13 @@ template <int TransposeB, int N> void wgmma(float (&d)[N], const uint32_t* a, ui
 }
 template <int N> void wgmma_fp8(float (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
   emulator::wgmma(emulator::E4M3, d, N, emulator::shared_rows(a, false), b, false, accumulate);
+}
+template <int N> void wgmma_fp8(float (&d)[N], const uint32_t* a, uint64_t b, bool accumulate) {
+  const auto rows = emulator::register_rows(a);
+  emulator::wgmma(emulator::E4M3, d, N, [=](int half) { return rows[half]; }, b, false, accumulate);
+}
+template <int N> void wgmma_int8(int (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::wgmma(emulator::INT8, d, N, emulator::shared_rows(a, false), b, false, accumulate);
 }
 
 // A quad's lanes 2 * Selector and the next hold the positions of 16 columns each: a nibble for each group of four,

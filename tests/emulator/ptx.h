@@ -22,6 +22,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("mov.b64") O(0) = (uint32_t)O(1) | (uint64_t)(uint32_t)O(2) << 32;
   ON("ex2.approx.ftz") O(0) = O(1) < -126 ? 0 : exp2f(O(1));
   ON("max.NaN") O(0) = O(1) != O(1) || O(1) > O(2) ? O(1) : O(2);
+  ON("fma.rn.sat") O(0) = __saturatef(fmaf(O(1), O(2), O(3))) + 0.f;
   ON("tanh.approx") O(0) = tanhf(O(1));
   ON("satfinite.e4m3x2") O(0) = nearest_code(O(1)) | nearest_code(O(2)) << 8;
   ON("mad.lo.s32") O(0) = O(1) * O(2) + O(3);
@@ -85,6 +86,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("wgmma.commit_group") self().products.commit();
   ON("wgmma.wait_group") self().products.wait(O(0)), __syncwarp();
   ON("mma.sp") sparse_mma({&O(0), &O(1), &O(2), &O(3)}, {O(4), O(5), O(6), O(7)}, {O(8), O(9), O(10), O(11)}, O(12), O(13));
+  ON("s32.s8.s8") mma<int>(INT8, {&O(0), &O(1), &O(2), &O(3)}, {O(4), O(5), O(6), O(7)}, {O(8), O(9)});
   ON("mma.sync") mma(T.has("e4m3") ? E4M3 : ELEMENT_FORMAT, {&O(0), &O(1), &O(2), &O(3)}, {O(4), O(5), O(6), O(7)}, {O(8), O(9)});
   else static_assert(!sizeof(T), "the emulator lacks this instruction");
 #undef ON

@@ -86,6 +86,7 @@ struct Params {
 constexpr int FIXED_ROWS = 64 * GROUPS;
 constexpr int MATH_WARPS = 4 * GROUPS;
 constexpr int HELPER_WARPS = 2;
+constexpr bool BASE_E = BIAS || SCORE;  // see fmha/modifiers.cuh
 // A step's dQ is DQ_BLOCKS blocks of 64 rows, each in PARTS by columns. One warpgroup makes one such tile.
 constexpr int DQ_BLOCKS = STREAM_ROWS / 64;
 constexpr int DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM;

@@ -18,11 +18,15 @@
 // There are no barriers in shared memory: each thread waits for its own copies, and then for its warp or block.
 #pragma once
 #include "common/divisor.cuh"
+#include "common/sm90.cuh"
 #include "common/strided.cuh"
 #include "fmha/band.cuh"
 #include "fmha/modifiers.cuh"
 
 struct Params {
+#ifdef WITH_MAPS
+  TensorMap values, rotary;  // for latent/kernel.cu
+#endif
   Strided q, k, v;
   u16* out;                                        // contiguous [batch, q_rows, heads, VALUE_DIM]
   float* lse;                                      // contiguous [batch, heads, q_rows], or null
@@ -43,7 +47,7 @@ struct Params {
 
 constexpr int ROWS = 16 * ROW_TILES;
 constexpr int KEYS = 64;
-constexpr int MOST_ROW_TILES = 8;
+constexpr int MOST_ROW_TILES = VALUE_DIM > 256 ? 4 : 8;
 constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
 
 DEVICE float* partial_row(const Params& p, int share, bool started, int head_block, int row) {
@@ -73,6 +77,20 @@ DEVICE void write_result(const Params& p, int batch, int row, int head, int colu
   *(uint2*)(p.out + (((i64)batch * p.q_rows + row) * p.heads + head) * VALUE_DIM + column) = {pack(x.x, x.y),
                                                                                               pack(x.z, x.w)};
   if (p.lse && column == 0) p.lse[((i64)batch * p.heads + head) * p.q_rows + row] = lse * LN_2;
+}
+
+// The replays of a CUDA graph may leave rows after the last sequence. One block for each key head writes those.
+DEVICE void clear_leftover_rows(const Params& p, int share, int head_block, int thread, int threads) {
+  if (!p.q_start || share != p.shares.value - 1 || row_block(p, head_block)) return;
+  constexpr int COLUMNS = VALUE_DIM / 4;
+  const int group = p.heads_per_kv.value;
+  NO_UNROLL
+  for (int row = max(p.q_start[p.sequences], 0); row < p.q_rows; ++row) {
+    NO_UNROLL
+    for (int i = thread; i < group * COLUMNS; i += threads) {
+      write_result(p, 0, row, key_head(p, head_block) * group + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY);
+    }
+  }
 }
 
 DEVICE float4 add_scaled(float4 sum, float4 x, float weight) {

@@ -180,19 +180,6 @@ DEVICE void attend(const Params& p, const Sequence& s, const Split& split, int h
   __syncthreads();
 }
 
-// The replays of a CUDA graph may leave rows after the last sequence.
-DEVICE void clear_leftover_rows(const Params& p, int kv_head) {
-  constexpr int COLUMNS = VALUE_DIM / 4;
-  const int group = p.heads_per_kv.value;
-  NO_UNROLL
-  for (int row = max(p.q_start[p.sequences], 0); row < p.q_rows; ++row) {
-    NO_UNROLL
-    for (int i = threadIdx.x; i < group * COLUMNS; i += THREADS) {
-      write_result(p, 0, row, kv_head * group + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY);
-    }
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
   const int share = p.head_blocks.quotient(blockIdx.x);
@@ -206,7 +193,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const
     finish(p, s, split, share, head_block, (const float*)memory);
     __syncthreads();
   });
-  if (p.q_start && share == p.shares.value - 1 && !row_block(p, head_block)) {
-    clear_leftover_rows(p, key_head(p, head_block));
-  }
+  clear_leftover_rows(p, share, head_block, threadIdx.x, THREADS);
 }

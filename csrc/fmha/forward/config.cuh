@@ -10,7 +10,8 @@
 //   HAS_SHORTCUT          softcap or ALiBi can join the exponent: see forward/modifiers.cuh
 //   PAGE_ROWS             if K and V are paged: the keys that one copy brings, which divides the page size
 //   LATE_START            a window or a gap may start the keys in the middle of such a copy: see lead_of()
-//   FP8                   Q and K hold pairs of FP8 numbers
+//   FP8, INT8             Q and K hold pairs of such numbers. With FP8, V is widened: see widen.cuh
+//   FP8_WEIGHTS           with INT8: V is transposed FP8, and K and V have a scale for each tile. See fp8_weights.cuh
 //   PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //
 //   barrier            arrivals                                 who waits
@@ -46,11 +47,12 @@ struct Params {
   ModifierParams modifiers;
   const int* pages;
   int page_size, table_width;
-  // The scales of FP8 may be null, and a query's serves `heads_per_scale`.
-  const float *q_scales, *k_scales;
+  // The scales of 8 bits may be null, and a query's serves `heads_per_scale`.
+  const float *q_scales, *k_scales, *v_tile_scales;
   int q_scale_strides[3], k_scale_strides[2], heads_per_scale;
   int last_sequence;  // the table lists leftover rows as a sequence after it
   Widening widening;
+  int tile_scale_strides[3], key_rows;  // for FP8_WEIGHTS: K is contiguous [batch, heads, key_rows, dim]
   SoftcapSeries series;
   TileMask mask;
   float* peaks;  // with a score function: see `Functions` in functions/records.py
@@ -62,10 +64,14 @@ struct Params {
 // A job is up to GROUPS blocks of 64 queries, one for each math warpgroup, over shared keys.
 constexpr int JOB_ROWS = 64 * GROUPS;
 constexpr int MATH_WARPS = 4 * GROUPS;
+constexpr bool BASE_E = BIAS || SCORE;  // see fmha/modifiers.cuh
 
 using QTile = Tile<64, HEAD_DIM, SLAB>;
 using KTile = Tile<KEYS, HEAD_DIM, SLAB>;
 using VTile = Tile<KEYS, VALUE_DIM, SLAB>;
+using TransposedVTile = Tile<VALUE_DIM, 64, 64>;  // of pairs of FP8
+constexpr int SUM_ROWS = 8;  // of ones, which follow it
+constexpr int V_BYTES = FP8_WEIGHTS ? (VALUE_DIM + SUM_ROWS) * KEYS : VTile::BYTES;
 using BiasTile = Tile<JOB_ROWS, KEYS, 64>;  // follows K in its stage
 using OutTile = Tile<64, VALUE_DIM, SLAB>;
 
@@ -86,7 +92,7 @@ struct Source {
 struct Place {
   int sequence, first_key, diagonal, lead;
 };  // `diagonal` is ALiBi's
-constexpr bool HAS_PLACE = ALIBI || DROPOUT || PAGE_ROWS || FP8;
+constexpr bool HAS_PLACE = ALIBI || DROPOUT || PAGE_ROWS || FP8 || INT8;
 
 template <class Word>
 DEVICE Word read_word(u32 address) {
@@ -111,10 +117,14 @@ struct TileJobStart {
 struct StepCells {
   int cells[2], tiles[2];
 };
+// With FP8_WEIGHTS, each stage of K has one of these there.
+struct TileScale {
+  float of_keys, of_values, padding[2];
+};
 
 using JobQueue = Ring<8, TILED ? TILE_JOB_OFFSET + sizeof(TileJob) : PLACE_OFFSET + HAS_PLACE * sizeof(Place)>;
 using KRing = Ring<K_STAGES, KTile::BYTES + BIAS * BiasTile::BYTES>;
-using VRing = Ring<V_STAGES, VTile::BYTES>;
+using VRing = Ring<V_STAGES, V_BYTES>;
 // Blocks of queries are dealt to the warpgroups in rotation, so stage s belongs to group s % GROUPS.
 // A short sequence occupies only the groups it needs, and the next job starts on the others.
 using QRing = Ring<GROUPS * Q_STAGES, Q_BYTES>;
@@ -129,7 +139,7 @@ struct Shared {
   static constexpr int TILE_BYTES = QRing::BYTES + KRing::BYTES + VRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + JobQueue::BYTES + JobQueue::BARRIER_BYTES + QRing::BARRIER_BYTES +
                                KRing::BARRIER_BYTES + VRing::BARRIER_BYTES + 2 * MBARRIER_BYTES +
-                               TILED * K_STAGES * GROUPS * sizeof(StepCells);
+                               (TILED || FP8_WEIGHTS) * K_STAGES * GROUPS * sizeof(StepCells);
 
   DEVICE explicit Shared(u32 base) {
     jobs = {base + TILE_BYTES, base + TILE_BYTES + JobQueue::BYTES};
@@ -142,6 +152,8 @@ struct Shared {
   }
 
   DEVICE u32 step_cells(int block) const { return all_step_cells + (k.stage() * GROUPS + block) * sizeof(StepCells); }
+
+  DEVICE u32 tile_scale() const { return step_cells(0); }
 
   // Spread over the producer's four warps: in a small launch, every step before the first load shows.
   DEVICE void init(int warp) const {

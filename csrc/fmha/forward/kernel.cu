@@ -24,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
   const bool is_producer = warp < 4;
   if (is_producer) {
     shared.init(warp);
+    if constexpr (FP8_WEIGHTS) write_ones(shared);
     fence_async();
   } else if (threadIdx.x == WARPGROUP_THREADS) {
     prefetch_map(p.q);

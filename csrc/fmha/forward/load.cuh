@@ -19,7 +19,7 @@ DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   const int first_real = clamp(diagonal - s.band.left, 0, seen);
   const int end = clamp(diagonal + rows + s.band.right, first_real, seen);
   const int lead = first_real < end ? lead_of(job.kv_start + first_real, seen - first_real) : 0;
-  const int first = first_real - lead;
+  const int first = FP8_WEIGHTS && first_real < end ? (u32)first_real / KEYS * KEYS : first_real - lead;
   const int key_tiles = ceil_div(end - first, KEYS);
   write_word(address, Extent{.rows = rows, .key_tiles = key_tiles, .diagonal = diagonal - first, .keys = seen - first});
   const int kv_head = (u32)job.head / p.heads_per_kv;
@@ -72,6 +72,30 @@ DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u3
   ring.advance();
 }
 
+// For FP8_WEIGHTS, where `first` is a multiple of KEYS. The map of K orders its rows: see hopper/eight_bits.py.
+DEVICE void load_scaled_keys(const Params& p, Shared& shared, const Target& target, int first) {
+  const int* strides = p.tile_scale_strides;
+  const i64 index = (i64)target.batch * strides[0] + (i64)(first / KEYS) * strides[1] + target.kv_head * strides[2];
+  const TileScale scale{__ldg(p.k_scales + index), __ldg(p.v_tile_scales + index)};
+  const int head = target.batch * ((u32)p.schedule.heads / p.heads_per_kv) + target.kv_head;
+  KRing& ring = shared.k;
+  ring.await_empty();
+  write_word(shared.tile_scale(), scale);
+  barrier_expect(ring.full(), KTile::BYTES);
+  UNROLL
+  for (int s = 0; s < KTile::SLABS; ++s) {
+    tma_load(ring.buffer() + s * KTile::SLAB_BYTES, p.k, ring.full(), s * SLAB, 0, 0, 0, head * (p.key_rows / 16) + first / 16);
+  }
+  ring.advance();
+}
+
+DEVICE void load_transposed_values(const Params& p, VRing& ring, const Target& target, int first) {
+  ring.await_empty();
+  barrier_expect(ring.full(), TransposedVTile::BYTES);
+  tma_load(ring.buffer(), p.v, ring.full(), first, 0, target.kv_head, target.batch, 0);
+  ring.advance();
+}
+
 DEVICE void load_jobs(const Params& p, Shared shared) {
   NO_UNROLL
   while (true) {
@@ -88,6 +112,7 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     auto load_k = [&](int step) {
       const int t = tile_at(step, tiles);
       KRing& ring = shared.k;
+      if constexpr (FP8_WEIGHTS) return load_scaled_keys(p, shared, target, source.kv.row + t * KEYS);
       if constexpr (PAGE_ROWS > 0) return load_pages<KTile>(p, ring, p.k, shared.jobs.buffer(), t);
       ring.await_empty();
       barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
@@ -100,7 +125,9 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     };
     auto load_v = [&](int step) {
       const int t = tile_at(step, tiles);
-      if constexpr (PAGE_ROWS > 0) {
+      if constexpr (FP8_WEIGHTS) {
+        load_transposed_values(p, shared.v, target, source.kv.row + t * KEYS);
+      } else if constexpr (PAGE_ROWS > 0) {
         load_pages<VTile>(p, shared.v, p.v, shared.jobs.buffer(), t);
       } else {
         shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/ping_pong.cuh"
 #include "fmha/forward/epilogue.cuh"
+#include "fmha/forward/fp8_weights.cuh"
 #include "fmha/forward/functions.cuh"
 #include "fmha/forward/modifiers.cuh"
 #include "fmha/forward/visible.cuh"
@@ -67,18 +68,21 @@ struct Mainloop {
     if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
+    modifiers.remove_offset(softmax);
     await_values();
   }
 
   DEVICE void first_step(Weights& weights, float (&factor)[2]) {
     Scores s;
     shared.k.await_full();
-    queries.issue_scores(s, shared.k.buffer());
+    Integers x;
+    queries.issue_scores(s, x, shared.k.buffer());
     functions.fetch(p, shared);
     wgmma_wait<0>();
     pin(s);
     if constexpr (!BIAS) shared.k.release();
     modifiers.combine_scales(p, queries, s);
+    modifiers.to_floats(s, x);
     modify_and_mask(s, tiles.begin);
     if constexpr (BIAS) {  // it lies in the stage of K
       __syncwarp();
@@ -93,7 +97,8 @@ struct Mainloop {
     const bool takes_turn = PING_PONG && in_turn.has(step);
     shared.k.await_full();
     if (takes_turn) ping_pong.await_turn();
-    queries.issue_scores(s, shared.k.buffer());
+    Integers x;
+    queries.issue_scores(s, x, shared.k.buffer());
     functions.fetch(p, shared);
     if (moved) rescale_output(factor);
     shared.v.await_full();
@@ -101,6 +106,7 @@ struct Mainloop {
     if (takes_turn) ping_pong.pass_turn();
     choose_method(step);
     wgmma_wait<1>();
+    modifiers.to_floats(s, x);
     pin(s);
   }
 
@@ -112,10 +118,12 @@ struct Mainloop {
     shared.k.await_full();
     wgmma_wait<0>();
     pin(o);
-    queries.issue_scores(s, shared.k.buffer());
+    Integers x;
+    queries.issue_scores(s, x, shared.k.buffer());
     functions.fetch(p, shared);
     shared.v.release();
     wgmma_wait<0>();
+    modifiers.to_floats(s, x);
     pin(s);
   }
 
@@ -151,7 +159,9 @@ struct Mainloop {
     } else if (softmax.within(modifiers.valid_sums(p, softmax, shortcut))) {
       softmax.catch_up(s, factor);
     } else {
-      queries.recompute_scores(s, shared.k.buffer());
+      Integers x;
+      queries.recompute_scores(s, x, shared.k.buffer());
+      modifiers.to_floats(s, x);
       functions.fetch(p, shared);
       modify_and_mask(s, step);
       softmax.method = Softmax::OPEN;
@@ -230,7 +240,11 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
     const Edges edges{
         .diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles, .lead = lead};
     const TileRange in_turn = TILED ? listed.in_turn() : tiles_in_turn(band, extent);
-    Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, Functions{block}}.run();
+    if constexpr (FP8_WEIGHTS) {
+      Fp8Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers.scale, o, softmax}.run();
+    } else {
+      Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, Functions{block}}.run();
+    }
   } else {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;

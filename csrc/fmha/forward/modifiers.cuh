@@ -6,6 +6,10 @@
 // Near the least normal float.
 constexpr float LEAST_SCALE = 1e-37f;
 
+// Adding an integer score to the bits of this float gives the float that is as much larger, without the conversion
+// instruction, which shares a unit with the exponentials. The offset is the same for a whole row, so only its LSE sees it.
+constexpr float INTEGER_OFFSET = 0x1.8p23f;
+
 struct Modifiers {
   int block, diagonal;
   float slope;
@@ -13,6 +17,7 @@ struct Modifiers {
   DropoutHash keys;
   Scale scale;
   float of_keys = 1;
+  int signs[2];  // of the scales, with INT8
   bool series_applies = false;
 
   DEVICE Modifiers(const Params& p, u32 job, int block) : block(block), scale{p.scale_log2, p.scale_log2} {
@@ -23,9 +28,9 @@ struct Modifiers {
         slope = p.modifiers.slope(target.batch + min(place.sequence, p.last_sequence), target.head);
         diagonal = uniform(place.diagonal) + 64 * block;
       }
-      if (FP8 && p.q_scales) {
+      if ((FP8 || INT8) && p.q_scales) {
         const i64 sequence = target.batch + min(place.sequence, p.last_sequence);
-        of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
+        if constexpr (!FP8_WEIGHTS) of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
         const float* of_rows =
             p.q_scales + sequence * p.q_scale_strides[0] + (u32)target.head / p.heads_per_scale * p.q_scale_strides[2];
         UNROLL
@@ -47,20 +52,29 @@ struct Modifiers {
   // Apart from their loads, so that the first product runs in between. The maximum is taken before scaling, so a
   // scale must be positive: a negative one gives its sign to the row of Q, and to the first scores `s`.
   DEVICE void combine_scales(const Params& p, const Queries& queries, Scores& s) {
-    if (FP8 && p.q_scales) {
+    if ((FP8 || INT8) && p.q_scales) {
       pin(scale.of_row);
       bool negative[2];
       UNROLL
       for (int r = 0; r < 2; ++r) {
         const float combined = scale.of_row[r] * of_keys * p.scale_log2;
         negative[r] = combined < 0;
+        signs[r] = negative[r] ? -1 : 1;
         scale.of_row[r] = max_keeping_nan(fabsf(combined), LEAST_SCALE);
       }
-      if (__any_sync(ALL_LANES, negative[0] | negative[1])) {
+      if (FP8 && __any_sync(ALL_LANES, negative[0] | negative[1])) {
         queries.negate_fp8_rows(negative);
         UNROLL
         for (int i = 0; i < KEYS / 2; ++i) s[i] = negative[half_of(i)] ? -s[i] : s[i];
       }
+    }
+  }
+
+  DEVICE void to_floats(Scores& s, Integers& x) const {
+    if constexpr (INT8) {
+      pin(x);
+      UNROLL
+      for (int i = 0; i < KEYS / 2; ++i) s[i] = __int_as_float(x[i] * signs[half_of(i)] + __float_as_int(INTEGER_OFFSET));
     }
   }
 
@@ -119,6 +133,13 @@ struct Modifiers {
         const float factor = fmaf(fmaf(square, p.series.quintic, p.series.cubic), square, p.series.linear);
         return fmaf(s[i], factor, -softmax.reference[half_of(i)]);
       });
+    }
+  }
+
+  DEVICE void remove_offset(Softmax& softmax) const {
+    if constexpr (INT8) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) softmax.reference[r] = fmaf(-INTEGER_OFFSET, scale.of_row[r], softmax.reference[r]);
     }
   }
 

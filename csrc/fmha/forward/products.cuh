@@ -6,14 +6,22 @@
 #include "generated/wgmma_fp8.cuh"
 
 using Scores = float[KEYS / 2];
+using Integers = int[KEYS / 2];  // with INT8, the scores come as these
 using Weights = u32[KEYS / 4];
 using Output = float[VALUE_DIM / 2];
 
 struct Queries : Rows<QTile, HEAD_DIM, false> {
   using Rows::Rows;
 
-  DEVICE void issue_scores(Scores& s, u32 keys) const {
-    if constexpr (FP8) {
+  DEVICE void issue_scores(Scores& s, Integers& x, u32 keys) const {
+    if constexpr (INT8) {
+      wgmma_fence();
+      UNROLL
+      for (int i = 0; i < STEPS; ++i) {
+        wgmma_int8(x, QTile::over_columns(tile, i), KTile::over_columns(keys, i), i > 0);
+      }
+      wgmma_commit();
+    } else if constexpr (FP8) {
       wgmma_fence();
       UNROLL
       for (int i = 0; i < STEPS; ++i) wgmma_fp8(s, QTile::over_columns(tile, i), KTile::over_columns(keys, i), i > 0);
@@ -41,10 +49,10 @@ struct Queries : Rows<QTile, HEAD_DIM, false> {
 
   // The same scores by one warp alone, for when its softmax must start a tile again. A wgmma would
   // need all four warps to agree, and so a barrier in every iteration.
-  DEVICE void recompute_scores(Scores& s, u32 keys) const {
+  DEVICE void recompute_scores(Scores& s, Integers& x, u32 keys) const {
     const u32 thread = thread_here();
     UNROLL
-    for (int i = 0; i < KEYS / 2; ++i) s[i] = 0;
+    for (int i = 0; i < KEYS / 2; ++i) s[i] = x[i] = 0;
     NO_UNROLL
     for (int step = 0; step < STEPS; ++step) {
       u32 a[4], b[4];
@@ -53,8 +61,13 @@ struct Queries : Rows<QTile, HEAD_DIM, false> {
       UNROLL
       for (int n = 0; n < KEYS / 16; ++n) {
         load_matrices(b, first + n * 16 * KTile::ROW_BYTES);
-        warp_product<FP8>(s + 8 * n, a, b);
-        warp_product<FP8>(s + 8 * n + 4, a, b + 2);
+        if constexpr (INT8) {
+          warp_product_int8(x + 8 * n, a, b);
+          warp_product_int8(x + 8 * n + 4, a, b + 2);
+        } else {
+          warp_product<FP8>(s + 8 * n, a, b);
+          warp_product<FP8>(s + 8 * n + 4, a, b + 2);
+        }
       }
     }
   }

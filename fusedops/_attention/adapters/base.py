@@ -55,6 +55,10 @@ def _needed(steps: Steps, problem: Problem) -> tuple[list[Adapter], Problem]:
     return adapters[::-1], problem
 
 
+def inner_problem(steps: Steps, problem: Problem) -> Problem:
+    return _needed(steps, problem)[1]
+
+
 def adapted_forward(steps: Steps, plan: Callable[[Problem], Forward], problem: Problem) -> Forward:
     adapters, inner = _needed(steps, problem)
     kernel = plan(inner)

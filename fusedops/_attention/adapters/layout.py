@@ -51,6 +51,7 @@ class Layout(Adapter):
         if call.modifiers.bias is not None:
             call = call.with_bias(self.fold_bias(call.modifiers.bias))
         if (words := call.quantization) is not None and call.k.dtype == torch.int32:
+            assert words.v is not None
             call = call._replace(quantization=Quantization(None, self._fold_keys(words.k), self._fold_keys(words.v)))
         return call.with_operands(*self.operands(call))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..call import Backward, Call, Grads, Saved
 from ..mask import FULL
 from ..problem import Problem
+from ..strides import without_expansion
 from .base import Adapter
 
 
@@ -30,14 +31,6 @@ def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     """`deltas` is `rowsum(dO * O) - d_lse`. A sink acts as a key whose value is zero."""
     shares = (sinks.to(lse.dtype)[:, None] - lse).exp_().masked_fill_(lse == -torch.inf, 0)
     return shares.mul_(deltas).sum((0, 2)).neg_().to(sinks.dtype)
-
-
-def without_expansion(bias: Tensor) -> Tensor:
-    """With size 1 where it was expanded, so that a copy is no larger than it has to be."""
-    for dim, stride in enumerate(bias.stride()):
-        if stride == 0:
-            bias = bias.narrow(dim, 0, 1)
-    return bias
 
 
 def without_unseen(k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from ...adapters import Adapter
-from ...adapters.modifiers import without_expansion, without_unseen
+from ...adapters.modifiers import without_unseen
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...mask import FULL
 from ...problem import Problem
+from ...strides import without_expansion
 
 _SATURATED_FROM = 2.0**28
 _STAND_IN = -(2.0**40)

@@ -11,7 +11,7 @@ from ...call import Forward
 from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
-from . import backward, decode, forward, fp8, guard
+from . import backward, decode, forward, fp8, guard, int8, latent
 from .boolean_bias import BooleanBias
 
 
@@ -54,20 +54,34 @@ def _plan_forward(problem: Problem) -> Forward:
 _FEATURES = frozenset(Feature) - {Feature.EXTREMES}
 _RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches, rules.functions_compile)
 _STEPS = (adapters.PadHeads, adapters.Align, BooleanBias)
+_LAYOUTS = frozenset({Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.PAGED})
+_BANDS = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW})
+
+_LATENT = Backend(
+    "hopper",
+    Capabilities(_LAYOUTS | _BANDS | {Feature.VALUE_DIM}, HALF, None, (latent.keys_fit,)),
+    Capabilities(frozenset()),
+    functools.partial(adapters.adapted_forward, (adapters.Align,), latent.plan),
+    backward.plan,
+    archs=(90, 90),
+)
 
 BACKEND = Backend(
     "hopper",
-    Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn), 256, (*_RULES, _pages_fit)),
+    Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn, torch.int8), 256, (*_RULES, _pages_fit)),
     Capabilities(
         _FEATURES - {Feature.PAGED},
         HALF,
         256,
         (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
     ),
-    functools.partial(adapters.adapted_forward, (_GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward),
+    functools.partial(
+        adapters.adapted_forward, (int8.InPairs, _GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward
+    ),
     functools.partial(
         adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
     ),
     archs=(90, 90),
-    takes_quantized=fp8.takes,
+    takes_quantized=lambda problem: fp8.takes(problem) or int8.takes(problem),
+    for_latent=_LATENT,
 )

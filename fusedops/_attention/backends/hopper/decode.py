@@ -6,6 +6,7 @@ import ctypes as C
 import functools
 
 import torch
+from torch import Tensor
 
 from ...._runtime import launch, params, torch_private
 from ...._runtime.arithmetic import ceil_div, power_of_two, round_up
@@ -24,7 +25,7 @@ _MOST_QUERIES, _LEAST_KEYS = 16, 192
 _KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
 _STAGES = 3
 """More in flight gains nothing."""
-_POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
+POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 _DENSE_BATCH = dict.fromkeys(("q_start", "kv_start", "kv_len", "pages"), 0)
 
 
@@ -36,7 +37,7 @@ class _Divisor(C.Structure):
         return cls(((1 << 64) - 1) // value, value)
 
 
-class _Params(C.Structure):
+class Params(C.Structure):
     _fields_ = fields(
         q=Strided,
         k=Strided,
@@ -110,14 +111,14 @@ def variants(
         ("STAGES", _STAGES),
         ("SHARED_BYTES", max(_STAGES * stage, sums)),
     )
-    headers = (params.header(_Params),)
+    headers = (params.header(Params),)
     return (
         Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants()), headers),
         Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", at_once)), headers),
     )
 
 
-def _shares(room: int, sequences: int, tiles: int) -> int:
+def count_shares(room: int, sequences: int, tiles: int) -> int:
     """A few fewer than there is room for, if sequences of equal length then start where shares do."""
     most = max(min(room, sequences * tiles // _LEAST_SHARE), 1)
     even = (
@@ -132,8 +133,10 @@ def _page_size(problem: Problem) -> int:
     return max(problem.packing.page_size, 1) if problem.packing else 1
 
 
-def _arguments(problem: Problem, shares: int, row_blocks: int, merge_blocks: int) -> _Params:
-    return _Params(
+def arguments_for(
+    kind: type[C.Structure], problem: Problem, shares: int, row_blocks: int, merge_blocks: int
+) -> C.Structure:
+    return kind(
         head_blocks=_Divisor.of(problem.kv_heads * row_blocks),
         shares=_Divisor.of(shares),
         heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
@@ -160,7 +163,7 @@ def _fit_lengths(kernel: launch.Launch, problem: Problem) -> None:
     arguments.most_keys = most_keys(problem)
 
 
-def _fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
+def fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
     _fit_lengths(kernel, problem)
     q, k, v = problem.operands
     kernel.arguments.q.set(q.strides)
@@ -168,7 +171,9 @@ def _fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
     kernel.arguments.v.set(v.strides)
 
 
-def _sequence_addresses(seqs: Sequences) -> dict[str, int]:
+def sequence_addresses(seqs: Sequences | None) -> dict[str, int]:
+    if seqs is None:
+        return _DENSE_BATCH
     kv_start = seqs.kv_start.data_ptr()
     return {
         "q_start": seqs.q_start.data_ptr(),
@@ -177,6 +182,33 @@ def _sequence_addresses(seqs: Sequences) -> dict[str, int]:
         "kv_len": kv_start + 4 if seqs.kv_len is None else seqs.kv_len.data_ptr(),
         "pages": 0 if seqs.page_table is None else seqs.page_table.data_ptr(),
     }
+
+
+def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch:
+    return launch.Launch(
+        launch.load(variant, device),
+        arguments,
+        blocks=(arguments.shares.value - 1) * arguments.head_blocks.value * arguments.merge_blocks,
+        threads=_MERGE_THREADS,
+        pointers=POINTERS,
+        dependent=True,
+        fit=_fit_lengths,
+    )
+
+
+def allocate(
+    problem: Problem, q: Tensor, shares: int, rows: int
+) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, int]]:
+    """The output, the LSE, the splits' results for `rows` of all head blocks, and the addresses of the three."""
+    out = q.new_empty(problem.batch, problem.q_len, problem.heads, problem.value_dim)
+    lse = q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32) if problem.needs_lse else None
+    partials = q.new_empty(shares * 2 * rows * (problem.value_dim + 8), dtype=torch.float32) if shares > 1 else None
+    addresses = {
+        "out": out.data_ptr(),
+        "lse": 0 if lse is None else lse.data_ptr(),
+        "partials": 0 if partials is None else partials.data_ptr(),
+    }
+    return out, lse, partials, addresses
 
 
 def plan(problem: Problem) -> Forward:
@@ -188,10 +220,10 @@ def plan(problem: Problem) -> Forward:
     head_blocks = problem.kv_heads * row_blocks
     sizes = (problem.head_dim, problem.value_dim, row_tiles)
     resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
-    shares = _shares(resident // head_blocks, sequences, ceil_div(rounded(problem).max_kv_len, _KEYS))
+    shares = count_shares(resident // head_blocks, sequences, ceil_div(rounded(problem).max_kv_len, _KEYS))
     merge_blocks = min(rows, _MERGE_BLOCKS)
 
-    arguments = _arguments(problem, shares, row_blocks, merge_blocks)
+    arguments = arguments_for(Params, problem, shares, row_blocks, merge_blocks)
     page_size = 0 if problem.packing is None else problem.packing.page_size
     flags = Flags.of(problem, False)
     decoding, merging = variants(problem.dtype, *sizes, page_size, flags, shares > 16 * sequences)
@@ -201,37 +233,17 @@ def plan(problem: Problem) -> Forward:
         arguments,
         blocks=shares * head_blocks,
         threads=32 * max(row_tiles, 4),
-        pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
+        pointers=(*POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
         dependent=True,
-        fit=_fit_lengths_and_strides,
+        fit=fit_lengths_and_strides,
     )
-    merge = launch.Launch(
-        launch.load(merging, device),
-        arguments,
-        blocks=(shares - 1) * head_blocks * merge_blocks,
-        threads=_MERGE_THREADS,
-        pointers=_POINTERS,
-        dependent=True,
-        fit=_fit_lengths,
-    )
-    out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
-    lse_shape = (problem.batch, problem.heads, problem.q_len) if problem.needs_lse else None
-    partial_floats = shares * 2 * head_blocks * 16 * row_tiles * (problem.value_dim + 8)
+    merge = merge_launch(merging, device, arguments)
 
     def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out = q.new_empty(*out_shape)
-        lse = None if lse_shape is None else q.new_empty(*lse_shape, dtype=torch.float32)
-        partials = q.new_empty(partial_floats, dtype=torch.float32) if shares > 1 else None
-        addresses = {
-            "q": q.data_ptr(),
-            "k": k.data_ptr(),
-            "v": v.data_ptr(),
-            "out": out.data_ptr(),
-            "lse": 0 if lse is None else lse.data_ptr(),
-            "partials": 0 if partials is None else partials.data_ptr(),
-        }
-        addresses |= _DENSE_BATCH if seqs is None else _sequence_addresses(seqs)
+        out, lse, _partials, addresses = allocate(problem, q, shares, head_blocks * 16 * row_tiles)
+        addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        addresses |= sequence_addresses(seqs)
         if not plain:
             held = modifiers.tensors(call.modifiers, None)
             addresses |= launch.addresses_of(held)

@@ -18,7 +18,7 @@ from ...mask import FULL
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from ...strides import Operand
-from . import fp8, modifiers, tile_mask
+from . import fp8, int8, modifiers, tile_mask
 from .captured import Captured, with_captured
 from .function_source import score_header
 from .modifiers import ModifierParams, SoftcapSeries
@@ -43,11 +43,14 @@ _FIELDS = fields(
     table_width=INT,
     q_scales=POINTER,
     k_scales=POINTER,
+    v_tile_scales=POINTER,
     q_scale_strides=INT * 3,
     k_scale_strides=INT * 2,
     heads_per_scale=INT,
     last_sequence=INT,
     widening=fp8.Widening,
+    tile_scale_strides=INT * 3,
+    key_rows=INT,
     series=SoftcapSeries,
     mask=TileMask,
     peaks=POINTER,
@@ -56,7 +59,7 @@ _FIELDS = fields(
 
 
 _POINTERS = ("out", "lse", *Jobs.POINTERS)
-_OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "pages", "q_scales", "k_scales")
+_OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "pages", "q_scales", "k_scales", "v_tile_scales")
 
 
 @functools.cache
@@ -77,9 +80,11 @@ def _arguments(problem: Problem, captured: Captured, jobs: Jobs, widen: fp8.Wide
         page_size=0 if problem.packing is None else problem.packing.page_size,
     )
     if problem.scales is not None:
-        of_q, of_k, _ = problem.scales
+        of_q, of_k, *_ = problem.scales
         arguments.q_scale_strides = of_q.strides
         arguments.k_scale_strides = of_k.strides[::2]
+        arguments.tile_scale_strides = of_k.strides
+        arguments.key_rows = int8.padded_keys(problem)
         arguments.heads_per_scale = problem.heads // of_q.heads
     if widen is not None:
         arguments.widening = widen.arguments
@@ -100,6 +105,8 @@ def _maps(problem: Problem, tiles: ForwardTiles) -> dict[str, MapLayout]:
         "k": map_layout((batch, seen, kv_heads, problem.head_dim), k.strides, packed, key_rows, slab),
         "v": map_layout((batch, seen, kv_heads, problem.value_dim), v.strides, packed, key_rows, slab),
     }
+    if tiles.fp8_weights:
+        maps |= int8.tile_maps(problem, seen, slab)
     if tiles.flags.bias:
         maps["bias"] = modifiers.bias_layout(problem, 64 * tiles.groups)
     return maps
@@ -132,7 +139,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
     kernel = launch.load(variant(problem.dtype, tiles), device)
     jobs = _jobs(bounds, tiles, kernel)
     widen = fp8.Widener(problem, jobs.schedule) if tiles.fp8 else None
-    plain = tiles.flags == modifiers.PLAIN and not (tiles.page_rows or tiles.fp8)
+    plain = tiles.flags == modifiers.PLAIN and not (tiles.page_rows or tiles.fp8 or tiles.int8)
     pointers: tuple[str, ...] = _POINTERS if plain else _POINTERS + _OPTIONAL_POINTERS
     captured = score_header(tiles.flags.score, backward=False)[0]
     arguments = _arguments(problem, captured, jobs, widen)
@@ -150,17 +157,23 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         threads=128 * (tiles.groups + 1),
         pointers=pointers + fp8.LATE_POINTERS if tiles.fp8 else pointers,
         sources={"v": "wide"} if tiles.fp8 else None,
-        dependent=problem.packing is not None or problem.bias is not None or tiles.fp8 or tiles.flags.tiled,
+        dependent=problem.packing is not None
+        or problem.bias is not None
+        or tiles.fp8
+        or tiles.int8
+        or tiles.flags.tiled,
         fit=functools.partial(_fit, tiles),
     )
 
     def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, mask, _, scales = call
         batch, q_len, heads = problem.batch, problem.q_len, problem.heads
-        if plain or problem.functions is None:
+        if plain:
             out = v.new_empty(batch, q_len, heads, problem.value_dim)  # parsed a microsecond faster than a tuple
         else:
-            out = v.new_empty_strided((batch, q_len, heads, problem.value_dim), problem.out_strides)
+            out = v.new_empty_strided(
+                (batch, q_len, heads, problem.value_dim), problem.out_strides, dtype=problem.dtype
+            )
         lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if problem.needs_lse else None
         stream = torch_private.current_stream(device)
         addresses = {
@@ -175,7 +188,9 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             state = draw_seed(q.device) if problem.dropout else None
             held = modifiers.tensors(call.modifiers, state)
             held["pages"] = None if mask.seqs is None else mask.seqs.page_table
-            held["q_scales"], held["k_scales"] = (None, None) if scales is None else (scales.q, scales.k)
+            held["q_scales"], held["k_scales"], held["v_tile_scales"] = (
+                (None, None, None) if scales is None else scales[:3]
+            )
             if widen is not None:
                 held |= widen(call, stream)
             if (functions := call.modifiers.functions) is not None:

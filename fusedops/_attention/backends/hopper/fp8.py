@@ -120,7 +120,9 @@ class Widener:
         tensors = {
             "codes": v,
             "wide": v.new_empty(self._shape),
-            "v_scales": None if scales is None else scales_by_row(scales.v, call.mask, v.shape[1], of_keys=True),
+            "v_scales": None
+            if scales is None or scales.v is None
+            else scales_by_row(scales.v, call.mask, v.shape[1], of_keys=True),
             "progress": v.new_empty(1 + self._late, dtype=torch.int32) if self._late else None,
         }
         self._launch(stream, launch.addresses_of(tensors))

@@ -20,7 +20,7 @@ NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 _BOOKKEEPING_BYTES = 1280
 """Barriers and the job queue."""
 _TILE_MASK_BYTES = 768
-"""The forward kernel's further bookkeeping under a tile mask."""
+"""The forward kernel's further bookkeeping under a tile mask, or with scales by tile."""
 
 
 def _row_bytes(dim: int, slab: int) -> int:
@@ -65,6 +65,8 @@ class ForwardTiles(NamedTuple):
     late_start: bool = False
     """A window or a gap may start the keys anywhere in a page."""
     fp8: bool = False
+    int8: bool = False
+    fp8_weights: bool = False
     reversed_keys: bool = False
     """A causal call with ALiBi starts at the diagonal, so that it can keep its first maximum."""
 
@@ -74,7 +76,8 @@ class ForwardTiles(NamedTuple):
         used = (
             self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
         )
-        used += _TILE_MASK_BYTES * self.flags.tiled
+        used += _TILE_MASK_BYTES * (self.flags.tiled or self.fp8_weights)
+        v_row = self.value_dim + 8 if self.fp8_weights else v_row
         k_row += 128 * self.groups * self.flags.bias
         room = (HOPPER.shared_bytes - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
@@ -251,7 +254,7 @@ class _Workload(NamedTuple):
             heads=problem.heads * sequences,
             query_blocks=ceil_div(q_len, 64),
             keys=round_up(kv_len, 16),
-            usual_keys=0 if problem.fp8_pairs or problem.table_width else usual_keys,
+            usual_keys=0 if problem.fp8_pairs or problem.int8 or problem.table_width else usual_keys,
         )
 
     def time(self, tiles: ForwardTiles) -> float:
@@ -283,8 +286,21 @@ def starts_late(problem: Problem) -> bool:
     return problem.packing.layout == PAGED_GAPPY or problem.band.left is not None
 
 
+_WITH_FP8_WEIGHTS = {64: _Option(1.0, 3, 128, False), 128: _Option(1.0, 2, 128), 256: _Option(1.0, 2, 128, False, 1)}
+
+
+def with_fp8_weights(dim: int, flags: Flags = PLAIN) -> ForwardTiles:
+    _, groups, keys, overlap, q_stages, _ = _WITH_FP8_WEIGHTS[dim]
+    sizes = (dim // 2, dim, slab_for(dim // 2, dim), groups, keys, q_stages)
+    return ForwardTiles(*sizes, overlap, ping_pong=overlap, flags=flags, int8=True, fp8_weights=True)
+
+
 def forward_tiles(problem: Problem) -> ForwardTiles:
+    if problem.int8 is not None and problem.int8.fp8_values:
+        return with_fp8_weights(problem.value_dim, Flags.of(problem, backward=False))
     tiles = _fastest(_Workload.of(problem))
+    if problem.int8 is not None:
+        return tiles._replace(int8=True, q_stages=2)
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
         return tiles._replace(fp8=True, q_stages=2)
     if problem.packing is None or not problem.packing.page_size:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ...._runtime import torch_private
-from ...adapters.modifiers import without_expansion
 from ...call import Call, Grads, Saved
 from ...mask import CAUSAL, FULL
+from ...strides import without_expansion
 from . import tiled
 from .tiled import Settings
 

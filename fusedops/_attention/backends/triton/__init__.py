@@ -10,12 +10,12 @@ from ...._runtime import settings, triton_support
 from ... import adapters
 from ...adapters.modifiers import ClearUnseenKeys
 from ...call import Backward, Forward
-from ...capabilities import HALF, Backend, Capabilities
+from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
 from .. import rules
 from .arguments import NO_BOUND
-from .tiles import tiles_for
+from .tiles import for_latent, tiles_for
 
 _DTYPES = (*HALF, torch.float32)
 _CACHE_DIMS = (16, 32, 64, 128, 256, 512)
@@ -25,6 +25,12 @@ def _plan_forward(problem: Problem) -> Forward:
     from . import flex, passes
 
     return (passes if problem.functions is None else flex).plan_forward(problem)
+
+
+def _plan_latent(problem: Problem) -> Forward:
+    from . import passes
+
+    return passes.plan_forward(problem, for_latent(problem.device))
 
 
 def _plan_backward(problem: Problem) -> Backward:
@@ -73,6 +79,20 @@ def _bias_fits(problem: Problem) -> str | None:
 _RULES = (_indices_fit, _tiles_fit, _interpreter_fits, _bias_fits, rules.functions_compile)
 _STEPS = (ClearUnseenKeys, adapters.PadHeads, _Align, adapters.ZeroLeftoverRows)
 
+_LATENT = Backend(
+    "triton",
+    Capabilities(
+        frozenset(Feature) - {Feature.BIAS, Feature.DROPOUT, Feature.FUNCTIONS},
+        HALF,
+        None,
+        (_indices_fit, _interpreter_fits),
+    ),
+    Capabilities(frozenset()),
+    functools.partial(adapters.adapted_forward, (_Align, adapters.ZeroLeftoverRows), _plan_latent),
+    _plan_backward,
+    missing=triton_support.unavailable,
+)
+
 BACKEND = Backend(
     "triton",
     Capabilities(dtypes=_DTYPES, max_head_dim=512, rules=_RULES),
@@ -87,4 +107,5 @@ BACKEND = Backend(
         problem.cache_groups > 0 and problem.bias is None and problem.head_dim in _CACHE_DIMS
     ),
     missing=triton_support.unavailable,
+    for_latent=_LATENT,
 )

@@ -10,6 +10,7 @@ from ...._runtime.triton_launch import Launch
 from ...adapters import compact
 from ...adapters.modifiers import draw_seed, sink_gradient
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...latent import JOINED, ROTARY_DIM
 from ...mask import FULL
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
@@ -47,6 +48,7 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
     constants = (
         arguments.constants(problem) | tile.constants() | {"GROUPED": together > 1, "GROUPS": problem.cache_groups}
     )
+    constants |= {"LATENT": problem.latent > 0, "DIM": ROTARY_DIM if problem.latent else problem.head_dim}
     launch = Launch(forward.attention_forward, programs * splits, device, **constants)
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape, count = (problem.batch, problem.heads, problem.q_len), problem.batch * problem.q_len * problem.heads
@@ -56,6 +58,8 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
 
     def run(call: Call) -> Outputs:
         q, words = call.q, call.quantization
+        if problem.latent == JOINED:
+            call = call.with_operands(q, call.k[..., -ROTARY_DIM:], call.v)
         results = out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
         seed = draw_seed(q.device) if problem.dropout else None
         if splits > 1:

@@ -78,6 +78,11 @@ def largest_rotation(device: Device) -> int:
     return 256 if device.shared_bytes > 200 << 10 else 128
 
 
+def for_latent(device: Device) -> Tile:
+    """A key takes 1152 bytes."""
+    return Tile(32, 32, 4, 2) if device.shared_bytes >= 163 << 10 or device.kind == "cpu" else Tile(16, 16, 4, 2)
+
+
 def _table(device: Device) -> dict[int, dict[int, Tiles]]:
     if device.arch == 90 or device.kind == "cpu":
         return _HOPPER

@@ -21,7 +21,7 @@ class Cache(NamedTuple):
 
 @triton.jit
 def _step(
-    state, tile, query, own, seq, cache, modifiers, dropout, sizes, C: tl.constexpr, GROUPS: tl.constexpr,
+    state, tile, query, latent_query, own, seq, cache, modifiers, dropout, sizes, C: tl.constexpr, GROUPS: tl.constexpr,
     EDGE: tl.constexpr,
 ):  # fmt: skip
     out, row_max, row_sum = state
@@ -36,6 +36,9 @@ def _step(
     else:
         key = c.load(c.keys_at(cache.k, seq, tile, own.kv_head, rows, C.BLOCK), live, C.DIM, query.shape[1])
     s = tl.dot(query, key.T, input_precision=C.PRECISION)
+    if latent_query is not None:
+        value = c.load(c.keys_at(cache.v, seq, tile, own.kv_head, rows, C.BLOCK), live, C.VALUE_DIM, out.shape[1])
+        s = tl.dot(latent_query, value.T, s)
     if C.SCALED:
         present = own.real & live[None, :] if EDGE else own.real
         s, _ = scores.logits(s, own.i, j[None, :], present, seq, own.head, modifiers)
@@ -54,7 +57,7 @@ def _step(
     if GROUPS:
         value = c.load_codes(cache.v, cache.v_coefficients, seq.batch, where, own.kv_head, inside, C.DIM, GROUPS)
         value = value.to(query.dtype)
-    else:
+    elif latent_query is None:
         value = c.load(c.keys_at(cache.v, seq, tile, own.kv_head, rows, C.BLOCK), live, C.VALUE_DIM, out.shape[1])
     out = tl.dot(weights.to(value.dtype), value, out * rescale[:, None], input_precision=C.PRECISION)
     return out, new_max, row_sum
@@ -66,10 +69,12 @@ def attention_forward(
     q_strides, k_strides, v_strides, bias_strides, sizes, scale, softcap, drop_below, keep_scale,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LAYOUT: tl.constexpr, PAGE: tl.constexpr, SCALED: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUPED: tl.constexpr, GROUPS: tl.constexpr,
+    LATENT: tl.constexpr,
 ):  # fmt: skip
     """`results` and `lses` are contiguous, with a first dimension for the splits.
 
-    With GROUPS, K and V are quantised and their strides count words. The coefficients are `Operand`s.
+    With GROUPS, K and V are quantised and their strides count words. The coefficients are `Operand`s. With
+    LATENT, a query has VALUE_DIM channels for V before its DIM for K.
     """
     PADDED: tl.constexpr = max(triton.next_power_of_2(DIM), 16)
     VALUE_PADDED: tl.constexpr = max(triton.next_power_of_2(VALUE_DIM), 16)
@@ -111,7 +116,9 @@ def attention_forward(
     real = i < seq.queries
     row = (tl.cast(seq.batch, tl.int64) * heads + head) * q_rows + seq.q_first + i
     own = QueryTile(head=head, kv_head=kv_head, i=i, row=row, real=real, visible=visible)
-    query = c.load(c.at(Operand(q, q_strides), seq.batch, seq.q_first + i, head), tl.ravel(real), DIM, PADDED)
+    starts = c.at(Operand(q, q_strides), seq.batch, seq.q_first + i, head)
+    query = c.load(starts + VALUE_DIM if LATENT else starts, tl.ravel(real), DIM, PADDED)
+    latent_query = c.load(starts, tl.ravel(real), VALUE_DIM, VALUE_PADDED) if LATENT else None
     cache = Cache(Operand(k, k_strides), Operand(v, v_strides), pages, k_coefficients, v_coefficients)
     modifiers = Modifiers(
         scale=scale,
@@ -126,10 +133,10 @@ def attention_forward(
         tl.zeros((ROWS,), tl.float32),
     )
     for tile in span(tiles.inner_begin, tiles.inner_end):
-        state = _step(state, tile, query, own, seq, cache, modifiers, dropout, sizes, C, GROUPS, False)
+        state = _step(state, tile, query, latent_query, own, seq, cache, modifiers, dropout, sizes, C, GROUPS, False)
     for edge in span(0, tiles.edges):
         tile = c.edge_tile(edge, tiles)
-        state = _step(state, tile, query, own, seq, cache, modifiers, dropout, sizes, C, GROUPS, True)
+        state = _step(state, tile, query, latent_query, own, seq, cache, modifiers, dropout, sizes, C, GROUPS, True)
 
     # Normalise and store.
     out, row_max, row_sum = state
