@@ -33,6 +33,8 @@ class Case(NamedTuple):
     dtype: torch.dtype = BF16
     spread: float = 1
     """Of q and k."""
+    has_peer: bool = True
+    """Whether PyTorch 2.11 can compile its backward pass on Hopper."""
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
@@ -111,11 +113,11 @@ MORE = [
     Case("causal", _CAUSAL, dim=64),
     Case("random blocks", _random_blocks, dim=64),
     Case("documents", _documents, heads=8, dim=256),
-    Case("random blocks of 64", _random_blocks, block=64),
-    Case("lists by head, of 64", _lists_by_head, 1, 32768, block=64),
+    Case("random blocks of 64", _random_blocks, block=64, has_peer=False),
+    Case("lists by head, of 64", _lists_by_head, 1, 32768, block=64, has_peer=False),
     Case("ALiBi", _scored(lambda s, b, h, q, k: s + torch.exp2(-(h + 1) / 2) * (k - q))),
     Case("softcap", _scored(lambda s, b, h, q, k: 30 * torch.tanh(s / 30))),
-    Case("learned relative bias", functools.partial(_relative_bias, learned=True), 1, 4096),
+    Case("learned relative bias", functools.partial(_relative_bias, learned=True), 1, 4096, has_peer=False),
 ]
 
 
@@ -129,10 +131,9 @@ def _built_in(q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tenso
 
 
 def _compiled(case: Case) -> Callable[..., Tensor]:
-    """Its default tiles do not fit blocks of 64, and a second shape would be compiled as dynamic."""
+    """A second shape would be compiled as dynamic."""
     torch.compiler.reset()
-    tiles: Any = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 64)
-    return functools.partial(torch.compile(pytorch.flex_attention), kernel_options=tiles if case.block == 64 else None)
+    return torch.compile(pytorch.flex_attention)
 
 
 def passes(case: Case, contenders: dict[str, Callable[..., Tensor]]) -> tuple[dict[str, Call], dict[str, Call]]:
@@ -156,7 +157,7 @@ def passes(case: Case, contenders: dict[str, Callable[..., Tensor]]) -> tuple[di
 
 
 def case_rows(case: Case, direction: str = "") -> Iterator[Row]:
-    both = passes(case, {"hopper": _ours, _PEER: _compiled(case)})
+    both = passes(case, {"hopper": _ours, _PEER: _compiled(case)} if case.has_peer else {"hopper": _ours})
     for way, calls in zip(("forward", "backward"), both, strict=True):
         yield Row(direction or way, f"{case}, {way}" if direction else str(case), device_us(calls))
 

@@ -22,10 +22,9 @@ YARDSTICKS = (
     "cuBLAS, dense",
     "cuSPARSELt, default",
     "FlexAttention",
-    "with quantising",
     "our bf16",
-    "rounded to FP8",
-    "unrotated",
+    "our INT8",
+    "our FP8",
 )
 """Shown beside a row, but not what its ratio is taken against."""
 

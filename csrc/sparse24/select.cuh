@@ -2,7 +2,7 @@
 //
 // Elements are ranked by value or magnitude, NaN first; -0 equals +0; ties go to the lower index.
 #pragma once
-#include "sparse24/block.cuh"
+#include "sparse24/greedy.cuh"
 
 enum Rule { GIVEN, GREEDY, CAUSAL, ROWS };
 
@@ -126,6 +126,11 @@ DEVICE u32 select_tile(const Block& block, int top, int half, const u32* increme
 }
 
 DEVICE BlockMask select_block(const Block& block, const u32* increments, int one) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (RULE == GREEDY && !WIDE) {
+    if (is_finite(block)) return select_by_comparing(block);
+  }
+#endif
   return {permute(select_tile(block, 0, 0, increments, one), select_tile(block, 0, 1, increments, one), 0x7632),
           permute(select_tile(block, 4, 0, increments, one), select_tile(block, 4, 1, increments, one), 0x7632)};
 }

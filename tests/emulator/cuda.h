@@ -16,6 +16,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __CUDA_ARCH__ 900
 #define __shared__ static
 #define __expf expf
 #define __logf logf

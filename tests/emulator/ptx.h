@@ -36,6 +36,12 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("x2.f32 %0, 0f00000000") O(0) = encode(O(1));
   ON("add.rn.f32") O(0) = __float_as_uint(canonical(__uint_as_float(O(0)) + 0.f));
   ON("x2 %0, %0, %1, %2") O(0) = encode(decode_pair(O(0)).x + 0.f, decode_pair(O(0)).y + 0.f);  // times 1, plus 0
+  ON("x2 %0, %1, %2, %0") O(0) = encode(decode_pair(O(1)).x * 0 + decode_pair(O(0)).x, decode_pair(O(1)).y * 0 + decode_pair(O(0)).y);
+  ON("set.gt.u32") {
+    const uint32_t bits = T.has("abs.") ? 0x7fff7fff : ~0u;
+    const float2 a = decode_pair(O(1) & bits), b = decode_pair(O(2) & bits);
+    O(0) = (a.x > b.x) * 0xffffu | (a.y > b.y) * 0xffff0000u;
+  }
   ON("mul.rn.f32") O(0) = canonical(O(0) * O(1));
   ON("0, 0xaa88") O(0) = permute_bytes(O(1), 0, 0xaa88);
   ON("prmt.b32") O(0) = permute_bytes(O(1), O(2), O(3));

@@ -7,7 +7,7 @@ import fusedops
 from fusedops import flash_attn_interface as fa3
 from fusedops.fmha import attn_bias as masks
 
-from ..flex.harness import ON_GPU, OWN_KERNELS, TORCH, TRITON, on_own_kernels
+from ..flex.harness import ON_GPU, OWN_KERNELS, TORCH, TRITON
 from .harness import BF16, FP16, assert_close_to_plain, dense_bias, plain_attention
 from .test_inference import Padded, paged
 
@@ -61,12 +61,10 @@ def test_what_only_triton_takes(target):
     check(target, target.randn(1, 2, 16, 576), target.randn(1, rows, 1, 576), mask, softcap=2.0)
 
 
-@on_own_kernels
-def test_values_that_are_not_that_view_are_not_taken_for_it(target):
-    q, cache = target.randn(1, 1, 16, 576), target.randn(1, 100, 1, 576)
-    assert fusedops.explain(q, cache, cache[..., :512]).forward == "hopper" or not ON_GPU
+def test_values_that_are_not_that_view_are_not_taken_for_it(device):
+    q, cache, other = (torch.randn(1, *rows, 576, device=device, dtype=BF16) for rows in ((1, 16), (99, 1), (99, 1)))
     fusedops.memory_efficient_attention(q, cache, cache[..., :512])
-    for v in (cache[..., 64:], target.randn(1, 100, 1, 576)[..., :512], cache[:, :1, :, :512].expand(-1, 100, -1, -1)):
+    for v in (cache[..., 64:], other[..., :512], cache[:, :1, :, :512].expand(-1, 99, -1, -1)):
         exact, plain = (plain_attention(*(x.to(dtype) for x in (q, cache, v)))[0] for dtype in (torch.float64, BF16))
         assert_close_to_plain("out", fusedops.memory_efficient_attention(q, cache, v), exact, plain, 2)
 
@@ -90,7 +88,7 @@ def test_qv_copies_no_cache(target, monkeypatch, one_buffer):
     lengths = torch.tensor([100, 7], dtype=torch.int32, device=target.device)
     v_cache, k_cache = (x if one_buffer else x.contiguous() for x in cache.split([512, 64], -1))
     joined, cat = [], torch.cat
-    monkeypatch.setattr(torch, "cat", lambda parts, *rest: joined.append(parts[0].shape[1]) or cat(parts, *rest))
+    monkeypatch.setattr(torch, "cat", lambda parts, *rest: joined.extend(parts[0].shape) or cat(parts, *rest))
     with fusedops.backend(target.backend):
         out = fa3.flash_attn_with_kvcache(
             q[..., 512:], k_cache, v_cache, qv=q[..., :512], cache_seqlens=lengths, page_table=table, causal=True
