@@ -41,7 +41,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
         for name in ("long", "vision")
     },
     "sharp": attention.sharp,
-    "busy": busy.rows,
+    "busy": lambda: itertools.chain(busy.rows(), busy.against_idle()),
     "flex": flex.rows,
     "flex-more": flex.more_rows,
     "flex-build": flex.building_rows,

@@ -14,10 +14,10 @@ import torch
 import fusedops
 from fusedops._runtime import compiler, launch, params
 
-from . import attention
+from . import attention, flex, fp8, latent
 from .cases import BF16, Case
 from .results import Row
-from .timing import Call, burst_events
+from .timing import Call, burst_events, device_us
 
 _BLOCKS, _SHARED_BYTES = 16, 200 << 10
 _SOURCE = """
@@ -78,3 +78,17 @@ def rows() -> Iterator[Row]:
     sparse = fusedops.sparsify24(weight)
     calls = {"hopper": lambda: x @ sparse.t(), "cuBLAS": lambda: x @ weight.t()}
     yield Row("both", "2:4 product, 16384x2048x6144", _busy_us(calls))
+
+
+def against_idle() -> Iterator[Row]:
+    """The ideal ratio is 0.88, the share of the multiprocessors that is left."""
+    forward, backward = flex.passes(flex.MASKS[2], {"hopper": flex.attend})
+    quantized = fusedops.quantize_int8(*CASES[0].tensors()[:3], fp8_product=True)
+    calls: dict[str, Call] = {
+        f"flex, {flex.MASKS[2]}, forward": forward["hopper"],
+        f"flex, {flex.MASKS[2]}, backward": backward["hopper"],
+        "8 bits, 4x4096x16x128": functools.partial(fp8.attend, quantized),
+        "latent, batch 128 cache 4096, 16 heads": latent.calls_for([4096] * 128, 16, 1)["hopper"],
+    }
+    for name, call in calls.items():
+        yield Row("idle", name, _busy_us({"hopper": call}) | device_us({"on an idle card": call}))

@@ -1,13 +1,17 @@
-"""Draws every row's ratio from the saved results: `python -m benchmarks.charts`. Needs matplotlib."""
+"""Draws the pictures of the docs: `python -m benchmarks.charts`. Needs matplotlib."""
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
+from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
 from . import results
 
+_DOCS = Path(__file__).parent.parent / "docs"
 _GROUPS = {
     "whole models": ("models", "step"),
     "long, forward": ("long", "forward"),
@@ -18,8 +22,10 @@ _GROUPS = {
     "packed, backward": ("packed", "backward"),
     "bias, dropout, float32, forward": ("extras", "forward"),
     "bias, dropout, float32, backward": ("extras", "backward"),
+    "FlexAttention, forward": ("flex", "forward"),
+    "FlexAttention, backward": ("flex", "backward"),
     "decoding": ("decode", "full"),
-    "FP8": ("fp8", "forward"),
+    "8 bits": ("fp8", "forward"),
     "2:4 pruning": ("sparse24", "prune"),
     "2:4 product": ("sparse24", "product"),
     "2:4 fused MLP": ("fused", "weights"),
@@ -28,8 +34,9 @@ _GROUPS = {
 }
 
 
-def main() -> None:
-    figure = Figure((7, 4.7), layout="constrained")
+def draw_ratios() -> None:
+    """Every row of the saved results."""
+    figure = Figure((7, 5.2), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours; a dot for each shape")
     for height, (suite, direction) in enumerate(_GROUPS.values()):
         ratios = [
@@ -41,8 +48,18 @@ def main() -> None:
     axes.set_xticks([0.75, 1, 1.5, 2, 3, 4], ["0.75", "1", "1.5", "2", "3", "4"])
     axes.minorticks_off()
     axes.invert_yaxis()
-    figure.savefig(Path(__file__).parent.parent / "docs/images/ratios.png", dpi=110)
+    figure.savefig(_DOCS / "images/ratios.png", dpi=110)
+
+
+def draw_patterns() -> None:
+    """With the code that stands under the picture."""
+    torch.manual_seed(0)
+    names: dict[str, Any] = {}
+    for block in re.findall(r"```python\n(.*?)```", (_DOCS / "flex.md").read_text(), re.DOTALL):
+        exec(block, names)
+    names["figure"].savefig(_DOCS / "images/patterns.png", dpi=90)
 
 
 if __name__ == "__main__":
-    main()
+    draw_ratios()
+    draw_patterns()

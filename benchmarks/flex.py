@@ -121,7 +121,7 @@ MORE = [
 ]
 
 
-def _ours(*arguments: Any, **options: Any) -> Tensor:
+def attend(*arguments: Any, **options: Any) -> Tensor:
     with fusedops.backend("hopper"):
         return fusedops.flex_attention(*arguments, **options)  # type: ignore[no-any-return]
 
@@ -157,7 +157,7 @@ def passes(case: Case, contenders: dict[str, Callable[..., Tensor]]) -> tuple[di
 
 
 def case_rows(case: Case, direction: str = "") -> Iterator[Row]:
-    both = passes(case, {"hopper": _ours, _PEER: _compiled(case)} if case.has_peer else {"hopper": _ours})
+    both = passes(case, {"hopper": attend, _PEER: _compiled(case)} if case.has_peer else {"hopper": attend})
     for way, calls in zip(("forward", "backward"), both, strict=True):
         yield Row(direction or way, f"{case}, {way}" if direction else str(case), device_us(calls))
 
@@ -171,7 +171,7 @@ def rows() -> Iterator[Row]:
 
 def built_in_rows() -> Iterator[Row]:
     for case in (MASKS[0], MASKS[0]._replace(dim=64)):
-        both = passes(case, {"hopper": _ours, "our causal mask": _built_in})
+        both = passes(case, {"hopper": attend, "our causal mask": _built_in})
         for way, calls in zip(("forward", "backward"), both, strict=True):
             yield Row("built-in", f"{case}, {way}", device_us(calls))
 
@@ -204,5 +204,5 @@ def building_rows() -> Iterator[Row]:
     yield Row("lists", "16 heads, 32768 tokens, on the host", host_us(from_lists, 5, 10))
 
     small = Case("documents", _documents, 1, 512, 4, 64)
-    forward, _ = passes(small, {"hopper": _ours, _PEER: _compiled(small)})
+    forward, _ = passes(small, {"hopper": attend, _PEER: _compiled(small)})
     yield Row("host", f"{small}, forward", host_us(forward))

@@ -56,7 +56,7 @@ def _error(got: Tensor, expected: Tensor) -> float:
     return float((got.to(expected.dtype) - expected).norm() / expected.norm())
 
 
-def _attend(tensors: Sequence[Tensor], mask: Any = None) -> Tensor:
+def attend(tensors: Sequence[Tensor], mask: Any = None) -> Tensor:
     q, k, v = tensors
     with fusedops.backend("hopper"):
         return fusedops.memory_efficient_attention_forward(q, k, v, mask)
@@ -71,12 +71,12 @@ def times() -> Iterator[Row]:
     """On inputs that are already quantised. Ours is INT8 with an FP8 second product."""
     for case in SUITES["long"][:18]:
         tensors, mask = case.tensors()[:3], case.mask(fusedops.fmha.attn_bias)
-        expected = _attend(tensors, mask).float()
+        expected = attend(tensors, mask).float()
         calls: dict[str, Call] = {
-            "hopper": functools.partial(_attend, _FASTEST(*tensors), mask),
-            "our INT8": functools.partial(_attend, fusedops.quantize_int8(*tensors), mask),
-            "our FP8": functools.partial(_attend, fusedops.quantize_fp8(*tensors), mask),
-            "our bf16": functools.partial(_attend, tensors, mask),
+            "hopper": functools.partial(attend, _FASTEST(*tensors), mask),
+            "our INT8": functools.partial(attend, fusedops.quantize_int8(*tensors), mask),
+            "our FP8": functools.partial(attend, fusedops.quantize_fp8(*tensors), mask),
+            "our bf16": functools.partial(attend, tensors, mask),
         }
         for name, call in calls.items():
             _check(name, call(), expected, case)
@@ -151,9 +151,9 @@ def errors() -> Iterator[Row]:
             exact = fusedops.memory_efficient_attention_forward(q.double(), k.double(), v.double())
             theirs, size = _cudnn(tensors, False, float(exact.abs().max()) * 1.1)
             results = {
-                "hopper": _attend(_FASTEST(*tensors)),
-                "our INT8": _attend(fusedops.quantize_int8(*tensors)),
-                "our FP8": _attend(fusedops.quantize_fp8(*tensors)),
+                "hopper": attend(_FASTEST(*tensors)),
+                "our INT8": attend(fusedops.quantize_int8(*tensors)),
+                "our FP8": attend(fusedops.quantize_fp8(*tensors)),
                 "cuDNN": theirs().float() * size,
             }
             yield Row("error", f"{kind}, {keys} keys", {name: 1e3 * _error(x, exact) for name, x in results.items()})

@@ -34,8 +34,12 @@ _SUMMARISED = (
     "modifiers",
     "triton-long",
     "triton-vision",
+    "flex",
+    "flex-more",
     "decode",
+    "latent",
     "fp8",
+    "eight-bits",
     "sparse24",
     "fused",
     "frozen",
@@ -119,9 +123,10 @@ def _suite(suite: str, *directions: str) -> str:
     versions = ", ".join(
         f"{name} {facts[name]}" for name in ("torch", "cudnn", "xformers", "commit") if facts.get(name)
     )
-    return f"`python -m benchmarks {suite}` on {facts['device']}; {versions}.\n\n" + _table(
-        header, (cells(*item) for item in cases.items())
-    )
+    title = f"The rows of <code>{suite}</code>{': ' * bool(directions)}{', '.join(directions)}"
+    source = f"`python -m benchmarks {suite}` on {facts['device']}; {versions}."
+    table = _table(header, (cells(*item) for item in cases.items()))
+    return f"<details><summary>{title}</summary>\n\n{source}\n\n{table}\n\n</details>"
 
 
 _OVERVIEWS = {"summary": _summary, "headline": _headline, "models-headline": _models_headline}

@@ -28,6 +28,13 @@ def test_stochastic_depth_matches_plain_pytorch():
     assert ours == pytest.approx(theirs, rel=1e-3)
 
 
+def test_a_relative_bias_is_learned_and_agrees_with_pytorch():
+    command = [sys.executable, "examples/video_attention.py"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    first, last, ours, theirs = map(float, re.findall(r"loss (\S+)", printed))
+    assert ours < last < first / 2 and ours == pytest.approx(theirs, rel=1e-3)
+
+
 def test_sparse_mlp_learns(tmp_path):
     command = [
         sys.executable,
@@ -67,6 +74,7 @@ def test_a_pretrained_model_is_pruned_tuned_and_served():
         "docs/attention.md",
         "docs/backends.md",
         "docs/flash_attn.md",
+        "docs/flex.md",
         "docs/indexing.md",
         "docs/sparsity.md",
         "docs/inference.md",

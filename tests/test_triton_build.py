@@ -24,4 +24,5 @@ def test_kernels_compile_for(arch):
         text=True,
     )
     with_fp8 = {"quantize_rows"} if arch in ("90", "100", "120") else set()
-    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION) | with_fp8
+    flexible = {"flex_forward", "flex_dkv", "flex_dq"} if arch == "86" else set()
+    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION) | with_fp8 | flexible

@@ -75,6 +75,21 @@ def paged_decoding():
     )
 
 
+def flexible():
+    q, table = (
+        torch.zeros(1, 2, 200, 128, dtype=torch.bfloat16, requires_grad=True),
+        torch.zeros(2, 9, requires_grad=True),
+    )
+    with fusedops.backend("torch"):
+        mask = fusedops.create_block_mask(lambda b, h, q, k: q >= k, None, None, 200, 200, "cpu")
+    fusedops.flex_attention(q, q, q, lambda s, b, h, q, k: s.tanh() + table[h, (q - k) % 9], mask).sum().backward()
+
+
+def latent_decoding():
+    cache = torch.zeros(1, 1024, 1, 576).half()
+    fusedops.memory_efficient_attention(torch.zeros(1, 2, 128, 576).half(), cache, cache[..., :512])
+
+
 def quantizing(dim):
     x = torch.empty(1, 8192, 16, dim, dtype=torch.bfloat16)
     helpers.quantize(x, torch.empty(dim, dim, dtype=x.dtype), True, 1e-12)
@@ -103,6 +118,8 @@ def main(backend, arch, *flags):
                     attention(dtype, dim, False), attention(dtype, dim, True)
         else:
             attention(torch.bfloat16, 128, True), paged_decoding()
+        if "--all" in flags or card.arch == 86:  # it has the least shared memory
+            flexible(), latent_decoding()
         if card.arch >= 89:
             quantizing(tiles.largest_rotation(card))
         if "--indexing" in flags:

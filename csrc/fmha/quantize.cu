@@ -62,10 +62,11 @@ DEVICE void prefetch(const Params& p) {
   const Place place(p, blockIdx.x + p.ahead);
   const u16* row = p.x.at(place.batch, min(place.row(threadIdx.x % 2), p.rows - 1), place.head);
   UNROLL
-  for (int line = 0; line < DIM / 64; line += 2) prefetch_line(row + min(line + threadIdx.x / 2 % 2, DIM / 64 - 1) * 64);
+  for (int line = 0; line < DIM / 64; line += 2)
+    prefetch_line(row + min(line + threadIdx.x / 2 % 2, DIM / 64 - 1) * 64);
 }
 
-// For word `word` of a lane's row, the signs of lane t of a quad at bits 15 - t and 31 - t. See `rotation` in quantized.py.
+// For word `word` of a lane's row, the signs of lane t of a quad at bits 15 - t and 31 - t. See `rotation` in formats.py.
 __host__ __device__ constexpr u32 signs_of(int word) {
   u32 signs = 0;
   for (u32 n = 0; n < 8; ++n) {
@@ -82,7 +83,9 @@ DEVICE void rotate(Values& x, const u32 (&words)[2][OWN / 2]) {
   u32 hadamard[2][2];
   UNROLL
   for (u32 m = 0; m < 2; ++m) {
-    auto entry = [&](u32 slot) { return (__popc(t & column / 2) + __popc(slot & (column % 2 + 2 * m))) % 2 ? -1.f : 1.f; };
+    auto entry = [&](u32 slot) {
+      return (__popc(t & column / 2) + __popc(slot & (column % 2 + 2 * m))) % 2 ? -1.f : 1.f;
+    };
     hadamard[m][0] = pack(entry(0), entry(1));
     hadamard[m][1] = pack(entry(2), entry(3));
   }
@@ -173,7 +176,8 @@ DEVICE void find_centre(const Values& x, const Params& p, const Place& place) {
 DEVICE int largest_in_row(const float (&row)[OWN]) {
   float largest = 0;
   UNROLL
-  for (float x : row) largest = max_keeping_nan(largest, INTEGER || STEP == BY_ROW || fabsf(x) < INFINITY ? fabsf(x) : 0.f);
+  for (float x : row)
+    largest = max_keeping_nan(largest, INTEGER || STEP == BY_ROW || fabsf(x) < INFINITY ? fabsf(x) : 0.f);
   int bits = __float_as_int(largest) & 0x7fffffff;
   bits = max(bits, __shfl_xor_sync(ALL_LANES, bits, 1));
   return max(bits, __shfl_xor_sync(ALL_LANES, bits, 2));
@@ -191,7 +195,8 @@ DEVICE int largest_in_tile(const Values& x) {
 DEVICE u32 encode(float low, float high, float inverse) {
   if constexpr (INTEGER) {
     constexpr float ROUNDER = 0x1.8p23f;
-    return __byte_perm(__float_as_uint(fmaf(low, inverse, ROUNDER)), __float_as_uint(fmaf(high, inverse, ROUNDER)), 0x40);
+    return __byte_perm(__float_as_uint(fmaf(low, inverse, ROUNDER)), __float_as_uint(fmaf(high, inverse, ROUNDER)),
+                       0x40);
   }
   u16 codes;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(low * inverse), "f"(high * inverse));
@@ -202,9 +207,11 @@ DEVICE u32 encode(float low, float high, float inverse) {
 DEVICE void write_rows(const Values& x, const Params& p, const Place& place, const float (&inverse)[2]) {
   UNROLL
   for (int r = 0; r < 2; ++r) {
-    char* to = p.codes + place.batch * p.code_strides[0] + place.row(r) * p.code_strides[1] + place.head * p.code_strides[2];
+    char* to =
+        p.codes + place.batch * p.code_strides[0] + place.row(r) * p.code_strides[1] + place.head * p.code_strides[2];
     auto four = [&](int i) {
-      return __byte_perm(encode(x[r][i], x[r][i + 1], inverse[r]), encode(x[r][i + 2], x[r][i + 3], inverse[r]), 0x5410);
+      return __byte_perm(encode(x[r][i], x[r][i + 1], inverse[r]), encode(x[r][i + 2], x[r][i + 3], inverse[r]),
+                         0x5410);
     };
     if (STEP != BY_TILE && place.row(r) >= p.rows) return;
     UNROLL
@@ -216,7 +223,8 @@ DEVICE void write_channels(const Values& x, const Params& p, const Place& place,
   __shared__ uint4 staged[DIM][WARPS];
   UNROLL
   for (int i = 0; i < OWN; ++i) {
-    ((u16*)&staged[channel(i)][(threadIdx.x / 32) ^ (channel(i) / 8 % WARPS)])[lane_index() / 4] = encode(x[0][i], x[1][i], inverse);
+    ((u16*)&staged[channel(i)][(threadIdx.x / 32) ^ (channel(i) / 8 % WARPS)])[lane_index() / 4] =
+        encode(x[0][i], x[1][i], inverse);
   }
   __syncthreads();
   char* to = p.codes + place.batch * p.code_strides[0] + place.head * p.code_strides[2] + place.tile * TILE_ROWS;
@@ -246,7 +254,8 @@ DEVICE void write_codes(const Values& x, const Params& p, const Place& place) {
         p.scales[((i64)place.batch * p.rows + place.row(r)) * p.heads + place.head] = scale;
       }
     } else if (r == 0 && threadIdx.x == 0) {
-      p.scales[STEP == BY_TILE ? ((i64)place.batch * p.tiles + place.tile) * p.heads + place.head : place.of_all_heads(p)] = scale;
+      p.scales[STEP == BY_TILE ? ((i64)place.batch * p.tiles + place.tile) * p.heads + place.head
+                               : place.of_all_heads(p)] = scale;
     }
   }
   if constexpr (TRANSPOSED) {

@@ -75,7 +75,7 @@ struct Block {
       for (int r = 0; r < 8; ++r) {
         UNROLL
         for (int i = 0; i < ELEMENT_BYTES / 2; ++i) {
-          const uint4 v = __ldcs((const uint4*)(from + r * x.row_bytes) + i);
+          const uint4 v = __ldg((const uint4*)(from + r * x.row_bytes) + i);
           word(r, 4 * i) = v.x;
           word(r, 4 * i + 1) = v.y;
           word(r, 4 * i + 2) = v.z;

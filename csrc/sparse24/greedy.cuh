@@ -99,7 +99,8 @@ DEVICE BlockMask select_by_comparing(const Block& block) {
   auto settle = [&](int word) {
     u32 ahead[6];
     UNROLL
-    for (int rival = 0; rival < 6; ++rival) ahead[rival] = kept.of_rivals(word, flip_of(rival)) & below[rival].words[word];
+    for (int rival = 0; rival < 6; ++rival)
+      ahead[rival] = kept.of_rivals(word, flip_of(rival)) & below[rival].words[word];
     auto two_of = [](const u32* three) { return three[0] & three[1] | three[2] & (three[0] | three[1]); };
     const u32 before = kept.words[word];
     kept.words[word] = ~(two_of(ahead) | two_of(ahead + 3));

@@ -87,7 +87,7 @@ def _check_cache(call: Call) -> None:
 def _check_coefficients(call: Call, coefficients: Quantization) -> None:
     k = call.k
     for name, x in (("k_fp8_scale_shift", coefficients.k), ("v_fp8_scale_shift", coefficients.v)):
-        if (x.shape[:-1], x.dtype, x.device) != (k.shape[:-1], torch.int32, k.device):
+        if x is None or (x.shape[:-1], x.dtype, x.device) != (k.shape[:-1], torch.int32, k.device):
             raise ValueError(f"{name} must be int32 of shape {list(k.shape[:-1])} on {k.device}")
 
 

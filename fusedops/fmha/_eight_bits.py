@@ -16,8 +16,9 @@ from .._runtime.settings import scoped_names
 from .._runtime.torch_private import constant_when_compiled
 from .._runtime.tracing import is_transformed
 
-_LEAST_PAIRS_PER_ROW = {64: 256, 128: 320, 256: 384}
-"""By head size: the visible scores for each quantised row, from which the kernel wins back the quantising."""
+_HEAD_SIZES = (64, 128, 256)
+_LEAST_PAIRS_PER_ROW = 640
+"""The visible scores for each quantised row, from which the kernel wins back the quantising."""
 _LEAST_WORK = 1 << 35
 """In products of channels. A smaller call takes less time on the GPU than its further launches take on the host."""
 
@@ -31,13 +32,13 @@ def _gains(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
     if not (q.dtype == k.dtype == v.dtype and q.dtype in HALF and q.device == k.device == v.device):
         return False
-    if dim not in _LEAST_PAIRS_PER_ROW or k.shape != v.shape or k.shape[3] != dim or q_len < 128:
+    if dim not in _HEAD_SIZES or k.shape != v.shape or k.shape[3] != dim or q_len < 128:
         return False
     if causal and kv_len > q_len:  # the last keys are seen by nobody, and may hold NaN
         return False
     pairs = heads * (q_len * kv_len - (kv_len * kv_len // 2 if causal else 0))
     rows = heads * q_len + 2 * kv_heads * kv_len
-    return pairs >= _LEAST_PAIRS_PER_ROW[dim] * rows and batch * pairs * dim >= _LEAST_WORK
+    return pairs >= _LEAST_PAIRS_PER_ROW * rows and batch * pairs * dim >= _LEAST_WORK
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: Any) -> Tensor | None:

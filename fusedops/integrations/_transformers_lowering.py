@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._attention.mask import CAUSAL, FULL, NO_MASK, Band, Mask, Sequences
 from .._runtime.torch_private import assert_async
-from . import _traced_documents
+from . import _traced_masks
 from ._sizes import Sizes
 from ._transformers_masks import StructuredMask, as_structured, can_read, cut_into_documents, restarts
 from ._transformers_models import NAME
@@ -113,13 +113,15 @@ def lower(
         mask = _structure_of(given, position_ids, sizes)
         if mask is None or (mask.seqs is not None and position_bias is not None):
             mask, given = None, given.dense().to(sizes.device)
-    elif position_bias is None and _traced_documents.suits(given, sizes):
-        mask = _traced_documents.structure(cut_into_documents(given, position_ids))
+    elif position_bias is None and _traced_masks.suits(given, sizes):
+        mask = _traced_masks.structure(cut_into_documents(given, position_ids))
     if mask is None:
         assert given is not None
         if given.ndim > 4:
             raise refusal(module, f"take an attention_mask of shape {list(given.shape)}")
         mask, bias = Mask(), cut_into_documents(given, position_ids)[..., : sizes.kv_len]
+        if position_bias is None and _traced_masks.suits_tiles(given, sizes):
+            bias = _traced_masks.visible(bias)
         bias = bias if bias.dtype in (torch.bool, sizes.dtype) else bias.to(sizes.dtype)
     if has_offsets and mask.seqs is None:
         if position_bias is not None or bias is not None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._attention.mask import Mask
 from .._runtime import torch_private
 from .._runtime.tracing import is_capturing, is_transformed
-from . import _flexible, _static_cache, _traced_documents
+from . import _flexible, _static_cache, _traced_masks
 from ._patterns import Pattern, Spans, pattern_of, structure_of
 from ._structure import intervals, recognize
 
@@ -123,7 +123,7 @@ def _for_compiled_code(
     if unbroken or can_read(device):
         _static_cache.mark(additive, may_have_holes=not unbroken)
     if torch.compiler.is_dynamo_compiling() and not isinstance(q_offset, Tensor) and not q_offset:
-        _traced_documents.mark(additive, options)
+        _traced_masks.mark(additive, options)
     return additive
 
 

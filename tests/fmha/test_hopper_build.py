@@ -4,13 +4,16 @@ import os
 import re
 
 import pytest
+import torch
 
-from fusedops._attention.backends.hopper import backward_pass, decode, forward, fp8, guard, tiles
+from fusedops._attention.backends.hopper import backward_pass, decode, forward, fp8, guard, latent, tiles
 from fusedops._attention.backends.hopper.modifiers import ADDED, STORED, Flags
 from fusedops._attention.backends.hopper.variants import variants
+from fusedops._attention.functions.records import Function
+from fusedops._attention.functions.tracing import trace
 from fusedops._runtime import compiler
 
-from .harness import BF16, FP16
+from .harness import BF16, FP16, FP32
 
 # The largest size of each row of the table and each slab width, and some that end inside a slab.
 SIZES = [(dim, dim) for dim in (8, 32, 40, 64, 80, 96, 120, 128, 160, 192, 224, 256)] + [
@@ -75,6 +78,26 @@ def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
         assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1 + (modifiers > 1)], variant
 
 
+def with_functions(dim, score_mod=None):
+    sizes = (2, 16, 8192, 8192)
+    program = score_mod and Function.of(trace(score_mod, FP32, torch.device("cpu")), sizes).program
+    return with_extras(dim, Flags(tiled=True, score=program))
+
+
+def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgmma(nvrtc):
+    table = torch.zeros(16, 257)
+    for variant in (
+        *with_functions(128),
+        *with_functions(64, lambda s, b, h, q, k: s + table[h, (k - q).clamp(-128, 128) + 128]),
+        *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
+        forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
+        *latent.variants(BF16, 64),
+    ):
+        _, report = compiler.compile_variant(variant)
+        assert not re.findall(r"C75\d\d|warning", report), variant
+        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1], variant
+
+
 def test_every_head_size_fits_with_extras():
     for dim in range(8, 257, 8):
         decoding = [decode.variants(BF16, dim, dim, rows, 0, Flags())[0] for rows in (1, 8)]
@@ -82,6 +105,7 @@ def test_every_head_size_fits_with_extras():
             *with_extras(dim, EVERYTHING),
             *with_extras(dim, Flags(dropout=True)),
             *with_extras(dim, Flags(softcap=True)),
+            *with_functions(dim),
             *decoding,
         ):
             assert dict(each.constants)["SHARED_BYTES"] <= 227 << 10

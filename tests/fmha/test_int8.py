@@ -253,7 +253,7 @@ def test_the_keyword(target, monkeypatch, on_kernel, causal, compiled):
     wanted = run(q)
     assert torch.equal(run(q, eight_bits=True), wanted), "a small call stays in 16 bits"
     monkeypatch.setattr(_eight_bits, "_LEAST_WORK", 0)
-    monkeypatch.setattr(_eight_bits, "_LEAST_PAIRS_PER_ROW", {64: 0})
+    monkeypatch.setattr(_eight_bits, "_LEAST_PAIRS_PER_ROW", 0)
     out = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run)(q, eight_bits=True)
     assert out.dtype == FP16 and 0.01 < error(out, wanted.double()) < 0.05 and True in on_kernel
     assert torch.equal(run(q.requires_grad_(), eight_bits=True), wanted), "so does training"

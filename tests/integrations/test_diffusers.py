@@ -5,7 +5,10 @@ import importlib.util
 import pytest
 import torch
 
+from fusedops.fmha import _eight_bits
 from fusedops.integrations.diffusers import AttnProcessor
+
+from ..flex.harness import on_own_kernels
 
 needs_diffusers = pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="needs diffusers")
 
@@ -64,3 +67,18 @@ def test_the_processor(device, build):
     expected = run()
     model.set_attn_processor(AttnProcessor())
     torch.testing.assert_close(run(), expected, atol=2e-3 if device == "cuda" else 1e-4, rtol=1e-3)
+
+
+@needs_diffusers
+@on_own_kernels
+def test_eight_bits(target, monkeypatch):
+    from diffusers.models.attention_processor import Attention
+
+    monkeypatch.setattr(_eight_bits, "_LEAST_WORK", 0)
+    monkeypatch.setattr(_eight_bits, "_LEAST_PAIRS_PER_ROW", 0)
+    layer = Attention(32, heads=2, dim_head=64, out_bias=False).to(target.device, torch.float16)
+    x = target.randn(1, 200, 32, dtype=torch.float16) * 3
+    with torch.no_grad():
+        expected = layer(x).float()
+        layer.set_processor(AttnProcessor(eight_bits=True))
+        assert 0.005 < (layer(x) - expected).norm() / expected.norm() < 0.06

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fusedops._attention import routes
 from fusedops._attention.call import TENSORS, Options
-from fusedops.integrations import _static_cache, _structure, _traced_documents, _transformers_masks
+from fusedops.integrations import _flexible, _static_cache, _structure, _traced_masks, _transformers_masks
 from fusedops.integrations import transformers as integration
 
 transformers = pytest.importorskip("transformers")
@@ -193,7 +193,7 @@ def test_packed_documents_do_not_see_each_other(kind, form):
 
 
 def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch):
-    monkeypatch.setattr(_traced_documents, "empty_sequences_are_free", lambda _: True)
+    monkeypatch.setattr(_traced_masks, "has_own_kernels", lambda _: True)
     model, graphs = random_model("llama", device).half(), []
     positions = torch.tensor([[*range(9), 0, *range(4)], [*range(14)]], device=device)
     inputs = {"input_ids": torch.randint(1, 99, (2, 14), device=device), "position_ids": positions, "use_cache": False}
@@ -208,13 +208,29 @@ def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch
     assert [bool(node.args[2] & 1 << TENSORS.index("bias")) for node in attention] == [False, False]
 
 
+def test_compiled_padding_and_windows_become_a_boolean_mask(device, monkeypatch):
+    monkeypatch.setattr(_traced_masks, "has_own_kernels", lambda _: True)
+    monkeypatch.setattr(_flexible, "LEAST_SCORES", 0)
+    model, graphs = random_model("gemma2", device).half(), []
+    real = torch.arange(14, device=device) >= torch.tensor([[0], [5]], device=device)
+    inputs = {"input_ids": torch.randint(1, 99, (2, 14), device=device), "attention_mask": real, "use_cache": False}
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(compiled(**inputs).logits[real], model(**inputs).logits[real], atol=2e-2, rtol=2e-2)
+    attention = [node for node in graphs[0].graph.nodes if "_attention_forward" in str(node.target)]
+    masks = [x.meta["example_value"] for node in attention for x in node.all_input_nodes]
+    assert [x.dtype for x in masks if x.shape[-2:] == (14, 14)] == [torch.bool] * 2
+    with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
+        _traced_masks.visible(torch.tensor([0, -torch.inf, -3]))
+
+
 def test_traced_documents_notice_a_mask_that_was_edited():
     additive = torch.full((1, 1, 5, 5), -torch.inf).triu(1)
     additive[..., 3:, :3] = -torch.inf
-    assert _traced_documents.structure(additive).seqs.q_start.tolist() == [0, 3, 5, 5, 5, 5]
+    assert _traced_masks.structure(additive).seqs.q_start.tolist() == [0, 3, 5, 5, 5, 5]
     additive[..., 2, 0] = -torch.inf
     with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
-        _traced_documents.structure(additive)
+        _traced_masks.structure(additive)
 
 
 def test_a_static_cache_that_is_reused():

@@ -4,7 +4,6 @@
 // A tile's weights are relative to its own maximum, and its product with V starts from zero, since the tensor cores keep
 // only 14 bits of an FP8 sum. That product is then scaled and added in float32. Rows of ones after V give its sums too.
 #pragma once
-#include "common/ping_pong.cuh"
 #include "fmha/forward/modifiers.cuh"
 #include "fmha/forward/visible.cuh"
 
@@ -15,7 +14,9 @@ __host__ __device__ constexpr int key_of(int i) { return i / 8 * 16 + i / 4 % 2 
 // at the rate of floats, with rounding and a lower bound of 0 for nothing.
 DEVICE u32 saturated_fma(u32 integer, float factor, u32 addend) {
   float result;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(__uint_as_float(integer)), "f"(factor), "f"(__uint_as_float(addend)));
+  asm("fma.rn.sat.f32 %0, %1, %2, %3;"
+      : "=f"(result)
+      : "f"(__uint_as_float(integer)), "f"(factor), "f"(__uint_as_float(addend)));
   return __float_as_uint(result);
 }
 
@@ -38,15 +39,13 @@ struct Fp8Mainloop {
   static constexpr float HEADROOM = 8;
   // The columns of V in one product.
   static constexpr int COLUMNS = VALUE_DIM > 128 ? 128 : VALUE_DIM;
-  static_assert(!FP8_WEIGHTS || (KEYS == 128 && VALUE_DIM <= 2 * COLUMNS && !(OVERLAP && VALUE_DIM > COLUMNS)));
+  static_assert(!FP8_WEIGHTS || (KEYS == 128 && VALUE_DIM <= 2 * COLUMNS && !OVERLAP));
 
   using Codes = u32[KEYS / 8];
 
   const Params& p;
   Shared& shared;
-  const PingPong<GROUPS, PING_PONG> ping_pong;
   const TileRange tiles;
-  const TileRange in_turn;
   const Edges edges;
   const Scale query_scale;
   Output& o;
@@ -57,23 +56,8 @@ struct Fp8Mainloop {
   DEVICE void run() {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
-    Integers x;
-    if constexpr (OVERLAP) {
-      shared.k.await_full();
-      issue_scores(x);
-      wgmma_wait<0>();
-      NO_UNROLL
-      for (int tile = tiles.begin; tile < tiles.end - 1; ++tile) step<true>(x, tile);
-      step<false>(x, tiles.end - 1);
-    } else {
-      NO_UNROLL
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        shared.k.await_full();
-        issue_scores(x);
-        wgmma_wait<0>();
-        step<false>(x, tile);
-      }
-    }
+    NO_UNROLL
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) step(tile);
     if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
     // The epilogue adds up each quad.
     softmax.sum[0] /= 4;
@@ -89,9 +73,11 @@ struct Fp8Mainloop {
     wgmma_commit();
   }
 
-  // From a tile's scores on. With `StartsNext`, it returns with the next tile's.
-  template <bool StartsNext>
-  DEVICE void step(Integers& x, int tile) {
+  DEVICE void step(int tile) {
+    Integers x;
+    shared.k.await_full();
+    issue_scores(x);
+    wgmma_wait<0>();
     const TileScale scale = read_word<TileScale>(shared.tile_scale());
     pin(x);
     shared.k.release();
@@ -109,21 +95,12 @@ struct Fp8Mainloop {
       promote<0>(first, factor);
     }
     float last[(COLUMNS + SUM_ROWS) / 2];
-    const bool takes_turn = StartsNext && PING_PONG && in_turn.has(tile + 1);
-    if (StartsNext) shared.k.await_full();
-    if (takes_turn) ping_pong.await_turn();
     issue_values(last, codes, VALUE_DIM - COLUMNS);
-    if (StartsNext) issue_scores(x);
-    if (takes_turn) ping_pong.pass_turn();
-    wgmma_wait<StartsNext>();
+    wgmma_wait<0>();
     shared.v.release();
     promote<VALUE_DIM - COLUMNS>(last, factor);
     UNROLL
     for (int r = 0; r < 2; ++r) softmax.sum[r] = fmaf(last[COLUMNS / 2 + 2 * r], share[r], softmax.sum[r]);
-    if (StartsNext) {
-      pin(o);
-      wgmma_wait<0>();
-    }
   }
 
   DEVICE void hide(Integers& x, int tile) const {
@@ -156,7 +133,8 @@ struct Fp8Mainloop {
       codes[word] = __byte_perm(saturated_fma(code(1), 256, code(0)), saturated_fma(code(5), 256, code(4)), 0x5410);
     }
     const float (&reference)[2] = softmax.reference;
-    if (__any_sync(ALL_LANES, largest[0] > reference[0] + HEADROOM | largest[1] > reference[1] + HEADROOM)) raise(largest);
+    if (__any_sync(ALL_LANES, largest[0] > reference[0] + HEADROOM | largest[1] > reference[1] + HEADROOM))
+      raise(largest);
     UNROLL
     for (int r = 0; r < 2; ++r) {
       share[r] = top[r] == HIDDEN ? 0.f : fast_exp2(largest[r] - reference[r] - TOP_WEIGHT_LOG2);
@@ -200,6 +178,7 @@ struct Fp8Mainloop {
   DEVICE void promote(float (&sums)[N], const float (&factor)[2]) {
     pin(sums);
     UNROLL
-    for (int i = 0; i < COLUMNS / 2; ++i) o[FirstColumn / 2 + i] = fmaf(sums[i], factor[half_of(i)], o[FirstColumn / 2 + i]);
+    for (int i = 0; i < COLUMNS / 2; ++i)
+      o[FirstColumn / 2 + i] = fmaf(sums[i], factor[half_of(i)], o[FirstColumn / 2 + i]);
   }
 };

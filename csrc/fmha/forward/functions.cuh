@@ -13,7 +13,7 @@ struct Functions {
       const StepCells own = read_word<StepCells>(shared.step_cells(block));
       UNROLL
       for (int n = 0; n < STEP_TILES; ++n) {
-        words[n] = p.mask.own_word(own.cells[n]);
+        words[n] = own.cells[n] == FULL ? ~0u : p.mask.own_word(own.cells[n]);
         first_keys[n] = own.tiles[n] * MASK_TILE;
       }
     }

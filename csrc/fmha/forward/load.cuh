@@ -84,7 +84,8 @@ DEVICE void load_scaled_keys(const Params& p, Shared& shared, const Target& targ
   barrier_expect(ring.full(), KTile::BYTES);
   UNROLL
   for (int s = 0; s < KTile::SLABS; ++s) {
-    tma_load(ring.buffer() + s * KTile::SLAB_BYTES, p.k, ring.full(), s * SLAB, 0, 0, 0, head * (p.key_rows / 16) + first / 16);
+    tma_load(ring.buffer() + s * KTile::SLAB_BYTES, p.k, ring.full(), s * SLAB, 0, 0, 0,
+             head * (p.key_rows / 16) + first / 16);
   }
   ring.advance();
 }

@@ -241,7 +241,7 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
         .diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles, .lead = lead};
     const TileRange in_turn = TILED ? listed.in_turn() : tiles_in_turn(band, extent);
     if constexpr (FP8_WEIGHTS) {
-      Fp8Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers.scale, o, softmax}.run();
+      Fp8Mainloop{p, shared, tiles, edges, modifiers.scale, o, softmax}.run();
     } else {
       Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, Functions{block}}.run();
     }

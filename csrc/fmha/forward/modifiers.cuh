@@ -30,7 +30,8 @@ struct Modifiers {
       }
       if ((FP8 || INT8) && p.q_scales) {
         const i64 sequence = target.batch + min(place.sequence, p.last_sequence);
-        if constexpr (!FP8_WEIGHTS) of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
+        if constexpr (!FP8_WEIGHTS)
+          of_keys = p.k_scales[sequence * p.k_scale_strides[0] + target.kv_head * p.k_scale_strides[1]];
         const float* of_rows =
             p.q_scales + sequence * p.q_scale_strides[0] + (u32)target.head / p.heads_per_scale * p.q_scale_strides[2];
         UNROLL
@@ -74,7 +75,8 @@ struct Modifiers {
     if constexpr (INT8) {
       pin(x);
       UNROLL
-      for (int i = 0; i < KEYS / 2; ++i) s[i] = __int_as_float(x[i] * signs[half_of(i)] + __float_as_int(INTEGER_OFFSET));
+      for (int i = 0; i < KEYS / 2; ++i)
+        s[i] = __int_as_float(x[i] * signs[half_of(i)] + __float_as_int(INTEGER_OFFSET));
     }
   }
 

@@ -11,7 +11,8 @@ constexpr int CLEANER = 2;
 constexpr int PRODUCER_REGISTERS = 32;
 constexpr int MATH_REGISTERS = 160;
 
-extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1) fusedops_fmha_latent(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1)
+    fusedops_fmha_latent(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   Shared shared(shared_address(memory));
   const int warp = uniform(threadIdx.x / 32);

@@ -54,7 +54,8 @@ struct Scorer {
     shared.high.await_full();
     wgmma_fence();
     UNROLL
-    for (int i = 0; i < (HALF + ROTARY_DIM) / 16; ++i) multiply(s, LOW_STEPS + i, HalfTile::over_columns(shared.high.buffer(), i), i > 0);
+    for (int i = 0; i < (HALF + ROTARY_DIM) / 16; ++i)
+      multiply(s, LOW_STEPS + i, HalfTile::over_columns(shared.high.buffer(), i), i > 0);
     shared.low.await_full();
     wgmma_fence();
     UNROLL
@@ -122,7 +123,7 @@ struct Scorer {
       barrier_arrive_warp(shared.weights_ready(0));
       deferred = shared.weights_ready(1);
       shared.advance();
-      if (!DEFERS || tile == tiles - 1 || !uniform(barrier_test(shared.low.full(), shared.low.phase()))) {
+      if (tile == tiles - 1 || !uniform(barrier_test(shared.low.full(), shared.low.phase()))) {
         barrier_arrive_warp(deferred);
         deferred = 0;
       }

@@ -6,7 +6,8 @@
 
 using Columns = float[HALF / 2];
 
-DEVICE void write_columns(const Params& p, const volatile Work& work, int half, const Columns& o, const float (&inverse)[2]) {
+DEVICE void write_columns(const Params& p, const volatile Work& work, int half, const Columns& o,
+                          const float (&inverse)[2]) {
   UNROLL
   for (int r = 0; r < 2; ++r) {
     const int row = upper_row() + 8 * r;
@@ -17,7 +18,8 @@ DEVICE void write_columns(const Params& p, const volatile Work& work, int half, 
       const i64 line = ((i64)work.batch * p.q_rows + work.q_start + query.token) * p.heads + query.head;
       u32* to = (u32*)(p.out + line * VALUE_DIM + column);
       UNROLL
-      for (int i = 0; i < HALF / 8; ++i) to[4 * i] = pack(o[4 * i + 2 * r] * inverse[r], o[4 * i + 2 * r + 1] * inverse[r]);
+      for (int i = 0; i < HALF / 8; ++i)
+        to[4 * i] = pack(o[4 * i + 2 * r] * inverse[r], o[4 * i + 2 * r + 1] * inverse[r]);
     } else {
       float2* to = (float2*)(partial_row(p, own_share(p), work.is_start, own_head_block(p), row) + column);
       UNROLL
@@ -49,7 +51,8 @@ DEVICE void sum_values(const Params& p, Shared& shared, const volatile Work& wor
       // One product of all 256 columns would need more registers than the kernel is launched with.
       UNROLL
       for (int part = 0; part < 2; ++part) {
-        wgmma<0, 1>((float(&)[HALF / 4])o[part * HALF / 4], SquareTile::over_columns(shared.last_channels(), i), HalfTile::over_rows(values + part * HalfTile::BYTES / 2, i), true);
+        wgmma<0, 1>((float (&)[HALF / 4]) o[part * HALF / 4], SquareTile::over_columns(shared.last_channels(), i),
+                    HalfTile::over_rows(values + part * HalfTile::BYTES / 2, i), true);
       }
     }
     wgmma_commit();

@@ -47,7 +47,7 @@ def plan(problem: Problem) -> Forward:
         assert of_q is not None
         graph(q, k, v, of_q, of_k, one, down, up, up / largest, out, lse, *maxima)
         factor = largest / _LARGEST
-        if scales is not None:
+        if scales is not None and scales.v is not None:
             factor = factor * scale_of_head(scales.v, problem.batch, problem.heads)[:, None, :, None]
         return (out.float() * factor).bfloat16(), lse, None
 

@@ -23,7 +23,6 @@ from .operands import ELEMENTS, map_layout
 
 _ROWS, _KEYS, _THREADS = 64, 64, 512
 _MERGE_BLOCKS = 16
-_DEFERS = True
 
 
 class _Params(C.Structure):
@@ -50,7 +49,7 @@ def variants(dtype: torch.dtype, page_size: int) -> tuple[Variant, Variant]:
         ("ROW_TILES", _ROWS // 16),
         ("PAGED", page_size > 0),
     )
-    own = (("PAGE_ROWS", math.gcd(page_size, _KEYS)), ("SHARED_BYTES", HOPPER.shared_bytes), ("DEFERS", _DEFERS))
+    own = (("PAGE_ROWS", math.gcd(page_size, _KEYS)), ("SHARED_BYTES", HOPPER.shared_bytes))
     headers = (params.header(_Params),)
     return (
         Variant("fmha/latent/kernel.cu", "fusedops_fmha_latent", (*common, *own), headers),

@@ -29,8 +29,7 @@ _STEPS = params.enumeration(
 )
 _THREADS = 256
 _BLOCKS = {64: 4, 128: 2, 256: 1}
-_WAVES_AHEAD = {64: 0, 128: 0, 256: 1}
-"""By head size. A multiprocessor holds one block of the widest, and its loads would pause while that computes."""
+"""That a multiprocessor holds, by head size. Each prefetches for the one that will take its place."""
 
 
 class _Params(C.Structure):
@@ -51,7 +50,7 @@ class _Params(C.Structure):
 def takes(x: Tensor) -> bool:
     batch, row, head, column = x.stride()
     aligned = column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16
-    return aligned and x.dtype in ELEMENTS and x.shape[3] in _WAVES_AHEAD and x.shape[1] < 1 << 30
+    return aligned and x.dtype in ELEMENTS and x.shape[3] in _BLOCKS and x.shape[1] < 1 << 30
 
 
 @functools.cache
@@ -93,7 +92,7 @@ def plan(
     launches = [
         launch.Launch(
             launch.load(variant(*kinds[place], forms[place], step), device.ordinal),
-            _Params(ahead=0 if step == FIND_CENTRE else _WAVES_AHEAD[kinds[place][1]] * device.multiprocessors),
+            _Params(ahead=0 if step == FIND_CENTRE else _BLOCKS[kinds[place][1]] * device.multiprocessors),
             threads=_THREADS,
             pointers=("x.data", "codes", "scales", "centres", "largest"),
             dependent=order > 0,

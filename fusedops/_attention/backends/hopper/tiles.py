@@ -286,13 +286,24 @@ def starts_late(problem: Problem) -> bool:
     return problem.packing.layout == PAGED_GAPPY or problem.band.left is not None
 
 
-_WITH_FP8_WEIGHTS = {64: _Option(1.0, 3, 128, False), 128: _Option(1.0, 2, 128), 256: _Option(1.0, 2, 128, False, 1)}
+_GROUPS_WITH_FP8_WEIGHTS = {64: 4, 128: 3, 256: 2}
+"""As many as the registers allow. One more group gains more than overlapping a group's own products would."""
 
 
 def with_fp8_weights(dim: int, flags: Flags = PLAIN) -> ForwardTiles:
-    _, groups, keys, overlap, q_stages, _ = _WITH_FP8_WEIGHTS[dim]
-    sizes = (dim // 2, dim, slab_for(dim // 2, dim), groups, keys, q_stages)
-    return ForwardTiles(*sizes, overlap, ping_pong=overlap, flags=flags, int8=True, fp8_weights=True)
+    return ForwardTiles(
+        head_dim=dim // 2,
+        value_dim=dim,
+        slab=slab_for(dim // 2, dim),
+        groups=_GROUPS_WITH_FP8_WEIGHTS[dim],
+        keys=128,
+        q_stages=1 if dim > 128 else 2,
+        overlap=False,
+        ping_pong=False,
+        flags=flags,
+        int8=True,
+        fp8_weights=True,
+    )
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:

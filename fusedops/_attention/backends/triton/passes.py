@@ -64,7 +64,9 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
         seed = draw_seed(q.device) if problem.dropout else None
         if splits > 1:
             results = lse.new_empty(splits, *out_shape), lse.new_empty(splits, *lse_shape)
-        coefficients = [records.Operand(x, x.stride()) for x in (words.k, words.v)] if words else _NO_COEFFICIENTS
+        coefficients = _NO_COEFFICIENTS
+        if words is not None and words.v is not None:
+            coefficients = [records.Operand(x, x.stride()) for x in (words.k, words.v)]
         launch(*results, *coefficients, *arguments.tensors(call, seed), *numbers)
         if splits > 1:
             combine(out, lse, results[:1], results[1:], splits, count, problem.q_len, problem.heads)

@@ -1,6 +1,7 @@
-"""Causal masks without padding in compiled code, where no value may be read and no mask function looked into.
+"""Masks in compiled code, where no value may be read and no mask function looked into.
 
-Where it is made, such a mask is marked. Its documents are then found in the graph, with room for one at every token.
+A mask is marked where it is made. The documents of a causal one without padding are then found in the graph, with room
+for one at every token. Any other becomes boolean, which the kernels take as a tile mask.
 """
 
 from __future__ import annotations
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from .._attention.mask import CAUSAL, Mask, Sequences
 from .._runtime.torch_private import assert_async
+from . import _flexible
 from ._sizes import Sizes
 
 _MOST_TOKENS = 1 << 17
+_EDITED = 'the model changed its attention_mask in place; run it uncompiled, or use "eager"'
 
 
-def empty_sequences_are_free(additive: Tensor) -> bool:
-    """Only `hopper` spends nothing on them."""
+def has_own_kernels(additive: Tensor) -> bool:
+    """Only `hopper` spends nothing on empty sequences and hidden tiles."""
     return additive.is_cuda and torch.cuda.get_device_capability(additive.device) == (9, 0)
 
 
@@ -26,7 +29,10 @@ def mark(additive: Tensor | None, options: dict[str, Any]) -> None:
     """`options` are those of transformers' mask interface. Without `use_vmap`, all the parts are transformers' own."""
     from transformers.masking_utils import causal_mask_function
 
-    if additive is None or additive.shape[2] != additive.shape[3] or not empty_sequences_are_free(additive):
+    if additive is None or not has_own_kernels(additive):
+        return
+    additive.only_hides = True  # type: ignore[attr-defined]
+    if additive.shape[2] != additive.shape[3]:
         return
     if options.get("attention_mask") is not None or options.get("local_size") or options.get("use_vmap"):
         return
@@ -42,6 +48,17 @@ def suits(additive: Tensor, sizes: Sizes) -> bool:
     return sizes.dtype.itemsize == 2 and sizes.head_size <= 256 and batch * length <= _MOST_TOKENS
 
 
+def suits_tiles(additive: Tensor, sizes: Sizes) -> bool:
+    large = sizes.q_len * sizes.kv_len >= _flexible.LEAST_SCORES
+    return getattr(additive, "only_hides", False) and large and sizes.dtype.itemsize == 2 and sizes.head_size <= 256
+
+
+def visible(additive: Tensor) -> Tensor:
+    seen = additive == 0
+    assert_async((seen | (additive <= torch.finfo(additive.dtype).min)).all(), _EDITED)
+    return seen
+
+
 def structure(additive: Tensor) -> Mask:
     """For the batch laid end to end."""
     batch, _, length, _ = additive.shape
@@ -51,7 +68,7 @@ def structure(additive: Tensor) -> Mask:
     documents = numbers.view(batch, length)
     inside = (documents[:, :, None] == documents[:, None]) & (places[:, None] >= places)
     is_exact = seen.where(inside, additive[:, 0] <= torch.finfo(additive.dtype).min).all()
-    assert_async(is_exact, 'the model changed its attention_mask in place; run it uncompiled, or use "eager"')
+    assert_async(is_exact, _EDITED)
     rows = batch * length
     offsets = torch.searchsorted(numbers, torch.arange(1, rows + 2, device=additive.device), out_int32=True)
     return Mask(CAUSAL, Sequences.from_offsets(offsets, offsets, rows, rows, length, length, True))
