@@ -14,7 +14,6 @@ _CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch"
 
 _HOPPER = {
     "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
-    "long backward": ("flash3", "hopper", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
     "float32": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
     "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
 }
@@ -39,15 +38,10 @@ def regime(problem: Problem, backward: bool) -> str:
     if not backward:
         return "quantized cache" if problem.cache_groups else "general"
     plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
-    if problem.dtype == torch.float32:
-        unmasked = plain and problem.band == FULL and problem.bias is None
-        long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
-        usual = not (problem.allow_tf32 or problem.deterministic)
-        return "float32" if unmasked and long and usual else "general"
-    # FlashAttention-3 leads on full cards at the two wide head sizes that it is tuned for.
-    tuned = problem.head_dim == problem.value_dim and problem.head_dim in (192, 256)
-    busy = problem.batch * problem.heads * problem.kv_len >= 512 * problem.device.multiprocessors
-    return "long backward" if tuned and busy and plain and min(problem.q_len, problem.kv_len) > 512 else "general"
+    unmasked = plain and problem.band == FULL and problem.bias is None
+    long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
+    usual = problem.dtype == torch.float32 and not (problem.allow_tf32 or problem.deterministic)
+    return "float32" if unmasked and long and usual else "general"
 
 
 def _first(name: str, order: tuple[str, ...]) -> tuple[str, ...]:

@@ -21,6 +21,8 @@
 //   FUSED_DQ               NO_DQ;
 //                          DQ_SUMMED: one task a job, and dQ goes through shared memory into float32 sums;
 //                          DQ_IN_PLACE: a job is all the keys of a head, so it alone writes those rows of dQ
+//   IN_ROUNDS              a launch takes only some of the heads: see hopper/rounds.py
+//   SCORES                 RECOMPUTED by each launch; STORED by the one that makes dV; or LOADED, for gradient1 alone
 //   PARTS                  groups that share 64 rows of dQ, by columns
 //   ROUNDS_EARLY           the scheduler rounds finished sums: see drain.cuh
 //   SKIPS                  a group leaves out the products of a tile that it does not see
@@ -76,6 +78,10 @@ struct Params {
   float scale, scale_log2;
   ModifierParams modifiers;
   const float* excesses;  // from prepare.cu, with a bias. With a score function, these and the offsets are its peaks
+  i64 round;
+  int job_heads, all_job_heads;  // of a batch entry, and of the call. The schedule has those of a round
+  char* stored;  // see stored.cuh. Like `q_sums`, it is offset so that the round's heads fall in its room
+  int stored_queries, stored_keys;
   void* d_bias;
   i64 d_bias_strides[4];
   TileMask mask;
@@ -92,6 +98,8 @@ constexpr int DQ_BLOCKS = STREAM_ROWS / 64;
 constexpr int DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM;
 constexpr int DQ_TILES = DQ_BLOCKS * PARTS;
 static_assert(!FUSED_DQ || (DQ_TILES <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
+constexpr bool MAKES_DS = SCORES == STORED || (GRADIENT1 && SCORES == RECOMPUTED);
+static_assert(SCORES == RECOMPUTED || !(FUSED_DQ || BIAS || TILED || SCORE));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
 
 using Fixed1 = Tile<FIXED_ROWS, HEAD_DIM, SLAB>;
@@ -131,8 +139,10 @@ struct StepCell {
 using TaskQueue = Ring<8, sizeof(Task)>;
 DEVICE const volatile Task& task_at(u32 address) { return *(const volatile Task*)__cvta_shared_to_generic(address); }
 
-using FixedRing = Ring<FIXED_STAGES, Fixed1::BYTES + (GRADIENT1 ? Fixed2::BYTES : 0)>;
-using StreamRing = Ring<STREAM_STAGES, BIAS_AT + BIAS * BiasTile::BYTES>;
+constexpr int SQUARE_BYTES = 64 * 64 * 2;  // of stored dS
+using FixedRing = Ring<FIXED_STAGES, SCORES == LOADED ? 0 : Fixed1::BYTES + (MAKES_DS ? Fixed2::BYTES : 0)>;
+using StreamRing =
+    Ring<STREAM_STAGES, SCORES == LOADED ? Stream1::BYTES + GROUPS * SQUARE_BYTES : BIAS_AT + BIAS * BiasTile::BYTES>;
 using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
 using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
 using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
@@ -188,7 +198,7 @@ struct Shared {
     fixed.init(MATH_WARPS);
     out.init(HELPER_WARPS);
     sums.init(1, 4 * PARTS);
-    stream.init(MATH_WARPS, OVER_KEYS ? 1 + 32 : 1);
+    stream.init(MATH_WARPS, OVER_KEYS && SCORES != LOADED ? 1 + 32 : 1);
     tasks.init(MATH_WARPS + 1 + (FUSED_DQ ? HELPER_WARPS : 0));
     if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * MBARRIER_BYTES, HELPER_WARPS);
     if (lane_index() == 0) barrier_init(next_job_wanted, 1);

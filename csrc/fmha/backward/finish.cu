@@ -6,7 +6,8 @@ struct Params {
   Strided gradient;
   const float4* sums;
   const int* row_states;  // null if every row holds a sum
-  int heads, rows;
+  i64 first_head;         // of a round, counted over the batch
+  int heads, all_heads, rows;
   float scale;
 };
 #include "generated/params.cuh"
@@ -21,10 +22,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_finish(const
   // The last sums to be written come first, while they are still in L2.
   const u32 block = gridDim.x - 1 - blockIdx.x;
   const u32 tiles = ceil_div(p.rows, BLOCK_ROWS);
-  const u32 all_heads = block / tiles;
+  const u32 number = (u32)p.first_head + block / tiles;
   const int first = block % tiles * BLOCK_ROWS;
-  const i64 first_index = (i64)all_heads * p.rows + first;
+  const i64 first_index = (i64)number * p.rows + first;
   await_previous_kernel();
+  if (number >= p.all_heads) return;
 
   int state = ROW_ROUNDED;
   if (threadIdx.x < BLOCK_ROWS) {
@@ -40,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_finish(const
     const u32 i = n * THREADS + threadIdx.x;
     if (state_of(i) != ROW_ROUNDED && state_of(i) != ROW_UNTOUCHED) loaded[n] = p.sums[first_index * QUADS + i];
   }
-  u16* const head = p.gradient.at(all_heads / p.heads, 0, all_heads % p.heads);
+  u16* const head = p.gradient.at(number / p.heads, 0, number % p.heads);
   UNROLL
   for (int n = 0; n < EACH; ++n) {
     const u32 i = n * THREADS + threadIdx.x;

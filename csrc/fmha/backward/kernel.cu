@@ -39,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
     prefetch_map(p.stream2);
   }
   __syncthreads();
+  if constexpr (SCORES != RECOMPUTED) admit_next_kernel();
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
@@ -54,6 +55,8 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
   } else {
     grow_registers<MATH_REGISTERS>();
     MathPingPong{warp / 4 - 1}.start();
-    each_task(shared.tasks, [&](const volatile Task& task) { compute_task(p, shared, task, warp / 4 - 1); });
+    each_task(shared.tasks, [&](const volatile Task& task) {
+      (SCORES == LOADED ? multiply_stored : compute_task)(p, shared, task, warp / 4 - 1);
+    });
   }
 }

@@ -1,10 +1,20 @@
 // The producer side: one warp turns jobs into tasks, and another issues their copies.
 #pragma once
-#include "fmha/backward/config.cuh"
+#include "fmha/backward/stored.cuh"
 #include "fmha/tile_mask/unseen.cuh"
 
-DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
+// Turns a job of a round into one of the whole call, and says whether it exists: the last round may be short.
+DEVICE bool leave_round(const Params& p, Job& job) {
+  const u32 wanted = (u32)p.round * p.schedule.heads + job.head;
+  const u32 head = min(wanted, p.all_job_heads - 1u);
+  job.batch = head / p.job_heads;
+  job.head = head % p.job_heads;
+  return head == wanted;
+}
+
+DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
   const Schedule& s = p.schedule;
+  const bool exists = !IN_ROUNDS || leave_round(p, job);
   const int fixed_len = OVER_KEYS ? job.kv_len : job.q_len;
   const int stream_len = OVER_KEYS ? job.q_len : job.kv_len;
   // Under a causal mask the first keys have the most queries, so over keys they go first.
@@ -70,9 +80,9 @@ DEVICE void publish_job(const Params& p, const Job& job, TaskQueue& queue) {
       task.later_begin = first_tile_for(diagonal + FIXED_ROWS);
       task.later_end = more ? tiles_before(diagonal - row + fixed_len + window_after(s.band)) : 0;
     }
-    task.rows = rows;
+    task.rows = exists ? rows : 0;
     task.begin = begin;
-    task.end = end;
+    task.end = exists ? end : begin;
     task.diagonal = diagonal;
     if constexpr (ALIBI) {
       task.alibi_diagonal =
@@ -113,14 +123,14 @@ DEVICE void load_fixed(const Params& p, Shared& shared, Landing& landing, const 
     const int head = task.fixed_head;
     const int outer = task.fixed.outer;
     Fixed1::load(ring.buffer(), p.fixed1, barrier, row, head, outer);
-    if constexpr (GRADIENT1) Fixed2::load(ring.buffer() + Fixed1::BYTES, p.fixed2, barrier, row, head, outer);
+    if constexpr (MAKES_DS) Fixed2::load(ring.buffer() + Fixed1::BYTES, p.fixed2, barrier, row, head, outer);
   };
   auto zero = [&] {
     NO_UNROLL
     for (int group = 0; group < GROUPS; ++group) {
       const u64 seen = seen_by(group);
       zero_unseen_rows<Fixed1>(ring.buffer(), 64 * group, seen);
-      if constexpr (GRADIENT1) zero_unseen_rows<Fixed2>(ring.buffer() + Fixed1::BYTES, 64 * group, seen);
+      if constexpr (MAKES_DS) zero_unseen_rows<Fixed2>(ring.buffer() + Fixed1::BYTES, 64 * group, seen);
     }
   };
   ring.await_empty();
@@ -189,7 +199,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
       const u32 to = shared.statistics() + statistic_offset(own);
       const i64 from = first + min(own, rows - 1);
       copy_float(to, p.offsets + from, own < rows);
-      if constexpr (GRADIENT1) {
+      if constexpr (MAKES_DS) {
         copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
       }
       if constexpr (BASE_E) copy_float(to + EXCESSES, p.excesses + from, own < rows);
@@ -216,6 +226,13 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
       if (!claimed) barrier_arrive_warp(shared.next_job_wanted);
       claimed = true;
     };
+    if constexpr (SCORES == LOADED) {
+      each_step(p, task, [&](int tile, int head) {
+        if (tile < task.begin + p.schedule.claim_ahead) claim_next();
+        load_stored(p, shared.stream, task, tile, head);
+      });
+      return claim_next();
+    }
     // With one buffer for the fixed rows, they can only be brought as far as L2 for now, and the
     // first streamed tile overtakes them.
     bool fixed_loaded = FIXED_STAGES > 1;
@@ -223,7 +240,7 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
       load_fixed(p, shared, landing, task);
     } else if (elect_lane()) {
       Fixed1::prefetch(p.fixed1, task.fixed.row, task.fixed_head, task.fixed.outer);
-      if constexpr (GRADIENT1) Fixed2::prefetch(p.fixed2, task.fixed.row, task.fixed_head, task.fixed.outer);
+      if constexpr (MAKES_DS) Fixed2::prefetch(p.fixed2, task.fixed.row, task.fixed_head, task.fixed.outer);
     }
     each_step(p, task, [&](int tile, int head) {
       if (tile < task.begin + p.schedule.claim_ahead) claim_next();

@@ -4,7 +4,7 @@
 #include "fmha/backward/epilogue.cuh"
 #include "fmha/backward/functions.cuh"
 #include "fmha/backward/query_gradient.cuh"
-#include "fmha/backward/visible.cuh"
+#include "fmha/backward/stored.cuh"
 
 using MathPingPong = PingPong<GROUPS, PING_PONG>;
 using Gradient1 = float[GRADIENT1 ? HEAD_DIM / 2 : 1];
@@ -83,10 +83,10 @@ struct Step {
     ping_pong.await_turn();
     fixed1.template issue_times_transposed<Stream1>(x, stream1);
     functions.fetch(shared);
-    if constexpr (GRADIENT1) fixed2.template issue_times_transposed<Stream2>(y, stream2);
+    if constexpr (MAKES_DS) fixed2.template issue_times_transposed<Stream2>(y, stream2);
     ping_pong.pass_turn();
     if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
-    wgmma_wait<GRADIENT1>();
+    wgmma_wait<MAKES_DS>();
     pin(x);
   }
 
@@ -152,6 +152,7 @@ struct Step {
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
       ping_pong.pass_turn();
       if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores);
+      if constexpr (SCORES == STORED) store_scores(p, modifiers.task, tile, head, d_scores);
     };
     auto await_gradients = [&] {
       wgmma_wait<0>();
@@ -200,7 +201,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   shared.fixed.await_full();
   const u32 own_rows = shared.fixed.buffer() + group * 64 * Fixed1::ROW_BYTES;
   const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0), HELD_STEPS> fixed1(own_rows);
-  const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && GRADIENT1)> fixed2(own_rows + Fixed1::BYTES);
+  const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && MAKES_DS)> fixed2(own_rows + Fixed1::BYTES);
 
   const Modifiers modifiers(p, task, group);
   PendingDQ pending;
@@ -217,7 +218,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       const float slope = modifiers.slope(head);
       step.multiply_scores(x, y, fixed1, fixed2);
       step.make_weights(weights, x, steepness, slope, edges);
-      if constexpr (GRADIENT1) step.make_score_gradients(d_scores, x, y, steepness, captured_gradients);
+      if constexpr (MAKES_DS) step.make_score_gradients(d_scores, x, y, steepness, captured_gradients);
       step.accumulate(gradient1, gradient2, weights, d_scores, pending);
     }
     if constexpr (SKIPS && TILED) is_skipped = functions.skips_next;

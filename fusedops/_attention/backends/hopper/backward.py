@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes as C
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ...mask import GAPPY
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from ...strides import Strides
-from . import modifiers
+from . import modifiers, rounds
 from .backward_buffers import BiasGradient, Gradients, Scratch
 from .backward_pass import (
     INTO_SUMS,
@@ -29,16 +29,17 @@ from .backward_pass import (
     Pass,
     Sharing,
     choose_sharing,
-    gradient_heads,
     partial_words,
     query_blocks,
     rounds_early,
 )
 from .operands import ELEMENTS, Strided
+from .rounds import Rounds, gradient_heads, stored_shape
 from .schedule import keys_ahead
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles, backward_tiles
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, backward_tiles, passes_with_stored_scores
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
+_ADDRESSES = 1 << 64
 
 
 class _BiasedScores(C.Structure):
@@ -97,7 +98,16 @@ class _PrepareParams(C.Structure):
 
 
 class _FinishParams(C.Structure):
-    _fields_ = fields(gradient=Strided, sums=POINTER, row_states=POINTER, heads=INT, rows=INT, scale=FLOAT)
+    _fields_ = fields(
+        gradient=Strided,
+        sums=POINTER,
+        row_states=POINTER,
+        first_head=INT64,
+        heads=INT,
+        all_heads=INT,
+        rows=INT,
+        scale=FLOAT,
+    )
 
 
 @functools.cache
@@ -141,29 +151,35 @@ def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
     )
 
 
-def _fit_finish(gradient: str, finish: launch.Launch, layouts: Layouts) -> None:
+def _fit_finish(gradient: str, launched_heads: int, finish: launch.Launch, layouts: Layouts) -> None:
     problem, arguments = layouts.problem, finish.arguments
     arguments.gradient.set(getattr(layouts, gradient))
     arguments.rows = rows = problem.q_len if gradient == "dq" else problem.kv_len
-    finish.set_blocks(problem.batch * ceil_div(rows, _BLOCK_ROWS) * arguments.heads)
+    finish.set_blocks(launched_heads * ceil_div(rows, _BLOCK_ROWS))
 
 
-def _finish(problem: Problem, name: str) -> launch.Launch:
+def _finish(problem: Problem, name: str, in_rounds: Rounds | None = None) -> launch.Launch:
     """Rounds the sums of "q", "k" or "v" into its gradient."""
     heads = problem.heads if name == "q" else gradient_heads(problem)
     dim, scale = (problem.value_dim, 1) if name == "v" else (problem.head_dim, problem.scale)
+    optional = ("row_states",) * (name == "q") + ("first_head",) * (in_rounds is not None)
     return launch.Launch(
         launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
-        _FinishParams(heads=heads, scale=scale),
+        _FinishParams(heads=heads, all_heads=problem.batch * heads, scale=scale),
         threads=_BLOCK_THREADS,
-        pointers=("gradient.data", "sums", "row_states") if name == "q" else ("gradient.data", "sums"),
+        pointers=("gradient.data", "sums", *optional),
         sources={"gradient": f"d{name}", "sums": f"{name}_sums"},
         dependent=True,
-        fit=functools.partial(_fit_finish, f"d{name}"),
+        fit=functools.partial(_fit_finish, f"d{name}", problem.batch * heads if in_rounds is None else in_rounds.heads),
     )
 
 
-def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratch:
+def _finished_words(launched: Problem) -> int:
+    """Of one round's list of finished blocks."""
+    return 4 * (query_blocks(launched) + 1)
+
+
+def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds: Rounds) -> Scratch:
     q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
     rows = q_size // problem.head_dim
     statistics = rows * _needs_statistics(problem, tiles)
@@ -172,13 +188,15 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> Scratc
         "deltas": statistics,
         "excesses": statistics * (problem.bias is not None),
         "q_partials": partial_words(problem, tiles, sharing),
-        "q_sums": q_size * (tiles.fused_dq == DQ_SUMMED),
+        "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),
+        "stored": in_rounds.heads * math.prod(stored_shape(problem)) // 2 * (tiles.scores == STORED),
     }
+    lists = in_rounds.count * rounds_early(tiles, problem.deterministic)
     zeroed = {
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
         "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
-        "finished": 4 * (query_blocks(problem) + 1) * rounds_early(tiles, problem.deterministic),
+        "finished": lists * _finished_words(in_rounds.one_of(problem)),
     }
     return Scratch(uninitialized, zeroed)
 
@@ -194,25 +212,42 @@ def _readable(x: Tensor) -> tuple[Tensor, Strides]:
 class _Kernels:
     """All that neighbours share."""
 
-    def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles]) -> None:
+    def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles], in_rounds: Rounds | None) -> None:
         first = tiles[0]
+        launched = bounds if in_rounds is None else in_rounds.one_of(bounds)
         overlapping = bounds.packing is not None and bounds.packing.layout == GAPPY
-        self.sharing = choose_sharing(bounds, first, overlapping)
-        self.scratch = _scratch(bounds, first, self.sharing)
+        self.sharing = choose_sharing(launched, first, overlapping)
+        self.scratch = _scratch(bounds, first, self.sharing, in_rounds or Rounds.single(bounds))
         self.bias_gradient = BiasGradient(bounds)
         self.reads_modifiers = first.flags.per_score
+        self._rounds, self._finished_bytes = in_rounds, 4 * _finished_words(launched)
         self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
-        self.passes = [Pass(bounds, each, self.sharing) for each in tiles]
-        summed = "q" * (first.fused_dq == DQ_SUMMED) + "kv" * (self.sharing.mode == INTO_SUMS)
-        self.finishes = [_finish(bounds, name) for name in summed]
+        self._passes = [Pass(bounds, each, self.sharing, in_rounds) for each in tiles]
+        self._finish_dq = _finish(bounds, "q", in_rounds) if first.fused_dq == DQ_SUMMED else None
+        self._finishes = [_finish(bounds, name) for name in "kv"] if self.sharing.mode == INTO_SUMS else []
+
+    def _each_round(self, in_rounds: Rounds, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
+        """The kernels index by the heads of the whole call, so each room is moved back by those of earlier rounds."""
+        for number in range(in_rounds.count):
+            first_head = number * in_rounds.heads
+            yield addresses | {
+                "round": number,
+                "first_head": first_head,
+                "q_sums": (addresses["q_sums"] - 4 * first_head * problem.q_len * problem.head_dim) % _ADDRESSES,
+                "stored": (addresses["stored"] - 2 * first_head * math.prod(stored_shape(problem))) % _ADDRESSES,
+                "finished": addresses["finished"] + number * self._finished_bytes,
+            }
 
     def launch(self, call: Call, addresses: dict[str, int], layouts: Layouts) -> None:
         stream = torch_private.current_stream(layouts.problem.device.ordinal)
         if self.prepare is not None:
             self.prepare(stream, addresses, layouts)
-        for main_pass in self.passes:
-            main_pass(stream, call, addresses, layouts)
-        for finish in self.finishes:
+        for own in [addresses] if self._rounds is None else self._each_round(self._rounds, addresses, layouts.problem):
+            for main_pass in self._passes:
+                main_pass(stream, call, own, layouts)
+            if self._finish_dq is not None:
+                self._finish_dq(stream, own, layouts)
+        for finish in self._finishes:
             finish(stream, addresses, layouts)
 
 
@@ -266,5 +301,10 @@ class _Backward:
 
 def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
     bounds = rounded(problem)
-    kernels = _Kernels(bounds, tiles or backward_tiles(bounds))
-    return Resizable.of(functools.partial(_Backward, kernels), problem)
+    in_rounds = None if tiles else rounds.for_stored_scores(bounds)
+    if in_rounds is not None:
+        tiles = passes_with_stored_scores(bounds.head_dim, bounds.value_dim, modifiers.Flags.of(bounds, backward=True))
+    tiles = tiles or backward_tiles(bounds)
+    if tiles[0].fused_dq == DQ_SUMMED:
+        in_rounds = rounds.for_sums(bounds)
+    return Resizable.of(functools.partial(_Backward, _Kernels(bounds, tiles, in_rounds)), problem)

@@ -22,9 +22,10 @@ from .captured import with_captured
 from .function_source import score_header
 from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
+from .rounds import Rounds, gradient_heads, stored_shape
 from .schedule import Jobs, Schedule, section_tiles
 from .tile_mask import TileMask
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, NO_DQ, BackwardTiles
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, LOADED, NO_DQ, RECOMPUTED, STORED, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 
@@ -33,6 +34,9 @@ _MODES = params.enumeration(
     NO_DQ=NO_DQ,
     DQ_SUMMED=DQ_SUMMED,
     DQ_IN_PLACE=DQ_IN_PLACE,
+    RECOMPUTED=RECOMPUTED,
+    STORED=STORED,
+    LOADED=LOADED,
     UNSHARED=UNSHARED,
     INTO_SUMS=INTO_SUMS,
     INTO_PARTS=INTO_PARTS,
@@ -72,6 +76,12 @@ _FIELDS = fields(
     scale_log2=FLOAT,
     modifiers=ModifierParams,
     excesses=POINTER,
+    round=INT64,
+    job_heads=INT,
+    all_job_heads=INT,
+    stored=POINTER,
+    stored_queries=INT,
+    stored_keys=INT,
     d_bias=POINTER,
     d_bias_strides=INT64 * 4,
     mask=TileMask,
@@ -118,10 +128,6 @@ class Layouts(NamedTuple):
     d_bias: Strides
 
 
-def gradient_heads(problem: Problem) -> int:
-    return problem.heads if problem.gradient_per_head else problem.kv_heads
-
-
 def query_blocks(problem: Problem) -> int:
     """A bound on the blocks of 64 queries over all heads, wherever sequences start."""
     return problem.batch * problem.heads * (problem.q_len // 64 + problem.sequences + 1)
@@ -154,12 +160,15 @@ def rounds_early(tiles: BackwardTiles, deterministic: bool) -> bool:
 
 
 @functools.cache
-def variant(dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool) -> Variant:
+def variant(
+    dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool, in_rounds: bool = False
+) -> Variant:
     constants: Constants = (
         ("ELEMENT", ELEMENTS[dtype]),
         ("SHARING", sharing if tiles.over_keys else UNSHARED),
         ("ORDERED", _is_ordered(tiles, deterministic)),
         ("ROUNDS_EARLY", rounds_early(tiles, deterministic)),
+        ("IN_ROUNDS", in_rounds or tiles.scores != RECOMPUTED),
         *tiles.constants(),
     )
     captured, function = score_header(tiles.flags.score, backward=True)
@@ -223,13 +232,17 @@ def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layou
 class Pass:
     """For a rounded problem. A call gives the layouts of any of its neighbours."""
 
-    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> None:
-        kernel = launch.load(variant(problem.dtype, tiles, sharing.mode, problem.deterministic), problem.device.ordinal)
+    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, rounds: Rounds | None) -> None:
+        compiled = variant(problem.dtype, tiles, sharing.mode, problem.deterministic, rounds is not None)
+        kernel = launch.load(compiled, problem.device.ordinal)
         own_statistics = tiles.fused_dq == DQ_IN_PLACE
         roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
         heads = gradient_heads(problem) if tiles.over_keys else problem.heads
         splits = sharing if tiles.over_keys else Sharing()
-        self._jobs = _jobs(problem, tiles, kernel, heads * splits.head_splits * splits.row_splits)
+        launched = problem if rounds is None else rounds.one_of(problem)
+        jobs_per_head = splits.head_splits * splits.row_splits
+        launched_heads = gradient_heads(launched) if tiles.over_keys else launched.heads
+        self._jobs = _jobs(launched, tiles, kernel, launched_heads * jobs_per_head)
         self._captured = score_header(tiles.flags.score, backward=True)[0]
         arguments = with_captured(_FIELDS, self._captured)(
             schedule=self._jobs.schedule,
@@ -239,13 +252,18 @@ class Pass:
             heads_per_job=problem.heads // (heads * splits.head_splits),
             head_splits=splits.head_splits,
             row_splits=splits.row_splits,
-            most_finished=query_blocks(problem),
+            most_finished=query_blocks(launched),
             partial_steps=partial_steps(problem, tiles, sharing),
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),
             modifiers=ModifierParams.of(problem),
         )
         pointers = (*_POINTERS, *(_MODIFIER_POINTERS if tiles.flags.per_score else ()), *self._captured.paths)
+        if rounds is not None:
+            arguments.job_heads = heads * jobs_per_head
+            arguments.all_job_heads = problem.batch * heads * jobs_per_head
+            arguments.stored_queries, arguments.stored_keys = stored_shape(problem)
+            pointers += ("stored", "round")
         self._build_mask = None
         if tiles.flags.tiled:
             self._build_mask = tile_mask.Builder(problem, tiles.groups, tiles.over_keys)

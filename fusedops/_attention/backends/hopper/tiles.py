@@ -16,6 +16,7 @@ from .modifiers import PLAIN, Flags
 T = TypeVar("T")
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
+RECOMPUTED, STORED, LOADED = range(3)
 
 _BOOKKEEPING_BYTES = 1280
 """Barriers and the job queue."""
@@ -113,11 +114,15 @@ class BackwardTiles(NamedTuple):
     """Without `fixed_in_registers`: how many steps of 16 columns of the first fixed operand are."""
     skips: bool = False
     """A group leaves out the products of a tile that it does not see."""
+    scores: int = RECOMPUTED
 
     def constants(self) -> Constants:
         """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
         first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
-        used = self.fixed_stages * self.groups * 64 * (first + second * self.gradient1) + _BOOKKEEPING_BYTES
+        fixed = first + second * (self.gradient1 or self.scores == STORED)
+        if self.scores == LOADED:  # a square of dS for each group takes the place of the second operand
+            fixed, second = 0, 128 * self.groups
+        used = self.fixed_stages * self.groups * 64 * fixed + _BOOKKEEPING_BYTES
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
@@ -134,7 +139,10 @@ class BackwardTiles(NamedTuple):
         return (
             _named(self)
             + sizes
-            + _registers(self.groups, 32 if self.fused_dq or self.flags.per_score or self.flags.tiled else 24)
+            + _registers(
+                self.groups,
+                32 if self.fused_dq or self.flags.per_score or self.flags.tiled or self.scores == LOADED else 24,
+            )
         )
 
 
@@ -362,6 +370,26 @@ def _wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
         values, others = values | {"held_steps": min(steps, 8)}, others | {"held_steps": min(steps, 6)}
     keys = base._replace(gradient2=False, **others)
     return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
+
+
+_STORING_ROWS_AND_HELD_STEPS = {128: (64, 12), 192: (64, 4), 256: (48, 3)}
+"""By the size of V, whose gradient takes the registers."""
+
+
+def passes_with_stored_scores(head_dim: int, value_dim: int, flags: Flags = PLAIN) -> tuple[BackwardTiles, ...]:
+    """Five products: three for dV and dS, and one each for dK and dQ."""
+    base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim))
+    rows, held_steps = _row(_STORING_ROWS_AND_HELD_STEPS, value_dim)
+    storing = base._replace(
+        stream_rows=rows if head_dim <= 192 else 48,
+        ping_pong=True,
+        gradient1=False,
+        flags=flags,
+        held_steps=0 if flags.per_score else min(held_steps, head_dim // 16),
+        scores=STORED,
+    )
+    keys = base._replace(gradient2=False, scores=LOADED)
+    return storing, keys, keys._replace(over_keys=False)
 
 
 def _passes_with_functions(base: BackwardTiles, deterministic: bool) -> tuple[BackwardTiles, ...]:

@@ -1,0 +1,97 @@
+// dS in global memory. The pass that makes dV stores it, and dK and dQ are then one product each.
+//
+// A head's dS lies as [keys / 64, queries / 8, keys % 64, 8 queries]. So a register of a warp is 128 bytes in a row,
+// which `ldmatrix` reads either way round, and any run of queries on 64 keys is one copy.
+#pragma once
+#include "common/cluster.cuh"
+#include "common/product.cuh"
+#include "fmha/backward/epilogue.cuh"
+#include "fmha/backward/visible.cuh"
+
+constexpr int MATRIX_BYTES = 128;                      // of 8 keys and 8 queries
+constexpr int EIGHT_QUERIES_BYTES = 8 * MATRIX_BYTES;  // of 64 keys
+
+// `key` is a multiple of 64, and `query` of 8.
+DEVICE char* stored_at(const Params& p, int batch, int head, int key, int query) {
+  const u32 key_block = (batch * p.q_heads + head) * (p.stored_keys / 64u) + key / 64u;
+  return p.stored + ((u64)key_block * p.stored_queries + query) * (EIGHT_QUERIES_BYTES / 8);
+}
+
+DEVICE void store_scores(const Params& p, const volatile Task& task, int tile, int head, const Packed& d_scores) {
+  const u32 thread = thread_here();
+  const int key = task.row + (thread / WARPGROUP_THREADS - 1) * 64;
+  const int query = tile * STREAM_ROWS;
+  char* to = stored_at(p, task.batch, task.stream_head + head, key, query);
+  to += warp_row(thread) / 8 * MATRIX_BYTES + thread % 32 * 4;
+  UNROLL
+  for (int i = 0; i < STREAM_ROWS / 4; ++i) {
+    const bool has_room = query + i / 4 * 16 < p.stored_queries;
+    if (has_room) *(u32*)(to + i / 2 * EIGHT_QUERIES_BYTES + i % 2 * MATRIX_BYTES) = d_scores[i];
+  }
+}
+
+// The loader's part of a step: Q or K, and a square of dS for each group.
+DEVICE void load_stored(const Params& p, StreamRing& ring, const volatile Task& task, int tile, int head) {
+  ring.await_empty();
+  if (elect_lane()) {
+    const int streamed = tile * STREAM_ROWS;
+    barrier_expect(ring.full(), StreamRing::BYTES / STREAM_STAGES);
+    UNROLL
+    for (int group = 0; group < GROUPS; ++group) {
+      const int fixed = task.row + 64 * group;
+      const char* from = OVER_KEYS ? stored_at(p, task.batch, task.stream_head + head, fixed, streamed)
+                                   : stored_at(p, task.batch, task.head, streamed, fixed);
+      bulk_load(ring.buffer() + Stream1::BYTES + group * SQUARE_BYTES, from, SQUARE_BYTES, ring.full());
+    }
+    Stream1::load(ring.buffer(), p.stream1, ring.full(), streamed, task.stream_head + head, task.batch);
+  }
+  ring.advance();
+}
+
+// With the fixed rows along the rows.
+DEVICE void read_square(Packed& d_scores, u32 square) {
+  const u32 thread = thread_here();
+  const u32 eight_rows = warp_row(thread) / 8 + thread / 8 % 2;
+  UNROLL
+  for (int i = 0; i < STREAM_ROWS / 16; ++i) {
+    const u32 eight_columns = 2 * i + thread / 16 % 2;
+    const u32 line = square + thread % 8 * 16;
+    if constexpr (OVER_KEYS) {
+      load_matrices(d_scores + 4 * i, line + eight_columns * EIGHT_QUERIES_BYTES + eight_rows * MATRIX_BYTES);
+    } else {
+      load_matrices_transposed(d_scores + 4 * i,
+                               line + eight_rows * EIGHT_QUERIES_BYTES + eight_columns * MATRIX_BYTES);
+    }
+  }
+}
+
+// What the band hides, or lies past the end, may never have been stored.
+DEVICE void zero_hidden(Packed& d_scores, const Band& band, int diagonal, int columns) {
+  const int end = diagonal + window_after(band) + 1;
+  const int begin = diagonal - window_before(band);
+  if (min(end, columns) >= STREAM_ROWS && begin + 63 <= 0) return;
+  Scores x;
+  UNROLL
+  for (int i = 0; i < STREAM_ROWS / 2; ++i) x[i] = i % 2 ? unpack(d_scores[i / 2]).y : unpack(d_scores[i / 2]).x;
+  const int row = upper_row();
+  hide_from(x, min(end + row, columns), min(end + row + 8, columns), 0.f);
+  hide_before(x, begin + row, begin + row + 8, 0.f);
+  pack(d_scores, x);
+}
+
+DEVICE void multiply_stored(const Params& p, Shared& shared, const volatile Task& task, int group) {
+  float gradient[HEAD_DIM / 2] = {};
+  const int diagonal = uniform(task.diagonal) + group * 64;
+  const int stream_len = uniform(task.stream_len);
+  each_step(p, task, [&](int tile, int) {
+    Packed d_scores;
+    shared.stream.await_full();
+    read_square(d_scores, shared.stream.buffer() + Stream1::BYTES + group * SQUARE_BYTES);
+    zero_hidden(d_scores, p.schedule.band, diagonal - tile * STREAM_ROWS, stream_len - tile * STREAM_ROWS);
+    issue_accumulate<Stream1>(gradient, d_scores, shared.stream.buffer());
+    wgmma_wait<0>();
+    pin(gradient);
+    shared.stream.release();
+  });
+  write_gradients(p, task, group, 0, gradient, gradient);
+}
