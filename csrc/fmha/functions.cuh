@@ -87,6 +87,25 @@ DEVICE float reduced_angle(float x) {
   return fmaf(turns, TURN_ERROR, fmaf(turns, -TURN, x));
 }
 
+// Sets s[i] = change(i, s[i]) for all of an accumulator, with `ByRows` one row after the other. A long function stays
+// a loop over local memory: unrolled, it takes minutes to compile, and overflows the instruction cache.
+template <bool IsLong, bool ByRows, int N, class Change>
+DEVICE void change_each(float (&s)[N], Change change) {
+  auto place = [](int n) { return ByRows ? n % (N / 2) / 2 * 4 + n / (N / 2) * 2 + n % 2 : n; };
+  if constexpr (IsLong) {
+    float copy[N];
+    UNROLL
+    for (int i = 0; i < N; ++i) copy[i] = s[i];
+    NO_UNROLL
+    for (int n = 0; n < N; ++n) copy[place(n)] = change(place(n), copy[place(n)]);
+    UNROLL
+    for (int i = 0; i < N; ++i) s[i] = copy[i];
+  } else {
+    UNROLL
+    for (int n = 0; n < N; ++n) s[place(n)] = change(place(n), s[place(n)]);
+  }
+}
+
 // Gradients for one element of a captured tensor, summed until the next score belongs to another. Most neighbouring
 // scores share theirs, in a clamped table or a parameter of the head, and so need no atomic of their own.
 template <class Offset>

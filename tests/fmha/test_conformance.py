@@ -227,6 +227,7 @@ ARRANGEMENTS = st.tuples(
     window=st.none() | st.tuples(st.integers(0, 300), st.integers(0, 300)),
 )
 def test_any_shape_strides_and_window(target, sizes, arrangements, window):
+    target.passes(*target.inputs(1, 64, 64, 1, 64))  # skips a backend that is not installed
     batch, q_len, kv_len, (heads, kv_heads), dim = sizes
     tensors = [
         *target.inputs(batch, q_len, kv_len, heads, dim, kv_heads=kv_heads),

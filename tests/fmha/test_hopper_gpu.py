@@ -161,7 +161,7 @@ def test_extra_memory(length):
     waiting = torch.cuda.get_device_properties().multi_processor_count * 2 * 256 * 128 * 17 // 8
     # The long form keeps dQ's sums, a word for each row that says how far they are, and a list of finished blocks.
     rows = d_out.numel() // 128
-    sums = 4 * d_out.numel() + 4 * rows + 16 * (rows // 64 + 1)
+    sums = 4 * d_out.numel() + 4 * rows + 16 * (rows // 64 + 32 * 16 + 1)  # with a spare entry for each head
     assert extra <= statistics + (sums if length > 256 else waiting)
 
 

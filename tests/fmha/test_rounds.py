@@ -74,8 +74,10 @@ def test_the_workspace_stays_bounded(dim, most):
     q, k, v = (torch.randn(64, 2048, 16, dim, device="cuda", dtype=FP16, requires_grad=True) for _ in range(3))
     out = fusedops.memory_efficient_attention(q, k, v)
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     grads = torch.autograd.grad(out, (q, k, v), out.detach())
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < most + (32 << 20)
+    words_of_rows = 4 * 4 * q[..., 0].numel()
+    assert torch.cuda.max_memory_allocated() - before - 3 * q.nbytes < most + words_of_rows
     leaves = [x[-1:].detach().requires_grad_() for x in (q, k, v)]
     alone = torch.autograd.grad(fusedops.memory_efficient_attention(*leaves), leaves, out[-1:].detach())
     torch.testing.assert_close([grad[-1:] for grad in grads], list(alone), atol=1e-4, rtol=4e-3)

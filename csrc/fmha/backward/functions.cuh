@@ -29,9 +29,9 @@ struct Functions {
   // `raw` keeps the scaled scores, which cost no registers unless the derivative reads them.
   DEVICE void to_scores(Scores& x, Scores& raw) const {
     if constexpr (SCORE) {
-      each_score([&](int i, int batch, int head, int query, int key) {
-        raw[i] = x[i] * p.scale;
-        x[i] = modify_score(p.captured, batch, head, query, key, raw[i]);
+      change_scores(x, [&](int i, float score, int batch, int head, int query, int key) {
+        raw[i] = score * p.scale;
+        return modify_score(p.captured, batch, head, query, key, raw[i]);
       });
       // A query past the end could get a weight of inf.
       const int last = uniform(task.stream_len) - tile * STREAM_ROWS;
@@ -42,29 +42,24 @@ struct Functions {
   // Only the pass that makes dK adds to the captured tensors' gradients.
   DEVICE void differentiate(Scores& y, const Scores& raw, CapturedGradients& gradients) const {
     if constexpr (SCORE) {
-      each_score([&](int i, int batch, int head, int query, int key) {
-        y[i] = differentiate_score<OVER_KEYS>(p.captured, batch, head, query, key, raw[i], y[i], gradients);
+      change_scores(y, [&](int i, float gradient, int batch, int head, int query, int key) {
+        return differentiate_score<OVER_KEYS>(p.captured, batch, head, query, key, raw[i], gradient, gradients);
       });
     }
   }
 
  private:
   // One row after the other, so that scores which share a captured element follow each other.
-  template <class Visit>
-  DEVICE void each_score(Visit visit) const {
+  template <class Change>
+  DEVICE void change_scores(Scores& s, Change change) const {
     const int batch = task.batch;
     const int query_head = OVER_KEYS ? task.stream_head + head : task.head;
     const int first_fixed = task.row + 64 * group + upper_row();
     const int first_streamed = tile * STREAM_ROWS + 2 * (thread_here() % 4);
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      UNROLL
-      for (int i = 0; i < STREAM_ROWS / 2; ++i) {
-        if (half_of(i) != half) continue;
-        const int fixed = first_fixed + 8 * half;
-        const int streamed = first_streamed + column_of(i);
-        visit(i, batch, query_head, OVER_KEYS ? streamed : fixed, OVER_KEYS ? fixed : streamed);
-      }
-    }
+    change_each<LONG_FUNCTION, true>(s, [&](int i, float value) {
+      const int fixed = first_fixed + 8 * half_of(i);
+      const int streamed = first_streamed + column_of(i);
+      return change(i, value, batch, query_head, OVER_KEYS ? streamed : fixed, OVER_KEYS ? fixed : streamed);
+    });
   }
 };

@@ -93,5 +93,6 @@ DEVICE void multiply_stored(const Params& p, Shared& shared, const volatile Task
     pin(gradient);
     shared.stream.release();
   });
-  write_gradients(p, task, group, 0, gradient, gradient);
+  const float unused[VALUE_DIM / 2] = {};
+  write_gradients(p, task, group, 0, gradient, unused);
 }

@@ -24,13 +24,14 @@ struct Functions {
       const Target target = read_word<Target>(job + TARGET_OFFSET);
       const int query = target.row + 64 * block + upper_row();
       const int own = 2 * (thread_here() % 4);
-      UNROLL
-      for (int i = 0; i < KEYS / 2; ++i) {
-        const int key =
-            own + (TILED ? first_keys[i / 32 % STEP_TILES] + column_of(i % 32) : tile * KEYS + column_of(i));
-        s[i] = modify_score(p.captured, target.batch, target.head, query + 8 * half_of(i), key,
-                            s[i] * p.modifiers.logit_scale);
-      }
+      const int first_key = TILED ? first_keys[0] : tile * KEYS;
+      const int later_key = TILED ? first_keys[STEP_TILES - 1] : first_key + MASK_TILE;
+      static_assert(!SCORE || KEYS <= 2 * MASK_TILE);
+      change_each<LONG_FUNCTION, false>(s, [&](int i, float score) {
+        const int key = own + (i < 32 ? first_key : later_key) + column_of(i % 32);
+        return modify_score(p.captured, target.batch, target.head, query + 8 * half_of(i), key,
+                            score * p.modifiers.logit_scale);
+      });
     }
   }
 

@@ -101,6 +101,10 @@ _ACCURATE = (
     | {"sqrt": "__fsqrt_rn({})", "sigmoid": "__fdiv_rn(1, 1 + __nv_expf(-{}))"}
 )
 
+_INSTRUCTIONS = dict.fromkeys(_LIBRARY, 10) | {"pow": 80, "mod": 10, "floordiv": 10}
+"""Roughly, where an operation takes more than one."""
+_MOST_UNROLLED = 200
+
 
 def _literal(value: float, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
@@ -216,7 +220,9 @@ def score_header(program: Program | None, backward: bool) -> tuple[Captured, tup
         body = [*_Printer(program, program.nodes, captured).statements([program.result]), f"return n{program.result};"]
     modify = _function(f"float modify_score({_POSITIONS}, float score)", body)
     differentiate = _derivative(program, captured) if backward else []
-    return captured, _header(captured, modify, *differentiate)
+    length = 0 if program is None else sum(_INSTRUCTIONS.get(node.operation, 1) for node in program.nodes)
+    is_long = f"constexpr bool LONG_FUNCTION = {int(length > _MOST_UNROLLED)};"
+    return captured, _header(captured, is_long, modify, *differentiate)
 
 
 @functools.lru_cache(1024)

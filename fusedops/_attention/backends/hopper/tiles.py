@@ -243,7 +243,7 @@ class _Workload(NamedTuple):
     keys: int
     """Rounded up to 16, which divides every tile."""
     usual_keys: int
-    """The mean over the sequences, rounded down to 1024. It is 0 for FP8 and pages, which keep the narrow tiles."""
+    """The mean over the sequences, rounded down to 1024. It is 0 for calls that keep the narrow tiles."""
 
     @classmethod
     def of(cls, problem: Problem) -> _Workload:
@@ -253,6 +253,7 @@ class _Workload(NamedTuple):
         if left is not None and right is not None:
             kv_len = min(kv_len, left + right + 64)
         usual_keys = min(kv_len, problem.kv_len // max(problem.sequences, 1)) // 1024 * 1024
+        narrow = problem.fp8_pairs or problem.table_width or (problem.int8 and problem.value_dim > 64)
         return cls(
             head_dim=problem.head_dim,
             value_dim=problem.value_dim,
@@ -262,7 +263,7 @@ class _Workload(NamedTuple):
             heads=problem.heads * sequences,
             query_blocks=ceil_div(q_len, 64),
             keys=round_up(kv_len, 16),
-            usual_keys=0 if problem.fp8_pairs or problem.int8 or problem.table_width else usual_keys,
+            usual_keys=0 if narrow else usual_keys,
         )
 
     def time(self, tiles: ForwardTiles) -> float:
@@ -372,7 +373,7 @@ def _wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
     return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
 
 
-_STORING_ROWS_AND_HELD_STEPS = {128: (64, 12), 192: (64, 4), 256: (48, 3)}
+_STORING_ROWS_AND_HELD_STEPS = {128: (64, 12), 192: (64, 8), 256: (48, 6)}
 """By the size of V, whose gradient takes the registers."""
 
 
