@@ -83,6 +83,9 @@ def both_passes() -> Iterator[Row]:
     with fusedops.backend("hopper"):
         times = host_us(calls)
     yield Row("both", "2x512x4x64 bf16 causal, both passes", times)
+    with fusedops.backend("hopper"), torch.autograd.set_multithreading_enabled(False):
+        times = host_us(calls)
+    yield Row("one thread", "the same, with autograd on the calling thread", times)
 
 
 def fresh_lengths() -> Iterator[Row]:

@@ -9,12 +9,13 @@ namespace emulator {
 enum Format { F16, BF16, E4M3, INT8 };
 constexpr Format ELEMENT_FORMAT = ELEMENT[0] == 'b' ? BF16 : F16;
 
+static const auto halves = [] {
+  std::vector<float> all;
+  for (uint32_t i = 0; i < 1 << 16; ++i) all.push_back(__builtin_bit_cast(_Float16, (uint16_t)i));
+  return all;
+}();
+
 static float decode(Format format, uint32_t bits) {
-  static const auto halves = [] {
-    std::vector<float> all;
-    for (uint32_t i = 0; i < 1 << 16; ++i) all.push_back(__builtin_bit_cast(_Float16, (uint16_t)i));
-    return all;
-  }();
   if (format == INT8) return (int8_t)bits;
   if (format == BF16) return __uint_as_float(bits << 16);
   if (format == F16) return halves[bits & 0xffff];
@@ -51,24 +52,44 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return chosen;
 }
 
-static uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ address / 128 % (width / 16) * 16; }
+static uint32_t swizzle(uint32_t address, uint32_t width) { return address ^ (address / 8 & width - 16); }
 
 // The 32 bytes of a row of A or a column of B over which one instruction sums.
 using Line = std::array<uint32_t, 8>;
 
-static float dot(Format format, const Line& a, const Line& b) {
-  float sum = 0;
-  for (int i = 0; i < 8; ++i)
-    for (int shift = 0; shift < 32; shift += format >= E4M3 ? 8 : 16) sum += decode(format, a[i] >> shift) * decode(format, b[i] >> shift);
-  return sum;
-}
+// Nearly all of the emulator's arithmetic is here, so it goes four at a time.
+struct Decoded {
+  using Four = float __attribute__((vector_size(16)));
+  using Words = uint32_t __attribute__((vector_size(16), aligned(4)));
+  Four parts[8];
+  int count;
+
+  Decoded(Format format, const Line& line) : count(format >= E4M3 ? 8 : 4) {
+    if (format == BF16) {
+      const Words* words = (const Words*)&line;
+      for (int i = 0; i < 2; ++i) parts[2 * i] = (Four)(words[i] << 16), parts[2 * i + 1] = (Four)(words[i] & 0xffff0000);
+    } else if (format == F16) {
+      const float* table = halves.data();
+      const uint16_t* codes = (const uint16_t*)&line;
+      for (int i = 0; i < 4; ++i, codes += 4) parts[i] = Four{table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]};
+    } else {
+      for (int i = 0; i < 32; ++i) parts[i / 4][i % 4] = decode(format, ((const uint8_t*)&line)[i]);
+    }
+  }
+
+  float dot(const Decoded& other) const {
+    Four sum = {};
+    for (int i = 0; i < count; ++i) sum += parts[i] * other.parts[i];
+    return sum[0] + sum[1] + (sum[2] + sum[3]);
+  }
+};
 
 static Line shared_line(uint64_t descriptor, bool transposed, uint32_t index) {
   const uint32_t start = descriptor % 0x4000 * 16, leading = (descriptor >> 16) % 0x4000 * 16;
   const uint32_t stride = (descriptor >> 32) % 0x4000 * 16, width = 256 >> (descriptor >> 62);
   Line line;
   if (transposed) {
-    const uint32_t first = start + 2 * index / width * leading + 2 * index % width;
+    const uint32_t first = start + (2 * index >> __builtin_ctz(width)) * leading + (2 * index & width - 1);
     for (int k = 0; k < 16; ++k) memcpy((char*)&line + 2 * k, shared + swizzle(first + k / 8 * stride + k % 8 * width, width), 2);
   } else {
     for (int k = 0; k < 2; ++k) memcpy(&line[4 * k], shared + swizzle(start + index / 8 * stride + index % 8 * width + 16 * k, width), 16);
@@ -91,7 +112,7 @@ template <class Sum = float> static void mma(Format format, std::array<Sum*, 4> 
   for (int odd = 0; odd < 2; ++odd) {
     Line column;
     for (int i = 0; i < 8; ++i) column[i] = of(4 * (lane() % 4 * 2 + odd) + i % 4)[i / 4];
-    for (int half = 0; half < 2; ++half) *d[2 * half + odd] += dot(format, rows[half], column);
+    for (int half = 0; half < 2; ++half) *d[2 * half + odd] += Decoded(format, rows[half]).dot({format, column});
   }
 }
 
@@ -117,12 +138,12 @@ static void sparse_mma(std::array<float*, 4> d, std::array<uint32_t, 4> a, std::
 // Odd warps multiply at once and even ones when they wait, so both a late fill and an early release show.
 template <class Sum> static void wgmma(Format format, Sum* d, int count, std::function<Line(int)> row, uint64_t b, bool transposed, bool accumulate) {
   const Action multiply = [=] {
-    const Line rows[2] = {row(0), row(1)};
+    const Decoded rows[2] = {{format, row(0)}, {format, row(1)}};
     for (int i = 0; i < count / 2; ++i) {
-      const Line column = shared_line(b, transposed, i / 2 * 8 + lane() % 4 * 2 + i % 2);
+      const Decoded column(format, shared_line(b, transposed, i / 2 * 8 + lane() % 4 * 2 + i % 2));
       for (int half = 0; half < 2; ++half) {
         Sum& sum = d[i / 2 * 4 + 2 * half + i % 2];
-        sum = (accumulate ? sum : 0) + dot(format, rows[half], column);
+        sum = (accumulate ? sum : 0) + rows[half].dot(column);
       }
     }
   };

@@ -1,6 +1,5 @@
 // Each `asm` statement of the kernels becomes `ptx<"its text">(its operands)`.
 #pragma once
-#include <string_view>
 #include <tuple>
 
 #include "copies.h"
@@ -8,7 +7,7 @@
 template <size_t N> struct Text {
   char letters[N];
   constexpr Text(const char (&from)[N]) { for (size_t i = 0; i < N; ++i) letters[i] = from[i]; }
-  constexpr bool has(std::string_view part) const { return std::string_view(letters, N).find(part) != part.npos; }
+  constexpr bool has(const char* part) const { return __builtin_strstr(letters, part); }
 };
 
 template <Text T, class... Operands> void ptx(Operands&&... operands) {

@@ -28,8 +28,13 @@ struct Groups {
   }
 };
 
+// A thread starts on its own stack through `ucontext`, whose switches take a system call each. Later ones are jumps.
+using Bookmark = void* [5];
+[[gnu::noinline]] static void jump(Bookmark to) { __builtin_longjmp(to, 1); }
+
 struct Thread {
-  ucontext_t context;
+  ucontext_t start;
+  Bookmark bookmark = {};
   std::function<bool()> ready;
   bool done = false;
   Groups copies, products;
@@ -51,7 +56,7 @@ static struct Block {
   std::vector<Warp> warps;
   std::vector<Action> in_flight;
   Gate named[16];
-  ucontext_t scheduler;
+  Bookmark scheduler;
   uint32_t shared_bytes;
   uint64_t turns;
   const char* fault;
@@ -60,7 +65,14 @@ static struct Block {
 static Thread& self() { return block.threads[threadIdx.x]; }
 static unsigned lane() { return threadIdx.x % 32; }
 
-static void yield() { swapcontext(&self().context, &block.scheduler); }
+[[gnu::noinline]] static void yield() {
+  if (!__builtin_setjmp(self().bookmark)) jump(block.scheduler);
+}
+[[gnu::noinline]] static void resume(Thread& thread) {
+  if (__builtin_setjmp(block.scheduler)) return;
+  if (thread.bookmark[0] || thread.bookmark[1]) jump(thread.bookmark);
+  setcontext(&thread.start);
+}
 static void wait_until(std::function<bool()> ready) {
   if (!ready()) self().ready = std::move(ready), yield();
 }
@@ -120,7 +132,7 @@ static bool step(unsigned warp) {
     Thread& thread = self();
     if (thread.done || (thread.ready && !thread.ready())) continue;
     thread.ready = nullptr, moved = true;
-    swapcontext(&block.scheduler, &thread.context);
+    resume(thread);
   }
   return moved;
 }
@@ -133,10 +145,10 @@ static const char* run_block(unsigned threads, uint32_t shared_bytes, void (*ker
   block.shared_bytes = shared_bytes;
   poison(shared, sizeof(shared));
   for (unsigned i = 0; i < threads; ++i) {
-    ucontext_t& context = block.threads[i].context;
+    ucontext_t& context = block.threads[i].start;
     getcontext(&context);
-    context.uc_stack = {&stacks[i * STACK_BYTES], 0, STACK_BYTES}, context.uc_link = &block.scheduler;
-    makecontext(&context, [] { body(), self().done = true; }, 0);
+    context.uc_stack = {&stacks[i * STACK_BYTES], 0, STACK_BYTES};
+    makecontext(&context, [] { body(), self().done = true, yield(); }, 0);
   }
   // A warp runs for a random while, so that it can get as far ahead as the barriers let it.
   for (int idle = 0; idle <= 8 && !block.fault; ++block.turns) {

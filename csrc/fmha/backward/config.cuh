@@ -7,7 +7,7 @@
 //   Y = fixed2 * stream2^T    dS = P * (Y - delta)          gradient1 += dS * stream1    (dK, or dQ)
 //
 // Up to head size 128, one launch over keys keeps both gradients and also makes dQ = dS^T * K for
-// each streamed tile. Above that the registers hold one gradient, and there is a launch for each.
+// each streamed tile. Above that the registers hold one gradient, and there is a launch for each: see also stored.cuh.
 //
 // The host defines (see hopper/tiles.py):
 //

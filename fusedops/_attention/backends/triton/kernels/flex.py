@@ -109,8 +109,10 @@ def _tile(x, batch, first, head, length, COUNT: tl.constexpr, DIM: tl.constexpr)
 
 @triton.jit
 def _without_unseen(keys, visible):
-    """A key that no query sees may hold NaN."""
-    return tl.where(tl.max(visible.to(tl.int32), 0)[:, None] > 0, keys, 0.0).to(keys.dtype)
+    """A key that no query sees may hold NaN. Newer Tritons cannot move a `where` of this shape to a product."""
+    bits: tl.constexpr = tl.int16 if keys.dtype.primitive_bitwidth == 16 else tl.int32
+    kept = (-tl.max(visible.to(tl.int32), 0)).to(bits)
+    return (keys.to(bits, bitcast=True) & kept[:, None]).to(keys.dtype, bitcast=True)
 
 
 @triton.jit
