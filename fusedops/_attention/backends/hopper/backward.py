@@ -191,7 +191,7 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds
         "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),
         "stored": in_rounds.heads * math.prod(stored_shape(problem)) // 2 * (tiles.scores == STORED),
     }
-    lists = in_rounds.count * rounds_early(tiles, problem.deterministic)
+    lists = in_rounds.how_many * rounds_early(tiles, problem.deterministic)
     zeroed = {
         "k_sums": k_size * (sharing.mode == INTO_SUMS),
         "v_sums": v_size * (sharing.mode == INTO_SUMS),
@@ -228,7 +228,7 @@ class _Kernels:
 
     def _each_round(self, in_rounds: Rounds, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
         """The kernels index by the heads of the whole call, so each room is moved back by those of earlier rounds."""
-        for number in range(in_rounds.count):
+        for number in range(in_rounds.how_many):
             first_head = number * in_rounds.heads
             yield addresses | {
                 "round": number,

@@ -34,7 +34,7 @@ class Rounds(NamedTuple):
         return cls(all_units, all_units, problem.heads // gradient_heads(problem))
 
     @property
-    def count(self) -> int:
+    def how_many(self) -> int:
         return ceil_div(self.all_units, self.units)
 
     @property
