@@ -34,7 +34,7 @@ class Case(NamedTuple):
     spread: float = 1
     """Of q and k."""
     has_peer: bool = True
-    """Whether PyTorch 2.11 can compile its backward pass on Hopper."""
+    """Whether PyTorch 2.11 can compile its backward pass on Hopper, with its default options."""
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads

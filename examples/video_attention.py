@@ -6,6 +6,7 @@ and in width. It starts at zero, and learns to copy each patch from the frame be
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -89,7 +90,9 @@ def main() -> None:
 
     # On a CPU, PyTorch's has no backward pass.
     table.requires_grad_(on_gpu)
-    theirs = torch.compile(pytorch_flex_attention) if on_gpu else pytorch_flex_attention
+    theirs: Callable[..., Tensor] = pytorch_flex_attention
+    if on_gpu:  # with more stages, its loads from the table do not fit in shared memory
+        theirs = functools.partial(torch.compile(theirs), kernel_options={"num_stages": 1})
     for name, attention in (("fusedops", fusedops.flex_attention), ("PyTorch", theirs)):
 
         def run(attention: Callable[..., Tensor] = attention) -> Tensor:

@@ -306,12 +306,11 @@ def settings_for(q: Tensor) -> Hashable:
     )
 
 
-def _kind(call: Call, options: Options, settings: Hashable) -> Kind:
-    """The key holds everything that a `Kind` reads."""
+def _kind(call: Call, options: Options, settings: Hashable, types: Hashable) -> Kind:
+    """The key holds everything that a `Kind` reads. `types` are the dtypes and devices of q, k and v."""
     q, k, v, mask, modifiers, quantization = call
     key = (
-        q.shape[2:], k.shape[2:], v.shape[2:], q.ndim, k.ndim, v.ndim,
-        q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
+        q.shape[2:], k.shape[2:], v.shape[2:], types,
         shares_key_heads(q, k, v),
         mask.seqs and mask.seqs.packing.layout,
         modifiers is NO_MODIFIERS or modifiers.kind(),
@@ -323,7 +322,8 @@ def _kind(call: Call, options: Options, settings: Hashable) -> Kind:
 def kind_of(call: Call, options: Options) -> Kind:
     if any(x.layout != torch.strided or x.is_nested for x in call.operands):
         validate.check_kind(call, options)
-    return _kind(call, options, settings_for(call.q))
+    q, k, v = call.operands
+    return _kind(call, options, settings_for(q), (q.dtype, k.dtype, v.dtype, q.device, k.device, v.device))
 
 
 def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
@@ -331,9 +331,9 @@ def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
     q, k, v, (band, seqs), modifiers, quantization = call
     try:
         settings, k_address, v_address = settings_for(q), k.data_ptr(), v.data_ptr()
+        types = (q.dtype, k.dtype, v.dtype, q.device, k.device, v.device)
         key = (
-            q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(),
-            q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
+            q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), types,
             q.data_ptr() & 15, k_address & 15, v_address & 15, k_address == v_address,
             band, options, settings, view,
             modifiers is NO_MODIFIERS or modifiers.key(),
@@ -347,4 +347,4 @@ def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
         return plan
     if view is not None:
         call = view.inputs(call)
-    return PLANS.add(key, Plan(_kind(call, options, settings), call))
+    return PLANS.add(key, Plan(_kind(call, options, settings, types), call))

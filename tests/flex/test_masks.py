@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import flex_attention as pytorch
 
 import fusedops
+from fusedops._attention.backends.hopper import forward
 
 from ..fmha.harness import FP16, FP32, FP64
 from .harness import ON_GPU, Shape, check, every_target, on_own_kernels
@@ -183,3 +184,21 @@ def test_many_queries_on_few_keys(target):
     check(
         target, *shape.inputs(target), block_mask=shape.block_mask(target, lambda b, h, q, k: (q // 200 + k) % 2 == 0)
     )
+
+
+@on_own_kernels
+@pytest.mark.parametrize("dim, length", [(128, 530), *[(128, 2500), (80, 1000), (96, 777)] * ON_GPU])
+@pytest.mark.parametrize("by_pairs", [False, True] if ON_GPU else [False])
+def test_only_scattered_blocks_keep_two_groups(target, monkeypatch, dim, length, by_pairs):
+    chosen, choose = [], forward.forward_tiles
+    monkeypatch.setattr(forward, "forward_tiles", lambda problem: chosen.append(choose(problem)) or chosen[-1])
+    ids, shape = torch.arange(length, device=target.device) // 230, Shape(1, 1 + ON_GPU, length, length, dim)
+    table = torch.rand(20, 20, device=target.device) < 0.5
+
+    def mask_mod(b, h, q, k):
+        return (table[q // 128, k // 128] if by_pairs else ids[q] == ids[k]) & (k % 97 != 5) & (q - k < 400)
+
+    q, k, v = shape.inputs(target)
+    hidden = [x.index_fill(2, torch.arange(5, length, 97, device=x.device), torch.nan) for x in (k, v)]
+    check(target, q, *hidden, block_mask=shape.block_mask(target, mask_mod), clean=(q, k, v))
+    assert {tiles.groups for tiles in chosen} == {2 if by_pairs else 3}

@@ -4,6 +4,7 @@
 
 struct Functions {
   int block;
+  bool is_masked;
   u32 words[STEP_TILES];
   int first_keys[STEP_TILES];
 
@@ -11,9 +12,10 @@ struct Functions {
   DEVICE void fetch(const Params& p, const Shared& shared) {
     if constexpr (TILED) {
       const StepCells own = read_word<StepCells>(shared.step_cells(block));
+      is_masked = __any_sync(ALL_LANES, own.cells[0] != FULL | own.cells[STEP_TILES - 1] != FULL);
       UNROLL
       for (int n = 0; n < STEP_TILES; ++n) {
-        words[n] = own.cells[n] == FULL ? ~0u : p.mask.own_word(own.cells[n]);
+        if (is_masked) words[n] = p.mask.own_word(own.cells[n]);
         first_keys[n] = own.tiles[n] * MASK_TILE;
       }
     }
@@ -37,6 +39,8 @@ struct Functions {
 
   template <int N>
   DEVICE void hide(float (&s)[N]) const {
-    if constexpr (TILED && N == 32 * STEP_TILES) hide_by_bits(s, words);
+    if constexpr (TILED && N == 32 * STEP_TILES) {
+      if (is_masked) hide_by_bits(s, words);
+    }
   }
 };

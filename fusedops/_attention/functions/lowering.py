@@ -58,6 +58,14 @@ class Program:
     def reads(self, position: str) -> bool:
         return any(node.operation == position for node in self.nodes)
 
+    def looks_up_pairs(self) -> bool:
+        """Whether it indexes a tensor by the query and the key together, as a table of blocks is."""
+        loads = (node for node in self.nodes if node.operation == "load")
+        return any(
+            {"query", "key"} <= {self.nodes[place].operation for place in needed_for(self.nodes, load.operands)}
+            for load in loads
+        )
+
 
 _shared = functools.lru_cache(1024)(Program)
 

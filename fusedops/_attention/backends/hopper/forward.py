@@ -126,7 +126,9 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
     job_rows, group = 64 * tiles.groups, problem.heads // problem.kv_heads
     uneven = (problem.packing is not None or problem.band != FULL) and problem.max_kv_len > 256
     uneven = uneven or tiles.flags.tiled
-    section = section_tiles(job_rows * 2 * (problem.head_dim + problem.value_dim) // group) if uneven else 0
+    job_bytes = job_rows * 2 * (problem.head_dim + problem.value_dim) // group
+    job_bytes *= 2 if tiles.flags.tiled else 1  # neighbouring jobs share fewer keys than under a band
+    section = section_tiles(job_bytes) if uneven else 0
     return Jobs(
         problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, section=section, uneven=uneven
     )

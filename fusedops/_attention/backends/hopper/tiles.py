@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants
 from ...._runtime.device import HOPPER
+from ...functions.lowering import Program
 from ...mask import FULL, PAGED_GAPPY, Band
 from ...problem import Problem
 from .modifiers import PLAIN, Flags
@@ -315,10 +316,19 @@ def with_fp8_weights(dim: int, flags: Flags = PLAIN) -> ForwardTiles:
     )
 
 
+def _suits_taller_jobs(problem: Problem, tiles: ForwardTiles) -> bool:
+    """Under a tile mask, three groups gain 5% on bands and documents, but lose 25% on blocks that are scattered."""
+    mask = None if problem.functions is None else problem.functions.mask
+    fits = tiles.flags.tiled and not tiles.flags.per_score and 64 < max(problem.head_dim, problem.value_dim) <= 128
+    return fits and problem.q_len > 512 and isinstance(mask, Program) and not mask.looks_up_pairs()
+
+
 def forward_tiles(problem: Problem) -> ForwardTiles:
     if problem.int8 is not None and problem.int8.fp8_values:
         return with_fp8_weights(problem.value_dim, Flags.of(problem, backward=False))
     tiles = _fastest(_Workload.of(problem))
+    if _suits_taller_jobs(problem, tiles):
+        return tiles._replace(groups=3, keys=64)
     if problem.int8 is not None:
         return tiles._replace(int8=True, q_stages=2)
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
