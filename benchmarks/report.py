@@ -46,6 +46,8 @@ _SUMMARISED = (
     "indexing",
     "scatter",
 )
+_WITHOUT_FLOORS = ("sweep", "varied", "flex-more")
+"""Of the other suites, the summary shows only the parts that have a floor."""
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -57,6 +59,8 @@ def _summary() -> str:
     for suite in _SUMMARISED:
         for each in floors.summaries(suite, results.load(suite)[1]):
             floor = ""
+            if each.floor is None and suite not in _WITHOUT_FLOORS:
+                continue
             if each.floor is not None:
                 worst = f" ({each.floor[1]:.2f})" if each.floor[1] else ""
                 floor = f"{each.floor[0]:.2f}{worst}{'' if each.met else ', **missed**'}"
@@ -71,6 +75,7 @@ def _headline() -> str:
         "vision": "vision models",
         "packed": "packed sequences and windows",
         "extras": "a bias, dropout or float32",
+        "flex": "any mask, against PyTorch's FlexAttention",
     }
     lines = (
         [
@@ -78,7 +83,7 @@ def _headline() -> str:
             *(
                 f"{each.mean:.2f} ({each.worst:.2f})"
                 for each in floors.summaries(suite, results.load(suite)[1])
-                if each.floor
+                if each.direction in ("forward", "backward")
             ),
         ]
         for suite, title in titles.items()
