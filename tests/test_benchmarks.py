@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import diffusion, frozen, interfaces, isolation, models, tune
 from fusedops import flash_attn_interface
-from fusedops._attention.backends.hopper import tiles
+from fusedops._attention.backends.hopper import backward_tiles, tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
 
 
@@ -32,7 +32,7 @@ def test_jobs_go_on_after_a_fault_and_a_hang(tmp_path, capsys):
 def test_tune_names_its_candidates():
     forward = tiles.ForwardTiles(64, 64, 64, groups=3, keys=128, flags=Flags(softcap=True))
     assert "groups=3 keys=128" in tune.describe(forward) and "softcap=True" in tune.describe(forward)
-    assert tune.describe(tiles.backward_passes(256, 256, short=False)).count(" + ") == 2
+    assert tune.describe(backward_tiles.backward_passes(256, 256, short=False)).count(" + ") == 2
 
 
 def test_whole_models_are_timed_and_checked(monkeypatch):

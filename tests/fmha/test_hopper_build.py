@@ -6,7 +6,16 @@ import re
 import pytest
 import torch
 
-from fusedops._attention.backends.hopper import backward_pass, decode, forward, fp8, guard, latent, tiles
+from fusedops._attention.backends.hopper import (
+    backward_pass,
+    backward_tiles,
+    decode,
+    forward,
+    fp8,
+    guard,
+    latent,
+    tiles,
+)
 from fusedops._attention.backends.hopper.modifiers import ADDED, STORED, Flags
 from fusedops._attention.backends.hopper.variants import variants
 from fusedops._attention.functions.records import Function
@@ -48,9 +57,9 @@ EVERYTHING = Flags(True, True, True, True, True, STORED)
 
 def with_extras(dim, flags):
     found = [forward.variant(BF16, each) for each in tiles.forward_candidates(dim, dim, flags, causal=True)]
-    passes = {each for short in (False, True) for each in tiles.backward_passes(dim, dim, short, flags)}
+    passes = {each for short in (False, True) for each in backward_tiles.backward_passes(dim, dim, short, flags)}
     if dim > 128 and not (flags.bias or flags.has_functions):
-        passes |= {*tiles.passes_with_stored_scores(dim, dim, flags)}
+        passes |= {*backward_tiles.passes_with_stored_scores(dim, dim, flags)}
     return found + [backward_pass.variant(BF16, each, backward_pass.UNSHARED, False) for each in passes]
 
 
@@ -94,7 +103,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
         forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
         *latent.variants(BF16, 64),
-        backward_pass.variant(BF16, tiles.backward_passes(128, 128, False)[0], 0, False, in_rounds=True),
+        backward_pass.variant(BF16, backward_tiles.backward_passes(128, 128, False)[0], 0, False, in_rounds=True),
     ):
         _, report = compiler.compile_variant(variant)
         assert not re.findall(r"C75\d\d|warning", report), variant

@@ -215,6 +215,18 @@ def test_views_copies_and_files_keep_the_scale_and_the_shift(fp8_product):
         k.copy_(fusedops.fmha.common.pack_fp8_tensorwise_per_head(*k.unpack(), FP32))
 
 
+def test_saved_keys_and_values_still_open():
+    """The file holds `quantize_int8` of these inputs, with an FP8 product, and its keys without."""
+    x = (torch.arange(130 * 16.0).view(1, 130, 1, 16) * 0.37).sin() + 2
+    saved = torch.load(Path(__file__).with_name("int8_version_1.pt"))
+    for keys in (saved["keys"], saved["keys by tile"]):
+        inputs = saved["queries"], keys, saved["values"]
+        assert error(fusedops.memory_efficient_attention(*inputs), plain_attention(*[x.double()] * 3)[0]) < 0.02
+        torch.testing.assert_close(
+            keys.dequantize(), fusedops.quantize_int8(x, x, x)[1].dequantize(), atol=0.05, rtol=0
+        )
+
+
 def test_mistakes_are_named():
     x = torch.randn(2, 9, 2, 16)
     q, k, v = fusedops.quantize_int8(x, x, x)

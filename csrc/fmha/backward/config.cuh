@@ -9,7 +9,7 @@
 // Up to head size 128, one launch over keys keeps both gradients and also makes dQ = dS^T * K for
 // each streamed tile. Above that the registers hold one gradient, and there is a launch for each: see also stored.cuh.
 //
-// The host defines (see hopper/tiles.py):
+// The host defines (see hopper/backward_tiles.py):
 //
 //   HEAD_DIM, VALUE_DIM    the head sizes, stored in slabs of SLAB columns
 //   GROUPS                 math warpgroups

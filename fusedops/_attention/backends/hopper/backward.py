@@ -33,10 +33,10 @@ from .backward_pass import (
     query_blocks,
     rounds_early,
 )
+from .backward_tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, passes_for, passes_with_stored_scores
 from .operands import ELEMENTS, Strided
 from .rounds import Rounds, gradient_heads, stored_shape
 from .schedule import keys_ahead
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, backward_tiles, passes_with_stored_scores
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 _ADDRESSES = 1 << 64
@@ -304,7 +304,7 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
     in_rounds = None if tiles else rounds.for_stored_scores(bounds)
     if in_rounds is not None:
         tiles = passes_with_stored_scores(bounds.head_dim, bounds.value_dim, modifiers.Flags.of(bounds, backward=True))
-    tiles = tiles or backward_tiles(bounds)
+    tiles = tiles or passes_for(bounds)
     if tiles[0].fused_dq == DQ_SUMMED:
         in_rounds = rounds.for_sums(bounds)
     return Resizable.of(functools.partial(_Backward, _Kernels(bounds, tiles, in_rounds)), problem)

@@ -18,6 +18,7 @@ from ...mask import FULL
 from ...problem import Problem
 from ...strides import Strides
 from . import modifiers, tile_mask
+from .backward_tiles import DQ_IN_PLACE, DQ_SUMMED, LOADED, NO_DQ, RECOMPUTED, STORED, BackwardTiles
 from .captured import with_captured
 from .function_source import score_header
 from .modifiers import ModifierParams
@@ -25,7 +26,6 @@ from .operands import ELEMENTS, Strided, map_layout
 from .rounds import Rounds, gradient_heads, stored_shape
 from .schedule import Jobs, Schedule, section_tiles
 from .tile_mask import TileMask
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, LOADED, NO_DQ, RECOMPUTED, STORED, BackwardTiles
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 

@@ -1,10 +1,10 @@
-"""Tile shapes, and the table that picks them. `python -m benchmarks.tune` measures the candidates."""
+"""The tile shapes of the forward pass, and the table that picks them. `benchmarks.tune` measures the candidates."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants
@@ -13,42 +13,10 @@ from ...functions.lowering import Program
 from ...mask import FULL, PAGED_GAPPY, Band
 from ...problem import Problem
 from .modifiers import PLAIN, Flags
+from .tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, registers, row_bytes, slab_for
 
-T = TypeVar("T")
-
-NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
-RECOMPUTED, STORED, LOADED = range(3)
-
-_BOOKKEEPING_BYTES = 1280
-"""Barriers and the job queue."""
 _TILE_MASK_BYTES = 768
 """The forward kernel's further bookkeeping under a tile mask, or with scales by tile."""
-
-
-def _row_bytes(dim: int, slab: int) -> int:
-    return 2 * ceil_div(dim, slab) * slab
-
-
-def _registers(groups: int, least_for_producer: int = 32) -> Constants:
-    """The math groups take what the producer group gives up, which must add up to what the launch got."""
-    total = min(512 // (groups + 1) // 8 * 8, 248) * (groups + 1)
-    math = min((total - least_for_producer) // groups // 8 * 8, 240)
-    return ("PRODUCER_REGISTERS", min(total - groups * math, 56)), ("MATH_REGISTERS", math)
-
-
-def _named(tiles: NamedTuple) -> Constants:
-    fields = tiles._asdict()
-    return fields.pop("flags").constants() + tuple((name.upper(), value) for name, value in fields.items())
-
-
-def _row(table: dict[int, T], widest: int) -> T:
-    """The tables go by the larger of the two head sizes."""
-    return next(row for bound, row in table.items() if widest <= bound)
-
-
-def slab_for(head_dim: int, value_dim: int) -> int:
-    """Narrow slabs waste less shared memory on sizes such as 80; wide ones make longer requests to L2."""
-    return 32 if ceil_div(head_dim, 32) % 2 or ceil_div(value_dim, 32) % 2 else 64
 
 
 class ForwardTiles(NamedTuple):
@@ -74,9 +42,9 @@ class ForwardTiles(NamedTuple):
 
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
-        k_row, v_row = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
+        k_row, v_row = row_bytes(self.head_dim, self.slab), row_bytes(self.value_dim, self.slab)
         used = (
-            self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + _BOOKKEEPING_BYTES
+            self.q_stages * self.groups * 64 * (max(k_row, v_row) if self.q_stages > 1 else k_row) + BOOKKEEPING_BYTES
         )
         used += _TILE_MASK_BYTES * (self.flags.tiled or self.fp8_weights)
         v_row = self.value_dim + 8 if self.fp8_weights else v_row
@@ -90,61 +58,7 @@ class ForwardTiles(NamedTuple):
         shared = used + self.keys * (k_stages * k_row + v_stages * v_row)
         sizes = (("K_STAGES", k_stages), ("V_STAGES", v_stages), ("SHARED_BYTES", shared))
         shortcut = (("HAS_SHORTCUT", self.flags.has_shortcut(self.reversed_keys)),)
-        return _named(self) + sizes + shortcut + _registers(self.groups)
-
-
-class BackwardTiles(NamedTuple):
-    head_dim: int
-    value_dim: int
-    slab: int
-    groups: int = 2
-    """Math warpgroups, of 64 fixed rows each."""
-    stream_rows: int = 64
-    fixed_stages: int = 1
-    fused_dq: int = NO_DQ
-    fixed_in_registers: int = 0
-    """How many of the two fixed operands."""
-    parts: int = 1
-    """How many groups share 64 rows of dQ, by columns."""
-    ping_pong: bool = False
-    over_keys: bool = True
-    gradient1: bool = True
-    gradient2: bool = True
-    flags: Flags = PLAIN
-    held_steps: int = 0
-    """Without `fixed_in_registers`: how many steps of 16 columns of the first fixed operand are."""
-    skips: bool = False
-    """A group leaves out the products of a tile that it does not see."""
-    scores: int = RECOMPUTED
-
-    def constants(self) -> Constants:
-        """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
-        first, second = _row_bytes(self.head_dim, self.slab), _row_bytes(self.value_dim, self.slab)
-        fixed = first + second * (self.gradient1 or self.scores == STORED)
-        if self.scores == LOADED:  # a square of dS for each group takes the place of the second operand
-            fixed, second = 0, 128 * self.groups
-        used = self.fixed_stages * self.groups * 64 * fixed + _BOOKKEEPING_BYTES
-        if self.fused_dq:
-            used += 2 * self.stream_rows * self.groups * 128
-            used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
-        statistics = 12 if self.flags.bias or self.flags.score is not None else 8
-        stage = self.stream_rows * (first + second + statistics + 128 * self.groups * self.flags.bias)
-        stage += 16 * self.groups * self.flags.tiled
-        stages = min((HOPPER.shared_bytes - used) // stage, 4)
-        if stages < 2:
-            raise ValueError(f"{self} does not fit in shared memory")
-        used += stages * stage
-        out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
-        more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
-        sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
-        return (
-            _named(self)
-            + sizes
-            + _registers(
-                self.groups,
-                32 if self.fused_dq or self.flags.per_score or self.flags.tiled or self.scores == LOADED else 24,
-            )
-        )
+        return named_constants(self) + sizes + shortcut + registers(self.groups)
 
 
 class _Option(NamedTuple):
@@ -225,7 +139,7 @@ def forward_candidates(
         ForwardTiles(
             *sizes, groups, keys, q_stages, overlap, overlap and groups > 1, flags=flags, reversed_keys=reverse
         ): cost
-        for cost, groups, keys, overlap, q_stages, least_keys in _row(table, max(head_dim, value_dim))
+        for cost, groups, keys, overlap, q_stages, least_keys in for_size(table, max(head_dim, value_dim))
         if usual_keys >= least_keys
     }
 
@@ -336,117 +250,3 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if problem.packing is None or not problem.packing.page_size:
         return tiles
     return tiles._replace(page_rows=math.gcd(problem.packing.page_size, tiles.keys), late_start=starts_late(problem))
-
-
-_LONG_BACKWARD: dict[int, dict[str, Any]] = {
-    40: {"stream_rows": 128, "fixed_in_registers": 2, "ping_pong": True},
-    64: {"groups": 3, "fixed_stages": 2, "skips": True},
-    96: {"fixed_in_registers": 1},
-    128: {},
-}
-_SHORT_BACKWARD: dict[int, dict[str, Any]] = {
-    64: {"fixed_stages": 2, "fixed_in_registers": 2},
-    80: {"fixed_stages": 2, "fixed_in_registers": 1},
-    96: {"fixed_stages": 2},
-    128: {"ping_pong": True},
-}
-_MOST_WAITING_ROWS = 1024
-_WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
-    192: ({"stream_rows": 64, "fixed_stages": 2, "ping_pong": True}, {"stream_rows": 80, "ping_pong": True}),
-    256: ({"stream_rows": 80, "ping_pong": True}, {"stream_rows": 48}),
-}
-"""For the pass that makes dV, and for those that make dK and dQ."""
-_MOST_COLUMNS_TOGETHER = 320
-"""Of dK and dV, for which one pass has the registers."""
-
-
-def _plain_wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
-    """Up to size 192 and without modifiers, the first fixed operand stays in registers."""
-    held = base._replace(fixed_in_registers=1, ping_pong=True)
-    queries = held._replace(over_keys=False, gradient2=False)
-    if base.head_dim + base.value_dim <= _MOST_COLUMNS_TOGETHER:
-        return base._replace(stream_rows=48, ping_pong=True), queries
-    return held._replace(gradient1=False, stream_rows=96), held._replace(gradient2=False), queries
-
-
-def _wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
-    widest = max(base.head_dim, base.value_dim)
-    if widest <= 192 and not base.flags.per_score:
-        return _plain_wide_passes(base)
-    values, others = _row(_WIDE_BACKWARD, widest)
-    if base.flags.bias:  # its tiles come in slabs of 64 columns, and take shared memory
-        values = others = {"ping_pong": True} if widest <= 192 else {"groups": 1}
-    elif not base.flags.per_score:
-        steps = base.head_dim // 16
-        values, others = values | {"held_steps": min(steps, 8)}, others | {"held_steps": min(steps, 6)}
-    keys = base._replace(gradient2=False, **others)
-    return base._replace(gradient1=False, **values), keys, keys._replace(over_keys=False)
-
-
-_STORING_ROWS_AND_HELD_STEPS = {128: (64, 12), 192: (64, 8), 256: (48, 6)}
-"""By the size of V, whose gradient takes the registers."""
-
-
-def passes_with_stored_scores(head_dim: int, value_dim: int, flags: Flags = PLAIN) -> tuple[BackwardTiles, ...]:
-    """Five products: three for dV and dS, and one each for dK and dQ."""
-    base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim))
-    rows, held_steps = _row(_STORING_ROWS_AND_HELD_STEPS, value_dim)
-    storing = base._replace(
-        stream_rows=rows if head_dim <= 192 else 48,
-        ping_pong=True,
-        gradient1=False,
-        flags=flags,
-        held_steps=0 if flags.per_score else min(held_steps, head_dim // 16),
-        scores=STORED,
-    )
-    keys = base._replace(gradient2=False, scores=LOADED)
-    return storing, keys, keys._replace(over_keys=False)
-
-
-def _passes_with_functions(base: BackwardTiles, deterministic: bool) -> tuple[BackwardTiles, ...]:
-    """These stream one tile of the mask at a time. Under a tile mask, jobs could not add to dQ in a fixed order."""
-    widest, flags = max(base.head_dim, base.value_dim), base.flags
-    apart = base._replace(ping_pong=True)
-    if widest > 128:
-        keys = (apart if widest <= 192 else base._replace(groups=1))._replace(gradient2=False)
-        return apart._replace(gradient1=False), keys, keys._replace(over_keys=False)
-    if deterministic and flags.tiled:
-        return apart, apart._replace(over_keys=False, gradient2=False)
-    fused = base._replace(fused_dq=DQ_SUMMED, parts=2 if base.head_dim > 96 else 1)
-    if flags.per_score:
-        return (fused,)
-    return (fused._replace(skips=True)._replace(**_row(_LONG_BACKWARD, max(widest, 64))),)
-
-
-def backward_passes(
-    head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN, deterministic: bool = False
-) -> tuple[BackwardTiles, ...]:
-    base = BackwardTiles(head_dim, value_dim, slab_for(head_dim, value_dim), flags=flags)
-    if flags.has_functions:
-        return _passes_with_functions(base, deterministic)
-    widest, short = max(head_dim, value_dim), short and not flags.bias
-    if widest > 128:
-        return _wide_passes(base)
-    if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
-        base = base._replace(ping_pong=True)
-        return base, base._replace(over_keys=False, gradient2=False)
-    fused = base._replace(
-        fused_dq=DQ_IN_PLACE if short else DQ_SUMMED,
-        **_row(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest),
-    )
-    if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
-        fused = fused._replace(
-            groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False, skips=False
-        )
-    elif flags.per_score and not short:
-        fused = fused._replace(fixed_in_registers=0)
-    return (fused._replace(parts=2) if head_dim > 96 else fused,)
-
-
-def backward_tiles(problem: Problem) -> tuple[BackwardTiles, ...]:
-    # A whole head is a coarse job.
-    many_heads = (problem.sequences or problem.batch) * problem.kv_heads >= 3 * problem.device.multiprocessors
-    short = problem.max_kv_len <= (384 if many_heads else 256)
-    if problem.packing is not None and problem.max_kv_len > 128:  # every block keeps room for the longest one's dQ
-        short = short and problem.max_q_len <= _MOST_WAITING_ROWS
-    return backward_passes(problem.head_dim, problem.value_dim, short, Flags.of(problem, True), problem.deterministic)

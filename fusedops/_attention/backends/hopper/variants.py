@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...._runtime.compiler import Variant
-from . import backward, backward_pass, decode, forward, modifiers, schedule, tiles
+from . import backward, backward_pass, backward_tiles, decode, forward, modifiers, schedule, tiles
 from .backward_pass import INTO_PARTS, INTO_SUMS, UNSHARED
 
 
@@ -16,9 +16,9 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
-    passes = [each for short in (False, True) for each in tiles.backward_passes(head_dim, value_dim, short)]
+    passes = [each for short in (False, True) for each in backward_tiles.backward_passes(head_dim, value_dim, short)]
     if max(head_dim, value_dim) > 128:
-        passes += tiles.passes_with_stored_scores(head_dim, value_dim)
+        passes += backward_tiles.passes_with_stored_scores(head_dim, value_dim)
     modes = [(UNSHARED, False), (INTO_SUMS, False), (UNSHARED, True), (INTO_PARTS, True)]
     found += [backward_pass.variant(dtype, each, *mode) for each in passes for mode in modes]
     return list(dict.fromkeys(found))
