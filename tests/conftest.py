@@ -63,7 +63,34 @@ def interpret_libdevice():
     libdevice.rint = interpreted(torch.round)
 
 
+SLOW_IN_THE_EMULATOR = (
+    "test_it_is_right_and_hides_nan[with sinks",
+    "test_it_is_right_and_hides_nan[padding",
+    "test_it_is_right_and_hides_nan[shared",
+    "test_head_sizes[(256, 256)",
+    "test_head_sizes[(20, 20)",
+    "test_head_sizes[128",
+    "test_score_functions[softcap_and_alibi",
+    "test_score_functions[learned_by_each_axis",
+    "test_score_functions[hiding",
+    "test_patterns[causal",
+    "test_patterns[sinks and window",
+    "test_patterns[neighbours",
+    "test_an_image_prefix_with_padding[True",
+    "test_an_fp8_product_adds_only_the_rounding_of_its_weights[(150, 333)-window-128",
+    "test_a_constant_added_to_every_key_changes_only_the_lse[False",
+    "test_it_is_attention_on_the_quantised_values[full",
+    "test_it_is_attention_on_the_quantised_values[bottom-right",
+    "test_the_keyword[True",
+    "test_widening_ahead_changes_no_bit[target1",
+)
+"""Each has a quicker sibling that stays. On a GPU they all run."""
+
+
 def pytest_runtest_setup(item):
+    slow = item.get_closest_marker("emulated") and item.name.startswith(SLOW_IN_THE_EMULATOR)
+    if slow and not os.environ.get("EMULATE_HOPPER"):
+        pytest.skip("slow in the emulator; set EMULATE_HOPPER=1")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("hopper") and not (
