@@ -90,12 +90,13 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
     options = constants | tiles.dq.constants() | {"ADDED": summed}
     over_queries = Launch(backward.attention_dq, count * sequences * problem.heads, device, **options)
 
-    count = ceil_div(problem.max_kv_len, tiles.dkv.keys)
-    dkv_numbers = (heads, out_strides, *arguments.numbers(problem, count))
-    options = constants | tiles.dkv.constants() | {"ADDED": problem.keys_may_overlap}
-    over_keys = [
-        Launch(backward.attention_dkv, count * sequences * heads, device, **options) for _ in range(1 + tiles.apart)
-    ]
+    def over_keys_with(tile: Tile) -> tuple[Launch, tuple[object, ...]]:
+        count = ceil_div(problem.max_kv_len, tile.keys)
+        options = constants | tile.constants() | {"ADDED": problem.keys_may_overlap}
+        launch = Launch(backward.attention_dkv, count * sequences * heads, device, **options)
+        return launch, (heads, out_strides, *arguments.numbers(problem, count))
+
+    over_keys = [over_keys_with(tile) for tile in (tiles.dkv, tiles.dv) if tile is not None]
     all_seen = len(problem.band.keys(range(problem.q_len), problem.q_len, problem.kv_len)) == problem.kv_len
     if problem.packing is not None:
         all_seen = not (problem.uses_cache or problem.hides_packed_keys)
@@ -119,8 +120,9 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
             d_bias = new_bias(q, bias_shape, dtype=torch.float32 if summed else bias.dtype)
         inputs = arguments.tensors(saved.call, saved.seed if problem.dropout else None)
         over_queries(dq, d_bias, deltas, excesses, out, d_out, lse, d_lse, *inputs, *dq_numbers)
-        for launch, targets in zip(over_keys, [(dk, None), (None, dv)] if tiles.apart else [(dk, dv)], strict=True):
-            launch(*targets, deltas, excesses, d_out, lse, *inputs, *dkv_numbers)
+        targets = [(dk, dv)] if tiles.dv is None else [(dk, None), (None, dv)]
+        for (launch, numbers), own in zip(over_keys, targets, strict=True):
+            launch(*own, deltas, excesses, d_out, lse, *inputs, *numbers)
         d_sinks = None if sinks is None else sink_gradient(sinks, lse, deltas)
         d_bias = None if d_bias is None or bias is None else d_bias.to(bias.dtype)
         return Grads(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_sinks)

@@ -22,13 +22,12 @@ class Tiles(NamedTuple):
     forward: Tile
     dq: Tile
     dkv: Tile
-    apart: bool = False
-    """dK and dV each get a launch, because the registers hold only one."""
+    dv: Tile | None = None
+    """Where the registers hold only one gradient, dV gets a launch of its own, and `dkv` makes dK."""
 
 
-def _tiles(*shapes: tuple[int, int, int, int], apart: bool = False) -> Tiles:
-    forward, dq, dkv = (Tile(*shape) for shape in shapes)
-    return Tiles(forward, dq, dkv, apart)
+def _tiles(*shapes: tuple[int, int, int, int]) -> Tiles:
+    return Tiles(*(Tile(*shape) for shape in shapes))
 
 
 # By the bytes of an element, then the largest head size.
@@ -36,12 +35,12 @@ _HOPPER = {
     2: {
         64: _tiles((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
         128: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
-        256: _tiles((128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 3), apart=True),
+        256: _tiles((128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 3), (32, 128, 8, 3)),
         512: _tiles((32, 32, 8, 2), (32, 32, 8, 2), (32, 32, 8, 1)),
     },
     4: {
         64: _tiles((128, 64, 8, 1), (64, 64, 4, 1), (32, 64, 4, 2)),
-        128: _tiles((128, 64, 8, 1), (128, 32, 8, 1), (32, 128, 8, 1), apart=True),
+        128: _tiles((128, 64, 8, 1), (128, 32, 8, 1), (32, 128, 8, 1), (128, 128, 8, 1)),
         256: _tiles((32, 32, 4, 1), (32, 16, 4, 1), (16, 32, 8, 1)),
         512: _tiles((16, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     },
@@ -94,6 +93,5 @@ def tiles_for(problem: Problem) -> Tiles | None:
     widest, rows = max(problem.head_dim, problem.value_dim), _table(problem.device)[problem.dtype.itemsize]
     tiles = next((tiles for bound, tiles in rows.items() if widest <= bound), None)
     if tiles is not None and (problem.bias or problem.functions):  # each stage would hold a tile of what is loaded too
-        forward, dq, dkv = (tile._replace(stages=max(tile.stages - 1, 1)) for tile in tiles[:3])
-        return Tiles(forward, dq, dkv, tiles.apart)
+        return Tiles(*(tile._replace(stages=max(tile.stages - 1, 1)) for tile in tiles if tile is not None))
     return tiles
