@@ -32,8 +32,8 @@ DEVICE void pin(float (&d)[N]) {
   UNROLL
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
-template <int N>
-DEVICE void pin(int (&d)[N]) {
+template <class Integer, int N>
+DEVICE void pin(Integer (&d)[N]) {
   UNROLL
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(d[i])::"memory");
 }

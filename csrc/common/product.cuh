@@ -27,6 +27,13 @@ struct Rows {
   // d = these rows * other^T
   template <class OtherTile, int N>
   DEVICE void issue_times_transposed(float (&d)[N], u32 other) const {
+    begin_times_transposed<OtherTile>(d, other);
+    wgmma_commit();
+  }
+
+  // The same, but the caller may add steps, and then commits.
+  template <class OtherTile, int N>
+  DEVICE void begin_times_transposed(float (&d)[N], u32 other) const {
     wgmma_fence();
     UNROLL
     for (int i = 0; i < STEPS; ++i) {
@@ -36,7 +43,6 @@ struct Rows {
         wgmma<0, 0>(d, TileType::over_columns(tile, i), OtherTile::over_columns(other, i), i > 0);
       }
     }
-    wgmma_commit();
   }
 };
 

@@ -55,7 +55,12 @@ def _sources() -> dict[str, bytes]:
     package = Path(__file__).parent.parent
     root = package / "_csrc" if (package / "_csrc").is_dir() else package.parent / "csrc"
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in sorted(root.rglob("*.cu*"))}
-    generated = {"wgmma": wgmma.header(), "wgmma_sparse": wgmma.sparse_header(), "wgmma_fp8": wgmma.fp8_header()}
+    generated = {
+        "wgmma": wgmma.header(),
+        "wgmma_bf16": wgmma.bf16_header(),
+        "wgmma_sparse": wgmma.sparse_header(),
+        "wgmma_fp8": wgmma.fp8_header(),
+    }
     return files | {f"generated/{name}.cuh": text.encode() for name, text in generated.items()}
 
 

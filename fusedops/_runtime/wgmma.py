@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 
+_FROM_REGISTERS = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+
 
 def _function(
     name: str, template: str, parameters: str, n: int, shape: str, operands: str, inputs: str, element: str = "ELEMENT"
@@ -32,6 +34,23 @@ def _dense(n: int, from_registers: bool) -> str:
         inputs = '"l"(a), "l"(b), "n"(TransposeA), "n"(TransposeB)'
         operands = "{1}, {2}, p, 1, 1, {3}, {4}"
     return _function("wgmma", template, f"{a}, u64 b", n, f"sync.aligned.m64n{n}k16", operands, inputs)
+
+
+def _bfloat16(n: int) -> str:
+    forms = [
+        ("u64 a, u64 b", "{1}, {2}, p, 1, 1, 0, 0", '"l"(a), "l"(b)'),
+        ("const u32* a, u64 b", "{{{1},{2},{3},{4}}}, {5}, p, 1, 1, 0", _FROM_REGISTERS),
+    ]
+    shape = f"sync.aligned.m64n{n}k16"
+    return "".join(
+        _function("wgmma_bf16", "int = 0", given, n, shape, *rest, element='"bf16"') for given, *rest in forms
+    )
+
+
+@functools.cache
+def bf16_header() -> str:
+    """A dense step in bfloat16, whatever the kernel's element is."""
+    return "#pragma once\n" + "".join(map(_bfloat16, range(16, 129, 16)))
 
 
 def _sparse(n: int) -> str:
@@ -72,10 +91,10 @@ def sparse_header() -> str:
 
 
 def _eight_bits(n: int) -> str:
-    shape, from_registers = f"sync.aligned.m64n{n}k32", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+    shape = f"sync.aligned.m64n{n}k32"
     forms = [
         ("wgmma_fp8", "u64 a, u64 b", "{1}, {2}, p, 1, 1", '"l"(a), "l"(b)', '"e4m3"'),
-        ("wgmma_fp8", "const u32* a, u64 b", "{{{1},{2},{3},{4}}}, {5}, p, 1, 1", from_registers, '"e4m3"'),
+        ("wgmma_fp8", "const u32* a, u64 b", "{{{1},{2},{3},{4}}}, {5}, p, 1, 1", _FROM_REGISTERS, '"e4m3"'),
         ("wgmma_int8", "u64 a, u64 b", "{1}, {2}, p", '"l"(a), "l"(b)', '"s8"'),
     ]
     return "".join(_function(name, "int = 0", parameters, n, shape, *rest) for name, parameters, *rest in forms)

@@ -88,7 +88,9 @@ static Line shared_line(uint64_t descriptor, bool transposed, uint32_t index) {
   const uint32_t start = descriptor % 0x4000 * 16, leading = (descriptor >> 16) % 0x4000 * 16;
   const uint32_t stride = (descriptor >> 32) % 0x4000 * 16, width = 256 >> (descriptor >> 62);
   Line line;
-  if (transposed) {
+  if (descriptor >> 62 == 0) {  // no swizzle, which no kernel transposes
+    for (int k = 0; k < 2; ++k) memcpy(&line[4 * k], shared + start + index / 8 * stride + index % 8 * 16 + k * leading, 16);
+  } else if (transposed) {
     const uint32_t first = start + (2 * index >> __builtin_ctz(width)) * leading + (2 * index & width - 1);
     for (int k = 0; k < 16; ++k) memcpy((char*)&line + 2 * k, shared + swizzle(first + k / 8 * stride + k % 8 * width, width), 2);
   } else {
@@ -163,6 +165,13 @@ template <int TransposeA, int TransposeB, int N> void wgmma(float (&d)[N], uint6
 template <int TransposeB, int N> void wgmma(float (&d)[N], const uint32_t* a, uint64_t b, bool accumulate) {
   const auto rows = emulator::register_rows(a);
   emulator::wgmma(emulator::ELEMENT_FORMAT, d, N, [=](int half) { return rows[half]; }, b, TransposeB, accumulate);
+}
+template <int N> void wgmma_bf16(float (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::wgmma(emulator::BF16, d, N, emulator::shared_rows(a, false), b, false, accumulate);
+}
+template <int N> void wgmma_bf16(float (&d)[N], const uint32_t* a, uint64_t b, bool accumulate) {
+  const auto rows = emulator::register_rows(a);
+  emulator::wgmma(emulator::BF16, d, N, [=](int half) { return rows[half]; }, b, false, accumulate);
 }
 template <int N> void wgmma_fp8(float (&d)[N], uint64_t a, uint64_t b, bool accumulate) {
   emulator::wgmma(emulator::E4M3, d, N, emulator::shared_rows(a, false), b, false, accumulate);

@@ -18,6 +18,9 @@
 //   FIXED_IN_REGISTERS     how many of the two fixed operands are too
 //   HELD_STEPS             or else, how many steps of 16 columns of the first
 //   PING_PONG              groups take turns at issuing products
+//   FOLDED                 the products subtract the statistics: see folded.cuh
+//   HELD_SELECTORS         how many of the two operands that this takes are in registers
+//   SHARES_FIRST           a group shares its dS before it issues the products that read it, not after
 //   FUSED_DQ               NO_DQ;
 //                          DQ_SUMMED: one task a job, and dQ goes through shared memory into float32 sums;
 //                          DQ_IN_PLACE: a job is all the keys of a head, so it alone writes those rows of dQ
@@ -38,8 +41,8 @@
 //   tasks.full         1: the scheduler                                 all other warps that have work
 //   tasks.empty        MATH_WARPS, the loader and any helpers           the scheduler
 //   fixed.full         1: the loader, and its copies' bytes             math warps
-//   stream.full        the same; over keys also the loader's 32 lanes,  math warps, and the helpers of DQ_IN_PLACE
-//                      as their copies of the statistics land
+//   stream.full        the same; also the loader's 32 lanes, if they    math warps, and the helpers of DQ_IN_PLACE
+//                      copy the statistics, as those land
 //   fixed.empty        MATH_WARPS                                       the loader
 //   stream.empty       MATH_WARPS                                       the loader
 //   out.full           1: the loader, and its copy's bytes              the helpers of DQ_IN_PLACE
@@ -67,6 +70,7 @@ struct Params {
   Strided gradient1, gradient2, dq;
   float *sums1, *sums2, *q_sums;
   const float *offsets, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
+  const int4* folded;             // from prepare.cu, in their place
   u32* q_partials;                // for DQ_IN_PLACE: `partial_steps` steps' dQ for each block
   int* row_states;                // zeroed, for DQ_SUMMED: see drain.cuh
   void* finished;                 // likewise, with room for `most_finished` blocks
@@ -110,6 +114,9 @@ using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
 using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BASE_E || !OWN_STATISTICS);
+static_assert(!SHARES_FIRST || FUSED_DQ);
+static_assert(!FOLDED || (OVER_KEYS && SCORES != LOADED && !BASE_E && !SOFTCAP && !ALIBI && !DROPOUT));
+constexpr bool LANES_COPY_STATISTICS = OVER_KEYS && SCORES != LOADED && (OWN_STATISTICS || !FOLDED);
 static_assert(!TILED || (STREAM_ROWS == MASK_TILE && !OWN_STATISTICS && !ORDERED && !BIAS && !ALIBI && !DROPOUT));
 
 struct Task {
@@ -136,7 +143,7 @@ struct StepCell {
   int padding;
 };
 
-using TaskQueue = Ring<8, sizeof(Task)>;
+using TaskQueue = Ring<OWN_STATISTICS ? 8 : 4, sizeof(Task)>;
 DEVICE const volatile Task& task_at(u32 address) { return *(const volatile Task*)__cvta_shared_to_generic(address); }
 
 constexpr int SQUARE_BYTES = 64 * 64 * 2;  // of stored dS
@@ -148,11 +155,15 @@ using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
 using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its offsets, its deltas and, with a bias, its excesses, ordered so that one
-// load gives a thread its four of every 16.
-constexpr int STATISTICS_BYTES = (BASE_E ? 12 : 8) * STREAM_ROWS;
-constexpr int DELTAS = 4 * STREAM_ROWS;
+// load gives a thread its four of every 16. Folded statistics go by rows.
+constexpr int FOLDED_BYTES = sizeof(int4);
+constexpr int SELECTOR_BYTES = 8 * FOLDED_BYTES;
+constexpr int STATISTICS_BYTES = (FOLDED ? FOLDED_BYTES : BASE_E ? 12 : 8) * STREAM_ROWS;
+constexpr int DELTAS = FOLDED ? 4 : 4 * STREAM_ROWS;
 constexpr int EXCESSES = 8 * STREAM_ROWS;
-DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
+DEVICE u32 statistic_offset(u32 row) {
+  return FOLDED ? FOLDED_BYTES * row : 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2);
+}
 
 struct Shared {
   ScoreRing scores;
@@ -161,8 +172,9 @@ struct Shared {
   OutRing out;
   SumRing sums;
   TaskQueue tasks;
-  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells;
+  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells, selectors;
 
+  static constexpr int SELECTORS_BYTES = (FOLDED && HELD_SELECTORS < 2) * 2 * SELECTOR_BYTES;
   static constexpr int STEP_CELL_BYTES = TILED * STREAM_STAGES * GROUPS * sizeof(StepCell);
 
   static constexpr int TILE_BYTES =
@@ -170,11 +182,12 @@ struct Shared {
   static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES +
                                ScoreRing::BARRIER_BYTES + FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES +
                                OutRing::BARRIER_BYTES + SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES +
-                               (STREAM_STAGES + 2) * MBARRIER_BYTES + STEP_CELL_BYTES;
+                               (STREAM_STAGES + 2) * MBARRIER_BYTES + STEP_CELL_BYTES + SELECTORS_BYTES;
 
   DEVICE explicit Shared(u32 base) {
     all_statistics = base + TILE_BYTES;
-    all_step_cells = all_statistics + STREAM_STAGES * STATISTICS_BYTES;
+    selectors = all_statistics + STREAM_STAGES * STATISTICS_BYTES;
+    all_step_cells = selectors + SELECTORS_BYTES;
     const u32 queue = all_step_cells + STEP_CELL_BYTES;
     tasks = {queue, queue + TaskQueue::BYTES};
     scores = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
@@ -198,7 +211,7 @@ struct Shared {
     fixed.init(MATH_WARPS);
     out.init(HELPER_WARPS);
     sums.init(1, 4 * PARTS);
-    stream.init(MATH_WARPS, OVER_KEYS && SCORES != LOADED ? 1 + 32 : 1);
+    stream.init(MATH_WARPS, LANES_COPY_STATISTICS ? 1 + 32 : 1);
     tasks.init(MATH_WARPS + 1 + (FUSED_DQ ? HELPER_WARPS : 0));
     if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * MBARRIER_BYTES, HELPER_WARPS);
     if (lane_index() == 0) barrier_init(next_job_wanted, 1);

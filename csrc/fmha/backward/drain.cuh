@@ -63,6 +63,7 @@ DEVICE bool write_block(const Params& p, const SumRing& ring, const Finished& bl
   const i64 index = query_index(p, block.batch, block.head, block.row);
   const bool is_first = await_block(ring, p.row_states + index, own);
   fence_async_global();
+  fence_async();  // for the math warps that staged the block, which have no time for it
   float* to = p.q_sums + index * HEAD_DIM;
   if (is_first) {
     bulk_store(to, ring.buffer(), block.rows * HEAD_DIM * 4);

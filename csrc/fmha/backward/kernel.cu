@@ -30,6 +30,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
   const int warp = uniform(threadIdx.x / 32);
   if (warp == LOADER) {
     shared.init();
+    write_selectors(shared);
     fence_async();
   }
   if (threadIdx.x == 32 * SCHEDULER) {

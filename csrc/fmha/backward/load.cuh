@@ -1,5 +1,6 @@
 // The producer side: one warp turns jobs into tasks, and another issues their copies.
 #pragma once
+#include "fmha/backward/folded.cuh"
 #include "fmha/backward/stored.cuh"
 #include "fmha/tile_mask/unseen.cuh"
 
@@ -165,9 +166,13 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   const int row = task.stream.row + tile * STREAM_ROWS;
   const int outer = task.stream.outer;
   head += task.stream_head;
+  auto rows_left = [&] { return task.stream_len - tile * STREAM_ROWS; };
+  auto first_query = [&] { return query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS); };
+  constexpr bool COPIES_FOLDED = FOLDED && !OWN_STATISTICS;
   auto copy = [&](u32 barrier) {
     Stream1::load(ring.buffer(), p.stream1, barrier, row, head, outer);
     Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, barrier, row, head, outer);
+    if constexpr (COPIES_FOLDED) load_folded(shared.statistics(), p.folded + first_query(), rows_left(), barrier);
     if constexpr (BIAS && OVER_KEYS) {
       BiasTile::load(ring.buffer() + BIAS_AT, p.bias, barrier, row, head, outer, task.row);
     }
@@ -185,13 +190,14 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   } else {
     ring.await_empty();
   }
-  landing.fill(ring.full(), StreamRing::BYTES / STREAM_STAGES, has_unseen_keys, copy, zero);
-  if constexpr (OVER_KEYS) {
+  const int bytes = StreamRing::BYTES / STREAM_STAGES + COPIES_FOLDED * STATISTICS_BYTES;
+  landing.fill(ring.full(), bytes, has_unseen_keys, copy, zero);
+  if constexpr (LANES_COPY_STATISTICS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
     // their Q and dO are zeros too, so they add nothing.
-    const int rows = task.stream_len - tile * STREAM_ROWS;
+    const int rows = rows_left();
     const bool has_deltas = !OWN_STATISTICS || p.deltas;
-    const i64 first = query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS);
+    const i64 first = first_query();
     UNROLL
     for (int r = 0; r < STREAM_ROWS; r += 32) {
       const int own = r + lane_index();

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/ping_pong.cuh"
 #include "fmha/backward/epilogue.cuh"
+#include "fmha/backward/folded.cuh"
 #include "fmha/backward/functions.cuh"
 #include "fmha/backward/query_gradient.cuh"
 #include "fmha/backward/stored.cuh"
@@ -12,15 +13,18 @@ using Gradient2 = float[GRADIENT2 ? VALUE_DIM / 2 : 1];
 
 // Calls `use(i, statistic)` for each element of an accumulator. Over keys, the queries run along its
 // columns and their statistics are in shared memory; otherwise the thread holds those of its two rows.
+// Folded ones have been subtracted already.
 template <class Use>
 DEVICE void with_statistics(u32 address, const float (&held)[2], Use use) {
   UNROLL
   for (int g = 0; g < STREAM_ROWS / 16; ++g) {
     int4 four;
-    if constexpr (OVER_KEYS) four = load_shared(address + 64 * g + threadIdx.x % 4 * 16);
+    if constexpr (OVER_KEYS && !FOLDED) four = load_shared(address + 64 * g + threadIdx.x % 4 * 16);
     UNROLL
     for (int i = 0; i < 8; ++i) {
-      if constexpr (OVER_KEYS) {
+      if constexpr (FOLDED) {
+        use(8 * g + i, 0.f);
+      } else if constexpr (OVER_KEYS) {
         use(8 * g + i, __int_as_float(i < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z)));
       } else {
         use(8 * g + i, held[half_of(i)]);
@@ -76,16 +80,29 @@ struct Step {
   const u32 stream1 = shared.stream.buffer();
   const u32 stream2 = stream1 + Stream1::BYTES;
 
+  DEVICE void await_own_statistics() const {
+    if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
+  }
+
   // Returns with X, while Y is still being multiplied.
   template <class Rows1, class Rows2>
   DEVICE void multiply_scores(Scores& x, Scores& y, const Rows1& fixed1, const Rows2& fixed2) const {
     shared.stream.await_full();
+    if constexpr (FOLDED) await_own_statistics();
+    const Selector<OFFSET> offsets;
+    const Selector<DELTA> deltas;
     ping_pong.await_turn();
-    fixed1.template issue_times_transposed<Stream1>(x, stream1);
+    fixed1.template begin_times_transposed<Stream1>(x, stream1);
+    offsets.subtract_from(x, shared);
+    wgmma_commit();
     functions.fetch(shared);
-    if constexpr (MAKES_DS) fixed2.template issue_times_transposed<Stream2>(y, stream2);
+    if constexpr (MAKES_DS) {
+      fixed2.template begin_times_transposed<Stream2>(y, stream2);
+      deltas.subtract_from(y, shared);
+      wgmma_commit();
+    }
     ping_pong.pass_turn();
-    if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
+    if constexpr (!FOLDED) await_own_statistics();
     wgmma_wait<MAKES_DS>();
     pin(x);
   }
@@ -151,7 +168,7 @@ struct Step {
       if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
       ping_pong.pass_turn();
-      if constexpr (FUSED_DQ) share_scores(shared.scores, d_scores);
+      if constexpr (FUSED_DQ && !SHARES_FIRST) share_scores(shared.scores, d_scores);
       if constexpr (SCORES == STORED) store_scores(p, modifiers.task, tile, head, d_scores);
     };
     auto await_gradients = [&] {
@@ -159,6 +176,7 @@ struct Step {
       pin(gradient1);
       pin(gradient2);
     };
+    if constexpr (SHARES_FIRST) share_scores(shared.scores, d_scores);
     ping_pong.await_turn();
     if (FUSED_DQ && pending.exists()) {
       if constexpr (FUSED_DQ) {
@@ -180,7 +198,7 @@ struct Step {
   DEVICE void skip(PendingDQ pending) const {
     shared.stream.await_full();
     functions.fetch(shared);
-    if constexpr (OWN_STATISTICS) barrier_wait(shared.statistics_ready(), shared.stream.phase());
+    await_own_statistics();
     shared.stream.release();
     for (int turn = 0; turn < 2; ++turn) {
       ping_pong.await_turn();
@@ -204,7 +222,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && MAKES_DS)> fixed2(own_rows + Fixed1::BYTES);
 
   const Modifiers modifiers(p, task, group);
-  PendingDQ pending;
+  PendingDQ pending{.stream_start = FUSED_DQ == DQ_SUMMED ? uniform(task.stream_start) : 0};
   CapturedGradients captured_gradients;
   bool is_skipped = false;  // under a tile mask, the first step never is
   each_step(p, task, [&](int tile, int head) {
@@ -225,7 +243,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
     if constexpr (FUSED_DQ) {
       shared.scores.advance();
       shared.sums.count += DQ_BLOCKS;
-      pending = PendingDQ::after(p, group, tile, head);
+      pending.move_to(p, group, tile, head);
     }
   });
   make_dq_alone(p, shared, task, pending);

@@ -8,9 +8,11 @@ struct Params {
   Strided out, d_out;
   const float *lse, *d_lse;  // [batch, heads, rows]; d_lse may be null
   float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
+  int4* folded;              // both, for folded.cuh; may be null
   float4* zeroed;
   i64 zeroed_quads;
   int heads, rows, head_dim;
+  float scale;
   BiasedScores scores;  // with a bias, the offsets stay in base e
   float* excesses;
 };
@@ -67,5 +69,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(cons
   if (row >= p.rows || part) return;
   p.offsets[head_start + row] = biased && !isinf(lse) ? lse : weight_offset(lse);
   p.deltas[head_start + row] = isinf(lse) ? 0.f : delta;
+  if (p.folded) p.folded[head_start + row] = folded_statistics(lse, delta, p.scale);
   if (biased) p.excesses[head_start + row] = excess_log2(sum, lse);
 }

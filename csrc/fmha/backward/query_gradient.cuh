@@ -10,11 +10,11 @@
 #include "fmha/backward/partial.cuh"
 #include "fmha/backward/sums.cuh"
 
+// The fence between these stores and the product is left to the group that issues it.
 DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
   const u32 thread = thread_here();
   ring.await_empty();
   stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores);
-  fence_async();
   __syncwarp();
   barrier_arrive_warp(ring.full());
 }
@@ -24,12 +24,15 @@ struct PendingDQ {
   int dq_tile = DQ_TILES;  // DQ_TILES or more: none
   int tile = 0;
   int head = 0;
+  int stream_start = 0;  // the task's, which would take a trip to shared memory at every step
 
   // A tile of dQ goes to the same group in every task of a job.
-  static DEVICE PendingDQ after(const Params& p, int group, int tile, int head) {
+  DEVICE void move_to(const Params& p, int group, int new_tile, int new_head) {
+    tile = new_tile;
+    head = new_head;
     const int first =
         DQ_TILES == GROUPS ? 0 : (u32)(tile * p.heads_per_job + p.heads_per_job - 1 - head) * DQ_TILES % GROUPS;
-    return {group >= first ? group - first : group - first + GROUPS, tile, head};
+    dq_tile = group >= first ? group - first : group - first + GROUPS;
   }
   DEVICE bool exists() const { return dq_tile < DQ_TILES; }
   DEVICE int row_block() const { return DQ_BLOCKS > 1 ? dq_tile / PARTS : 0; }
@@ -67,6 +70,7 @@ struct QueryGradient {
     const u32 left = scores.buffer() + pending.row_block() * ScoreTile::SLAB_BYTES;
     const u32 right = shared.fixed.buffer() + pending.column() / SLAB * Fixed1::SLAB_BYTES;
     scores.await_full();
+    fence_async();
     wgmma_fence();
     UNROLL
     for (int i = 0; i < FIXED_ROWS / 16; ++i) {
@@ -80,13 +84,13 @@ struct QueryGradient {
     pin(dq);
     barrier_arrive_warp(shared.scores.back(1).empty());
     if constexpr (FUSED_DQ == DQ_SUMMED) {
-      stage_for_sums(shared, task, pending);
+      stage_for_sums(shared, pending);
     } else {
       write_in_place(p, task, pending);
     }
   }
 
-  DEVICE void stage_for_sums(const Shared& shared, const volatile Task& task, PendingDQ pending) {
+  DEVICE void stage_for_sums(const Shared& shared, PendingDQ pending) {
     const u32 thread = thread_here();
     const SumRing sums = shared.sums.back(DQ_BLOCKS - pending.row_block());
     const u32 own = warp_row(thread) + thread % 32 / 4;
@@ -95,8 +99,7 @@ struct QueryGradient {
     auto put = [&](int half, u32 column, int further, auto values) {
       store_shared(line + column * 4 + (half * 8 * HEAD_DIM + further) * 4, values);
     };
-    Sums<HEAD_DIM>::scatter(dq, pending.column(), task.stream_start + own, thread, put);
-    fence_async();
+    Sums<HEAD_DIM>::scatter(dq, pending.column(), pending.stream_start + own, thread, put);
     __syncwarp();
     barrier_arrive_warp(sums.full());
   }

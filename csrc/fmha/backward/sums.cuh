@@ -28,7 +28,7 @@ struct Sums {
       UNROLL
       for (int half = 0; half < 2; ++half) {
         const float* own = d + 8 * g + 2 * half;
-        if (8 * g + 8 <= N && (!may_end || first + 16 * g < GROUPED_COLUMNS)) {
+        if (8 * g + 8 <= N && (!may_end || (int)first + 16 * g < GROUPED_COLUMNS)) {
           put(half, group_start(g % 2, row) + lane % 4 * 4, g / 2 * 32, float4{own[0], own[1], own[4], own[5]});
         } else if (D % 16 && first + 16 * g == GROUPED_COLUMNS) {
           put(half, lane % 4 * 2, 16 * g, float2{own[0], own[1]});
@@ -53,7 +53,7 @@ struct Sums {
     const u32 high = pack(sums.z * scale, sums.w * scale);
     const bool odd = quad % 2;
     const u32 got = __shfl_xor_sync(ALL_LANES, odd ? low : high, 1);
-    const bool grouped = D % 16 == 0 || 4 * quad < GROUPED_COLUMNS;
+    const bool grouped = D % 16 == 0 || 4 * (int)quad < GROUPED_COLUMNS;
     const u32 column = grouped ? group_start(quad / 4, row) + 8 * odd + quad / 2 % 2 * 4 : 4 * quad;
     if (wanted) *(uint2*)(line + column) = !grouped ? uint2{low, high} : odd ? uint2{got, high} : uint2{low, got};
   }

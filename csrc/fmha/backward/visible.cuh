@@ -16,6 +16,8 @@ struct Edges {
   DEVICE void apply(Scores& x, const Band& band, int tile) const {
     const int own = diagonal - tile * STREAM_ROWS;
     const int end = own + window_after(band) + 1;
+    // Most steps hide nothing, and then take a single branch.
+    if (OVER_KEYS && (end >= STREAM_ROWS & keys >= 64 & own + 63 <= window_before(band))) return;
     if constexpr (OVER_KEYS) {
       if (end < STREAM_ROWS || keys < 64) {
         const int row = upper_row();

@@ -87,11 +87,13 @@ class _PrepareParams(C.Structure):
         d_lse=POINTER,
         offsets=POINTER,
         deltas=POINTER,
+        folded=POINTER,
         zeroed=POINTER,
         zeroed_quads=INT64,
         heads=INT,
         rows=INT,
         head_dim=INT,
+        scale=FLOAT,
         scores=_BiasedScores,
         excesses=POINTER,
     )
@@ -136,13 +138,14 @@ def _fit_prepare(prepare: launch.Launch, layouts: Layouts) -> None:
 
 
 def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
-    pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "zeroed")
+    pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "folded", "zeroed")
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
         _PrepareParams(
             zeroed_quads=zeroed_floats // 4,
             heads=problem.heads,
             head_dim=problem.head_dim,
+            scale=problem.scale,
             scores=_BiasedScores.of(problem),
         ),
         threads=_BLOCK_THREADS,
@@ -186,6 +189,7 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds
     uninitialized = {
         "offsets": statistics,
         "deltas": statistics,
+        "folded": 4 * rows * (tiles.folded and tiles.fused_dq != DQ_IN_PLACE),
         "excesses": statistics * (problem.bias is not None),
         "q_partials": partial_words(problem, tiles, sharing),
         "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),

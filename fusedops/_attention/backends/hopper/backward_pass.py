@@ -60,6 +60,7 @@ _FIELDS = fields(
     q_sums=POINTER,
     offsets=POINTER,
     deltas=POINTER,
+    folded=POINTER,
     q_partials=POINTER,
     row_states=POINTER,
     finished=POINTER,
@@ -90,7 +91,7 @@ _FIELDS = fields(
 
 _POINTERS = (
     *("gradient1.data", "gradient2.data", "dq.data"),
-    *("sums1", "sums2", "q_sums", "offsets", "deltas", "q_partials", "row_states", "finished"),
+    *("sums1", "sums2", "q_sums", "offsets", "deltas", "folded", "q_partials", "row_states", "finished"),
     *Jobs.POINTERS,
 )
 _MODIFIER_POINTERS = ("excesses", "d_bias", *ModifierParams.POINTERS)

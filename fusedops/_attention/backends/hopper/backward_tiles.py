@@ -12,6 +12,7 @@ from .tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, registers
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 RECOMPUTED, STORED, LOADED = range(3)
+_SELECTOR_BYTES, _SHORTER_QUEUE_BYTES = 256, 448
 
 
 class BackwardTiles(NamedTuple):
@@ -37,6 +38,12 @@ class BackwardTiles(NamedTuple):
     skips: bool = False
     """A group leaves out the products of a tile that it does not see."""
     scores: int = RECOMPUTED
+    folded: bool = False
+    """Whether the products subtract the statistics: see `csrc/fmha/backward/folded.cuh`."""
+    held_selectors: int = 2
+    """How many of the two operands that this takes are in registers."""
+    shares_first: bool = False
+    """A group shares its dS before it issues the products that read it."""
 
     def constants(self) -> Constants:
         """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
@@ -45,10 +52,11 @@ class BackwardTiles(NamedTuple):
         if self.scores == LOADED:  # a square of dS for each group takes the place of the second operand
             fixed, second = 0, 128 * self.groups
         used = self.fixed_stages * self.groups * 64 * fixed + BOOKKEEPING_BYTES
+        used += _SELECTOR_BYTES * (self.held_selectors < 2) - _SHORTER_QUEUE_BYTES * (self.fused_dq == DQ_SUMMED)
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
-        statistics = 12 if self.flags.bias or self.flags.score is not None else 8
+        statistics = 16 if self.folded else 12 if self.flags.bias or self.flags.score is not None else 8
         stage = self.stream_rows * (first + second + statistics + 128 * self.groups * self.flags.bias)
         stage += 16 * self.groups * self.flags.tiled
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
@@ -69,16 +77,16 @@ class BackwardTiles(NamedTuple):
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
-    40: {"stream_rows": 128, "fixed_in_registers": 2, "ping_pong": True},
-    64: {"groups": 3, "fixed_stages": 2, "skips": True},
+    40: {"stream_rows": 128, "fixed_in_registers": 2, "held_selectors": 0, "shares_first": True},
+    64: {"groups": 3, "fixed_stages": 2, "skips": True, "held_selectors": 1},
     96: {"fixed_in_registers": 1},
-    128: {},
+    128: {"shares_first": True},
 }
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
     80: {"fixed_stages": 2, "fixed_in_registers": 1},
     96: {"fixed_stages": 2},
-    128: {"ping_pong": True},
+    128: {"ping_pong": True, "held_selectors": 0},
 }
 _MOST_WAITING_ROWS = 1024
 _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -145,7 +153,7 @@ def _passes_with_functions(base: BackwardTiles, deterministic: bool) -> tuple[Ba
     fused = base._replace(fused_dq=DQ_SUMMED, parts=2 if base.head_dim > 96 else 1)
     if flags.per_score:
         return (fused,)
-    return (fused._replace(skips=True)._replace(**for_size(_LONG_BACKWARD, max(widest, 64))),)
+    return (fused._replace(skips=True, folded=True)._replace(**for_size(_LONG_BACKWARD, max(widest, 64))),)
 
 
 def backward_passes(
@@ -162,14 +170,17 @@ def backward_passes(
         return base, base._replace(over_keys=False, gradient2=False)
     fused = base._replace(
         fused_dq=DQ_IN_PLACE if short else DQ_SUMMED,
+        folded=not flags.per_score,
         **for_size(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest),
     )
+    if flags.per_score:
+        fused = fused._replace(held_selectors=2, shares_first=False)
     if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
         fused = fused._replace(
             groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False, skips=False
         )
     elif flags.per_score and not short:
-        fused = fused._replace(fixed_in_registers=0)
+        fused = fused._replace(fixed_in_registers=0, ping_pong=True)
     return (fused._replace(parts=2) if head_dim > 96 else fused,)
 
 
