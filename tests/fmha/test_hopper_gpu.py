@@ -159,9 +159,10 @@ def test_extra_memory(length):
     statistics = 3 * 4 * d_out.numel() // 128 + 1024
     # The short form keeps one job's dQ for each block, in 17 bits an element: two heads of four tiles of 64 rows.
     waiting = torch.cuda.get_device_properties().multi_processor_count * 2 * 256 * 128 * 17 // 8
-    # The long form keeps dQ's sums, a word for each row that says how far they are, and a list of finished blocks.
+    # The long form keeps dQ's sums and a list of finished blocks. For each row it has four words of folded statistics,
+    # and one that says how far its sums are.
     rows = d_out.numel() // 128
-    sums = 4 * d_out.numel() + 4 * rows + 16 * (rows // 64 + 32 * 16 + 1)  # with a spare entry for each head
+    sums = 4 * d_out.numel() + 5 * 4 * rows + 16 * (rows // 64 + 32 * 16 + 1)  # with a spare entry for each head
     assert extra <= statistics + (sums if length > 256 else waiting)
 
 

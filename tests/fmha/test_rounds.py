@@ -1,5 +1,7 @@
 """A backward pass that takes its heads in rounds: to store dS above head size 128, or to bound the sums of dQ."""
 
+import random
+
 import pytest
 import torch
 
@@ -7,8 +9,11 @@ import fusedops
 from fusedops._attention import planning
 from fusedops._attention.backends.hopper import backward, rounds
 from fusedops._attention.backends.hopper.backward_pass import INTO_PARTS, INTO_SUMS, Sharing
+from fusedops._attention.backends.hopper.score_room import ScoreRoom
 from fusedops._attention.call import Call, Options
-from fusedops._attention.mask import CAUSAL, NO_MASK, Mask
+from fusedops._attention.mask import CAUSAL, FULL, Band, Mask
+from fusedops._attention.neighbours import rounded
+from fusedops._runtime.arithmetic import round_up
 from fusedops._runtime.device import HOPPER
 
 from ..flex import harness as flex
@@ -46,6 +51,46 @@ def test_rounds_cross_batch_entries_and_the_last_is_short(target, in_rounds_of, 
     check(target, q, k, target.randn(*v.shape[:3], value_dim, dtype=FP16), BANDS[band])
 
 
+@everywhere(
+    "band, lengths",
+    [
+        ("causal", (500, 500)),
+        ("window", (530, 560)),
+        *((band, lengths) for band in BANDS for lengths in ((1500, 1500), (700, 1900), (1900, 700))),
+    ],
+    emulated=2,
+)
+def test_blocks_of_stored_scores_overlap_where_the_band_hides_them(target, in_rounds_of, band, lengths):
+    in_rounds_of(2)
+    heads = (6, 3) if target.device == "cuda" else (1, 1)
+    check(target, *target.inputs(1, *lengths, heads[0], 136, FP16, kv_heads=heads[1]), BANDS[band])
+
+
+PACKED_BANDS = {
+    "causal": lambda mask: mask.make_causal(),
+    "full": lambda mask: mask,
+    "window": lambda mask: mask.make_local_attention_from_bottomright(90),
+}
+
+
+@everywhere(
+    "band, dim, q_lengths, kv_lengths",
+    [
+        ("causal", 136, [130, 0, 1, 70], [140, 5, 0, 64]),
+        *(
+            (band, dim, [900, 1, 0, 127, 129, 640, 3], kv_lengths)
+            for band in PACKED_BANDS
+            for dim, kv_lengths in ((256, None), (192, [1000, 200, 70, 127, 130, 700, 3]))
+        ),
+    ],
+)
+def test_packed_sequences_store_their_scores(target, in_rounds_of, band, dim, q_lengths, kv_lengths):
+    in_rounds_of(2)
+    mask = PACKED_BANDS[band](fusedops.fmha.BlockDiagonalMask.from_seqlens(q_lengths, kv_lengths))
+    heads = 6 if target.device == "cuda" else 3
+    check(target, *target.inputs(1, sum(q_lengths), sum(kv_lengths or q_lengths), heads, dim, FP16, kv_heads=3), mask)
+
+
 @everywhere("dim, packed", [(64, False), (128, False), (64, True), (128, True), (72, False)])
 @pytest.mark.parametrize("ordered", [False, True] if ON_GPU else [False])
 def test_the_sums_of_dq_are_used_again(target, in_rounds_of, request, dim, packed, ordered):
@@ -69,15 +114,15 @@ def test_a_tile_mask_for_each_head(target, in_rounds_of):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("dim, most", [(128, 512 << 20), (256, 256 << 20)])
-def test_the_workspace_stays_bounded(dim, most):
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_workspace_stays_bounded(dim):
     q, k, v = (torch.randn(64, 2048, 16, dim, device="cuda", dtype=FP16, requires_grad=True) for _ in range(3))
     out = fusedops.memory_efficient_attention(q, k, v)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     grads = torch.autograd.grad(out, (q, k, v), out.detach())
-    words_of_rows = 4 * 4 * q[..., 0].numel()
-    assert torch.cuda.max_memory_allocated() - before - 3 * q.nbytes < most + words_of_rows
+    words_of_rows = 8 * 4 * q[..., 0].numel()
+    assert torch.cuda.max_memory_allocated() - before - 3 * q.nbytes < (560 << 20) + words_of_rows
     leaves = [x[-1:].detach().requires_grad_() for x in (q, k, v)]
     alone = torch.autograd.grad(fusedops.memory_efficient_attention(*leaves), leaves, out[-1:].detach())
     torch.testing.assert_close([grad[-1:] for grad in grads], list(alone), atol=1e-4, rtol=4e-3)
@@ -103,20 +148,61 @@ def test_modifiers_follow_their_heads_through_the_rounds(in_rounds_of):
     torch.testing.assert_close(*results, atol=4e-3, rtol=4e-3)
 
 
+def problem_of(monkeypatch, batch, lengths, heads, mask):
+    monkeypatch.setattr(planning, "describe", lambda _: HOPPER._replace(multiprocessors=132))
+    q, k = (torch.empty(batch, length, heads, 256, dtype=FP16, device="meta") for length in lengths)
+    call = Call(q, k, k, mask)
+    return rounded(planning.kind_of(call, Options(needs_lse=True)).problem(call))
+
+
 @pytest.mark.parametrize(
-    "batch, length, heads, causal, units",
+    "batch, length, band, units",
     [
-        (4, 4096, 8, True, 8),
-        (400, 1024, 8, False, 128),
-        (2, 200, 3, False, 6),
-        (1, 16384, 8, False, None),
-        (1, 8192, 8, True, None),
+        (4, 4096, CAUSAL, 11),
+        (400, 1024, FULL, 128),
+        (2, 200, FULL, 16),
+        (1, 8192, CAUSAL, 4),
+        (1, 16384, CAUSAL, 2),
+        (1, 65536, Band(1023, 0), 1),
+        (1, 32768, FULL, None),
+        (1, 32768, CAUSAL, None),
     ],
 )
-def test_the_room_is_bounded_and_rounds_fill_the_card(monkeypatch, batch, length, heads, causal, units):
-    monkeypatch.setattr(planning, "describe", lambda _: HOPPER._replace(multiprocessors=132))
-    q = torch.empty(batch, length, heads, 256, dtype=FP16, device="meta")
-    call = Call(q, q, q, Mask(CAUSAL) if causal else NO_MASK)
-    chosen = rounds.for_stored_scores(planning.kind_of(call, Options(needs_lse=True)).problem(call))
+def test_the_room_is_bounded_and_rounds_fill_the_card(monkeypatch, batch, length, band, units):
+    problem = problem_of(monkeypatch, batch, (length, length), 8, Mask(band))
+    chosen = rounds.for_stored_scores(problem)
     assert (chosen and chosen.units) == units
-    assert chosen is None or 2 * chosen.heads * length**2 <= 256 << 20
+    assert chosen is None or chosen.heads * ScoreRoom.of(problem).head_bytes <= 560 << 20
+
+
+def place_of(room, block, query):
+    shortened = max(block - room.whole_blocks, 0)
+    return block * room.pitch - 32 * shortened * (shortened + 1) + query
+
+
+def visited(band, first, rows, streamed, shift, tile):
+    """The streamed rows of a job, in whole tiles. `band` is as its fixed rows see it."""
+    begin = 0 if band.left is None else max(first + shift - band.left, 0)
+    end = streamed if band.right is None else min(first + rows + shift + band.right, streamed)
+    return range(begin // tile * tile, round_up(max(end, 0), tile)) if begin < streamed else range(0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_of_stored_scores_never_collide_and_all_loads_stay_in_the_room(monkeypatch, seed):
+    draw = random.Random(seed)
+    for _ in range(150):
+        q_len, kv_len = draw.randrange(1, 3000), draw.randrange(1, 3000)
+        band = Band(*(draw.choice([None, 0, draw.randrange(900)]) for _ in range(2)), draw.random() < 0.5)
+        room = ScoreRoom.of(problem_of(monkeypatch, 1, (q_len, kv_len), 1, Mask(band)))
+        shift, storing_tile, stored_until = band.shift(q_len, kv_len), draw.choice([48, 64]), 0
+        for block in range(round_up(kv_len, 128) // 64):
+            job = (Band(band.right, band.left), block // 2 * 128, min(kv_len - block // 2 * 128, 128), q_len, -shift)
+            if stored := visited(*job, storing_tile):
+                assert place_of(room, block, stored.start) >= stored_until, (q_len, kv_len, band)
+                stored_until = place_of(room, block, min(stored.stop, round_up(q_len, 16)))
+            if loaded := visited(*job, 64):
+                assert 0 <= place_of(room, block, loaded.start) < place_of(room, block, loaded.stop) <= room.per_head
+        assert stored_until <= room.per_head
+        for first in range(0, q_len, 128):
+            for key in visited(band, first, min(q_len - first, 128), kv_len, shift, 64)[::64]:
+                assert 0 <= place_of(room, key // 64, first) <= room.per_head - 128, (q_len, kv_len, band)

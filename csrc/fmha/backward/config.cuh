@@ -65,6 +65,10 @@
 #include "generated/backward_modes.cuh"
 #include "generated/function.cuh"
 
+struct ScoreRoom {
+  int per_head, pitch, whole_blocks, most_queries;
+};
+
 struct Params {
   TensorMap fixed1, fixed2, stream1, stream2, out, bias;
   Strided gradient1, gradient2, dq;
@@ -85,7 +89,7 @@ struct Params {
   i64 round;
   int job_heads, all_job_heads;  // of a batch entry, and of the call. The schedule has those of a round
   char* stored;  // see stored.cuh. Like `q_sums`, it is offset so that the round's heads fall in its room
-  int stored_queries, stored_keys;
+  ScoreRoom room;
   void* d_bias;
   i64 d_bias_strides[4];
   TileMask mask;

@@ -98,6 +98,7 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
     task.row = fixed_start + row;
     task.stream_start = stream_start;
     task.stream_len = stream_len;
+    if (SCORES == STORED && begin < end && job.q_len > p.room.most_queries) __trap();  // beyond the declared longest
     task.fixed.row = fixed.row + row;
     task.fixed.outer = fixed.outer;
     task.stream.row = stream.row;

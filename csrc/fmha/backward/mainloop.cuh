@@ -72,6 +72,7 @@ struct Step {
   Shared& shared;
   const Modifiers& modifiers;
   const HeldStatistics& held;
+  const StoredKeys& stored;
   const MathPingPong ping_pong;
   const int tile;
   const int head;
@@ -169,7 +170,7 @@ struct Step {
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
       ping_pong.pass_turn();
       if constexpr (FUSED_DQ && !SHARES_FIRST) share_scores(shared.scores, d_scores);
-      if constexpr (SCORES == STORED) store_scores(p, modifiers.task, tile, head, d_scores);
+      if constexpr (SCORES == STORED) stored.store(p, tile, head, d_scores);
     };
     auto await_gradients = [&] {
       wgmma_wait<0>();
@@ -213,6 +214,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   Gradient1 gradient1 = {};
   Gradient2 gradient2 = {};
   const HeldStatistics held(p, task, group);
+  const StoredKeys stored(p, task, group);
   const Edges edges{.diagonal = uniform(task.diagonal) + group * 64,
                     .keys = OVER_KEYS ? uniform(task.rows) - group * 64 : uniform(task.stream_len)};
 
@@ -227,7 +229,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   bool is_skipped = false;  // under a tile mask, the first step never is
   each_step(p, task, [&](int tile, int head) {
     Functions functions{p, task, group, tile, head};
-    const Step step{p, shared, modifiers, held, MathPingPong{group}, tile, head, functions};
+    const Step step{p, shared, modifiers, held, stored, MathPingPong{group}, tile, head, functions};
     if (SKIPS && (TILED ? is_skipped : edges.hides_all(p.schedule.band, tile))) {
       step.skip(pending);
     } else {

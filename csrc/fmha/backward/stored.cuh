@@ -2,6 +2,10 @@
 //
 // A head's dS lies as [keys / 64, queries / 8, keys % 64, 8 queries]. So a register of a warp is 128 bytes in a row,
 // which `ldmatrix` reads either way round, and any run of queries on 64 keys is one copy.
+//
+// The blocks of 64 keys overlap where the band leaves them unused (hopper/score_room.py). They lie `pitch` queries
+// apart, which under a window is little more than its width. Under a causal mask, each block after the first
+// `whole_blocks` starts 64 queries later than the one before it. A load may so bring another block's scores, as hidden ones.
 #pragma once
 #include "common/cluster.cuh"
 #include "common/product.cuh"
@@ -10,40 +14,63 @@
 
 constexpr int MATRIX_BYTES = 128;                      // of 8 keys and 8 queries
 constexpr int EIGHT_QUERIES_BYTES = 8 * MATRIX_BYTES;  // of 64 keys
+constexpr int QUERY_BYTES = EIGHT_QUERIES_BYTES / 8;
+
+// Packed sequences are spread out, so that each starts on a multiple of a job's rows.
+DEVICE int stored_start(const volatile Task& task, u32 start) {
+  return (start / FIXED_ROWS + task.sequence) * FIXED_ROWS;
+}
 
 // `key` is a multiple of 64, and `query` of 8.
 DEVICE char* stored_at(const Params& p, int batch, int head, int key, int query) {
-  const u32 key_block = (batch * p.q_heads + head) * (p.stored_keys / 64u) + key / 64u;
-  return p.stored + ((u64)key_block * p.stored_queries + query) * (EIGHT_QUERIES_BYTES / 8);
+  const int block = key / 64u;
+  const u32 shortened = max(block - p.room.whole_blocks, 0);
+  const u32 in_head = block * p.room.pitch - 64 / 2 * shortened * (shortened + 1) + query;
+  return p.stored + ((u64)(u32)(batch * p.q_heads + head) * (u32)p.room.per_head + in_head) * QUERY_BYTES;
 }
 
-DEVICE void store_scores(const Params& p, const volatile Task& task, int tile, int head, const Packed& d_scores) {
-  const u32 thread = thread_here();
-  const int key = task.row + (thread / WARPGROUP_THREADS - 1) * 64;
-  const int query = tile * STREAM_ROWS;
-  char* to = stored_at(p, task.batch, task.stream_head + head, key, query);
-  to += warp_row(thread) / 8 * MATRIX_BYTES + thread % 32 * 4;
-  UNROLL
-  for (int i = 0; i < STREAM_ROWS / 4; ++i) {
-    const bool has_room = query + i / 4 * 16 < p.stored_queries;
-    if (has_room) *(u32*)(to + i / 2 * EIGHT_QUERIES_BYTES + i % 2 * MATRIX_BYTES) = d_scores[i];
+// Where one group's keys keep their dS during a task.
+struct StoredKeys {
+  char* first;  // of the task's first head, and the sequence's first query
+  int queries;
+
+  DEVICE StoredKeys(const Params& p, const volatile Task& task, int group) {
+    if constexpr (SCORES == STORED) {
+      const int key = uniform(stored_start(task, task.row)) + 64 * group;
+      first = stored_at(p, uniform(task.batch), uniform(task.stream_head), key,
+                        uniform(stored_start(task, task.stream_start)));
+      queries = uniform(task.stream_len);
+    }
   }
-}
+
+  DEVICE void store(const Params& p, int tile, int head, const Packed& d_scores) const {
+    const u32 thread = thread_here();
+    const int query = tile * STREAM_ROWS;
+    char* to = first + (u64)(u32)(head * p.room.per_head + query) * QUERY_BYTES;
+    to += warp_row(thread) / 8 * MATRIX_BYTES + thread % 32 * 4;
+    UNROLL
+    for (int i = 0; i < STREAM_ROWS / 4; ++i) {
+      const bool has_room = query + i / 4 * 16 < queries;
+      if (has_room) *(u32*)(to + i / 2 * EIGHT_QUERIES_BYTES + i % 2 * MATRIX_BYTES) = d_scores[i];
+    }
+  }
+};
 
 // The loader's part of a step: Q or K, and a square of dS for each group.
 DEVICE void load_stored(const Params& p, StreamRing& ring, const volatile Task& task, int tile, int head) {
   ring.await_empty();
   if (elect_lane()) {
-    const int streamed = tile * STREAM_ROWS;
+    const int streamed = stored_start(task, task.stream_start) + tile * STREAM_ROWS;
     barrier_expect(ring.full(), StreamRing::BYTES / STREAM_STAGES);
     UNROLL
     for (int group = 0; group < GROUPS; ++group) {
-      const int fixed = task.row + 64 * group;
+      const int fixed = stored_start(task, task.row) + 64 * group;
       const char* from = OVER_KEYS ? stored_at(p, task.batch, task.stream_head + head, fixed, streamed)
                                    : stored_at(p, task.batch, task.head, streamed, fixed);
       bulk_load(ring.buffer() + Stream1::BYTES + group * SQUARE_BYTES, from, SQUARE_BYTES, ring.full());
     }
-    Stream1::load(ring.buffer(), p.stream1, ring.full(), streamed, task.stream_head + head, task.batch);
+    const int row = task.stream.row + tile * STREAM_ROWS;
+    Stream1::load(ring.buffer(), p.stream1, ring.full(), row, task.stream_head + head, task.stream.outer);
   }
   ring.advance();
 }

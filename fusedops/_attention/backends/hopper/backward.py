@@ -35,8 +35,9 @@ from .backward_pass import (
 )
 from .backward_tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, passes_for, passes_with_stored_scores
 from .operands import ELEMENTS, Strided
-from .rounds import Rounds, gradient_heads, stored_shape
+from .rounds import Rounds, gradient_heads
 from .schedule import keys_ahead
+from .score_room import ScoreRoom
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 _ADDRESSES = 1 << 64
@@ -193,7 +194,7 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds
         "excesses": statistics * (problem.bias is not None),
         "q_partials": partial_words(problem, tiles, sharing),
         "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),
-        "stored": in_rounds.heads * math.prod(stored_shape(problem)) // 2 * (tiles.scores == STORED),
+        "stored": in_rounds.heads * ScoreRoom.of(problem).head_bytes // 4 if tiles.scores == STORED else 0,
     }
     lists = in_rounds.how_many * rounds_early(tiles, problem.deterministic)
     zeroed = {
@@ -225,6 +226,7 @@ class _Kernels:
         self.bias_gradient = BiasGradient(bounds)
         self.reads_modifiers = first.flags.per_score
         self._rounds, self._finished_bytes = in_rounds, 4 * _finished_words(launched)
+        self._score_bytes = ScoreRoom.of(bounds).head_bytes
         self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
         self._passes = [Pass(bounds, each, self.sharing, in_rounds) for each in tiles]
         self._finish_dq = _finish(bounds, "q", in_rounds) if first.fused_dq == DQ_SUMMED else None
@@ -238,7 +240,7 @@ class _Kernels:
                 "round": number,
                 "first_head": first_head,
                 "q_sums": (addresses["q_sums"] - 4 * first_head * problem.q_len * problem.head_dim) % _ADDRESSES,
-                "stored": (addresses["stored"] - 2 * first_head * math.prod(stored_shape(problem))) % _ADDRESSES,
+                "stored": (addresses["stored"] - first_head * self._score_bytes) % _ADDRESSES,
                 "finished": addresses["finished"] + number * self._finished_bytes,
             }
 

@@ -23,8 +23,9 @@ from .captured import with_captured
 from .function_source import score_header
 from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
-from .rounds import Rounds, gradient_heads, stored_shape
+from .rounds import Rounds, gradient_heads
 from .schedule import Jobs, Schedule, section_tiles
+from .score_room import ScoreRoom
 from .tile_mask import TileMask
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
@@ -81,8 +82,7 @@ _FIELDS = fields(
     job_heads=INT,
     all_job_heads=INT,
     stored=POINTER,
-    stored_queries=INT,
-    stored_keys=INT,
+    room=ScoreRoom,
     d_bias=POINTER,
     d_bias_strides=INT64 * 4,
     mask=TileMask,
@@ -263,7 +263,7 @@ class Pass:
         if rounds is not None:
             arguments.job_heads = heads * jobs_per_head
             arguments.all_job_heads = problem.batch * heads * jobs_per_head
-            arguments.stored_queries, arguments.stored_keys = stored_shape(problem)
+            arguments.room = ScoreRoom.of(problem)
             pointers += ("stored", "round")
         self._build_mask = None
         if tiles.flags.tiled:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ...._runtime.arithmetic import ceil_div, round_up
+from ...._runtime.arithmetic import ceil_div
 from ...mask import FULL
 from ...problem import Problem
+from .score_room import JOB_ROWS, ScoreRoom
 
-_MOST_SCORE_BYTES, _MOST_SUM_BYTES = 256 << 20, 512 << 20
-_JOB_ROWS = 128
+_MOST_BYTES = 560 << 20
+"""Enough for the dS of two causal heads of 16384 tokens, which fill the card."""
 _LAUNCH_ROWS = 400
 """The gaps around a launch, as the streamed rows that would take as long."""
 
@@ -47,20 +48,27 @@ class Rounds(NamedTuple):
         return problem._replace(batch=1, heads=self.heads, kv_heads=self.units, gradient_per_head=False)
 
 
-def stored_shape(problem: Problem) -> tuple[int, int]:
-    """The queries and the keys of a head's dS, in whole jobs."""
-    return round_up(problem.q_len, _JOB_ROWS), round_up(problem.kv_len, _JOB_ROWS)
+def _typical_length(problem: Problem, rows: int, longest: int) -> float:
+    """Of the sequence that an average row belongs to, if all but the longest are alike."""
+    if problem.packing is None or rows <= longest:
+        return longest
+    return (longest**2 + (rows - longest) * min((rows - longest) / max(problem.sequences - 1, 1), longest)) / rows
 
 
-def _pass_time(problem: Problem, heads: int, fixed: int, streamed: int) -> float:
+def _pass_time(problem: Problem, heads: int, over_keys: bool) -> float:
     """In streamed rows, on the multiprocessor that ends last."""
-    waves = heads * ceil_div(fixed, _JOB_ROWS) / problem.device.multiprocessors
+    fixed, streamed = (problem.kv_len, problem.q_len) if over_keys else (problem.q_len, problem.kv_len)
+    longest = problem.max_q_len if over_keys else problem.max_kv_len
+    waves = heads * (ceil_div(fixed, JOB_ROWS) + problem.sequences / 2) / problem.device.multiprocessors
     left, right, _ = problem.band
-    if problem.band == FULL:
-        return math.ceil(waves) * streamed
-    if left is not None and right is not None and left + right + _JOB_ROWS < streamed:
-        return max(waves, 1) * (left + right + _JOB_ROWS)
-    return max(waves / 2, 1) * streamed
+    if problem.band == FULL and problem.packing is None:
+        return math.ceil(waves) * longest + _LAUNCH_ROWS
+    typical = _typical_length(problem, streamed, longest) / (1 if problem.band == FULL else 2)
+    if left is not None and right is not None and left + right + JOB_ROWS < longest:
+        longest = left + right + JOB_ROWS
+        typical = min(2 * typical, longest)
+    launches = 1 if problem.packing is None else 2
+    return max(waves * typical, longest) + launches * _LAUNCH_ROWS
 
 
 def _time(problem: Problem, rounds: Rounds, over_keys: int, over_queries: int) -> float:
@@ -68,9 +76,7 @@ def _time(problem: Problem, rounds: Rounds, over_keys: int, over_queries: int) -
 
     def of_round(units: int) -> float:
         heads = units * rounds.heads_per_unit
-        of_keys = _pass_time(problem, heads, problem.kv_len, problem.max_q_len) + _LAUNCH_ROWS
-        of_queries = _pass_time(problem, heads, problem.q_len, problem.max_kv_len) + _LAUNCH_ROWS
-        return over_keys * of_keys + over_queries * of_queries
+        return over_keys * _pass_time(problem, heads, True) + over_queries * _pass_time(problem, heads, False)
 
     full, rest = divmod(rounds.all_units, rounds.units)
     return full * of_round(rounds.units) + (of_round(rest) if rest else 0)
@@ -88,7 +94,7 @@ def _fastest(problem: Problem, most: int, over_keys: int, over_queries: int) -> 
 def for_sums(problem: Problem) -> Rounds | None:
     """None if all the sums of dQ fit."""
     whole = Rounds.single(problem)
-    most = max(_MOST_SUM_BYTES // max(4 * whole.heads_per_unit * problem.q_len * problem.head_dim, 1), 1)
+    most = max(_MOST_BYTES // max(4 * whole.heads_per_unit * problem.q_len * problem.head_dim, 1), 1)
     return None if most >= whole.all_units else _fastest(problem, most, 5, 0)
 
 
@@ -96,11 +102,14 @@ def for_stored_scores(problem: Problem) -> Rounds | None:
     """None where computing the scores again is faster, because too few heads fit to fill the card."""
     if max(problem.head_dim, problem.value_dim) <= 128:
         return None
-    if problem.packing is not None or problem.bias is not None or problem.functions is not None:
+    if problem.uses_cache or problem.bias is not None or problem.functions is not None:
         return None
     whole = Rounds.single(problem)
-    most = _MOST_SCORE_BYTES // max(2 * whole.heads_per_unit * math.prod(stored_shape(problem)), 1)
-    if not most:
-        return None
-    rounds = _fastest(problem, most, 4, 1)
-    return rounds if _time(problem, rounds, 4, 1) < 0.9 * _time(problem, whole, 5, 3) else None
+    unit_bytes = max(whole.heads_per_unit * ScoreRoom.of(problem).head_bytes, 1)
+    best, to_beat = None, 0.9 * _time(problem, whole, 5, 3)
+    for room in (_MOST_BYTES // 2, _MOST_BYTES):
+        if room >= unit_bytes:
+            rounds = _fastest(problem, room // unit_bytes, 4, 1)
+            if (time := _time(problem, rounds, 4, 1)) < to_beat:
+                best, to_beat = rounds, 0.92 * time  # twice the room must earn its place
+    return best
