@@ -158,12 +158,12 @@ def problem_of(monkeypatch, batch, lengths, heads, mask):
 @pytest.mark.parametrize(
     "batch, length, band, units",
     [
-        (4, 4096, CAUSAL, 11),
-        (400, 1024, FULL, 128),
+        (4, 4096, CAUSAL, 16),
+        (400, 1024, FULL, 280),
         (2, 200, FULL, 16),
-        (1, 8192, CAUSAL, 4),
+        (1, 8192, CAUSAL, 8),
         (1, 16384, CAUSAL, 2),
-        (1, 65536, Band(1023, 0), 1),
+        (1, 65536, Band(1023, 0), 3),
         (1, 32768, FULL, None),
         (1, 32768, CAUSAL, None),
     ],

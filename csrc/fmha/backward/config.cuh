@@ -34,6 +34,7 @@
 //                          INTO_SUMS: they add to float32 sums, in no fixed order;
 //                          INTO_PARTS: each writes a head of its own, and the host adds them up
 //   BIAS_GRADIENT          0, BIAS_STORED in 16 bits, or BIAS_ADDED to float32 sums where the bias is broadcast
+//   OWN_STAGING            there is room to pass the gradients through on their way out. FUSED_DQ uses that of dS
 //   FIXED_STAGES, STREAM_STAGES, OUT_STAGES, PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of
 //   fmha/modifiers.cuh
 //
@@ -115,12 +116,13 @@ using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
 using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
 using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
 using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
+using StagingTile = Tile<FIXED_ROWS, 64, 64>;
 using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BASE_E || !OWN_STATISTICS);
 static_assert(!SHARES_FIRST || FUSED_DQ);
-static_assert(!FOLDED || (OVER_KEYS && SCORES != LOADED && !BASE_E && !SOFTCAP && !ALIBI && !DROPOUT));
-constexpr bool LANES_COPY_STATISTICS = OVER_KEYS && SCORES != LOADED && (OWN_STATISTICS || !FOLDED);
+static_assert(!FOLDED || (FUSED_DQ == DQ_SUMMED && !BASE_E && !SOFTCAP && !ALIBI && !DROPOUT));
+constexpr bool LANES_COPY_STATISTICS = OVER_KEYS && SCORES != LOADED && !FOLDED;
 static_assert(!TILED || (STREAM_ROWS == MASK_TILE && !OWN_STATISTICS && !ORDERED && !BIAS && !ALIBI && !DROPOUT));
 
 struct Task {
@@ -163,11 +165,9 @@ using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 constexpr int FOLDED_BYTES = sizeof(int4);
 constexpr int SELECTOR_BYTES = 8 * FOLDED_BYTES;
 constexpr int STATISTICS_BYTES = (FOLDED ? FOLDED_BYTES : BASE_E ? 12 : 8) * STREAM_ROWS;
-constexpr int DELTAS = FOLDED ? 4 : 4 * STREAM_ROWS;
+constexpr int DELTAS = 4 * STREAM_ROWS;
 constexpr int EXCESSES = 8 * STREAM_ROWS;
-DEVICE u32 statistic_offset(u32 row) {
-  return FOLDED ? FOLDED_BYTES * row : 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2);
-}
+DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
 
 struct Shared {
   ScoreRing scores;
@@ -176,13 +176,14 @@ struct Shared {
   OutRing out;
   SumRing sums;
   TaskQueue tasks;
-  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells, selectors;
+  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells, selectors, staging;
 
   static constexpr int SELECTORS_BYTES = (FOLDED && HELD_SELECTORS < 2) * 2 * SELECTOR_BYTES;
   static constexpr int STEP_CELL_BYTES = TILED * STREAM_STAGES * GROUPS * sizeof(StepCell);
 
+  static constexpr int STAGING_BYTES = OWN_STAGING * StagingTile::BYTES;
   static constexpr int TILE_BYTES =
-      ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
+      STAGING_BYTES + ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES +
                                ScoreRing::BARRIER_BYTES + FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES +
                                OutRing::BARRIER_BYTES + SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES +
@@ -194,7 +195,8 @@ struct Shared {
     all_step_cells = selectors + SELECTORS_BYTES;
     const u32 queue = all_step_cells + STEP_CELL_BYTES;
     tasks = {queue, queue + TaskQueue::BYTES};
-    scores = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
+    staging = base;
+    scores = {staging + STAGING_BYTES, tasks.barriers + TaskQueue::BARRIER_BYTES};
     fixed = {scores.buffers + ScoreRing::BYTES, scores.barriers + ScoreRing::BARRIER_BYTES};
     stream = {fixed.buffers + FixedRing::BYTES, fixed.barriers + FixedRing::BARRIER_BYTES};
     out = {stream.buffers + StreamRing::BYTES, stream.barriers + StreamRing::BARRIER_BYTES};

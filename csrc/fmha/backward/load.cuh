@@ -169,11 +169,10 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   head += task.stream_head;
   auto rows_left = [&] { return task.stream_len - tile * STREAM_ROWS; };
   auto first_query = [&] { return query_index(p, task.batch, head, task.stream_start + tile * STREAM_ROWS); };
-  constexpr bool COPIES_FOLDED = FOLDED && !OWN_STATISTICS;
   auto copy = [&](u32 barrier) {
     Stream1::load(ring.buffer(), p.stream1, barrier, row, head, outer);
     Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, barrier, row, head, outer);
-    if constexpr (COPIES_FOLDED) load_folded(shared.statistics(), p.folded + first_query(), rows_left(), barrier);
+    if constexpr (FOLDED) load_folded(shared.statistics(), p.folded + first_query(), rows_left(), barrier);
     if constexpr (BIAS && OVER_KEYS) {
       BiasTile::load(ring.buffer() + BIAS_AT, p.bias, barrier, row, head, outer, task.row);
     }
@@ -191,7 +190,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   } else {
     ring.await_empty();
   }
-  const int bytes = StreamRing::BYTES / STREAM_STAGES + COPIES_FOLDED * STATISTICS_BYTES;
+  const int bytes = StreamRing::BYTES / STREAM_STAGES + FOLDED * STATISTICS_BYTES;
   landing.fill(ring.full(), bytes, has_unseen_keys, copy, zero);
   if constexpr (LANES_COPY_STATISTICS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:

@@ -89,7 +89,6 @@ struct Step {
   template <class Rows1, class Rows2>
   DEVICE void multiply_scores(Scores& x, Scores& y, const Rows1& fixed1, const Rows2& fixed2) const {
     shared.stream.await_full();
-    if constexpr (FOLDED) await_own_statistics();
     const Selector<OFFSET> offsets;
     const Selector<DELTA> deltas;
     ping_pong.await_turn();
@@ -103,7 +102,7 @@ struct Step {
       wgmma_commit();
     }
     ping_pong.pass_turn();
-    if constexpr (!FOLDED) await_own_statistics();
+    await_own_statistics();
     wgmma_wait<MAKES_DS>();
     pin(x);
   }
@@ -251,11 +250,10 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   make_dq_alone(p, shared, task, pending);
   captured_gradients.flush(p.captured);
 
-  if constexpr (!STAGE_GRADIENTS) shared.fixed.release();
+  shared.fixed.release();
   if constexpr (DROPOUT && GRADIENT2) {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) gradient2[i] *= p.modifiers.keep_scale;
   }
-  write_gradients(p, task, group, own_rows + Fixed1::BYTES, gradient1, gradient2);
-  if constexpr (STAGE_GRADIENTS) shared.fixed.release();
+  write_gradients(p, shared, task, group, gradient1, gradient2);
 }

@@ -20,14 +20,9 @@ DEVICE void make_statistics(const Params& p, Shared shared) {
                        load_shared(shared.stream.buffer() + Stream1::BYTES + offset));
         }
         const float lse = load_shared_float(at);
-        if constexpr (FOLDED) {
-          store_shared(at, folded_statistics(lse, delta, p.scale));
-        } else {
-          store_shared(at, weight_offset(lse));
-          store_shared(at + DELTAS, isinf(lse) ? 0.f : delta);
-        }
+        store_shared(at, weight_offset(lse));
+        store_shared(at + DELTAS, isinf(lse) ? 0.f : delta);
       }
-      if constexpr (FOLDED) fence_async();
       __syncwarp();
       barrier_arrive_warp(shared.statistics_ready());
       shared.out.release();

@@ -121,5 +121,5 @@ DEVICE void multiply_stored(const Params& p, Shared& shared, const volatile Task
     shared.stream.release();
   });
   const float unused[VALUE_DIM / 2] = {};
-  write_gradients(p, task, group, 0, gradient, unused);
+  write_gradients(p, shared, task, group, gradient, unused);
 }

@@ -190,7 +190,7 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds
     uninitialized = {
         "offsets": statistics,
         "deltas": statistics,
-        "folded": 4 * rows * (tiles.folded and tiles.fused_dq != DQ_IN_PLACE),
+        "folded": 4 * rows * tiles.folded,
         "excesses": statistics * (problem.bias is not None),
         "q_partials": partial_words(problem, tiles, sharing),
         "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),

@@ -65,7 +65,15 @@ class BackwardTiles(NamedTuple):
         used += stages * stage
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
-        sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
+        used += more_out * out_bytes
+        staging = 64 * 128 * self.groups
+        own_staging = not self.fused_dq and used + staging <= HOPPER.shared_bytes
+        sizes = (
+            ("STREAM_STAGES", stages),
+            ("OUT_STAGES", 2 + more_out),
+            ("OWN_STAGING", own_staging),
+            ("SHARED_BYTES", used + own_staging * staging),
+        )
         return (
             named_constants(self)
             + sizes
@@ -78,15 +86,15 @@ class BackwardTiles(NamedTuple):
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
     40: {"stream_rows": 128, "fixed_in_registers": 2, "held_selectors": 0, "shares_first": True},
-    64: {"groups": 3, "fixed_stages": 2, "skips": True, "held_selectors": 1},
+    64: {"groups": 3, "fixed_stages": 2, "skips": True, "held_selectors": 0, "held_steps": 1},
     96: {"fixed_in_registers": 1},
-    128: {"shares_first": True},
+    128: {"shares_first": True, "skips": True},
 }
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
     80: {"fixed_stages": 2, "fixed_in_registers": 1},
     96: {"fixed_stages": 2},
-    128: {"ping_pong": True, "held_selectors": 0},
+    128: {"ping_pong": True},
 }
 _MOST_WAITING_ROWS = 1024
 _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -94,7 +102,7 @@ _WIDE_BACKWARD: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {
     256: ({"stream_rows": 80, "ping_pong": True}, {"stream_rows": 48}),
 }
 """For the pass that makes dV, and for those that make dK and dQ."""
-_MOST_COLUMNS_TOGETHER = 320
+MOST_COLUMNS_TOGETHER = 320
 """Of dK and dV, for which one pass has the registers."""
 
 
@@ -102,7 +110,7 @@ def _plain_wide_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
     """Up to size 192 and without modifiers, the first fixed operand stays in registers."""
     held = base._replace(fixed_in_registers=1, ping_pong=True)
     queries = held._replace(over_keys=False, gradient2=False)
-    if base.head_dim + base.value_dim <= _MOST_COLUMNS_TOGETHER:
+    if base.head_dim + base.value_dim <= MOST_COLUMNS_TOGETHER:
         return base._replace(stream_rows=48, ping_pong=True), queries
     return held._replace(gradient1=False, stream_rows=96), held._replace(gradient2=False), queries
 
@@ -170,11 +178,11 @@ def backward_passes(
         return base, base._replace(over_keys=False, gradient2=False)
     fused = base._replace(
         fused_dq=DQ_IN_PLACE if short else DQ_SUMMED,
-        folded=not flags.per_score,
+        folded=not (short or flags.per_score),
         **for_size(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest),
     )
     if flags.per_score:
-        fused = fused._replace(held_selectors=2, shares_first=False)
+        fused = fused._replace(held_selectors=2, held_steps=0, shares_first=False)
     if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
         fused = fused._replace(
             groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False, skips=False

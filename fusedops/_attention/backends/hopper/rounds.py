@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...._runtime.arithmetic import ceil_div
 from ...mask import FULL
 from ...problem import Problem
+from .backward_tiles import MOST_COLUMNS_TOGETHER
 from .score_room import JOB_ROWS, ScoreRoom
 
 _MOST_BYTES = 560 << 20
@@ -105,11 +106,10 @@ def for_stored_scores(problem: Problem) -> Rounds | None:
     if problem.uses_cache or problem.bias is not None or problem.functions is not None:
         return None
     whole = Rounds.single(problem)
-    unit_bytes = max(whole.heads_per_unit * ScoreRoom.of(problem).head_bytes, 1)
-    best, to_beat = None, 0.9 * _time(problem, whole, 5, 3)
-    for room in (_MOST_BYTES // 2, _MOST_BYTES):
-        if room >= unit_bytes:
-            rounds = _fastest(problem, room // unit_bytes, 4, 1)
-            if (time := _time(problem, rounds, 4, 1)) < to_beat:
-                best, to_beat = rounds, 0.92 * time  # twice the room must earn its place
-    return best
+    most = _MOST_BYTES // max(whole.heads_per_unit * ScoreRoom.of(problem).head_bytes, 1)
+    if not most:
+        return None
+    rounds = _fastest(problem, most, 4, 1)
+    # The estimates leave out dS's trip through memory, and that up to these columns the other form saves a product.
+    margin = 0.72 if problem.head_dim + problem.value_dim <= MOST_COLUMNS_TOGETHER else 0.85
+    return rounds if _time(problem, rounds, 4, 1) < margin * _time(problem, whole, 5, 3) else None
