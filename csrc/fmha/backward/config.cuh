@@ -34,7 +34,6 @@
 //                          INTO_SUMS: they add to float32 sums, in no fixed order;
 //                          INTO_PARTS: each writes a head of its own, and the host adds them up
 //   BIAS_GRADIENT          0, BIAS_STORED in 16 bits, or BIAS_ADDED to float32 sums where the bias is broadcast
-//   OWN_STAGING            there is room to pass the gradients through on their way out. FUSED_DQ uses that of dS
 //   FIXED_STAGES, STREAM_STAGES, OUT_STAGES, PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of
 //   fmha/modifiers.cuh
 //
@@ -116,7 +115,6 @@ using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
 using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
 using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
 using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
-using StagingTile = Tile<FIXED_ROWS, 64, 64>;
 using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BASE_E || !OWN_STATISTICS);
@@ -176,14 +174,13 @@ struct Shared {
   OutRing out;
   SumRing sums;
   TaskQueue tasks;
-  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells, selectors, staging;
+  u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells, selectors;
 
   static constexpr int SELECTORS_BYTES = (FOLDED && HELD_SELECTORS < 2) * 2 * SELECTOR_BYTES;
   static constexpr int STEP_CELL_BYTES = TILED * STREAM_STAGES * GROUPS * sizeof(StepCell);
 
-  static constexpr int STAGING_BYTES = OWN_STAGING * StagingTile::BYTES;
   static constexpr int TILE_BYTES =
-      STAGING_BYTES + ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
+      ScoreRing::BYTES + FixedRing::BYTES + StreamRing::BYTES + OutRing::BYTES + SumRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES + TaskQueue::BYTES +
                                ScoreRing::BARRIER_BYTES + FixedRing::BARRIER_BYTES + StreamRing::BARRIER_BYTES +
                                OutRing::BARRIER_BYTES + SumRing::BARRIER_BYTES + TaskQueue::BARRIER_BYTES +
@@ -195,8 +192,7 @@ struct Shared {
     all_step_cells = selectors + SELECTORS_BYTES;
     const u32 queue = all_step_cells + STEP_CELL_BYTES;
     tasks = {queue, queue + TaskQueue::BYTES};
-    staging = base;
-    scores = {staging + STAGING_BYTES, tasks.barriers + TaskQueue::BARRIER_BYTES};
+    scores = {base, tasks.barriers + TaskQueue::BARRIER_BYTES};
     fixed = {scores.buffers + ScoreRing::BYTES, scores.barriers + ScoreRing::BARRIER_BYTES};
     stream = {fixed.buffers + FixedRing::BYTES, fixed.barriers + FixedRing::BARRIER_BYTES};
     out = {stream.buffers + StreamRing::BYTES, stream.barriers + StreamRing::BARRIER_BYTES};

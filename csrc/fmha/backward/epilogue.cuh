@@ -4,17 +4,15 @@
 #include "fmha/backward/config.cuh"
 #include "fmha/backward/sums.cuh"
 
-// A store from the registers touches eight lines, and L1 takes one a clock. So where there is room, each warp passes
-// its rows through shared memory, 64 columns at a time.
-constexpr bool STAGE_GRADIENTS = FUSED_DQ || OWN_STAGING;
-
+// To write whole lines, each warp passes its rows through the place where it would share its next dS, 64 columns at a
+// time. Room made only for this gains nothing.
 template <int First, int N>
 DEVICE void stage_columns(u16* to, i64 row_stride, int rows, u32 staging, const float (&d)[N], float scale) {
   constexpr int COUNT = N - First < 32 ? N - First : 32;
   u32 packed[COUNT / 2];
   UNROLL
   for (int i = 0; i < COUNT / 2; ++i) packed[i] = pack(d[First + 2 * i] * scale, d[First + 2 * i + 1] * scale);
-  store_rows_staged<StagingTile>(to + 2 * First, row_stride, rows, staging, packed);
+  store_rows_staged<ScoreTile>(to + 2 * First, row_stride, rows, staging, packed);
   if constexpr (First + COUNT < N) stage_columns<First + COUNT>(to, row_stride, rows, staging, d, scale);
 }
 
@@ -22,7 +20,7 @@ template <int N>
 DEVICE void write_gradient(const Strided& to, const volatile Task& task, int first, u32 staging, const float (&d)[N],
                            float scale) {
   u16* rows = to.at(task.batch, task.row + first, task.head);
-  if constexpr (STAGE_GRADIENTS) {
+  if constexpr (FUSED_DQ) {
     stage_columns<0>(rows, to.row_stride, task.rows - first, staging, d, scale);
   } else {
     u32 packed[N / 2];
@@ -45,9 +43,8 @@ DEVICE void write_gradients(const Params& p, const Shared& shared, const volatil
     if constexpr (GRADIENT1) Sums<HEAD_DIM>::add(p.sums1 + index * HEAD_DIM, row, rows, first);
     if constexpr (GRADIENT2) Sums<VALUE_DIM>::add(p.sums2 + index * VALUE_DIM, row, rows, second);
   } else {
-    // The rows that this warp would share its next dS in.
     if constexpr (FUSED_DQ) shared.scores.await_empty();
-    const u32 staging = (FUSED_DQ ? shared.scores.buffer() : shared.staging) + group * 64 * StagingTile::ROW_BYTES;
+    const u32 staging = shared.scores.buffer() + group * 64 * ScoreTile::ROW_BYTES;
     if constexpr (GRADIENT2) write_gradient(p.gradient2, task, own, staging, second, 1.f);
     if constexpr (GRADIENT1) write_gradient(p.gradient1, task, own, staging, first, p.scale);
   }

@@ -98,7 +98,8 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
     task.row = fixed_start + row;
     task.stream_start = stream_start;
     task.stream_len = stream_len;
-    if (SCORES == STORED && begin < end && job.q_len > p.room.most_queries) __trap();  // beyond the declared longest
+    // Beyond the mask's declared longest, the stored blocks have run into each other.
+    if (SCORES == LOADED && begin < end && job.q_len > p.room.most_queries) __trap();
     task.fixed.row = fixed.row + row;
     task.fixed.outer = fixed.outer;
     task.stream.row = stream.row;

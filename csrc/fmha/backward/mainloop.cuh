@@ -104,6 +104,7 @@ struct Step {
     ping_pong.pass_turn();
     await_own_statistics();
     wgmma_wait<MAKES_DS>();
+    if constexpr (SHARES_FIRST) shared.scores.await_empty();  // while there is nothing else to do
     pin(x);
   }
 
@@ -168,7 +169,10 @@ struct Step {
       if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
       if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
       ping_pong.pass_turn();
-      if constexpr (FUSED_DQ && !SHARES_FIRST) share_scores(shared.scores, d_scores);
+      if constexpr (FUSED_DQ && !SHARES_FIRST) {
+        shared.scores.await_empty();
+        share_scores(shared.scores, d_scores);
+      }
       if constexpr (SCORES == STORED) stored.store(p, tile, head, d_scores);
     };
     auto await_gradients = [&] {
@@ -204,7 +208,10 @@ struct Step {
       ping_pong.await_turn();
       ping_pong.pass_turn();
     }
-    if constexpr (FUSED_DQ) share_scores(shared.scores, Packed{});
+    if constexpr (FUSED_DQ) {
+      shared.scores.await_empty();
+      share_scores(shared.scores, Packed{});
+    }
     make_dq_alone(p, shared, modifiers.task, pending);
   }
 };

@@ -10,10 +10,9 @@
 #include "fmha/backward/partial.cuh"
 #include "fmha/backward/sums.cuh"
 
-// The fence between these stores and the product is left to the group that issues it.
+// Into a stage that is known to be empty. The fence between these stores and the product is left to the group that issues it.
 DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
   const u32 thread = thread_here();
-  ring.await_empty();
   stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores);
   __syncwarp();
   barrier_arrive_warp(ring.full());

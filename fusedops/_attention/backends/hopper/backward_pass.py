@@ -157,7 +157,7 @@ def _is_ordered(tiles: BackwardTiles, deterministic: bool) -> bool:
 
 
 def rounds_early(tiles: BackwardTiles, deterministic: bool) -> bool:
-    return not deterministic and tiles.fused_dq == DQ_SUMMED
+    return tiles.rounds_early and not deterministic and tiles.fused_dq == DQ_SUMMED
 
 
 @functools.cache
@@ -168,9 +168,8 @@ def variant(
         ("ELEMENT", ELEMENTS[dtype]),
         ("SHARING", sharing if tiles.over_keys else UNSHARED),
         ("ORDERED", _is_ordered(tiles, deterministic)),
-        ("ROUNDS_EARLY", rounds_early(tiles, deterministic)),
         ("IN_ROUNDS", in_rounds or tiles.scores != RECOMPUTED),
-        *tiles.constants(),
+        *tiles._replace(rounds_early=rounds_early(tiles, deterministic)).constants(),
     )
     captured, function = score_header(tiles.flags.score, backward=True)
     headers = (params.header(with_captured(_FIELDS, captured)), _MODES, function)

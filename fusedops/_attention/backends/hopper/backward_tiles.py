@@ -44,6 +44,8 @@ class BackwardTiles(NamedTuple):
     """How many of the two operands that this takes are in registers."""
     shares_first: bool = False
     """A group shares its dS before it issues the products that read it."""
+    rounds_early: bool = True
+    """Finished sums of dQ are rounded within the kernel, unless the helpers have no time to count them."""
 
     def constants(self) -> Constants:
         """The stream gets as many stages as fit. Two or three do equally well, and prefetching to L2 gains nothing."""
@@ -65,30 +67,25 @@ class BackwardTiles(NamedTuple):
         used += stages * stage
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
-        used += more_out * out_bytes
-        staging = 64 * 128 * self.groups
-        own_staging = not self.fused_dq and used + staging <= HOPPER.shared_bytes
-        sizes = (
-            ("STREAM_STAGES", stages),
-            ("OUT_STAGES", 2 + more_out),
-            ("OWN_STAGING", own_staging),
-            ("SHARED_BYTES", used + own_staging * staging),
-        )
-        return (
-            named_constants(self)
-            + sizes
-            + registers(
-                self.groups,
-                32 if self.fused_dq or self.flags.per_score or self.flags.tiled or self.scores == LOADED else 24,
-            )
-        )
+        sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
+        return named_constants(self) + sizes + registers(self.groups, self._producer_registers())
+
+    def _producer_registers(self) -> int:
+        """The least with which it does not spill."""
+        many_copies = self.scores == LOADED or (self.scores == STORED and self.slab == 32)
+        return 32 if self.fused_dq or self.flags.per_score or self.flags.tiled or many_copies else 24
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
-    40: {"stream_rows": 128, "fixed_in_registers": 2, "held_selectors": 0, "shares_first": True},
-    64: {"groups": 3, "fixed_stages": 2, "skips": True, "held_selectors": 0, "held_steps": 1},
+    40: {"stream_rows": 128, "shares_first": True},
+    64: {"groups": 3, "skips": True, "held_selectors": 0, "held_steps": 1, "rounds_early": False},
     96: {"fixed_in_registers": 1},
     128: {"shares_first": True, "skips": True},
+}
+_LONG_WITH_MODIFIERS: dict[int, dict[str, Any]] = {
+    40: {"fixed_in_registers": 2},
+    64: {"fixed_in_registers": 2, "fixed_stages": 2},
+    128: {},
 }
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
@@ -176,19 +173,18 @@ def backward_passes(
     if flags.bias and widest > 96:  # the bias takes the shared memory that making dQ on the way would
         base = base._replace(ping_pong=True)
         return base, base._replace(over_keys=False, gradient2=False)
-    fused = base._replace(
-        fused_dq=DQ_IN_PLACE if short else DQ_SUMMED,
-        folded=not (short or flags.per_score),
-        **for_size(_SHORT_BACKWARD if short else _LONG_BACKWARD, widest),
-    )
-    if flags.per_score:
-        fused = fused._replace(held_selectors=2, held_steps=0, shares_first=False)
-    if flags.per_score and (widest > 40 or flags.softcap or flags.bias):
-        fused = fused._replace(
-            groups=2, stream_rows=64, fixed_in_registers=2 * (widest <= 64), ping_pong=False, skips=False
-        )
-    elif flags.per_score and not short:
-        fused = fused._replace(fixed_in_registers=0, ping_pong=True)
+    if short:
+        fused = base._replace(fused_dq=DQ_IN_PLACE, **for_size(_SHORT_BACKWARD, widest))
+        if flags.per_score:
+            fused = fused._replace(fixed_in_registers=2 * (widest <= 64), ping_pong=False)
+    elif flags.per_score:
+        fused = base._replace(fused_dq=DQ_SUMMED, **for_size(_LONG_WITH_MODIFIERS, widest))
+        if widest <= 40 and not (flags.softcap or flags.bias):
+            fused = fused._replace(stream_rows=128, fixed_in_registers=0, ping_pong=True)
+    else:
+        fused = base._replace(fused_dq=DQ_SUMMED, folded=True, **for_size(_LONG_BACKWARD, widest))
+        if deterministic and widest > 96:  # it would spill
+            fused = fused._replace(shares_first=False)
     return (fused._replace(parts=2) if head_dim > 96 else fused,)
 
 

@@ -16,9 +16,13 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
-    passes = [each for short in (False, True) for each in backward_tiles.backward_passes(head_dim, value_dim, short)]
-    if max(head_dim, value_dim) > 128:
-        passes += backward_tiles.passes_with_stored_scores(head_dim, value_dim)
-    modes = [(UNSHARED, False), (INTO_SUMS, False), (UNSHARED, True), (INTO_PARTS, True)]
-    found += [backward_pass.variant(dtype, each, *mode) for each in passes for mode in modes]
+    for sharing, deterministic in [(UNSHARED, False), (INTO_SUMS, False), (UNSHARED, True), (INTO_PARTS, True)]:
+        passes = [
+            each
+            for short in (False, True)
+            for each in backward_tiles.backward_passes(head_dim, value_dim, short, deterministic=deterministic)
+        ]
+        if max(head_dim, value_dim) > 128:
+            passes += backward_tiles.passes_with_stored_scores(head_dim, value_dim)
+        found += [backward_pass.variant(dtype, each, sharing, deterministic) for each in passes]
     return list(dict.fromkeys(found))
