@@ -127,6 +127,8 @@ VARIED = [
     Case(2, 2048, 16, 128, causal=True, kv_heads=1),
     Case(4, 4096, 16, 192, causal=True, value_dim=128),
     Case(4, 4096, 16, 192, causal=True),
+    Case(1, 16384, 8, 192, causal=True),
+    Case(1, 16384, 8, 256, causal=True, window=1024),
     Case(4, 4096, 16, 96, causal=True),
     Case(8, 1024, 12, 64, causal=True),
     Case(4, 4096, 16, 72),
@@ -135,6 +137,8 @@ VARIED = [
     Case(32, 1024, 10, 64, FP16, kv_length=77),
     packed("20000 sequences of 0 to 32", _TINY, 4, 64, causal=True),
     packed("documents of 1 to 8192", (8192, 1, 3000, *document_lengths(24, seed=1)), 16, 64, causal=True),
+    packed("24 documents up to 2048", tuple(min(n, 2048) for n in document_lengths(24)), 8, 256, causal=True),
+    packed("32 documents", _DOCUMENTS, 16, 192, causal=True),
 ]
 
 SUITES = {"long": LONG, "vision": VISION, "packed": PACKED, "sweep": SWEEP, "varied": VARIED}

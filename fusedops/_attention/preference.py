@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from . import calibration
-from .mask import FULL
 from .problem import Problem
 
 # Cards that have not been measured get the kernels in widest use first. cuDNN comes late because
@@ -35,13 +34,7 @@ def _is_small_float32_training(problem: Problem) -> bool:
 def regime(problem: Problem, backward: bool) -> str:
     if _is_small_float32_training(problem):
         return "float32"
-    if not backward:
-        return "quantized cache" if problem.cache_groups else "general"
-    plain = problem.packing is None and problem.heads == problem.kv_heads and not problem.lse_gradient
-    unmasked = plain and problem.band == FULL and problem.bias is None
-    long = problem.head_dim == 128 and min(problem.q_len, problem.kv_len) > 2048
-    usual = problem.dtype == torch.float32 and not (problem.allow_tf32 or problem.deterministic)
-    return "float32" if unmasked and long and usual else "general"
+    return "quantized cache" if problem.cache_groups and not backward else "general"
 
 
 def _first(name: str, order: tuple[str, ...]) -> tuple[str, ...]:

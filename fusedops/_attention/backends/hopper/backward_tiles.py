@@ -72,14 +72,15 @@ class BackwardTiles(NamedTuple):
 
     def _producer_registers(self) -> int:
         """The least with which it does not spill."""
-        many_copies = self.scores == LOADED or (self.scores == STORED and self.slab == 32)
-        return 32 if self.fused_dq or self.flags.per_score or self.flags.tiled or many_copies else 24
+        if self.fused_dq or self.flags.per_score or self.flags.tiled or self.scores == LOADED:
+            return 32
+        return 32 if self.scores == STORED and (self.slab == 32 or self.head_dim <= 128) else 24
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
-    40: {"stream_rows": 128, "shares_first": True},
-    64: {"groups": 3, "skips": True, "held_selectors": 0, "held_steps": 1, "rounds_early": False},
-    96: {"fixed_in_registers": 1},
+    40: {"stream_rows": 128, "shares_first": True, "rounds_early": False},
+    64: {"groups": 3, "fixed_stages": 2, "skips": True, "held_selectors": 0, "held_steps": 1, "rounds_early": False},
+    96: {"fixed_in_registers": 1, "rounds_early": False},
     128: {"shares_first": True, "skips": True},
 }
 _LONG_WITH_MODIFIERS: dict[int, dict[str, Any]] = {
