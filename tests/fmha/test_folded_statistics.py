@@ -36,8 +36,10 @@ def test_a_large_lse_keeps_its_digits(target, dim):
 @everywhere("dim", SIZES)
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_rows_without_keys(target, dim, with_sinks):
-    sinks = {"sinks": torch.tensor([3.0], device=target.device, requires_grad=True)} if with_sinks else {}
-    inputs = target.inputs(1, 340, 270, 1, dim, BF16)
+    """A sink's gradient is one number, which the plain version may get right by luck. So there are several heads."""
+    heads = 4 if with_sinks else 1
+    sinks = {"sinks": torch.full((heads,), 3.0, device=target.device, requires_grad=True)} if with_sinks else {}
+    inputs = target.inputs(1, 340, 270, heads, dim, BF16)
     _, _, dq, *_ = check(target, *inputs, BANDS["bottom-right"], lse_gradient=True, **sinks)
     assert not dq[:, :70].any()
 
