@@ -18,6 +18,7 @@ struct Schedule {
   int q_rows, kv_rows;                    // of the tensors: one sequence if dense, all of them if packed
   int tiles;                              // of one dense sequence
   int section_tiles, last_section_tiles;  // see locate()
+  int run_tiles;                          // likewise
   int jobs_per_claim;                     // more than 1 where a job is shorter than the trip to the counter
   int claim_ahead;   // the loader asks for the next job this many tiles before the end of its loads
   int claims_first;  // whether a block's first jobs come from the counter too, or from its number
@@ -43,6 +44,9 @@ DEVICE u32 count_jobs(const Schedule& s) { return (s.table ? s.table->tiles : s.
 // Heads form sections of about `section_tiles` jobs, whose keys stay in L2 together. Within a
 // section the last tiles come first, across all its heads: under a causal mask they are the longest.
 // The last section is larger, so that it has enough short jobs to even out the finish.
+// `InRuns`, a head has `run_tiles` tiles in a row, which stream the same rows at the same time. The shortest tiles
+// still come one by one.
+template <bool InRuns>
 DEVICE Job locate(const Schedule& s, u32 index) {
   Job job{.tiles = s.tiles, .q_len = s.q_rows, .kv_len = s.kv_rows};
   u32 heads = s.heads * s.batch;
@@ -69,8 +73,15 @@ DEVICE Job locate(const Schedule& s, u32 index) {
   }
   const u32 within = from_end - first_head * tiles;
   const u32 size = min(section, heads - first_head);
-  const u32 head = heads - 1 - first_head - within % size;
+  u32 head = heads - 1 - first_head - within % size;
   job.tile = within / size;
+  if (InRuns && job.tile >= 2 * s.run_tiles) {
+    const u32 first_tile = (u32)job.tile / s.run_tiles * s.run_tiles;
+    const u32 length = min((u32)s.run_tiles, tiles - first_tile);
+    const u32 place = within - first_tile * size;
+    head = heads - 1 - first_head - place / length;
+    job.tile = first_tile + place % length;
+  }
   job.batch = head / s.heads;
   job.head = head % s.heads;
   return job;
@@ -95,7 +106,7 @@ DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
 // With a counter, a block takes a job only when its loader arrives on `next_job_wanted`. So no block sits on work
 // which an idle one could do, and one that starts late, because another kernel holds its multiprocessor, delays nothing.
 // The lanes look up at most `Lookahead` jobs at a time. `wait(barrier, parity)` may do other work meanwhile.
-template <int Lookahead, class Queue, class Publish, class Wait>
+template <int Lookahead, bool InRuns, class Queue, class Publish, class Wait>
 DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publish publish, Wait wait) {
   const u32 jobs = count_jobs(s);
   const u32 lane = lane_index();
@@ -106,7 +117,7 @@ DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publ
     if (s.counter) index = (round || s.claims_first ? claim(s, jobs / at_once) : blockIdx.x) * at_once + lane;
     const bool real = lane < at_once && index < jobs;
     Job job{};
-    if (real) job = locate(s, index);
+    if (real) job = locate<InRuns>(s, index);
     const u32 found = __popc(__ballot_sync(ALL_LANES, real));
     NO_UNROLL
     for (u32 i = 0; i < at_once; ++i) {
@@ -125,8 +136,8 @@ DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publ
   }
 }
 
-template <int Lookahead, class Queue, class Publish>
+template <int Lookahead, bool InRuns = false, class Queue, class Publish>
 DEVICE void deal_jobs(const Schedule& s, Queue queue, u32 next_job_wanted, Publish publish) {
-  deal_jobs<Lookahead>(s, queue, next_job_wanted, publish,
-                       [](u32 barrier, int parity) { barrier_wait(barrier, parity); });
+  deal_jobs<Lookahead, InRuns>(s, queue, next_job_wanted, publish,
+                               [](u32 barrier, int parity) { barrier_wait(barrier, parity); });
 }

@@ -8,6 +8,7 @@
 constexpr int LOADER = 0;
 constexpr int SCHEDULER = 1;
 constexpr int FIRST_HELPER = 2;
+constexpr bool IN_RUNS = FUSED_DQ == DQ_SUMMED && !ORDERED && !TILED;
 
 DEVICE void schedule(const Params& p, Shared shared) {
   await_previous_kernel();  // everything else follows from a task, and so from this wait
@@ -15,11 +16,11 @@ DEVICE void schedule(const Params& p, Shared shared) {
   if constexpr (ROUNDS_EARLY) {
     EarlyRounding rounding;
     auto wait = [&](u32 barrier, int parity) { rounding.until(p, barrier, parity); };
-    deal_jobs<1>(p.schedule, shared.tasks, shared.next_job_wanted, publish, wait);
+    deal_jobs<1, IN_RUNS>(p.schedule, shared.tasks, shared.next_job_wanted, publish, wait);
     const TaskQueue last_task = shared.tasks.back(2);  // before the end mark
     wait(last_task.empty(), last_task.phase());
   } else {
-    deal_jobs<1>(p.schedule, shared.tasks, shared.next_job_wanted, publish);
+    deal_jobs<1, IN_RUNS>(p.schedule, shared.tasks, shared.next_job_wanted, publish);
   }
 }
 

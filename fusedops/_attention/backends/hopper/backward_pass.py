@@ -24,11 +24,13 @@ from .function_source import score_header
 from .modifiers import ModifierParams
 from .operands import ELEMENTS, Strided, map_layout
 from .rounds import Rounds, gradient_heads
-from .schedule import Jobs, Schedule, section_tiles
+from .schedule import Jobs, Order, Schedule
 from .score_room import ScoreRoom
 from .tile_mask import TileMask
 
 UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
+_LEAST_RUNS, _LONGEST_RUN = 8, 4
+"""Of a head's tiles. Coarser runs stray too far from taking the longest job first."""
 
 _MODES = params.enumeration(
     "generated/backward_modes.cuh",
@@ -176,19 +178,34 @@ def variant(
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, headers)
 
 
-def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: int) -> Jobs:
+def _order(problem: Problem, tiles: BackwardTiles, heads_per_job: int) -> Order:
+    """Of unequal jobs. A head's jobs must start close together, to find each other's rows and sums in L2."""
+    fixed_rows = 64 * tiles.groups
+    row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
+    if _is_ordered(tiles, problem.deterministic):
+        return Order.in_sections(problem, fixed_rows * row_bytes // 2)
+    if tiles.flags.tiled:
+        return Order.in_sections(problem, fixed_rows * row_bytes)
+    tiles_per_head = ceil_div(max(problem.max_kv_len if tiles.over_keys else problem.max_q_len, 1), fixed_rows)
+    # The longest job takes twice the mean, so two waves even out the finish. They are rounded to whole heads.
+    return Order.in_sections(problem, 2 * fixed_rows * row_bytes)._replace(
+        last_section_tiles=2 * problem.device.multiprocessors + (tiles_per_head - 1) // 2,
+        run_tiles=min(heads_per_job, ceil_div(tiles_per_head, _LEAST_RUNS), _LONGEST_RUN),
+    )
+
+
+def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: int, heads_per_job: int) -> Jobs:
     packed, ordered = problem.packing is not None, _is_ordered(tiles, problem.deterministic)
     whole_heads, fixed_rows = tiles.fused_dq == DQ_IN_PLACE, 64 * tiles.groups
     # Sections put jobs that wait for each other far apart, besides putting long ones first.
     uneven = ordered or tiles.flags.tiled or ((packed or problem.band != FULL) and not whole_heads)
-    row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
     return Jobs(
         problem,
         kernel,
         heads=heads,
         tile_rows=0 if whole_heads else fixed_rows,
         over_keys=tiles.over_keys,
-        section=section_tiles(fixed_rows * row_bytes // (2 if ordered else 1)) if uneven else 0,
+        order=_order(problem, tiles, heads_per_job) if uneven else Order(),
         uneven=uneven or (packed and problem.max_q_len > 256),
         ordered=ordered,
     )
@@ -242,14 +259,15 @@ class Pass:
         launched = problem if rounds is None else rounds.one_of(problem)
         jobs_per_head = splits.head_splits * splits.row_splits
         launched_heads = gradient_heads(launched) if tiles.over_keys else launched.heads
-        self._jobs = _jobs(launched, tiles, kernel, launched_heads * jobs_per_head)
+        heads_per_job = problem.heads // (heads * splits.head_splits)
+        self._jobs = _jobs(launched, tiles, kernel, launched_heads * jobs_per_head, heads_per_job)
         self._captured = score_header(tiles.flags.score, backward=True)[0]
         arguments = with_captured(_FIELDS, self._captured)(
             schedule=self._jobs.schedule,
             q_heads=problem.heads,
             heads_per_kv=problem.heads // problem.kv_heads,
             gradient_heads=heads,
-            heads_per_job=problem.heads // (heads * splits.head_splits),
+            heads_per_job=heads_per_job,
             head_splits=splits.head_splits,
             row_splits=splits.row_splits,
             most_finished=query_blocks(launched),

@@ -23,7 +23,7 @@ from .captured import Captured, with_captured
 from .function_source import score_header
 from .modifiers import ModifierParams, SoftcapSeries
 from .operands import ELEMENTS, map_layout
-from .schedule import Jobs, Schedule, section_tiles
+from .schedule import Jobs, Order, Schedule
 from .tile_mask import TileMask
 from .tiles import ForwardTiles, forward_tiles
 
@@ -128,10 +128,8 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
     uneven = uneven or tiles.flags.tiled
     job_bytes = job_rows * 2 * (problem.head_dim + problem.value_dim) // group
     job_bytes *= 2 if tiles.flags.tiled else 1  # neighbouring jobs share fewer keys than under a band
-    section = section_tiles(job_bytes) if uneven else 0
-    return Jobs(
-        problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, section=section, uneven=uneven
-    )
+    order = Order.in_sections(problem, job_bytes) if uneven else Order()
+    return Jobs(problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, order=order, uneven=uneven)
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes as C
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +28,17 @@ _LEAST_CLAIMS = 24
 _TINY_JOB_ROWS, _LONG_JOB_ROWS = 128, 2048
 
 
-def section_tiles(tile_bytes: int) -> int:
-    """As many jobs as stream half of L2."""
-    return _L2_BUDGET // max(tile_bytes, 1024)
+class Order(NamedTuple):
+    """See `locate` in the kernel. By default, one head follows the other."""
+
+    section_tiles: int = 0
+    last_section_tiles: int = 0
+    run_tiles: int = 1
+
+    @classmethod
+    def in_sections(cls, problem: Problem, tile_bytes: int) -> Order:
+        """Each has as many jobs as stream half of L2."""
+        return cls(_L2_BUDGET // max(tile_bytes, 1024), 3 * problem.device.multiprocessors)
 
 
 def keys_ahead(problem: Problem) -> int:
@@ -57,6 +66,7 @@ class Schedule(C.Structure):
         tiles=INT,
         section_tiles=INT,
         last_section_tiles=INT,
+        run_tiles=INT,
         jobs_per_claim=INT,
         claim_ahead=INT,
         claims_first=INT,
@@ -132,20 +142,21 @@ class Jobs:
         heads: int,
         tile_rows: int,
         over_keys: bool,
-        section: int,
+        order: Order,
         uneven: bool,
         ordered: bool = False,
     ) -> None:
         rows, longest = (problem.kv_len, problem.max_kv_len) if over_keys else (problem.q_len, problem.max_q_len)
         tiles = ceil_div(rows, tile_rows) if tile_rows else 1
         # A packed batch ends on its shortest sequences anyway.
-        last_section = max(section, 3 * problem.device.multiprocessors) if section and problem.packing is None else 0
+        last_section = max(order.section_tiles, order.last_section_tiles) if problem.packing is None else 0
         self.schedule = Schedule(
             batch=problem.batch,
             heads=heads,
             tiles=tiles,
-            section_tiles=section,
+            section_tiles=order.section_tiles,
             last_section_tiles=last_section,
+            run_tiles=order.run_tiles,
             band=Band.of(problem),
         )
         self._device = job_counters.device_of(kernel.device)

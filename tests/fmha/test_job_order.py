@@ -1,0 +1,28 @@
+"""In whatever order the backward takes its jobs, it takes each once: see `csrc/fmha/schedule.cuh`."""
+
+import pytest
+
+from fusedops._attention import planning
+from fusedops._attention.backends.hopper import backward_pass
+from fusedops._attention.backends.hopper.schedule import Order
+from fusedops.fmha import attn_bias as masks
+
+from .harness import BF16, check
+from .test_conformance import BANDS
+from .test_hopper_forms import everywhere
+
+
+@pytest.fixture
+def force_order(monkeypatch):
+    planning.PLANS.clear()
+    yield lambda order: monkeypatch.setattr(backward_pass, "_order", lambda *_: order)
+    planning.PLANS.clear()
+
+
+@everywhere("dim, keys, run", [(64, 1300, 2), (128, 1400, 3), (128, 2300, 4), (96, 2048, 4), (40, 600, 4)])
+@pytest.mark.parametrize("packed", [False, True])
+def test_runs_of_tiles(target, force_order, dim, keys, run, packed):
+    """A head's last run may be short, and so may the first section."""
+    force_order(Order(section_tiles=20, last_section_tiles=20, run_tiles=run))
+    mask = masks.BlockDiagonalMask.from_seqlens([20, 10], [keys - 30, 30]) if packed else BANDS["bottom-right"]
+    check(target, *target.inputs(1, 30, keys, 6, dim, BF16, kv_heads=3), mask)
