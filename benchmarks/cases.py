@@ -126,7 +126,7 @@ VARIED = [
     Case(1, 4096, 32, 128, causal=True, kv_heads=8),
     Case(2, 2048, 16, 128, causal=True, kv_heads=1),
     Case(3, 5500, 28, 128, causal=True, kv_heads=4),
-    packed("32 documents, 8 key heads", _DOCUMENTS, 32, 128, causal=True)._replace(kv_heads=8),
+    packed("32 documents", _DOCUMENTS, 32, 128, causal=True)._replace(kv_heads=8),
     Case(4, 4096, 16, 192, causal=True, value_dim=128),
     Case(4, 4096, 16, 192, causal=True),
     Case(1, 16384, 8, 192, causal=True),

@@ -69,23 +69,29 @@ def _flash2_ragged(case: Case) -> Attention:
 
 def _flash3(case: Case, xops: ModuleType) -> Attention:
     if case.kv_heads:  # xFormers has no backward for grouped heads, but the operator under it does
-        operator = xops.fmha.flash3
-        return lambda q, k, v: _GroupedFlash3.apply(operator, case.causal, q, k, v)
+        starts = case.mask(fusedops.fmha.attn_bias).q_seqinfo.seqstart if case.lengths else None
+        grouped = functools.partial(_GroupedFlash3.apply, xops.fmha.flash3, case, starts)
+        return grouped if starts is None else lambda q, k, v: grouped(q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
     mask = case.mask(xops.fmha.attn_bias)
     return lambda q, k, v: xops.memory_efficient_attention(q, k, v, mask)
 
 
 class _GroupedFlash3(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operator: ModuleType, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        ctx.operator, ctx.rest = operator, (q.shape[1], k.shape[1], q.shape[-1] ** -0.5, causal, -1, -1)
-        out, lse = operator.mha_fwd(q, k, v, None, None, None, None, *ctx.rest[:2], 0.0, *ctx.rest[2:4])
+    def forward(
+        ctx: Any, operator: ModuleType, case: Case, starts: Tensor | None, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        longest = (max(case.lengths),) * 2 if case.lengths else (q.shape[1], k.shape[1])
+        scale = case.dim**-0.5
+        out, lse = operator.mha_fwd(q, k, v, starts, starts, None, None, *longest, 0.0, scale, case.causal)
+        ctx.operator = operator
+        ctx.rest = (starts, starts, *longest, scale, case.causal, -1, -1)
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.operator.mha_bwd(False, grad, *ctx.saved_tensors, None, None, *ctx.rest)
+        return None, None, None, *ctx.operator.mha_bwd(False, grad, *ctx.saved_tensors, *ctx.rest)
 
 
 def contenders(case: Case) -> dict[str, Attention]:
