@@ -18,6 +18,11 @@ DEVICE u32 selector_pair(Statistic statistic, u32 place) { return place % 4 / 2 
 // Of unswizzled rows of 16 bytes, in groups of eight that lie `group_stride` apart.
 DEVICE u64 repeating_descriptor(u32 address, u32 group_stride) { return address >> 4 | (u64)(group_stride / 16) << 32; }
 
+// compute-sanitizer does not know that the operands repeat, and stops the kernel unless each would fit at its full size.
+constexpr int SELECTORS_AT = Shared::TILE_BYTES + STREAM_STAGES * STATISTICS_BYTES;
+static_assert(!FOLDED || SELECTORS_AT + STATISTICS_BYTES <= SHARED_BYTES);
+static_assert(!Shared::SELECTORS_BYTES || SELECTORS_AT + SELECTOR_BYTES + 64 * 2 * FOLDED_BYTES <= SHARED_BYTES);
+
 // Called by one warp, before the block's first barrier.
 DEVICE void write_selectors(const Shared& shared) {
   if constexpr (Shared::SELECTORS_BYTES > 0) {

@@ -12,7 +12,7 @@ from .tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, registers
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 RECOMPUTED, STORED, LOADED = range(3)
-_SELECTOR_BYTES, _SHORTER_QUEUE_BYTES = 256, 448
+_SELECTOR_BYTES, _WHOLE_SELECTORS_BYTES, _SHORTER_QUEUE_BYTES = 256, 128 + 2048, 448
 
 
 class BackwardTiles(NamedTuple):
@@ -53,22 +53,31 @@ class BackwardTiles(NamedTuple):
         fixed = first + second * (self.gradient1 or self.scores == STORED)
         if self.scores == LOADED:  # a square of dS for each group takes the place of the second operand
             fixed, second = 0, 128 * self.groups
-        used = self.fixed_stages * self.groups * 64 * fixed + BOOKKEEPING_BYTES
-        used += _SELECTOR_BYTES * (self.held_selectors < 2) - _SHORTER_QUEUE_BYTES * (self.fused_dq == DQ_SUMMED)
+        bookkeeping = BOOKKEEPING_BYTES - _SHORTER_QUEUE_BYTES * (self.fused_dq == DQ_SUMMED)
+        bookkeeping += _SELECTOR_BYTES * (self.held_selectors < 2)
+        used = self.fixed_stages * self.groups * 64 * fixed + bookkeeping
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
         statistics = 16 if self.folded else 12 if self.flags.bias or self.flags.score is not None else 8
         stage = self.stream_rows * (first + second + statistics + 128 * self.groups * self.flags.bias)
-        stage += 16 * self.groups * self.flags.tiled
+        cells = 16 * self.groups * self.flags.tiled
+        stage += cells
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
         if stages < 2:
             raise ValueError(f"{self} does not fit in shared memory")
         used += stages * stage
+        used += max(self._least_bytes_after_statistics() - bookkeeping - stages * cells, 0)
         out_bytes = self.stream_rows * second * (self.fused_dq == DQ_IN_PLACE)
         more_out = 2 if used + 2 * out_bytes <= HOPPER.shared_bytes else 0
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
         return named_constants(self) + sizes + registers(self.groups, self._producer_registers())
+
+    def _least_bytes_after_statistics(self) -> int:
+        """For the sake of compute-sanitizer: see `csrc/fmha/backward/folded.cuh`."""
+        if not self.folded:
+            return 0
+        return max(16 * self.stream_rows, _WHOLE_SELECTORS_BYTES * (self.held_selectors < 2))
 
     def _producer_registers(self) -> int:
         """The least with which it does not spill."""
