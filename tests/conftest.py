@@ -24,43 +24,11 @@ def pytest_configure(config):
     calibration._FILE_NAME = "calibration-for-tests"  # the machine's own would change what dispatch picks
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # its probes and vector headers take a minute to compile
         if importlib.util.find_spec("triton"):
-            keep_broadcast_conditions_boolean()
-            interpret_libdevice()
+            from . import triton_interpreter
 
-
-def keep_broadcast_conditions_boolean():
-    """Triton's interpreter broadcasts a comparison of two scalars as integers, which 3.9's refuses as a mask."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    create_splat = InterpreterBuilder.create_splat
-
-    def splat(builder, result_type, scalar):
-        handle = create_splat(builder, result_type, scalar)
-        if scalar.data.dtype == bool:
-            handle.data = handle.data.astype(bool)
-        return handle
-
-    InterpreterBuilder.create_splat = splat
-
-
-def interpret_libdevice():
-    """Triton's interpreter has none, so PyTorch's functions stand in."""
-    import triton.language as tl
-    from triton.language.extra import libdevice
-    from triton.runtime.interpreter import TensorHandle
-
-    def interpreted(function):
-        def call(*operands):
-            result = function(*(torch.tensor(x.handle.data) for x in operands)).numpy()
-            return tl.tensor(TensorHandle(result, operands[0].handle.dtype), operands[0].type)
-
-        return call
-
-    names = "exp exp2 expm1 log log2 log10 log1p sin cos atan tanh erf floor ceil trunc pow fmod".split()  # noqa: SIM905
-    for name in names:
-        setattr(libdevice, name, interpreted(getattr(torch, name)))
-    libdevice.rint = interpreted(torch.round)
+            triton_interpreter.adapt()
 
 
 SLOW_IN_THE_EMULATOR = (
