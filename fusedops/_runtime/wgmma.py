@@ -43,7 +43,8 @@ def _bfloat16(n: int) -> str:
     ]
     shape = f"sync.aligned.m64n{n}k16"
     return "".join(
-        _function("wgmma_bf16", "int = 0", given, n, shape, *rest, element='"bf16"') for given, *rest in forms
+        _function("wgmma_bf16", "int = 0", parameters, n, shape, operands, inputs, element='"bf16"')
+        for parameters, operands, inputs in forms
     )
 
 
