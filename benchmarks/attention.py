@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import peers
-from .cases import BF16, SHARP, Case
+from .cases import BF16, DETERMINISTIC, SHARP, Case
 from .results import OURS, Row
 from .timing import Call, device_us, sustained_us
 
@@ -89,20 +89,9 @@ def sustained() -> Iterator[Row]:
         )
 
 
-def deterministic() -> Iterator[Row]:
+def deterministic(cases: Sequence[Case] = DETERMINISTIC) -> Iterator[Row]:
     """Our backward in deterministic mode, against our usual one."""
-    cases = [
-        Case(16384 // length, length, 2048 // dim, dim, causal=causal)
-        for dim in (64, 128)
-        for length in (1024, 4096, 16384)
-        for causal in (False, True)
-    ]
-    for case in (
-        *cases,
-        Case(4, 4096, 8, 256, causal=True),
-        Case(2, 2048, 16, 128, causal=True, kv_heads=1),
-        Case(32, 197, 16, 64),
-    ):
+    for case in cases:
         calls = {"usual": checked_calls(case, ["hopper"])[1]["hopper"]}
         torch.use_deterministic_algorithms(True)
         try:

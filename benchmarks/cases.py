@@ -99,6 +99,13 @@ LONG = [
 
 SHARP = [case._replace(spread=3.0) for case in LONG]
 
+DETERMINISTIC = [
+    *(case for case in LONG if case.heads * case.dim == 2048 and case.dim <= 128),
+    Case(4, 4096, 8, 256, causal=True),
+    Case(2, 2048, 16, 128, causal=True, kv_heads=1),
+    Case(32, 197, 16, 64),
+]
+
 _VISION_SHAPES = """
     384x197x1x88 1024x197x1x64 32x197x16x80 32x197x16x64 32x197x16x128 16x197x16x88 1024x82x8x64 150x256x16x64
     1x4096x16x40 4x4096x16x40 4x4096x16x80 1x16384x16x80 16x128x16x32 16x512x16x16 16x1024x16x32 16x1024x16x160

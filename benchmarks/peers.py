@@ -54,6 +54,15 @@ def pytorch(case: Case, backend: SDPBackend) -> Attention:
     return run
 
 
+def _sequence_starts(case: Case) -> Tensor:
+    return case.mask(fusedops.fmha.attn_bias).q_seqinfo.seqstart  # type: ignore[no-any-return]
+
+
+def _with_batch(packed: Attention) -> Attention:
+    """FlashAttention's packed tensors have no batch dimension."""
+    return lambda q, k, v: packed(q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
+
+
 def _flash2_ragged(case: Case) -> Attention:
     """PyTorch's public function has neither packing nor windows, but its operator does."""
     flash = functools.partial(
@@ -61,17 +70,15 @@ def _flash2_ragged(case: Case) -> Attention:
     )
     if not case.lengths:
         return lambda q, k, v: flash(q, k, v, None, None, case.length, case.length, 0.0, False, False)[0]
-    starts, longest = case.mask(fusedops.fmha.attn_bias).q_seqinfo.seqstart, max(case.lengths)
-    return lambda q, k, v: flash(
-        q.squeeze(0), k.squeeze(0), v.squeeze(0), starts, starts, longest, longest, 0.0, False, False
-    )[0][None]
+    starts, longest = _sequence_starts(case), max(case.lengths)
+    return _with_batch(lambda q, k, v: flash(q, k, v, starts, starts, longest, longest, 0.0, False, False)[0])
 
 
 def _flash3(case: Case, xops: ModuleType) -> Attention:
     if case.kv_heads:  # xFormers has no backward for grouped heads, but the operator under it does
-        starts = case.mask(fusedops.fmha.attn_bias).q_seqinfo.seqstart if case.lengths else None
+        starts = _sequence_starts(case) if case.lengths else None
         grouped = functools.partial(_GroupedFlash3.apply, xops.fmha.flash3, case, starts)
-        return grouped if starts is None else lambda q, k, v: grouped(q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
+        return grouped if starts is None else _with_batch(grouped)
     mask = case.mask(xops.fmha.attn_bias)
     return lambda q, k, v: xops.memory_efficient_attention(q, k, v, mask)
 
