@@ -131,17 +131,8 @@ def test_sinks_alone_are_learned_and_serve_rows_without_keys(target):
         assert torch.autograd.grad(lse[0, 0, :2].sum(), sinks)[0].tolist() == [2, 0]
 
 
-@ours
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("kind", ["window", "bias", "packed"])
-@pytest.mark.parametrize("lengths", [(60, 100), (330, 520)], ids=str)
-def test_dropout_with_everything(target, dim, kind, lengths):
-    (q_len, kv_len), options = lengths, extras(target, 2)
-    mask = {
-        "window": masks.LocalAttentionFromBottomRightMask(21, 5),
-        "bias": target.randn(1, 2, *lengths, dtype=FP16),
-        "packed": masks.BlockDiagonalMask.from_seqlens([11, q_len - 11], [27, kv_len - 27]),
-    }[kind]
+def check_dropout(target, dim, lengths, mask, **options):
+    q_len, kv_len = lengths
     inputs, d_out = target.inputs(1, *lengths, 2, dim, FP16, kv_heads=1), target.randn(1, q_len, 2, dim, dtype=FP16)
     if not target.passes(*inputs, mask, p=0.25, **options):
         pytest.skip(f"{target.backend} has no backward pass for this")
@@ -153,23 +144,37 @@ def test_dropout_with_everything(target, dim, kind, lengths):
 
     # With one-hot values, the output shows which weights were kept.
     one_hot = torch.eye(kv_len, kv_len + -kv_len % dim, dtype=FP16, device=target.device)[None, :, None]
-    flat = options | {"alibi_slopes": options["alibi_slopes"] * 0, "sinks": options["sinks"].detach()}
-    shown = torch.cat([attend(inputs[0] * 0, inputs[1], part, **flat) for part in one_hot.split(dim, -1)], -1)
-    kept, alibi = (shown[..., :kv_len] != 0).transpose(1, 2), alibi_bias(options["alibi_slopes"], mask, *inputs[:2])
+    shown = torch.cat([attend(inputs[0] * 0, inputs[1], part) for part in one_hot.split(dim, -1)], -1)
+    kept = (shown[..., :kv_len] != 0).transpose(1, 2)
+    alibi = alibi_bias(options["alibi_slopes"], mask, *inputs[:2]) if "alibi_slopes" in options else None
+    learned = [options["sinks"]] if "sinks" in options else []
 
     def run(attention, dtype):
         leaves = [x.to(dtype).requires_grad_() for x in inputs]
         out = attention(*leaves)
-        return out.detach(), *torch.autograd.grad(out, [*leaves, options["sinks"]], d_out.to(dtype))
+        return out.detach(), *torch.autograd.grad(out, leaves + learned, d_out.to(dtype))
 
     def reference(q, k, v):
-        return plain_attention(
-            q, k, v, dense_bias(mask, q, k), None, kept.to(q.dtype) / 0.75, 1.5, alibi, options["sinks"]
-        )[0]
+        bias, factors = dense_bias(mask, q, k), kept.to(q.dtype) / 0.75
+        return plain_attention(q, k, v, bias, None, factors, options.get("softcap"), alibi, options.get("sinks"))[0]
 
     results = (run(lambda *x: attend(*x, **options), FP16), run(reference, FP64), run(reference, FP16))
-    for name, *each in zip(("out", "dq", "dk", "dv", "dsinks"), *results, strict=True):
+    for name, *each in zip(("out", "dq", "dk", "dv", *["dsinks"] * len(learned)), *results, strict=True):
         assert_close_to_plain(name, *each, 3)
+
+
+@ours
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("kind", ["window", "bias", "packed"])
+@pytest.mark.parametrize("lengths", [(60, 100), (330, 520)], ids=str)
+def test_dropout_with_everything(target, dim, kind, lengths):
+    (q_len, kv_len), options = lengths, extras(target, 2)
+    mask = {
+        "window": masks.LocalAttentionFromBottomRightMask(21, 5),
+        "bias": target.randn(1, 2, *lengths, dtype=FP16),
+        "packed": masks.BlockDiagonalMask.from_seqlens([11, q_len - 11], [27, kv_len - 27]),
+    }[kind]
+    check_dropout(target, dim, lengths, mask, **options)
 
 
 @ours
