@@ -83,7 +83,8 @@ class BackwardTiles(NamedTuple):
         """The least with which it does not spill."""
         if self.fused_dq or self.flags.per_score or self.flags.tiled or self.scores == LOADED:
             return 32
-        return 32 if self.scores == STORED and (self.slab == 32 or self.head_dim <= 128) else 24
+        has_one_key_gradient = self.over_keys and self.gradient1 != self.gradient2
+        return 32 if has_one_key_gradient and (self.slab == 32 or self.head_dim <= 128) else 24
 
 
 _LONG_BACKWARD: dict[int, dict[str, Any]] = {
