@@ -187,10 +187,11 @@ def _order(problem: Problem, tiles: BackwardTiles, heads_per_job: int) -> Order:
     if tiles.flags.tiled:
         return Order.in_sections(problem, fixed_rows * row_bytes)
     tiles_per_head = ceil_div(max(problem.max_kv_len if tiles.over_keys else problem.max_q_len, 1), fixed_rows)
+    longest_run = _LONGEST_RUN if tiles.fused_dq == DQ_SUMMED else 1  # see `IN_RUNS` in the kernel
     # The longest job takes twice the mean, so two waves even out the finish. They are rounded to whole heads.
     return Order.in_sections(problem, 2 * fixed_rows * row_bytes)._replace(
         last_section_tiles=2 * problem.device.multiprocessors + (tiles_per_head - 1) // 2,
-        run_tiles=min(heads_per_job, ceil_div(tiles_per_head, _LEAST_RUNS), _LONGEST_RUN),
+        run_tiles=min(heads_per_job, ceil_div(tiles_per_head, _LEAST_RUNS), longest_run),
     )
 
 
