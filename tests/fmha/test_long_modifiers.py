@@ -1,6 +1,9 @@
 """Beyond 256 keys, a single modifier has backward tiles of its own at each head size."""
 
 import pytest
+import torch
+
+from fusedops.fmha import attn_bias as masks
 
 from .harness import FP16, check
 from .test_conformance import BANDS
@@ -22,3 +25,26 @@ def test_softcap(target, dim, band):
 @every_band
 def test_dropout(target, dim, band):
     check_dropout(target, dim, LENGTHS, BANDS[band])
+
+
+def check_packed(target, dim, modifier):
+    """Sequences end within each group's keys, and the band hides whole tiles from the later groups."""
+    mask = masks.BlockDiagonalMask.from_seqlens([70, 30, 130, 5], [420, 30, 150, 200]).make_causal_from_bottomright()
+    if modifier == "dropout":
+        check_dropout(target, dim, (235, 800), mask)
+        return
+    options = {"softcap": 1.5, "alibi_slopes": torch.tensor([0.7, -0.04], device=target.device)}
+    check(target, *target.inputs(1, 235, 800, 2, dim, FP16, kv_heads=1), mask, **{modifier: options[modifier]})
+
+
+ALONE = [(dim, modifier) for dim in (64, 128) for modifier in ("alibi_slopes", "softcap", "dropout")]
+
+
+@everywhere("dim, modifier", ALONE)
+def test_packed_sequences(target, dim, modifier):
+    check_packed(target, dim, modifier)
+
+
+@everywhere("dim, modifier", ALONE, emulated=0)
+def test_deterministic_mode(target, deterministic, dim, modifier):
+    check_packed(target, dim, modifier)

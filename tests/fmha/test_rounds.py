@@ -104,6 +104,12 @@ def test_the_sums_of_dq_are_used_again(target, in_rounds_of, request, dim, packe
     check(target, *target.inputs(*sizes, dim, FP16, kv_heads=max(sizes[3] // 2, 1)), mask)
 
 
+@everywhere("dim", [(64,), (128,)], emulated=0)
+def test_the_sums_of_dq_under_softcap(target, in_rounds_of, dim):
+    in_rounds_of(2)
+    check(target, *target.inputs(3, 500, 600, 2, dim, FP16), BANDS["bottom-right"], softcap=1.5)
+
+
 @pytest.mark.parametrize("target", [pytest.param(flex.HOPPER, marks=pytest.mark.hopper)])
 def test_a_tile_mask_for_each_head(target, in_rounds_of):
     in_rounds_of(3)
