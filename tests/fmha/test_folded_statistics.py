@@ -6,7 +6,7 @@ import torch
 import fusedops
 from fusedops.fmha import attn_bias as masks
 
-from .harness import BF16, FP16, check
+from .harness import BF16, check
 from .test_conformance import BANDS
 from .test_hopper_forms import everywhere
 
@@ -42,14 +42,6 @@ def test_rows_without_keys(target, dim, with_sinks):
     inputs = target.inputs(1, 340, 270, heads, dim, BF16)
     _, _, dq, *_ = check(target, *inputs, BANDS["bottom-right"], lse_gradient=True, **sinks)
     assert not dq[:, :70].any()
-
-
-@everywhere("dim", SIZES)
-@pytest.mark.parametrize("band", ["full", "bottom-right"])
-def test_alibi_is_added_after_the_lse_is_subtracted(target, dim, band):
-    """A negative slope makes the LSE large, and under the band the first rows have no keys."""
-    slopes = torch.tensor([0.7, -0.4], device=target.device)
-    check(target, *target.inputs(1, 340, 270, 2, dim, FP16, kv_heads=1), BANDS[band], alibi_slopes=slopes)
 
 
 @everywhere("dim", SIZES)

@@ -1,4 +1,4 @@
-"""Beyond 256 keys, a single modifier has backward tiles of its own at each head size."""
+"""The long backward, beyond 256 keys, with softcap, ALiBi or dropout alone."""
 
 import pytest
 import torch
@@ -22,13 +22,21 @@ def test_softcap(target, dim, band):
 
 
 @everywhere("dim", SIZES)
+@pytest.mark.parametrize("band", ["full", "bottom-right"])
+def test_steep_alibi(target, dim, band):
+    """A negative slope makes the LSE large, and under the band the first rows have no keys."""
+    slopes = torch.tensor([0.7, -0.4], device=target.device)
+    check(target, *target.inputs(1, 340, 270, 2, dim, FP16, kv_heads=1), BANDS[band], alibi_slopes=slopes)
+
+
+@everywhere("dim", SIZES)
 @every_band
 def test_dropout(target, dim, band):
     check_dropout(target, dim, LENGTHS, BANDS[band])
 
 
 def check_packed(target, dim, modifier):
-    """Sequences end within each group's keys, and the band hides whole tiles from the later groups."""
+    """Sequences end within each group's keys."""
     mask = masks.BlockDiagonalMask.from_seqlens([70, 30, 130, 5], [420, 30, 150, 200]).make_causal_from_bottomright()
     if modifier == "dropout":
         check_dropout(target, dim, (235, 800), mask)
