@@ -30,6 +30,12 @@ def library():
     return C.CDLL(nvrtc)
 
 
+def test_the_other_tests_keep_the_nvrtc_of_pytorch(library, nvrtc):
+    if torch.version.cuda is None:
+        pytest.skip("this build of PyTorch brings no NVRTC")
+    assert compiler.nvrtc_version().split(".")[0] == torch.version.cuda.split(".")[0]
+
+
 def strings(texts):
     return (C.c_char_p * len(texts))(*texts)
 
