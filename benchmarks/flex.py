@@ -130,7 +130,7 @@ def _built_in(q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tenso
     return fusedops.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def _compiled(case: Case) -> Callable[..., Tensor]:
+def _compiled(case: Case) -> Callable[..., Any]:
     """A second shape would be compiled as dynamic."""
     torch.compiler.reset()
     return torch.compile(pytorch.flex_attention)

@@ -10,7 +10,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -90,7 +90,7 @@ def main() -> None:
 
     # On a CPU, PyTorch's has no backward pass.
     table.requires_grad_(on_gpu)
-    theirs: Callable[..., Tensor] = pytorch_flex_attention
+    theirs: Callable[..., Any] = pytorch_flex_attention
     if on_gpu:  # with more stages, its loads from the table do not fit in shared memory
         theirs = functools.partial(torch.compile(theirs), kernel_options={"num_stages": 1})
     for name, attention in (("fusedops", fusedops.flex_attention), ("PyTorch", theirs)):
