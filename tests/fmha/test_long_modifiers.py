@@ -10,7 +10,7 @@ from .test_conformance import BANDS
 from .test_extras import check_dropout
 from .test_hopper_forms import everywhere
 
-SIZES = [(64,), (128,), (40,), (96,), (56,)]
+SIZES = [(64,), (128,), (40,), (80,), (96,), (56,)]
 LENGTHS = (200, 400)
 every_band = pytest.mark.parametrize("band", ["full", "bottom-right", "two-sided"])
 

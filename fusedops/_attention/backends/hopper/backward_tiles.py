@@ -98,6 +98,20 @@ _LONG_WITH_MODIFIERS: dict[int, dict[str, Any]] = {
     64: {"fixed_in_registers": 2, "fixed_stages": 2},
     128: {},
 }
+"""With a bias, or with several modifiers. One alone leaves the registers for faster shapes."""
+_LONG_WITH_DROPOUT: dict[int, dict[str, Any]] = {
+    64: {"fixed_in_registers": 2, "fixed_stages": 2},
+    80: {"fixed_in_registers": 1},
+    96: {},
+    128: {"shares_first": True},
+}
+_LONG_WITH_SOFTCAP_OR_ALIBI: dict[int, dict[str, Any]] = {
+    40: {"fixed_in_registers": 2},
+    64: {"groups": 3, "fixed_stages": 2, "skips": True},
+    80: {"fixed_in_registers": 1},
+    96: {},
+    128: {"shares_first": True},
+}
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
     80: {"fixed_stages": 2, "fixed_in_registers": 1},
@@ -172,6 +186,18 @@ def _passes_with_functions(base: BackwardTiles, deterministic: bool) -> tuple[Ba
     return (fused._replace(skips=True, folded=True)._replace(**for_size(_LONG_BACKWARD, max(widest, 64))),)
 
 
+def _long_pass(base: BackwardTiles) -> BackwardTiles:
+    widest, flags = max(base.head_dim, base.value_dim), base.flags
+    summing = base._replace(fused_dq=DQ_SUMMED)
+    if not flags.per_score:
+        return summing._replace(folded=True, **for_size(_LONG_BACKWARD, widest))
+    if widest <= 40 and not (flags.softcap or flags.bias):
+        return summing._replace(stream_rows=128, ping_pong=True)
+    if flags.bias or flags.softcap + flags.alibi + flags.dropout > 1:
+        return summing._replace(**for_size(_LONG_WITH_MODIFIERS, widest))
+    return summing._replace(**for_size(_LONG_WITH_DROPOUT if flags.dropout else _LONG_WITH_SOFTCAP_OR_ALIBI, widest))
+
+
 def backward_passes(
     head_dim: int, value_dim: int, short: bool, flags: Flags = PLAIN, deterministic: bool = False
 ) -> tuple[BackwardTiles, ...]:
@@ -188,12 +214,8 @@ def backward_passes(
         fused = base._replace(fused_dq=DQ_IN_PLACE, **for_size(_SHORT_BACKWARD, widest))
         if flags.per_score:
             fused = fused._replace(fixed_in_registers=2 * (widest <= 64), ping_pong=False)
-    elif flags.per_score:
-        fused = base._replace(fused_dq=DQ_SUMMED, **for_size(_LONG_WITH_MODIFIERS, widest))
-        if widest <= 40 and not (flags.softcap or flags.bias):
-            fused = fused._replace(stream_rows=128, fixed_in_registers=0, ping_pong=True)
     else:
-        fused = base._replace(fused_dq=DQ_SUMMED, folded=True, **for_size(_LONG_BACKWARD, widest))
+        fused = _long_pass(base)
         if deterministic and widest > 96:  # it would spill
             fused = fused._replace(shares_first=False)
     return (fused._replace(parts=2) if head_dim > 96 else fused,)
