@@ -1,4 +1,4 @@
-"""In whatever order the backward takes its jobs, it takes each once: see `csrc/fmha/schedule.cuh`."""
+"""In whatever order a kernel takes its jobs, it takes each once: see `csrc/fmha/schedule.cuh`."""
 
 import pytest
 
@@ -26,3 +26,8 @@ def test_runs_of_tiles(target, force_order, dim, keys, run, packed):
     force_order(Order(section_tiles=20, last_section_tiles=20, run_tiles=run))
     mask = masks.BlockDiagonalMask.from_seqlens([20, 10], [keys - 30, 30]) if packed else BANDS["bottom-right"]
     check(target, *target.inputs(1, 30, keys, 6, dim, BF16, kv_heads=3), mask)
+
+
+@everywhere("heads, length, dim", [(5, 260, 128), (150, 384, 112), (61, 768, 64), (45, 640, 256)])
+def test_the_forward_takes_short_heads_one_by_one_but_for_the_last_wave(target, heads, length, dim):
+    check(target, *target.inputs(1, length, length, heads, dim, BF16), BANDS["causal"], backward=False)

@@ -60,6 +60,7 @@ _FIELDS = fields(
 
 _POINTERS = ("out", "lse", *Jobs.POINTERS)
 _OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "pages", "q_scales", "k_scales", "v_tile_scales")
+_MOST_SHORT_KEYS = 768
 
 
 @functools.cache
@@ -122,14 +123,29 @@ def _fit(tiles: ForwardTiles, start: launch.Launch, problem: Problem) -> None:
     start.set_maps(_maps(problem, tiles))
 
 
+def _order(problem: Problem, tiles: ForwardTiles) -> Order:
+    """Of unequal jobs. Short sequences wait for memory, so a head's jobs start together and read its keys once."""
+    # FP8's values are widened just ahead of the sections.
+    if problem.packing is None and problem.kv_len <= _MOST_SHORT_KEYS and not (tiles.flags.tiled or tiles.fp8):
+        return Order(last_section_tiles=problem.device.multiprocessors)
+    group = problem.heads // problem.kv_heads
+    job_bytes = 64 * tiles.groups * 2 * (problem.head_dim + problem.value_dim) // group
+    job_bytes *= 2 if tiles.flags.tiled else 1  # neighbouring jobs share fewer keys than under a band
+    return Order.in_sections(problem, job_bytes)
+
+
 def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
-    job_rows, group = 64 * tiles.groups, problem.heads // problem.kv_heads
     uneven = (problem.packing is not None or problem.band != FULL) and problem.max_kv_len > 256
     uneven = uneven or tiles.flags.tiled
-    job_bytes = job_rows * 2 * (problem.head_dim + problem.value_dim) // group
-    job_bytes *= 2 if tiles.flags.tiled else 1  # neighbouring jobs share fewer keys than under a band
-    order = Order.in_sections(problem, job_bytes) if uneven else Order()
-    return Jobs(problem, kernel, heads=problem.heads, tile_rows=job_rows, over_keys=False, order=order, uneven=uneven)
+    return Jobs(
+        problem,
+        kernel,
+        heads=problem.heads,
+        tile_rows=64 * tiles.groups,
+        over_keys=False,
+        order=_order(problem, tiles) if uneven else Order(),
+        uneven=uneven,
+    )
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
