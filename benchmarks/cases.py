@@ -103,6 +103,10 @@ DETERMINISTIC = [
     *(case for case in LONG if case.heads * case.dim == 2048 and case.dim <= 128),
     Case(4, 4096, 8, 256, causal=True),
     Case(2, 2048, 16, 128, causal=True, kv_heads=1),
+    Case(4, 4096, 32, 128, causal=True, kv_heads=8),
+    Case(1, 16384, 32, 128, causal=True, kv_heads=8),
+    Case(2, 8192, 32, 128, causal=True, kv_heads=4),
+    Case(1, 16384, 32, 128, causal=True, kv_heads=8, window=4096),
     Case(32, 197, 16, 64),
 ]
 
@@ -133,6 +137,9 @@ VARIED = [
     Case(1, 4096, 32, 128, causal=True, kv_heads=8),
     Case(2, 2048, 16, 128, causal=True, kv_heads=1),
     Case(3, 5500, 28, 128, causal=True, kv_heads=4),
+    Case(1, 16384, 32, 128, causal=True, kv_heads=8, window=4096),
+    Case(2, 8192, 32, 128, causal=True, kv_heads=4, window=1024),
+    Case(1, 4608, 16, 128, kv_heads=4),
     packed("32 documents", _DOCUMENTS, 32, 128, causal=True)._replace(kv_heads=8),
     Case(4, 4096, 16, 192, causal=True, value_dim=128),
     Case(4, 4096, 16, 192, causal=True),

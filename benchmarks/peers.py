@@ -90,9 +90,12 @@ class _GroupedFlash3(torch.autograd.Function):
     ) -> Tensor:
         longest = (max(case.lengths),) * 2 if case.lengths else (q.shape[1], k.shape[1])
         scale = case.dim**-0.5
-        out, lse = operator.mha_fwd(q, k, v, starts, starts, None, None, *longest, 0.0, scale, case.causal)
+        left = case.window - 1
+        out, lse = operator.mha_fwd(
+            q, k, v, starts, starts, None, None, *longest, 0.0, scale, case.causal, window_left=left
+        )
         ctx.operator = operator
-        ctx.rest = (starts, starts, *longest, scale, case.causal, -1, -1)
+        ctx.rest = (starts, starts, *longest, scale, case.causal, left, -1)
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 

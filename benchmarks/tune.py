@@ -21,7 +21,7 @@ from torch import Tensor
 
 import fusedops
 from fusedops._attention import planning
-from fusedops._attention.backends.hopper import backward, backward_pass, forward, tiles
+from fusedops._attention.backends.hopper import backward, backward_pass, forward, sharing, tiles
 from fusedops._attention.call import Options, Saved
 from fusedops._runtime.compiler import cached_cubin
 from fusedops._runtime.dispatch import KernelUnavailable
@@ -43,7 +43,7 @@ def _precompile(job: tuple[Case, Any]) -> None:
             cached_cubin(forward.variant(case.dtype, candidate))
         elif not isinstance(candidate, str):
             for each in candidate:
-                cached_cubin(backward_pass.variant(case.dtype, each, backward_pass.UNSHARED, False))
+                cached_cubin(backward_pass.variant(case.dtype, each, sharing.UNSHARED, False))
 
 
 def describe(candidate: Any) -> str:

@@ -17,6 +17,7 @@ from fusedops._attention.backends.hopper import (
     tiles,
 )
 from fusedops._attention.backends.hopper.modifiers import ADDED, STORED, Flags
+from fusedops._attention.backends.hopper.sharing import UNSHARED
 from fusedops._attention.backends.hopper.variants import variants
 from fusedops._attention.functions.records import Function
 from fusedops._attention.functions.tracing import trace
@@ -60,7 +61,7 @@ def with_extras(dim, flags):
     passes = {each for short in (False, True) for each in backward_tiles.backward_passes(dim, dim, short, flags)}
     if dim > 128 and not (flags.bias or flags.has_functions):
         passes |= {*backward_tiles.passes_with_stored_scores(dim, dim, flags)}
-    return found + [backward_pass.variant(BF16, each, backward_pass.UNSHARED, False) for each in passes]
+    return found + [backward_pass.variant(BF16, each, UNSHARED, False) for each in passes]
 
 
 MOST_SPILLED_BYTES = {1: 64, 2: 192}

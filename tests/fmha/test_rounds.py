@@ -8,8 +8,8 @@ import torch
 import fusedops
 from fusedops._attention import planning
 from fusedops._attention.backends.hopper import backward, rounds
-from fusedops._attention.backends.hopper.backward_pass import INTO_PARTS, INTO_SUMS, Sharing
 from fusedops._attention.backends.hopper.score_room import ScoreRoom
+from fusedops._attention.backends.hopper.sharing import INTO_PARTS, INTO_SUMS, Sharing
 from fusedops._attention.call import Call, Options
 from fusedops._attention.mask import CAUSAL, FULL, Band, Mask
 from fusedops._attention.neighbours import rounded

@@ -17,27 +17,18 @@ from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ...adapters import compact
 from ...adapters.modifiers import sink_gradient
 from ...call import Backward, Call, Grads, Saved
-from ...mask import GAPPY
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
 from ...strides import Strides
 from . import modifiers, rounds
 from .backward_buffers import BiasGradient, Gradients, Scratch
-from .backward_pass import (
-    INTO_SUMS,
-    Layouts,
-    Pass,
-    Sharing,
-    choose_sharing,
-    partial_words,
-    query_blocks,
-    rounds_early,
-)
+from .backward_pass import Layouts, Pass, partial_words, query_blocks, rounds_early
 from .backward_tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, passes_for, passes_with_stored_scores
 from .operands import ELEMENTS, Strided
 from .rounds import Rounds, gradient_heads
 from .schedule import keys_ahead
 from .score_room import ScoreRoom
+from .sharing import INTO_SUMS, Sharing, choose_sharing
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 _ADDRESSES = 1 << 64
@@ -220,8 +211,7 @@ class _Kernels:
     def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles], in_rounds: Rounds | None) -> None:
         first = tiles[0]
         launched = bounds if in_rounds is None else in_rounds.one_of(bounds)
-        overlapping = bounds.packing is not None and bounds.packing.layout == GAPPY
-        self.sharing = choose_sharing(launched, first, overlapping)
+        self.sharing = choose_sharing(bounds, launched, first)
         self.scratch = _scratch(bounds, first, self.sharing, in_rounds or Rounds.single(bounds))
         self.bias_gradient = BiasGradient(bounds)
         self.reads_modifiers = first.flags.per_score

@@ -15,8 +15,8 @@ from ...mask import FULL
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
 from . import modifiers
-from .backward_pass import INTO_SUMS, Sharing
 from .rounds import gradient_heads
+from .sharing import INTO_SUMS, Sharing
 
 
 def _uninitialized(like: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -26,9 +25,9 @@ from .operands import ELEMENTS, Strided, map_layout
 from .rounds import Rounds, gradient_heads
 from .schedule import Jobs, Order, Schedule
 from .score_room import ScoreRoom
+from .sharing import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing
 from .tile_mask import TileMask
 
-UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
 _LEAST_RUNS, _LONGEST_RUN = 8, 4
 """Of a head's tiles. Coarser runs stray too far from taking the longest job first."""
 
@@ -104,19 +103,6 @@ _OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", 
 _OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
 _WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
 _WITH_PEAKS = {"offsets": "peaks", "excesses": "peak_sums"}
-
-
-class Sharing(NamedTuple):
-    """How the work on one head's dK and dV is divided."""
-
-    head_splits: int = 1
-    row_splits: int = 1
-    mode: int = UNSHARED
-
-    @property
-    def parts(self) -> int:
-        """How many gradients the kernel writes for each head."""
-        return self.head_splits * self.row_splits if self.mode == INTO_PARTS else 1
 
 
 class Layouts(NamedTuple):
@@ -306,38 +292,3 @@ class Pass:
                 _mask = self._build_mask(layouts.problem, functions, call.q, stream, addresses)
         _table = self._jobs.prepare(layouts.problem, call.mask, stream, addresses)
         self._launch(stream, addresses, layouts)
-
-
-def choose_sharing(problem: Problem, tiles: BackwardTiles, overlapping: bool) -> Sharing:
-    """Splits a group's query heads, and then the queries, until the longest job no longer sets the time."""
-    group, fixed_rows = problem.heads // gradient_heads(problem), 64 * tiles.groups
-    sequences = problem.sequences or problem.batch
-    mean_q, mean_kv = (problem.batch * rows / sequences for rows in (problem.q_len, problem.kv_len))
-    longest_q, longest_kv = problem.max_q_len, max(problem.max_kv_len, 1)
-    left, right, _ = problem.band
-    if left is not None and right is not None:
-        mean_q, longest_q = min(mean_q, left + right + fixed_rows), min(longest_q, left + right + fixed_rows)
-    elif right is not None:
-        mean_q -= min(mean_q, mean_kv) / 2
-
-    # Work is counted in rows of queries that pass one tile of keys.
-    longest = longest_q * group * (ceil_div(longest_kv, fixed_rows) if tiles.fused_dq == DQ_IN_PLACE else 1)
-    total = sequences * problem.heads * math.ceil(mean_kv / fixed_rows) * mean_q
-    fair = max(
-        total / problem.device.multiprocessors,
-        longest_q * longest_kv / fixed_rows * problem.heads / 2 / problem.device.multiprocessors,
-    )
-    # Heads with different tile masks visit different queries, so they cannot share a job.
-    masks = problem.functions and problem.functions.masks
-    heads_differ = group > 1 and masks is not None and masks[1] > 1
-    # Summing costs two more launches, about the time of this many rows.
-    if longest <= 1.25 * fair + 512 and not heads_differ:
-        return Sharing(mode=INTO_SUMS if overlapping else UNSHARED)
-    wanted = longest / max(fair / 2, 256)
-    head_splits = next((n for n in range(1, group + 1) if group % n == 0 and n >= wanted), group)
-    head_splits = group if heads_differ else head_splits
-    row_splits = min(max(round(wanted / head_splits / 2), 1), 64)
-    if head_splits * row_splits == 1 and not overlapping:
-        return Sharing()
-    # Admitting the jobs to the sums one after the other took twice as long as keeping their parts.
-    return Sharing(head_splits, row_splits, INTO_PARTS if problem.deterministic else INTO_SUMS)

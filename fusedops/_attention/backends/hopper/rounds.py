@@ -14,7 +14,7 @@ from ...problem import Problem
 from .backward_tiles import MOST_COLUMNS_TOGETHER
 from .score_room import JOB_ROWS, ScoreRoom
 
-_MOST_BYTES = 560 << 20
+MOST_BYTES = 560 << 20
 """Enough for the dS of two causal heads of 16384 tokens, which fill the card."""
 _LAUNCH_ROWS = 400
 """The gaps around a launch, as the streamed rows that would take as long."""
@@ -95,7 +95,7 @@ def _fastest(problem: Problem, most: int, over_keys: int, over_queries: int) -> 
 def for_sums(problem: Problem) -> Rounds | None:
     """None if all the sums of dQ fit."""
     whole = Rounds.single(problem)
-    most = max(_MOST_BYTES // max(4 * whole.heads_per_unit * problem.q_len * problem.head_dim, 1), 1)
+    most = max(MOST_BYTES // max(4 * whole.heads_per_unit * problem.q_len * problem.head_dim, 1), 1)
     return None if most >= whole.all_units else _fastest(problem, most, 5, 0)
 
 
@@ -106,7 +106,7 @@ def for_stored_scores(problem: Problem) -> Rounds | None:
     if problem.uses_cache or problem.bias is not None or problem.functions is not None:
         return None
     whole = Rounds.single(problem)
-    most = _MOST_BYTES // max(whole.heads_per_unit * ScoreRoom.of(problem).head_bytes, 1)
+    most = MOST_BYTES // max(whole.heads_per_unit * ScoreRoom.of(problem).head_bytes, 1)
     if not most:
         return None
     rounds = _fastest(problem, most, 4, 1)

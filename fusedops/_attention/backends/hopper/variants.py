@@ -6,7 +6,7 @@ import torch
 
 from ...._runtime.compiler import Variant
 from . import backward, backward_pass, backward_tiles, decode, forward, modifiers, schedule, tiles
-from .backward_pass import INTO_PARTS, INTO_SUMS, UNSHARED
+from .sharing import INTO_PARTS, INTO_SUMS, UNSHARED
 
 
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:

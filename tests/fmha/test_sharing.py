@@ -1,0 +1,90 @@
+"""When the backward splits a group's query heads over several jobs, and that their sums are right."""
+
+import pytest
+import torch
+
+from fusedops._attention import planning
+from fusedops._attention.backends.hopper import backward
+from fusedops._attention.backends.hopper.backward_tiles import passes_for
+from fusedops._attention.backends.hopper.sharing import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing, choose_sharing
+from fusedops._attention.call import Call, Options
+from fusedops._attention.mask import CAUSAL, FULL, Band, Mask
+from fusedops._runtime.device import HOPPER as CARD
+from fusedops.fmha import attn_bias as masks
+
+from .harness import BF16, FP16, HOPPER, check
+from .test_conformance import BANDS
+from .test_hopper_forms import everywhere
+from .test_hopper_gpu import step
+
+
+@pytest.mark.parametrize(
+    "batch, length, heads, kv_heads, band, head_splits",
+    [
+        pytest.param(4, 4096, 32, 8, CAUSAL, 1, id="a small group"),
+        pytest.param(4, 8192, 32, 4, CAUSAL, 4, id="a large group"),
+        pytest.param(3, 5500, 28, 4, CAUSAL, 7, id="a prime group"),
+        pytest.param(32, 512, 32, 4, CAUSAL, 1, id="a large group of short sequences"),
+        pytest.param(2, 8192, 32, 8, Band(1023, 0), 4, id="a window"),
+        pytest.param(2, 8192, 32, 8, Band(255, 0), 1, id="a narrow window"),
+        pytest.param(2, 8192, 32, 16, Band(1023, 0), 1, id="a window on pairs of heads"),
+        pytest.param(4, 4096, 32, 8, Band(8191, 0), 1, id="a window that hides nothing"),
+        pytest.param(16, 8192, 32, 8, Band(1023, 0), 1, id="sums beyond the bound"),
+        pytest.param(1, 4608, 16, 4, FULL, 4, id="a thin last wave"),
+        pytest.param(2, 4096, 32, 8, FULL, 1, id="full waves"),
+        pytest.param(2, 2048, 16, 1, CAUSAL, 16, id="too few jobs"),
+    ],
+)
+@pytest.mark.parametrize("ordered", [False, True], ids=["usual", "deterministic"])
+def test_which_calls_split_their_heads(monkeypatch, batch, length, heads, kv_heads, band, head_splits, ordered):
+    monkeypatch.setattr(planning, "describe", lambda _: CARD._replace(multiprocessors=132))
+    q, k = (torch.empty(batch, length, count, 128, dtype=BF16, device="meta") for count in (heads, kv_heads))
+    call = Call(q, k, k, Mask(band))
+    problem = planning.kind_of(call, Options(needs_lse=True, deterministic=ordered)).problem(call)
+    mode = UNSHARED if head_splits == 1 else INTO_PARTS if ordered else INTO_SUMS
+    assert choose_sharing(problem, problem, passes_for(problem)[0]) == Sharing(head_splits, 1, mode)
+
+
+@pytest.fixture
+def force_sharing(monkeypatch):
+    planning.PLANS.clear()
+    yield lambda sharing: monkeypatch.setattr(backward, "choose_sharing", lambda *_: sharing)
+    planning.PLANS.clear()
+
+
+@everywhere("dim, modifiers", [(64, {"softcap": 2.0}), (128, {}), (64, {}), (80, {}), (128, {"softcap": 2.0})])
+@pytest.mark.parametrize("mode", [INTO_SUMS, INTO_PARTS], ids=["sums", "parts"])
+def test_two_heads_to_a_job(target, force_sharing, dim, modifiers, mode):
+    force_sharing(Sharing(head_splits=2, mode=mode))
+    check(target, *target.inputs(1, 130, 420, 4, dim, FP16, kv_heads=1), BANDS["two-sided"], **modifiers)
+
+
+SPLIT_BY_CHOICE = [
+    pytest.param((1, 2500, 32, 128), 8, masks.LowerTriangularFromBottomRightLocalAttentionMask(600), id="window"),
+    pytest.param((3, 1800, 28, 64), 4, BANDS["causal"], id="prime group"),
+    pytest.param((1, 2176, 32, 128), 8, None, id="thin wave"),
+    pytest.param(
+        (1, 2900, 32, 128),
+        8,
+        masks.BlockDiagonalMask.from_seqlens([1700, 1, 1199]).make_local_attention(700),
+        id="packed window",
+    ),
+]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("shape, kv_heads, mask", SPLIT_BY_CHOICE)
+def test_split_heads(shape, kv_heads, mask):
+    batch, length, heads, dim = shape
+    check(HOPPER, *HOPPER.inputs(batch, length, length, heads, dim, kv_heads=kv_heads), mask)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("shape, kv_heads, mask", SPLIT_BY_CHOICE)
+def test_split_heads_repeat_bit_for_bit(shape, kv_heads, mask, deterministic):
+    batch, length, heads, dim = shape
+    tensors = HOPPER.inputs(batch, length, length, heads, dim, kv_heads=kv_heads)
+    d_out = HOPPER.randn(*shape)
+    out, _, *grads = check(HOPPER, *tensors, mask, d_out=d_out)
+    for _ in range(30):
+        torch.testing.assert_close(list(step(tensors, d_out, mask)), [out, *grads], atol=0, rtol=0)
