@@ -114,6 +114,8 @@ def test_offsets_past_two_to_the_31(length):
     ("shape", "kv_heads", "mask"),
     [
         ((2, 1500, 8, 128), 8, CAUSAL),
+        ((2, 2048, 32, 128), 16, CAUSAL),
+        ((3, 2048, 16, 128), 16, CAUSAL),
         ((2, 1500, 8, 64), 8, None),
         ((1, 2000, 8, 64), 1, CAUSAL),
         ((1, 2000, 4, 64), 4, masks.LocalAttentionFromBottomRightMask(300, 100)),

@@ -30,6 +30,7 @@ from .tile_mask import TileMask
 
 _LEAST_RUNS, _LONGEST_RUN = 8, 4
 """Of a head's tiles. Coarser runs stray too far from taking the longest job first."""
+_MOST_WAVES_IN_ONE_SECTION = 5
 
 _MODES = params.enumeration(
     "generated/backward_modes.cuh",
@@ -164,15 +165,19 @@ def variant(
     return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, headers)
 
 
-def _order(problem: Problem, tiles: BackwardTiles, heads_per_job: int) -> Order:
+def _order(problem: Problem, tiles: BackwardTiles, heads: int, heads_per_job: int) -> Order:
     """Of unequal jobs. A head's jobs must start close together, to find each other's rows and sums in L2."""
     fixed_rows = 64 * tiles.groups
     row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
+    tiles_per_head = ceil_div(max(problem.max_kv_len if tiles.over_keys else problem.max_q_len, 1), fixed_rows)
     if _is_ordered(tiles, problem.deterministic):
+        # In a section of few heads, short jobs start beside the long ones and wait for their turn behind them.
+        jobs = problem.batch * heads * tiles_per_head
+        if problem.band != FULL and jobs <= _MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors:
+            return Order(section_tiles=_MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors)
         return Order.in_sections(problem, fixed_rows * row_bytes // 2)
     if tiles.flags.tiled:
         return Order.in_sections(problem, fixed_rows * row_bytes)
-    tiles_per_head = ceil_div(max(problem.max_kv_len if tiles.over_keys else problem.max_q_len, 1), fixed_rows)
     longest_run = _LONGEST_RUN if tiles.fused_dq == DQ_SUMMED else 1  # see `IN_RUNS` in the kernel
     # The longest job takes twice the mean, so two waves even out the finish. They are rounded to whole heads.
     return Order.in_sections(problem, 2 * fixed_rows * row_bytes)._replace(
@@ -192,7 +197,7 @@ def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: 
         heads=heads,
         tile_rows=0 if whole_heads else fixed_rows,
         over_keys=tiles.over_keys,
-        order=_order(problem, tiles, heads_per_job) if uneven else Order(),
+        order=_order(problem, tiles, heads, heads_per_job) if uneven else Order(),
         uneven=uneven or (packed and problem.max_q_len > 256),
         ordered=ordered,
     )
