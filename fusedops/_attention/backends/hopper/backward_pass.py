@@ -173,8 +173,9 @@ def _order(problem: Problem, tiles: BackwardTiles, heads: int, heads_per_job: in
     if _is_ordered(tiles, problem.deterministic):
         # In a section of few heads, short jobs start beside the long ones and wait for their turn behind them.
         jobs = problem.batch * heads * tiles_per_head
-        if problem.band != FULL and jobs <= _MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors:
-            return Order(section_tiles=_MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors)
+        largest_section = _MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors
+        if problem.band != FULL and jobs <= largest_section:
+            return Order(section_tiles=largest_section)
         return Order.in_sections(problem, fixed_rows * row_bytes // 2)
     if tiles.flags.tiled:
         return Order.in_sections(problem, fixed_rows * row_bytes)

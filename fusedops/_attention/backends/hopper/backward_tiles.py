@@ -99,12 +99,6 @@ _LONG_WITH_MODIFIERS: dict[int, dict[str, Any]] = {
     128: {},
 }
 """With a bias, or with several modifiers. One alone leaves the registers for faster shapes."""
-_LONG_WITH_DROPOUT: dict[int, dict[str, Any]] = {
-    64: {"fixed_in_registers": 2, "fixed_stages": 2},
-    80: {"fixed_in_registers": 1},
-    96: {},
-    128: {"shares_first": True},
-}
 _LONG_WITH_SOFTCAP_OR_ALIBI: dict[int, dict[str, Any]] = {
     40: {"fixed_in_registers": 2},
     64: {"groups": 3, "fixed_stages": 2, "skips": True},
@@ -112,6 +106,8 @@ _LONG_WITH_SOFTCAP_OR_ALIBI: dict[int, dict[str, Any]] = {
     96: {},
     128: {"shares_first": True},
 }
+_LONG_WITH_DROPOUT = _LONG_WITH_SOFTCAP_OR_ALIBI | {64: _LONG_WITH_MODIFIERS[64]}
+"""It gains nothing from a third group."""
 _SHORT_BACKWARD: dict[int, dict[str, Any]] = {
     64: {"fixed_stages": 2, "fixed_in_registers": 2},
     80: {"fixed_stages": 2, "fixed_in_registers": 1},
