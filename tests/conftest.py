@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import fusedops
 from fusedops._attention import calibration, planning
-from fusedops._attention.backends.hopper import forward
+from fusedops._attention.backends.hopper import backward, forward
 from fusedops._runtime import compiler
 from fusedops._runtime.dispatch import KernelUnavailable
 
@@ -100,6 +100,14 @@ def force_tiles(monkeypatch):
     """Makes Hopper's forward kernel take the given tiles."""
     planning.PLANS.clear()
     yield lambda tiles: monkeypatch.setattr(forward, "forward_tiles", lambda _: tiles)
+    planning.PLANS.clear()
+
+
+@pytest.fixture
+def force_sharing(monkeypatch):
+    """Makes Hopper's backward split its jobs as given."""
+    planning.PLANS.clear()
+    yield lambda sharing: monkeypatch.setattr(backward, "choose_sharing", lambda *_: sharing)
     planning.PLANS.clear()
 
 

@@ -14,6 +14,7 @@ from fusedops._runtime import compiler, dispatch, launch
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, HOPPER, Target, check
+from .test_sharing import SPLIT_BY_CHOICE
 
 pytestmark = pytest.mark.hopper
 
@@ -126,6 +127,7 @@ def test_offsets_past_two_to_the_31(length):
         ((1, 900, 4, 256), 1, CAUSAL),
         ((1, 900, 4, 160), 1, CAUSAL),
         ((1, 3000, 8, 64), 4, [1000, 1, 0, 1700, 299]),
+        *SPLIT_BY_CHOICE,
     ],
     ids=lambda value: type(value).__name__ if not isinstance(value, (tuple, int)) else str(value),
 )

@@ -7,7 +7,7 @@ import torch
 
 import fusedops
 from fusedops._attention import planning
-from fusedops._attention.backends.hopper import backward, rounds
+from fusedops._attention.backends.hopper import rounds
 from fusedops._attention.backends.hopper.score_room import ScoreRoom
 from fusedops._attention.backends.hopper.sharing import INTO_PARTS, INTO_SUMS, Sharing
 from fusedops._attention.call import Call, Options
@@ -135,9 +135,9 @@ def test_the_workspace_stays_bounded(dim):
 
 
 @everywhere("sharing", [(Sharing(2, 2, INTO_SUMS),), (Sharing(2, 3, INTO_PARTS),)], emulated=0)
-def test_jobs_that_share_keys(target, in_rounds_of, monkeypatch, sharing):
+def test_jobs_that_share_keys(target, in_rounds_of, force_sharing, sharing):
     in_rounds_of(2)
-    monkeypatch.setattr(backward, "choose_sharing", lambda *_: sharing)
+    force_sharing(sharing)
     check(target, *target.inputs(3, 333, 333, 2, 256, FP16, kv_heads=1), BANDS["causal"])
 
 
@@ -154,8 +154,8 @@ def test_modifiers_follow_their_heads_through_the_rounds(in_rounds_of):
     torch.testing.assert_close(*results, atol=4e-3, rtol=4e-3)
 
 
-def problem_of(monkeypatch, batch, lengths, heads, mask):
-    monkeypatch.setattr(planning, "describe", lambda _: HOPPER._replace(multiprocessors=132))
+def problem_of(card, batch, lengths, heads, mask):
+    card(HOPPER._replace(multiprocessors=132))
     q, k = (torch.empty(batch, length, heads, 256, dtype=FP16, device="meta") for length in lengths)
     call = Call(q, k, k, mask)
     return rounded(planning.kind_of(call, Options(needs_lse=True)).problem(call))
@@ -174,8 +174,8 @@ def problem_of(monkeypatch, batch, lengths, heads, mask):
         (1, 32768, CAUSAL, None),
     ],
 )
-def test_the_room_is_bounded_and_rounds_fill_the_card(monkeypatch, batch, length, band, units):
-    problem = problem_of(monkeypatch, batch, (length, length), 8, Mask(band))
+def test_the_room_is_bounded_and_rounds_fill_the_card(card, batch, length, band, units):
+    problem = problem_of(card, batch, (length, length), 8, Mask(band))
     chosen = rounds.for_stored_scores(problem)
     assert (chosen and chosen.units) == units
     assert chosen is None or chosen.heads * ScoreRoom.of(problem).head_bytes <= 560 << 20
@@ -194,12 +194,12 @@ def visited(band, first, rows, streamed, shift, tile):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_blocks_of_stored_scores_never_collide_and_all_loads_stay_in_the_room(monkeypatch, seed):
+def test_blocks_of_stored_scores_never_collide_and_all_loads_stay_in_the_room(card, seed):
     draw = random.Random(seed)
     for _ in range(150):
         q_len, kv_len = draw.randrange(1, 3000), draw.randrange(1, 3000)
         band = Band(*(draw.choice([None, 0, draw.randrange(900)]) for _ in range(2)), draw.random() < 0.5)
-        room = ScoreRoom.of(problem_of(monkeypatch, 1, (q_len, kv_len), 1, Mask(band)))
+        room = ScoreRoom.of(problem_of(card, 1, (q_len, kv_len), 1, Mask(band)))
         shift, storing_tile, stored_until = band.shift(q_len, kv_len), draw.choice([48, 64]), 0
         for block in range(round_up(kv_len, 128) // 64):
             job = (Band(band.right, band.left), block // 2 * 128, min(kv_len - block // 2 * 128, 128), q_len, -shift)

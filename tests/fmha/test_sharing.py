@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fusedops._attention import planning
-from fusedops._attention.backends.hopper import backward
 from fusedops._attention.backends.hopper.backward_tiles import passes_for
 from fusedops._attention.backends.hopper.sharing import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing, choose_sharing
 from fusedops._attention.call import Call, Options
@@ -15,7 +14,6 @@ from fusedops.fmha import attn_bias as masks
 from .harness import BF16, FP16, HOPPER, check
 from .test_conformance import BANDS
 from .test_hopper_forms import everywhere
-from .test_hopper_gpu import step
 
 
 @pytest.mark.parametrize(
@@ -36,20 +34,13 @@ from .test_hopper_gpu import step
     ],
 )
 @pytest.mark.parametrize("ordered", [False, True], ids=["usual", "deterministic"])
-def test_which_calls_split_their_heads(monkeypatch, batch, length, heads, kv_heads, band, head_splits, ordered):
-    monkeypatch.setattr(planning, "describe", lambda _: CARD._replace(multiprocessors=132))
+def test_which_calls_split_their_heads(card, batch, length, heads, kv_heads, band, head_splits, ordered):
+    card(CARD._replace(multiprocessors=132))
     q, k = (torch.empty(batch, length, count, 128, dtype=BF16, device="meta") for count in (heads, kv_heads))
     call = Call(q, k, k, Mask(band))
     problem = planning.kind_of(call, Options(needs_lse=True, deterministic=ordered)).problem(call)
     mode = UNSHARED if head_splits == 1 else INTO_PARTS if ordered else INTO_SUMS
     assert choose_sharing(problem, problem, passes_for(problem)[0]) == Sharing(head_splits, 1, mode)
-
-
-@pytest.fixture
-def force_sharing(monkeypatch):
-    planning.PLANS.clear()
-    yield lambda sharing: monkeypatch.setattr(backward, "choose_sharing", lambda *_: sharing)
-    planning.PLANS.clear()
 
 
 @everywhere("dim, modifiers", [(64, {"softcap": 2.0}), (128, {}), (64, {}), (80, {}), (128, {"softcap": 2.0})])
@@ -77,14 +68,3 @@ SPLIT_BY_CHOICE = [
 def test_split_heads(shape, kv_heads, mask):
     batch, length, heads, dim = shape
     check(HOPPER, *HOPPER.inputs(batch, length, length, heads, dim, kv_heads=kv_heads), mask)
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize("shape, kv_heads, mask", SPLIT_BY_CHOICE)
-def test_split_heads_repeat_bit_for_bit(shape, kv_heads, mask, deterministic):
-    batch, length, heads, dim = shape
-    tensors = HOPPER.inputs(batch, length, length, heads, dim, kv_heads=kv_heads)
-    d_out = HOPPER.randn(*shape)
-    out, _, *grads = check(HOPPER, *tensors, mask, d_out=d_out)
-    for _ in range(30):
-        torch.testing.assert_close(list(step(tensors, d_out, mask)), [out, *grads], atol=0, rtol=0)
