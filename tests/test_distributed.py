@@ -157,7 +157,7 @@ def gpu_worker(rank, store):
     mask = fusedops.LowerTriangularMask()
     results = [
         [out, *torch.autograd.grad(out, own, d_out)]
-        for out in (attention(*own, mask), ring_attention(*own, causal=True), all_to_all_attention(*own, mask))
+        for out in (attention(*own, mask), ring_attention(*own, causal=True, balanced=True), all_to_all_attention(*own, mask))
     ]
     for got in results[1:]:
         assert_close(got, results[0], atol=4e-3, rtol=4e-3)

@@ -10,6 +10,7 @@ using u64 = unsigned long long;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define UNROLL_TWICE _Pragma("unroll 2")
+#define UNROLL_EIGHT_TIMES _Pragma("unroll 8")
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
 

@@ -1,4 +1,6 @@
-// Lists the tiles of a packed batch, longest sequences first, from the lengths on the device.
+// Lists the tiles of a packed batch, longest sequences first, from the lengths on the device. The first block
+// does that, and all blocks check the lengths.
+#include "fmha/check_sequences.cuh"
 #include "fmha/schedule.cuh"
 
 constexpr int THREADS = 1024;
@@ -15,6 +17,7 @@ struct Params {
   int over_keys;
   int ends_given;  // kv_len holds where the keys end
   Band band;
+  SequenceCheck check;
 };
 #include "generated/params.cuh"
 
@@ -65,9 +68,8 @@ DEVICE int bucket(const Params& p, const TableRow& row) {
   return BUCKETS - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> DROPPED_BITS);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_table(const __grid_constant__ Params p) {
+DEVICE void write_table(const Params& p) {
   __shared__ int cursor[BUCKETS];
-  admit_next_kernel();
   if (threadIdx.x < BUCKETS) cursor[threadIdx.x] = 0;
   __syncthreads();
 
@@ -103,4 +105,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_table(const 
     row.first_tile = atomicAdd(&cursor[bucket(p, row)], row.tiles);
     for (int t = row.first_tile; t < min(row.first_tile + row.tiles, p.capacity); ++t) p.table[1 + t] = row;
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_table(const __grid_constant__ Params p) {
+  admit_next_kernel();
+  if (blockIdx.x == 0) write_table(p);
+  p.check.run(blockIdx.x, gridDim.x, THREADS);
 }

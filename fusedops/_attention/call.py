@@ -105,6 +105,10 @@ class Options(NamedTuple):
     """As `torch.use_deterministic_algorithms`, for this call alone."""
     keys_apart: bool = False
     """K lacks its first channels, which are V: see `latent.py`."""
+    refuses_tf32: bool = False
+    """Float32 keeps its accuracy, whatever PyTorch's setting for matrix products."""
+    dropout_shard: int = 0
+    """Which shard of a `DTensor` the call is, from 1. Shards draw different dropout patterns from equal generators."""
 
 
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]

@@ -27,6 +27,7 @@ class Feature(enum.Enum):
     BIAS = "a tensor bias"
     BIAS_GRADIENT = "a gradient for the bias"
     DROPOUT = "dropout"
+    SHARDED_DROPOUT = "dropout on a sharded `DTensor`"
     SOFTCAP = "softcap"
     ALIBI = "ALiBi"
     SINKS = "sinks"
@@ -54,6 +55,7 @@ def needed_features(problem: Problem, backward: bool) -> list[Feature]:
         **{Feature[name]: present for name, present in problem.modifiers.features().items()},
         Feature.BIAS_GRADIENT: backward and bias is not None and bias.needs_gradient,
         Feature.DROPOUT: problem.dropout > 0,
+        Feature.SHARDED_DROPOUT: problem.dropout_shard > 0,
         Feature.VALUE_DIM: problem.value_dim != problem.head_dim,
         Feature.DETERMINISM: backward and problem.deterministic,
         # Fused kernels take the maximum before they scale, and keep the scale in float32.
@@ -106,6 +108,8 @@ class Backend:
     """What else it needs and does not find, such as a package."""
     takes_quantized: Callable[[Problem], bool] = lambda problem: False
     """Whether its forward pass reads these quantised inputs as they are. If not, it gets them dequantised."""
+    checks_sequences: bool = False
+    """Whether its kernels stop at bad offsets, lengths and pages. If not, a check runs before them."""
     extension: Backend | None = None
     """An optional package that serves, under the same name, calls that this cannot."""
     for_latent: Backend | None = None

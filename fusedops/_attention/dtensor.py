@@ -15,6 +15,15 @@ from .modifiers import AXES
 Local = Callable[[Call, Options], tuple[Tensor, Any]]
 
 
+def _shard_number(mesh: Any, dims: list[int | None]) -> int:
+    """Ranks that hold copies of one shard get one number."""
+    number = 0
+    for axis, dim in enumerate(dims):
+        if dim is not None:
+            number = number * mesh.size(axis) + mesh.get_local_rank(axis)
+    return number
+
+
 def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any]:
     """The query's placements decide. Everything else is moved to match, and a plain tensor counts as replicated."""
     q, k, v = call.operands
@@ -58,6 +67,8 @@ def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any]:
         return own(x, None if batch is None else rank + batch, rank + heads)
 
     modifiers = call.modifiers.replacing(**{name: own_modifier(name, getattr(call.modifiers, name)) for name in AXES})
+    if options.p and any(dim is not None for dim in dims):
+        options = options._replace(dropout_shard=1 + _shard_number(mesh, dims))
     out, lse = local(Call(own(q, 0, 2), own(k, 0, 2), own(v, 0, 2), call.mask, modifiers), options)
     lse_placements = [Replicate() if dim is None else Shard(dim // 2) for dim in dims]
     if lse is not None:

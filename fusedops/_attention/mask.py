@@ -182,12 +182,6 @@ class Sequences(NamedTuple):
         start = self.kv_start[: len(self.kv_len)]
         return start, self.kv_len - start if self.packing.layout == PAGED_GAPPY else self.kv_len
 
-    def within_capacity(self) -> Sequences:
-        """Callers write a padded cache's lengths directly. One that outgrew its rows must not reach the next's."""
-        if self.kv_len is None or self.packing.layout != PADDED:
-            return self
-        return self._replace(kv_len=self.kv_len.clamp_max(self.packing.max_kv_len))
-
 
 class Mask(NamedTuple):
     """Which keys each query sees, by their positions alone."""

@@ -1,23 +1,24 @@
-"""Offsets and lengths that a caller keeps on the device. Nothing here waits for it."""
+"""Builds sequences from offsets and lengths that a caller keeps on the device. Nothing here reads their values.
+
+The values are checked at every call, where attention runs: see `check_sequences.py`.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.plan_cache import PlanCache
-from .._runtime.torch_private import assert_async, functorch_is_active, version
-from .._runtime.tracing import is_capturing, needs_operator
+from .._runtime.transfer import send
+from .mask import PACKED, Packing, Sequences
 
-_checked: PlanCache[tuple[Tensor | None, ...]] = PlanCache(16)
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_integers(name: str, x: Any, ndim: int = 1, entries: int | None = None) -> None:
-    if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+    if not isinstance(x, Tensor) or x.dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(x, 'dtype', type(x).__name__)}")
     if x.ndim != ndim:
         raise ValueError(f"{name} must have {ndim} dimension{'s' * (ndim > 1)}, got shape {list(x.shape)}")
@@ -25,18 +26,26 @@ def check_integers(name: str, x: Any, ndim: int = 1, entries: int | None = None)
         raise ValueError(f"{name} must have {entries} entries, got {x.shape[0]}")
 
 
+def check_offsets(name: str, x: Any) -> None:
+    check_integers(name, x)
+    if x.shape[0] < 2:
+        raise ValueError(f"{name} must describe at least one sequence, got {list(x.shape)}")
+
+
 def as_indices(x: Tensor, device: torch.device) -> Tensor:
     """The tensor itself when kernels can read it, so that they see updates in place; else a copy."""
     if x.dtype == torch.int32 and x.device == device and x.is_contiguous():
         return x
-    return x.to(device, torch.int32, non_blocking=device.type == "cuda").contiguous()
+    return send(x, device, torch.int32).contiguous()
 
 
 def longest_bound(name: str, given: Any, rows: int) -> int:
     """A bound on the longest sequence. Where reading the given one would be a sync, the rows are that bound."""
+    if type(given) is int:
+        return min(given, rows)
     if given is None or (isinstance(given, Tensor) and (not given.is_cpu or torch.compiler.is_compiling())):
         return rows
-    if not isinstance(given, (int, torch.SymInt)):
+    if not isinstance(given, torch.SymInt):
         try:
             given = operator.index(given)
         except TypeError:
@@ -44,46 +53,19 @@ def longest_bound(name: str, given: Any, rows: int) -> int:
     return min(given, rows)
 
 
-def state_of(x: Any) -> Hashable:
-    """Changes when PyTorch writes to a GPU's tensor, or starts to record a graph. It is None for any other argument,
-    which is to be checked at every call. Whoever keeps it must keep the tensor, so that no other takes its `id`."""
-    if type(x) is not Tensor or not _is_checked_once(x) or needs_operator():
-        return None
-    return id(x), x.is_inference() or version(x), is_capturing(x.get_device())
-
-
-def _is_checked_once(x: Tensor) -> bool:
-    """A model passes the same offsets to every layer, and each check costs a GPU several launches."""
-    return x.is_cuda
-
-
-def _is_new(offsets: Tensor, used: Tensor | None, numbers: Hashable) -> bool:
-    states = (state_of(offsets), used is None or state_of(used))
-    if None in states:
-        return True
-    if _checked.get((states, numbers)) is not None:
-        return False
-    _checked.add((states, numbers), (offsets, used))
-    return True
-
-
-def _require(condition: Tensor, message: str) -> None:
-    """`vmap` has no rule for an assertion, so that gets the conditions of all the samples."""
-    if functorch_is_active() and not torch.compiler.is_compiling():
-        condition = torch.func.debug_unwrap(condition).all()
-    assert_async(condition, message)
-
-
-def check_offsets(side: str, offsets: Tensor, used: Tensor | None, rows: int, longest: int) -> None:
-    """Kernels size their grids by `longest`, and would skip the rest of a longer sequence. `side` is "q" or "k"."""
-    if not _is_new(offsets, used, (rows, longest)):
-        return
-    lengths = offsets.diff()
-    rises = (lengths >= 0).all() & (offsets[0] == 0) & (offsets[-1] <= rows)
-    _require(rises, f"cu_seqlens_{side} must start at 0, never fall, and end within the rows of {side}")
-    if used is not None:
-        used = used.to(lengths.device)
-        fits = ((used >= 0) & (used <= lengths)).all()
-        _require(fits, f"seqused_{side} must lie between 0 and each sequence's length")
-        lengths = used
-    _require((lengths <= longest).all(), f"max_seqlen_{side} is less than the length of a sequence")
+def packed_sequences(
+    q_offsets: Any, kv_offsets: Any, q_rows: int, kv_rows: int, max_q_len: Any, max_kv_len: Any, device: torch.device
+) -> Sequences:
+    """From what FlashAttention calls `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
+    check_offsets("cu_seqlens_q", q_offsets)
+    q_start = kv_start = as_indices(q_offsets, device)
+    if kv_offsets is not q_offsets:
+        check_offsets("cu_seqlens_k", kv_offsets)
+        kv_start = as_indices(kv_offsets, device)
+        if kv_start.shape != q_start.shape:
+            counts = q_start.shape[0] - 1, kv_start.shape[0] - 1
+            raise ValueError(f"cu_seqlens_q describes {counts[0]} sequences, but cu_seqlens_k {counts[1]}")
+    max_q_len = longest_bound("max_seqlen_q", max_q_len, q_rows)
+    max_kv_len = longest_bound("max_seqlen_k", max_kv_len, kv_rows)
+    packing = Packing(PACKED, q_rows, kv_rows, max_q_len, max_kv_len, q_start is kv_start, 0, False)
+    return Sequences(packing, q_start, kv_start)

@@ -20,8 +20,10 @@ from .problem import default_output_dtype
 _CALL = "Tensor[] tensors, int present, SymInt[] integers, float[] numbers"
 _OPTIONS = (
     "float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, "
-    "bool bias_gradient, bool traced, bool deterministic, bool keys_apart"
+    "bool bias_gradient, bool traced, bool deterministic, bool keys_apart, bool refuses_tf32, int dropout_shard"
 )
+_NEEDS_LSE = Options._fields.index("needs_lse")
+"""The one option that is not passed, because the operators always return the LSE."""
 
 
 def presence(tensors: Sequence[Tensor | None]) -> int:
@@ -43,10 +45,8 @@ def by_name(values: Sequence[Any], present: int) -> dict[str, Any]:
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Call, Options]:
-    tensors, present, integers, numbers, *leading, bias_gradient, traced, deterministic, keys_apart = arguments
-    options = Options(*leading)._replace(
-        needs_lse=True, bias_gradient=bias_gradient, traced=traced, deterministic=deterministic, keys_apart=keys_apart
-    )
+    tensors, present, integers, numbers, *rest = arguments
+    options = Options(*rest[:_NEEDS_LSE], True, *rest[_NEEDS_LSE:])  # type: ignore[arg-type, call-arg]
     return Call.unflatten(list(by_name(tensors, present).values()), integers, numbers), options
 
 

@@ -56,7 +56,7 @@ def _dense_keys(call: Call, rows: range) -> _Keys:
 def _packed_keys(call: Call, rows: range) -> _Keys:
     """The lengths stay on the device, so these are all the keys that the host cannot rule out."""
     assert call.mask.seqs is not None
-    seqs, device, kv_rows = call.mask.seqs.within_capacity(), call.q.device, call.k.shape[1]
+    seqs, device, kv_rows = call.mask.seqs, call.q.device, call.k.shape[1]
     packing = seqs.packing
     starts, lengths = seqs.key_spans()
     seen = row_keys(seqs, call.mask.band, torch.arange(rows.start, rows.stop, device=device))

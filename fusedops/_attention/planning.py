@@ -21,11 +21,12 @@ from .._runtime.plan_cache import form
 from .._runtime.torch_private import deterministic, tf32_is_allowed
 from .._runtime.tracing import share_storage
 from . import latent, validate
-from .adapters import adapted_forward
+from .adapters import adapted_backward, adapted_forward
 from .adapters.base import Steps, inner_problem
 from .adapters.layout import Layout, shares_key_heads
 from .adapters.operands import Dequantize, JoinKeys, LeaveOutShift
 from .backends import BACKENDS, empty
+from .backends.checked import CheckSequences
 from .call import BACKWARD, FORWARD, Backward, Call, Forward, Grads, Options, Outputs, Saved
 from .capabilities import HALF, Backend
 from .mask import Band
@@ -75,7 +76,8 @@ class Kind:
             gradient_per_head=self.layout.expanded,
             cache_groups=0 if not cached else 1 if call.quantization else k.shape[3] - head_dim // 8,
             forced=bool(options.forward_op or self.override.forced),
-            allow_tf32=q.dtype == torch.float32 and tf32_is_allowed(),
+            allow_tf32=q.dtype == torch.float32 and not options.refuses_tf32 and tf32_is_allowed(),
+            dropout_shard=options.dropout_shard,
         )
 
     def problem(self, call: Call) -> Problem:
@@ -229,11 +231,12 @@ class Plan:
     def _serve(self, form: _BackwardForm | None, problem: Problem, selection: Selection) -> Served:
         kernels: dict[str, Function] = {}
 
-        def plan(name: str) -> Function:
-            kernels[name] = _plan_forward(problem, name) if form is None else _plan_backward(problem, name)
+        def plan(name: str, *_: Any) -> Function:
+            plan_pass = _plan_forward if form is None else _plan_backward
+            kernels[name] = plan_pass(problem, name, self.kind.override)
             return self._finished(form, kernels[name])
 
-        served = Served(selection, plan, self._note_failure) if form is None else Served(selection, plan)
+        served = Served(selection, plan, on_failure=self._note_failure) if form is None else Served(selection, plan)
         if isinstance(kernel := kernels[served.backend], Resizable):
             self._shared[form] = _Shared(served, kernel, served.backend)
         return served
@@ -278,17 +281,26 @@ class Plan:
         return served.run(saved)
 
 
-def _plan_forward(problem: Problem, name: str) -> Forward:
+def _checks(backend: Backend, override: Override) -> Steps:
+    if backend.checks_sequences:
+        return ()
+    with_triton = backend.name != "torch" and "triton" not in override.disabled
+    return (functools.partial(CheckSequences, with_triton=with_triton),)
+
+
+def _plan_forward(problem: Problem, name: str, override: Override) -> Forward:
     backend, steps = _forward_route(BACKENDS[name], problem)
 
     def plan(seen: Problem) -> Forward:
         return (empty if problem.is_empty else backend.serving(seen, False)).plan_forward(seen)
 
-    return adapted_forward(steps, plan, problem)
+    return adapted_forward((*_checks(backend, override), *steps), plan, problem)
 
 
-def _plan_backward(problem: Problem, name: str) -> Backward:
-    return (empty if problem.is_empty else BACKENDS[name].serving(problem, True)).plan_backward(problem)
+def _plan_backward(problem: Problem, name: str, override: Override) -> Backward:
+    backend = BACKENDS[name]
+    plan = (empty if problem.is_empty else backend.serving(problem, True)).plan_backward
+    return adapted_backward(_checks(backend, override), plan, problem)
 
 
 def _cast_output(kernel: Forward, dtype: torch.dtype | None, call: Call) -> Outputs:

@@ -62,6 +62,7 @@ class Problem(NamedTuple):
     """How many a packed batch has."""
     modifiers: Signature = Signature()
     dropout: float = 0.0
+    dropout_shard: int = 0
     needs_lse: bool = False
     deterministic: bool = False
     traced: bool = False

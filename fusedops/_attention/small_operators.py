@@ -30,7 +30,7 @@ def _serve(
         Override(forced, override.source if forced else "", disabled),
         lambda backend: triton_support.objections(backend, facts),
     )
-    return Served(selection, lambda backend: plain if backend == "torch" or kernel is None else kernel())
+    return Served(selection, lambda backend, *_: plain if backend == "torch" or kernel is None else kernel())
 
 
 def run(
@@ -56,5 +56,5 @@ def on_hopper(
         card = planning.describe(device)
         names = ("hopper", "torch") if card.arch == 90 and ATTENTION.override(scoped).allows("hopper") else ("torch",)
         selection = Selection(lambda: f"{key[0]} on {card}", names, Override(), lambda name: [])
-        served = ATTENTION.plans.add(key, Served(selection, lambda name: plan(card) if name == "hopper" else other))
+        served = ATTENTION.plans.add(key, Served(selection, lambda name, *_: plan(card) if name == "hopper" else other))
     return served.run  # type: ignore[no-any-return]

@@ -154,15 +154,23 @@ class _Differentiable(torch.autograd.Function):
 
 class _Final(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, gradient: Tensor, *sources: Tensor) -> Tensor:
-        ctx.subject = name
-        return gradient.clone()
+    def forward(ctx: Any, message: str, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.message = message
+        return result.clone()
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:  # type: ignore[override]
-        raise NotImplementedError(f"{ctx.subject} has no second derivative")
+        raise NotImplementedError(ctx.message)
 
 
-def without_derivative(name: str, gradient: Tensor, *sources: Tensor) -> Tensor:
-    """A gradient that raises if it is differentiated. `once_differentiable` often gives zero instead."""
-    return _Final.apply(name, gradient, *sources) if torch.is_grad_enabled() else gradient
+def without_derivative(message: str, result: Tensor, *sources: Tensor | None) -> Tensor:
+    """`result`, which raises if it is differentiated, so that the gradients of `sources` are not silently left out.
+
+    A compiler traces the backward pass at once, so compiled code raises here.
+    """
+    learned = [x for x in sources if x is not None and x.requires_grad]
+    if not (learned and torch.is_grad_enabled()):
+        return result
+    if torch.compiler.is_compiling():
+        raise NotImplementedError(f"{message}; compile it under torch.no_grad()")
+    return _Final.apply(message, result, *learned)

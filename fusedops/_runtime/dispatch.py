@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from . import settings, torch_private
 from .plan_cache import PlanCache
 
@@ -16,6 +18,28 @@ Function = Callable[..., Any]
 
 class KernelUnavailable(RuntimeError):
     """A kernel could not be compiled, loaded or started, and has changed nothing. Another backend may still serve."""
+
+
+def borrowed(function: Function) -> Function:
+    """Lets the next backend serve if another library's kernel raises, as one does that a build of PyTorch left out.
+
+    `function` must not write to its arguments. Running out of memory is no fault of the kernel's, and stays an error.
+    """
+
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except (KernelUnavailable, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, AttributeError, ImportError, OSError) as error:
+            raise KernelUnavailable(f"{type(error).__name__}: {error}") from error
+
+    return guarded
+
+
+def planning_borrowed(plan: Function) -> Function:
+    """As `borrowed`, for a function that plans such a kernel, and for the kernel that it returns."""
+    return lambda *arguments: borrowed(borrowed(plan)(*arguments))
 
 
 class Override(NamedTuple):
@@ -108,18 +132,21 @@ class Served:
     """A call's function, from the first able backend whose kernels work. Call `run`.
 
     Some kernels are compiled only at their first launch, so the next backend stands by until one call has returned.
+    `plan` gets a backend's name and the arguments of the call at hand. It must not capture any tensor, because caches
+    keep this object for a long time.
     """
 
     def __init__(
         self,
         selection: Selection,
-        plan: Callable[[str], Function],
+        plan: Function,
+        *arguments: Any,
         on_failure: Callable[[str, KernelUnavailable], None] = lambda name, error: None,
     ) -> None:
         self._selection = selection
         self._plan = plan
         self._on_failure = on_failure
-        self._planned = self._plan_next()
+        self._planned = self._plan_next(arguments)
         self.run: Function = self._run_first
 
     @property
@@ -135,11 +162,11 @@ class Served:
         self._on_failure(name, error)
         self._selection.give_up(name, error)
 
-    def _plan_next(self) -> tuple[str, Function]:
+    def _plan_next(self, arguments: tuple[Any, ...]) -> tuple[str, Function]:
         while True:
             name = self._selection.require()
             try:
-                function = self._plan(name)
+                function = self._plan(name, *arguments)
             except KernelUnavailable as error:
                 self._give_up(name, error)
                 continue
@@ -154,7 +181,7 @@ class Served:
                 results = function(*arguments)
             except KernelUnavailable as error:
                 self._give_up(name, error)
-                self._planned = self._plan_next()
+                self._planned = self._plan_next(arguments)
                 continue
             self.run = function
             return results

@@ -83,7 +83,8 @@ class Launch:
     the kernel may start while the one before it runs, and must call `await_previous_kernel()`.
 
     With `fit`, it serves several sizes. A call then passes a record of its own, and `fit(launch, sizes)` runs if that
-    is not the last call's. It may write to `arguments`, and call `set_blocks` and `set_maps`.
+    is not the last call's. The record is kept until then, so it must hold no tensor. `fit` may
+    write to `arguments`, and call `set_blocks` and `set_maps`.
     """
 
     def __init__(

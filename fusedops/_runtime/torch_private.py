@@ -208,8 +208,10 @@ cusparselt_operator = _aten._cslt_sparse_mm
 cusparselt_search_operator = _aten._cslt_sparse_mm_search
 
 
-def flash_version() -> str:
-    return getattr(torch.nn.attention, "_get_flash_version", lambda: "2")()
+def in_context_parallel() -> bool:
+    """Inside `torch.distributed.tensor.experimental.context_parallel`, which wraps PyTorch's attention function."""
+    function = torch.nn.functional.scaled_dot_product_attention
+    return function is not pytorch_attention and "._context_parallel" in getattr(function, "__module__", "")
 
 
 def raw_environment_reader(names: Sequence[str]) -> Callable[[], tuple[Any, ...]]:

@@ -59,3 +59,12 @@ def is_capturing(device: int) -> bool:
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
+
+
+def can_read(device: torch.device) -> bool:
+    """Whether the host may look at values, which takes a sync."""
+    if torch.compiler.is_compiling() or device.type == "meta" or is_transformed() or torch.jit.is_tracing():
+        return False
+    if device.type != "cuda":
+        return True
+    return not is_capturing(torch.cuda.current_device() if device.index is None else device.index)

@@ -8,8 +8,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .tracing import is_capturing, needs_operator
+
 _ALIGNMENT = 4
 """In elements. Triton compiles anew for a pointer that is not on a 16-byte boundary."""
+
+
+def send(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`x` on `device`, with the values that it has now, even if the caller writes to it next."""
+    if not (x.is_cpu and device.type == "cuda") or needs_operator(x):
+        return x.to(device, dtype)
+    # The GPU reads pinned memory only when the copy's turn comes. In a CUDA graph that is wanted: each replay reads it.
+    if x.is_pinned() and not is_capturing(device.index):
+        x = torch.empty(x.shape, dtype=dtype or x.dtype, device="cpu", pin_memory=True).copy_(x)
+    return x.to(device, dtype, non_blocking=True)
 
 
 def index_tensors(lists: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, ...]:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import os
-import shutil
-import sysconfig
-from pathlib import Path
+import inspect
 
 import torch
 
@@ -19,21 +16,37 @@ _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @functools.cache
-def _can_build_launchers() -> bool:
-    """Triton compiles a small C module for each kernel, with $CC, gcc or clang."""
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
-    headers = Path(sysconfig.get_paths(scheme)["include"], "Python.h").exists()
-    return headers and any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+def _lacks_sources() -> bool:
+    """Triton compiles a kernel from its Python source, which some installations strip."""
+    try:
+        inspect.getsource(unavailable)
+    except OSError:
+        return True
+    return False
+
+
+@functools.cache
+def _failure_to_start() -> str | None:
+    """Triton builds a small C module to reach the driver, with whichever compiler it finds."""
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton could not start ({type(error).__name__}: {error})"
+    return None
 
 
 def unavailable(device: Device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "needs the triton package"
+    if _lacks_sources():
+        return "needs the Python sources of fusedops, which this installation lacks"
     if settings.triton_is_interpreted():
         return None
     if not (device.arch >= 80 or device.kind == "rocm"):
         return f"needs a GPU (sm80 or later, or AMD), not {device}"
-    return None if _can_build_launchers() else "Triton needs a C compiler and Python's headers"
+    return _failure_to_start() if torch.cuda.is_available() else None
 
 
 def objections(name: str, device: Device, dtypes: tuple[torch.dtype, ...] = ()) -> list[str]:

@@ -9,8 +9,15 @@ from ._xformers_shim import XFORMERS_VERSION
 
 __all__ = ["FLASH_ATTN_VERSION", "XFORMERS_VERSION", "install"]
 
-_SHIMS = {"xformers": _xformers_shim, "flash_attn": _flash_attn, "sdpa": _sdpa, "flex": _flex}
-
+_SHIMS = {
+    "xformers": (_xformers_shim.PACKAGES, _xformers_shim.install),
+    "flash_attn_2": (_flash_attn.PACKAGES_2, _flash_attn.install_2),
+    "flash_attn_3": (_flash_attn.PACKAGES_3, _flash_attn.install_3),
+    "sdpa": ((), _sdpa.install),
+    "flex": ((), _flex.install),
+}
+"""For each name: the packages that it replaces, and the function that installs it."""
+_GROUPS = {"flash_attn": ("flash_attn_2", "flash_attn_3")}
 _installed: list[str] = []
 
 
@@ -18,17 +25,21 @@ def install(*names: str) -> None:
     """Call it before anything imports those packages or looks for them, as diffusers does when it is imported.
 
     Args:
-        names: Any of "xformers", which is the default; "flash_attn", for versions 2 and 3; "sdpa", for
-            `torch.nn.functional.scaled_dot_product_attention`; and "flex", for PyTorch's FlexAttention. Calls add up.
+        names: Any of "xformers", which is the default; "flash_attn_2", "flash_attn_3", or "flash_attn" for both;
+            "sdpa", for `torch.nn.functional.scaled_dot_product_attention`; and "flex", for PyTorch's FlexAttention.
+            Calls add up.
     """
     for name in names:
-        if not isinstance(name, str) or name not in _SHIMS:
-            raise ValueError(f"names: there is no shim {name!r}; the known ones are {', '.join(_SHIMS)}")
-    new = [name for name in dict.fromkeys(names or ["xformers"]) if name not in _installed]
+        if not isinstance(name, str) or name not in _SHIMS | _GROUPS:
+            raise ValueError(f"names: there is no shim {name!r}; the known ones are {', '.join(_SHIMS | _GROUPS)}")
+    wanted = [each for name in names or ["xformers"] for each in _GROUPS.get(name, (name,))]
+    new = [name for name in dict.fromkeys(wanted) if name not in _installed]
     for name in new:
-        refuse_if_imported(_SHIMS[name].PACKAGES)
+        packages, _ = _SHIMS[name]
+        refuse_if_imported(packages)
     for name in new:
-        _SHIMS[name].install()
+        _, install_shim = _SHIMS[name]
+        install_shim()
         _installed.append(name)
     if new:
         _workers.call_on_arrival(install, tuple(_installed))

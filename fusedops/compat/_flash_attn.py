@@ -15,12 +15,9 @@ from ._stand_ins import Distribution, add_distribution, add_module, exported
 FLASH_ATTN_VERSION = flash_attn.__version__
 """The release whose interface fusedops has."""
 
-PACKAGES = ("flash_attn", "flash_attn_interface", "flash_attn_3")
-
-_DISTRIBUTIONS = (
-    Distribution("flash-attn", FLASH_ATTN_VERSION, ("flash_attn",)),
-    Distribution("flash-attn-3", "3.0.0", ("flash_attn_interface", "flash_attn_3")),
-)
+_VERSION_2 = Distribution("flash-attn", FLASH_ATTN_VERSION, ("flash_attn",))
+_VERSION_3 = Distribution("flash-attn-3", "3.0.0", ("flash_attn_interface", "flash_attn_3"))
+PACKAGES_2, PACKAGES_3 = _VERSION_2.modules, _VERSION_3.modules
 _SUBPACKAGES = ("layers", "ops", "ops.triton")
 _MODULES = ("bert_padding", "flash_attn_interface", "layers.rotary", "ops.triton.rotary")
 
@@ -49,7 +46,7 @@ def _tell_transformers() -> None:
             check.cache_clear()
 
 
-def install() -> None:
+def install_2() -> None:
     folders = _real_folders("flash_attn")
     add_module("flash_attn", exported(flash_attn) | {"__version__": FLASH_ATTN_VERSION}, folders)
     for name in _SUBPACKAGES:
@@ -58,10 +55,14 @@ def install() -> None:
         add_module(f"flash_attn.{name}", exported(importlib.import_module(f"fusedops.flash_attn.{name}")))
     vars(sys.modules["flash_attn.bert_padding"])["__getattr__"] = _from_einops
 
+    add_distribution(_VERSION_2)
+    _tell_transformers()
+
+
+def install_3() -> None:
     version_3 = exported(importlib.import_module("fusedops.flash_attn_interface"))
     add_module("flash_attn_interface", version_3)
-    add_module("flash_attn_3", {"__version__": _DISTRIBUTIONS[1].release}, _real_folders("flash_attn_3"))
+    add_module("flash_attn_3", {"__version__": _VERSION_3.release}, _real_folders("flash_attn_3"))
     add_module("flash_attn_3.flash_attn_interface", version_3)
-    for distribution in _DISTRIBUTIONS:
-        add_distribution(distribution)
+    add_distribution(_VERSION_3)
     _tell_transformers()

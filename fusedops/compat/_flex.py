@@ -10,8 +10,6 @@ from torch import Tensor
 
 from .. import flex
 
-PACKAGES = ()
-
 _pytorchs: dict[str, Any] = {}
 
 

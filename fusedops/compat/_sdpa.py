@@ -15,8 +15,6 @@ from .._runtime.settings import scoped_names
 from ..fmha import _sdpa
 from ..fmha._lowering import is_causal_bias
 
-PACKAGES = ()
-
 _PYTORCHS = torch_private.pytorch_attention
 _PLAIN = (Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

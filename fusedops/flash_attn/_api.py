@@ -222,7 +222,8 @@ def flash_attn_with_kvcache(
         k: New keys `[batch, count, heads, dim]`, written from row `cache_seqlens`.
         rotary_cos: `[positions, pairs]`. New key `t` is rotated at `cache_seqlens + t`. So is query `t` in a causal or
             windowed call; in others, every query is rotated at `cache_seqlens`.
-        cache_seqlens: The lengths before this call, left padding included. None is the whole cache.
+        cache_seqlens: The lengths before this call, left padding included. None is the whole cache. A negative
+            one marks an idle sequence, which writes nothing and gives zeros.
         cache_batch_idx: The slot of each sequence.
         cache_leftpad: The first live row of each sequence.
         num_splits: A hint, which is not needed.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from .._attention import latent, routes
 from .._attention.call import Call, Options, Quantization
+from .._attention.check_sequences import check_lengths
 from .._attention.mask import PACKED, PADDED, Mask, Sequences, row_keys
-from .._attention.offsets import state_of
+from .._attention.offsets import packed_sequences
 from .._attention.quantized import FP8
 from .._attention.views import ROWS, View
-from .._runtime.plan_cache import PlanCache
+from .._runtime.derivatives import without_derivative
 from .._runtime.tracing import is_transformed
 from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
 from ._settings import Settings
@@ -29,6 +29,8 @@ class Lowered(NamedTuple):
     """A descale of V for each sequence, where the engine cannot take one."""
     view: View | None = None
     """If the call holds the caller's own q, k and v."""
+    detached: tuple[Tensor, ...] = ()
+    """The caller's FP8 tensors, which get no gradient."""
 
     @property
     def engine_call(self) -> Call:
@@ -39,6 +41,8 @@ class Lowered(NamedTuple):
         out, lse = routes.attend(self.call, self.options, self.view)
         if self.out_scale is not None:
             out = _scaled_by_sequence(out, self.out_scale, self.call.mask)
+        if self.detached:
+            out = without_derivative("attention on FP8 with descales has no backward", out, *self.detached)
         return self.in_layout(q, out, lse if self.options.needs_lse else None)
 
     def in_layout(self, q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
@@ -78,8 +82,6 @@ def _descale(name: str, given: Any, call: Call, pieces: int) -> Tensor:
 
 def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> tuple[Call, Tensor | None]:
     """The engine scales keys by their rows. Where sequences may share those, the queries and the output are scaled."""
-    if torch.is_grad_enabled() and any(x.requires_grad for x in call.operands):
-        raise NotImplementedError("q, k or v requires a gradient, but attention on FP8 has no backward")
     of_q, of_k, of_v = (_descale(name, x, call, pieces) for name, x in zip(_DESCALES, descales, strict=True))
     seqs, out_scale = call.mask.seqs, None
     if seqs is not None and seqs.packing.layout not in (PACKED, PADDED):
@@ -87,7 +89,8 @@ def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> tuple[Call
             of_q, of_k = of_q * of_k, of_k.new_ones(1, 1, 1)
         if len(of_v) > 1:
             out_scale, of_v = of_v, of_v.new_ones(1, 1, 1)
-    return Call(*call[:5], Quantization(of_q, of_k, of_v)), out_scale
+    q, k, v = (x.detach() for x in call.operands)
+    return Call(q, k, v, call.mask, call.modifiers, Quantization(of_q, of_k, of_v)), out_scale
 
 
 def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any, max_q_len: int) -> tuple[Tensor, Tensor, bool]:
@@ -119,13 +122,16 @@ def lower(
         q, k, keys_apart = _with_qv(q, k, v, qv, q.shape[1] if seqs is None else seqs.packing.max_q_len)
     pieces = 1
     if seqs is not None and (chunk or q_used is not None):
+        check_lengths(seqs, k.shape[1])  # the pieces could hide a fault of the whole
         whole, seqs = seqs, cut(seqs, q_used, chunk)
         pieces = seqs.size // whole.size
     call, out_scale = routes.make_call(q, k, v, Mask(band, seqs), modifiers), None
-    if descales and q.dtype == FP8:  # FlashAttention-3 reads them for no other dtype
+    is_scaled = bool(descales) and q.dtype == FP8  # FlashAttention-3 reads them for no other dtype
+    if is_scaled:
         call, out_scale = _quantized(call, descales, pieces)
     options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
-    return Lowered(call, options._replace(keys_apart=True) if keys_apart else options, out_scale)
+    options = options._replace(keys_apart=True) if keys_apart else options
+    return Lowered(call, options, out_scale, None, (q, k, v) if is_scaled else ())
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Lowered:
@@ -151,28 +157,20 @@ class Lengths(NamedTuple):
     block_table: Any = None
 
 
-_recent: PlanCache[Sequences] = PlanCache(16)
-"""The checked sequences of plain varlen calls, by the state of their offsets."""
-
-
-def _key_of_plain(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> Hashable:
-    """None unless the call has only offsets, and those are checked once."""
-    cu_q, cu_k, max_q, max_k, used_q, used_k, left_padding, table = given
-    if not (used_q is used_k is left_padding is table is settings.qv is None and type(max_q) is type(max_k) is int):
-        return None
-    of_q = state_of(cu_q)
-    of_k = of_q if cu_k is cu_q else state_of(cu_k)
-    if of_q and of_k and type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 3:
-        return of_q, of_k, max_q, max_k, q.shape[0], k.shape[0], q.device
-    return None
+def _has_only_offsets(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> bool:
+    cu_q, cu_k, _, _, used_q, used_k, left_padding, table = given
+    if cu_q is None or cu_k is None or not (used_q is used_k is left_padding is table is settings.qv is None):
+        return False
+    if settings.chunk or settings.descales:
+        return False
+    return type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 3
 
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) -> Lowered:
-    key = _key_of_plain(q, k, v, given, settings)
-    if key is not None and (seqs := _recent.get(key)) is not None:
-        band, scale, modifiers, needs_lse, dropout, deterministic, chunk, _, descales = settings
-        if chunk or (descales and q.dtype == FP8):
-            return lower(as_rows(q), as_rows(k), as_rows(v), seqs, settings)
+    if _has_only_offsets(q, k, v, given, settings):  # the usual call, which needs no views
+        cu_q, cu_k, max_q, max_k = given[:4]
+        seqs = packed_sequences(cu_q, cu_k, q.shape[0], k.shape[0], max_q, max_k, q.device)
+        band, scale, modifiers, needs_lse, dropout, deterministic = settings[:6]
         call = routes.make_call(q, k, v, Mask(band, seqs), modifiers)
         options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
         return Lowered(call, options, None, ROWS)
@@ -192,6 +190,4 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) 
         return lower(as_rows(q), cache_rows(k, pitch), cache_rows(v, pitch), seqs, settings, queries.used)
     keys = Side.of("k", k, given.cu_seqlens_k, given.max_seqlen_k, given.seqused_k)
     seqs = packed(queries, keys, given.leftpad_k)
-    if key is not None and seqs.q_start is given.cu_seqlens_q and seqs.kv_start is given.cu_seqlens_k:
-        _recent.add(key, seqs)  # a copy would miss the writes of a CUDA graph
     return lower(as_rows(q), as_rows(k), as_rows(v), seqs, settings, queries.used)

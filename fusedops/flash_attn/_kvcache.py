@@ -9,11 +9,14 @@ from torch import Tensor
 
 from .._attention import planning, validate
 from .._attention.call import Call
+from .._attention.check_sequences import check_plainly
 from .._attention.mask import FULL, GAPPY, PADDED, Mask, Packing, Sequences
-from .._attention.modifiers import NO_MODIFIERS
+from .._attention.modifiers import NO_MODIFIERS, as_number
 from .._attention.neighbours import Resizable
 from .._attention.offsets import as_indices, check_integers
 from .._attention.planning import ATTENTION, Plan, plan_for
+from .._runtime.assertions import require
+from .._runtime.derivatives import without_derivative
 from .._runtime.dispatch import Served
 from .._runtime.plan_cache import form
 from .._runtime.settings import scoped_names
@@ -22,7 +25,7 @@ from .._runtime.tracing import needs_operator, share_storage
 from ..fmha.attn_bias._base import check_at_least
 from ..layers import _backends
 from ..layers._backends import rotary_pytorch
-from ..layers._rotary import CacheStep, Prepared, Rotary
+from ..layers._rotary import NO_SUCH_SLOT, CacheStep, Prepared, Rotary
 from . import _calls
 from ._sequences import Side, as_rows, cache_rows, check_rank, paged, pitch_of, spaced_pages
 from ._settings import Settings
@@ -94,8 +97,6 @@ def _check(given: CacheArguments, settings: Settings) -> None:
 
     if given.k is not None or given.v is not None:
         _check_new_keys(given, sequences)
-    elif given.cu_seqlens_k_new is not None:
-        raise ValueError("cu_seqlens_k_new describes k and v, which are missing")
     if given.rotary_cos is not None or given.rotary_sin is not None:
         if given.k is None:
             raise ValueError("rotary_cos and rotary_sin need the new keys k and v")
@@ -115,6 +116,13 @@ def _common_length(given: CacheArguments, page_table: Tensor | None) -> Any:
     return length if isinstance(length, (int, torch.SymInt)) else int(length)
 
 
+def _rows_of(page_table: Tensor, slots: Tensor, lengths: Tensor | int) -> Tensor:
+    """An idle sequence may have any slot."""
+    exists = (slots >= 0) & (slots < page_table.shape[0])
+    require((exists | (lengths < 0)).all(), NO_SUCH_SLOT)
+    return page_table.index_select(0, slots.where(exists, 0))
+
+
 def _step(given: CacheArguments, settings: Settings, pitch: int) -> tuple[CacheStep, int]:
     """And the most queries of a sequence."""
     q, k, v, device = given.q, given.k, given.v, given.q.device
@@ -132,16 +140,17 @@ def _step(given: CacheArguments, settings: Settings, pitch: int) -> tuple[CacheS
         given.rotary_seqlens,
     )
     slots, table, left_padding, new_start, positions = [None if x is None else as_indices(x, device) for x in indices]
-    if table is not None and slots is not None:
-        table, slots = table.index_select(0, slots), None
     lengths = given.cache_seqlens
+    lengths = as_indices(lengths, device) if isinstance(lengths, Tensor) else _common_length(given, table)
+    if table is not None and slots is not None:
+        table, slots = _rows_of(table, slots, lengths), None
     step = CacheStep(
         q=q,
         k_cache=given.k_cache,
         v_cache=given.v_cache,
         k=k,
         v=v,
-        lengths=as_indices(lengths, device) if isinstance(lengths, Tensor) else _common_length(given, table),
+        lengths=lengths,
         slots=slots,
         left_padding=left_padding,
         page_table=table,
@@ -175,14 +184,29 @@ def _pitch(given: CacheArguments) -> int:
     return pitch_of(given.k_cache, given.v_cache, paged=given.page_table is not None)
 
 
+def _rehearsal(step: CacheStep, prepared: Prepared, max_q_len: int, settings: Settings) -> _calls.Lowered:
+    """The call that attention will get, before anything is written to the cache."""
+    rotary_pytorch.describe(step, prepared)
+    return _calls.lower(*_operands(step, prepared, max_q_len), settings)
+
+
+def _check_before_writing(step: CacheStep, prepared: Prepared, max_q_len: int, settings: Settings) -> None:
+    """A program outlives an error on any device but a GPU, so there attention's check must come before the writes."""
+    if step.k is not None and not step.q.is_cuda:
+        call = _rehearsal(step, prepared, max_q_len, settings).call
+        assert call.mask.seqs is not None
+        check_plainly(call.mask.seqs, call.mask.band, call.k.shape[1])
+
+
 def _attend_watched(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
     """In plain operations and the registered operator, for a compiler or a dispatch mode."""
     _check(given, settings)
     step, max_q_len = _step(given, settings, _pitch(given))
     prepared = step.allocate()
     if not torch.compiler.is_dynamo_compiling():
-        rehearsal = _calls.lower(*_operands(step, prepared, max_q_len), settings)
+        rehearsal = _rehearsal(step, prepared, max_q_len, settings)
         validate.check_call(rehearsal.call, rehearsal.options)
+    _check_before_writing(step, prepared, max_q_len, settings)
     rotary_pytorch.append(step, prepared)
     return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
 
@@ -196,11 +220,11 @@ class _Plan(NamedTuple):
 
     @classmethod
     def of(cls, given: CacheArguments, settings: Settings) -> _Plan:
-        """Attention is planned first, on lengths not yet written, so that it raises before the cache is changed."""
+        """Attention is planned first, so that it raises before the cache is changed."""
         _check(given, settings)
         step, max_q_len = _step(given, settings, _pitch(given))
         prepared = step.allocate()
-        rehearsal = _calls.lower(*_operands(step, prepared, max_q_len), settings)
+        rehearsal = _rehearsal(step, prepared, max_q_len, settings)
         attention = plan_for(rehearsal.call, rehearsal.options)
         tables = () if step.rotary is None else (step.rotary.cos, step.rotary.sin)
         append = _backends.plan("append", (step.q, *tables))
@@ -218,16 +242,22 @@ def _signature(given: CacheArguments, settings: Settings) -> tuple[Any, ...]:
     forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in (*given, qv, *descales)]
     numbers = (band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, given.rotary_interleaved)
     environment = (scoped_names(), planning.settings_for(given.q), _backends.LAYERS.environment())
-    return "cache", *forms, numbers, environment
+    values_in_keys = given.k_cache.data_ptr() == given.v_cache.data_ptr()  # as in latent attention
+    return "cache", *forms, values_in_keys, numbers, environment
 
 
 def _attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
+    if given.k is None and given.cu_seqlens_k_new is not None:  # SGLang passes it all the same
+        given = given._replace(cu_seqlens_k_new=None)
+    if settings.scale is not None and type(settings.scale) is not float:
+        settings = settings._replace(scale=as_number("softmax_scale", settings.scale))
     if needs_operator(given.q, given.k_cache, given.v_cache):
         return _attend_watched(given, settings)
     key = _signature(given, settings)
     plan = ATTENTION.plans.get(key) or ATTENTION.plans.add(key, _Plan.of(given, settings))
     step, max_q_len = _step(given, settings, plan.pitch)
     prepared = step.allocate()
+    _check_before_writing(step, prepared, max_q_len, settings)
     plan.append.run(step, prepared)
     attention, packing = plan.attention.forward.run, plan.packing
     # Autocast would change the dtypes, and a bound on packed queries is not part of the signature.
@@ -238,27 +268,11 @@ def _attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
     return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
 
 
-class _NoBackward(torch.autograd.Function):
-    """So that a gradient is refused, and not silently left out."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise NotImplementedError("flash_attn_with_kvcache has no backward; use flash_attn_func or its varlen form")
-
-
 def attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
     """The output, and the LSE if it is needed."""
     if not torch.is_grad_enabled():
         return _attend(given, settings)
     with torch.no_grad():
         out, lse = _attend(given, settings)
-    learned = [x for x in (*given[:5], settings.qv) if x is not None and x.requires_grad]
-    if not learned:
-        return out, lse
-    if torch.compiler.is_compiling():
-        raise NotImplementedError("flash_attn_with_kvcache has no backward, so compile it under torch.no_grad()")
-    return _NoBackward.apply(out, *learned), lse
+    message = "flash_attn_with_kvcache has no backward (flash_attn_func and its varlen form have one)"
+    return without_derivative(message, out, *given[:5], settings.qv), lse

@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._attention.check_sequences import (
+    BAD_KEY_OFFSETS,
+    BAD_QUERY_OFFSETS,
+    TOO_MANY_KEYS,
+    TOO_MANY_QUERIES,
+    are_offsets,
+)
 from .._attention.mask import PACKED, PADDED, PAGED_GAPPY, Packing, Sequences
 from .._attention.offsets import as_indices, check_integers, check_offsets, longest_bound
-from .._runtime.torch_private import assert_async
+from .._runtime.assertions import require
 from .._runtime.tracing import needs_operator
 
 DENSE_LAYOUT, PACKED_LAYOUT = "[batch, length, heads, dim]", "[rows, heads, dim]"
@@ -74,15 +81,20 @@ class Side(NamedTuple):
         if offsets is None:
             offsets, rows, longest, _ = cls.dense(x)
         else:
-            check_integers(f"cu_seqlens_{name}", offsets)
-            if offsets.shape[0] < 2:
-                raise ValueError(f"cu_seqlens_{name} must describe at least one sequence, got {list(offsets.shape)}")
+            check_offsets(f"cu_seqlens_{name}", offsets)
             rows = x.shape[0]
             longest = longest_bound(f"max_seqlen_{name}", longest, rows)
-        if used is not None:
-            check_integers(f"seqused_{name}", used, entries=offsets.shape[0] - 1)
-        check_offsets(name, offsets, used, rows, longest)
-        return cls(as_indices(offsets, x.device), rows, longest, None if used is None else as_indices(used, x.device))
+        starts = as_indices(offsets, x.device)
+        if used is None:
+            return cls(starts, rows, longest)
+        # Attention checks the offsets that it gets, but with `used` it gets others.
+        check_integers(f"seqused_{name}", used, entries=offsets.shape[0] - 1)
+        used = as_indices(used, x.device)
+        require(are_offsets(starts, rows), BAD_QUERY_OFFSETS if name == "q" else BAD_KEY_OFFSETS)
+        fits = (used >= 0) & (used <= starts.diff())
+        require(fits.all(), f"seqused_{name} must lie between 0 and each sequence's length")
+        require((used <= longest).all(), TOO_MANY_QUERIES if name == "q" else TOO_MANY_KEYS)
+        return cls(starts, rows, longest, used)
 
     @property
     def size(self) -> int:
@@ -106,7 +118,7 @@ def packed(queries: Side, keys: Side, left_padding: Tensor | None = None) -> Seq
 def _left_padding(given: Tensor, lengths: Tensor) -> Tensor:
     check_integers("leftpad_k", given, entries=lengths.shape[0])
     left = as_indices(given, lengths.device)
-    assert_async(((left >= 0) & (left <= lengths)).all(), "leftpad_k must lie between 0 and each sequence's length")
+    require(((left >= 0) & (left <= lengths)).all(), "leftpad_k must lie between 0 and each sequence's length")
     return left
 
 
@@ -129,8 +141,6 @@ def paged_by_offsets(
         used = offsets.diff()
     check_integers("seqused_k", used, entries=queries.size)
     ends = as_indices(used, device)
-    fits = (ends >= 0) & (ends <= page_table.shape[1] * page_size)
-    assert_async(fits.all(), "a sequence has more keys than its row of block_table has room for")
     starts = None if left_padding is None else _left_padding(left_padding, ends)
     return paged(queries, starts, ends, spaced_pages(as_indices(page_table, device), page_size, pitch), page_size)
 

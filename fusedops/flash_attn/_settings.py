@@ -36,6 +36,8 @@ def _bound(side: Any) -> int | None:
 
 
 def band_of(causal: bool, window_size: Any) -> Band:
+    if not isinstance(window_size, (tuple, list)) and hasattr(window_size, "tolist"):  # a tensor or an array
+        window_size = window_size.tolist()
     if window_size == (-1, -1):
         return _CAUSAL if causal else FULL
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:

@@ -26,6 +26,7 @@ __all__ = [
     "_flash_attn_forward",
     "_flash_attn_varlen_backward",
     "_flash_attn_varlen_forward",
+    "_get_block_size_n",
     "_wrapped_flash_attn_backward",
     "_wrapped_flash_attn_forward",
     "_wrapped_flash_attn_varlen_backward",
@@ -38,6 +39,11 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """The keys in a block of `S_dmask`. Ours is empty or None, so any size describes it."""
+    return 128
 
 
 def _forward(lowered: _calls.Lowered, q: Tensor, return_softmax: bool) -> tuple[Tensor, Tensor, Any, Tensor]:

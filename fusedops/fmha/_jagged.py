@@ -10,6 +10,7 @@ from torch import Tensor
 from .._attention import routes
 from .._attention.mask import CAUSAL, FULL, Mask, Sequences
 from .._runtime import torch_private
+from .._runtime.assertions import require
 
 
 def _rows_and_offsets(name: str, x: Any) -> tuple[Tensor, Tensor, int]:
@@ -22,7 +23,7 @@ def _rows_and_offsets(name: str, x: Any) -> tuple[Tensor, Tensor, int]:
     if x.lengths() is not None:
         raise ValueError(f"{name} has gaps between its sequences; pack them first")
     offsets = x.offsets()
-    torch_private.assert_async(offsets[0] == 0, f"the first sequence of {name} must start at offset 0")
+    require(offsets[0] == 0, f"the first sequence of {name} must start at offset 0")
     rows = x.values()[:, None] if x.ndim == 3 else x.values().transpose(0, 1)
     return rows[None], offsets, len(rows) if longest is None else longest
 
@@ -36,7 +37,7 @@ def attend(
     if len(kv_offsets) != len(value_offsets):
         raise ValueError(f"key has {len(kv_offsets) - 1} sequences, but value has {len(value_offsets) - 1}")
     if value_offsets is not kv_offsets:
-        torch_private.assert_async((value_offsets == kv_offsets).all(), "key and value must have the same lengths")
+        require((value_offsets == kv_offsets).all(), "key and value must have the same lengths")
     if k.shape[2] not in (1, q.shape[2]) and not enable_gqa:
         raise ValueError(f"query has {q.shape[2]} heads and key has {k.shape[2]}, and enable_gqa is not set")
 
@@ -44,7 +45,7 @@ def attend(
     kv_start = q_start if kv_offsets is q_offsets else kv_offsets.int().contiguous()
     seqs = Sequences.from_offsets(q_start, kv_start, q.shape[1], k.shape[1], max_q_len, max_kv_len)
     call = routes.make_call(q, k, v, Mask(CAUSAL if is_causal else FULL, seqs))
-    out = routes.attend(call, routes.make_options(call, p, scale))[0][0]
+    out = routes.attend(call, routes.make_options(call, p, scale)._replace(refuses_tf32=True))[0][0]
     _, longest = torch_private.jagged_parts(query)
     if query.ndim == 3:
         return torch.nested.nested_tensor_from_jagged(out[:, 0], q_offsets, max_seqlen=longest)

@@ -9,16 +9,34 @@ import torch
 from torch import Tensor
 
 from .._attention import routes, validate
+from .._attention.call import Call
 from .._attention.mask import CAUSAL, NO_MASK, Mask
 from .._attention.scaled_tensor import ScaledTensor
-from .._attention.views import HEADS_FIRST
+from .._attention.views import HEADS_FIRST, View
+from .._runtime.torch_private import in_context_parallel
 from . import _eight_bits, _jagged
-from ._api import memory_efficient_attention
-from ._lowering import is_causal_bias
+from ._lowering import is_causal_bias, lower
 from .attn_bias import LowerTriangularMask
 
 _CAUSAL = LowerTriangularMask()
 _CAUSAL_MASK = Mask(CAUSAL)
+
+
+def refuse_context_parallel(caller: str) -> None:
+    """PyTorch's `context_parallel` cuts the sequence, and makes up for that only in its own attention function."""
+    if in_context_parallel():
+        raise NotImplementedError(
+            f"{caller} cannot run inside PyTorch's context_parallel, where fusedops would see only this rank's keys; "
+            "use PyTorch's attention there, or fusedops.distributed.ring_attention instead"
+        )
+
+
+def _attend_exactly(call: Call, p: float, scale: Any, view: View | None = None) -> Tensor:
+    """As PyTorch's fused kernels do, this keeps the accuracy of float32 even where TF32 is allowed."""
+    options = routes.make_options(call, p, scale)
+    if call.q.dtype == torch.float32:
+        options = options._replace(refuses_tf32=True)
+    return routes.attend(call, options, view)[0].transpose(1, 2)
 
 
 def _folded(x: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -40,8 +58,7 @@ def _is_usual(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bo
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, is_causal: bool, scale: Any) -> Tensor:
     bias = mask if not is_causal else _CAUSAL if mask is None else _CAUSAL.add_bias(mask)
-    out = memory_efficient_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, p, scale)
-    return out.transpose(1, 2)
+    return _attend_exactly(lower(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias), p, scale)
 
 
 def scaled_dot_product_attention(
@@ -65,6 +82,7 @@ def scaled_dot_product_attention(
     `eight_bits` lets inference on 16-bit inputs run in 8 bits, as under `quantize_int8` with `fp8_product`. A call
     stays in 16 bits where that is faster, or where it needs a gradient, dropout or `attn_mask`.
     """
+    refuse_context_parallel("fusedops.scaled_dot_product_attention")
     if eight_bits and attn_mask is None and not dropout_p and _is_usual(query, key, value, enable_gqa):
         out = _eight_bits.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_causal, scale)
         if out is not None:
@@ -73,7 +91,7 @@ def scaled_dot_product_attention(
         if attn_mask is not None:
             return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
         call = routes.make_call(query, key, value, _CAUSAL_MASK if is_causal else NO_MASK)
-        return routes.attend(call, routes.make_options(call, dropout_p, scale), HEADS_FIRST)[0].transpose(1, 2)
+        return _attend_exactly(call, dropout_p, scale, HEADS_FIRST)
     validate.check_types(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
     if ScaledTensor in (type(query), type(key), type(value)):
         raise TypeError("query, key and value must not be ScaledTensors here; use memory_efficient_attention")

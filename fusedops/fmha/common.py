@@ -123,6 +123,10 @@ class Gradients:
     db: Tensor | None = None
 
 
+_OWN_MASKS = ("BlockDiagonalLocalAttentionFromBottomRightMask",)
+"""xFormers lacks these, and its users build one mask of each type that an operator lists."""
+
+
 def _mask_types(features: frozenset[Feature]) -> tuple[type, ...]:
     needs = {
         "WithTensorBias": Feature.BIAS,
@@ -133,7 +137,7 @@ def _mask_types(features: frozenset[Feature]) -> tuple[type, ...]:
         "Gappy": Feature.GAPPY,
         "BlockDiagonal": Feature.PACKED,
     }
-    names = [name for name in attn_bias.__all__ if name.endswith(("Mask", "TensorBias"))]
+    names = [name for name in attn_bias.__all__ if name.endswith(("Mask", "TensorBias")) and name not in _OWN_MASKS]
     taken = [
         getattr(attn_bias, name)
         for name in names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,21 +19,24 @@ from ._backends import pytorch
 INDEXING = Family("indexing")
 _plans = INDEXING.plans
 _environment = INDEXING.environment
+_ANY_ALPHA = 1.0
+"""A plan does not depend on `alpha`."""
+
+
+def _plan_with(name: str, backend: str, *arguments: Any) -> Function:
+    if backend == "torch":
+        return getattr(pytorch, name)
+    from ._backends import triton
+
+    return getattr(triton, f"plan_{name}")(*arguments)
 
 
 def _plan(name: str, scoped: str, tensors: Sequence[Tensor | None], *arguments: Any) -> Served:
-    """`tensors` are those with values. The first is never None."""
-
-    def plan(backend: str) -> Function:
-        if backend == "torch":
-            return getattr(pytorch, name)
-        from ._backends import triton
-
-        return getattr(triton, f"plan_{name}")(*arguments)
-
+    """`tensors` are those with values, and the first is never None. `arguments` are those of the call."""
     present = [x for x in tensors if x is not None]
     dtypes = tuple(x.dtype for x in present)
-    return Served(triton_support.select(INDEXING, describe(present[0].device), dtypes, scoped), plan)
+    selection = triton_support.select(INDEXING, describe(present[0].device), dtypes, scoped)
+    return Served(selection, functools.partial(_plan_with, name), *arguments)
 
 
 def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, scoped: str) -> Served:
@@ -41,7 +45,7 @@ def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, sc
         return plan
     _validate.check_add(input, index, source, scaling)
     _validate.check_not_expanded(input)
-    plan = _plan("add", scoped, (input, source, scaling), input, index, source, scaling)
+    plan = _plan("add", scoped, (input, source, scaling), input, index, source, scaling, _ANY_ALPHA)
     if not source.numel():
         plan.run = lambda *_: None
     return _plans.add(key, plan)
@@ -55,7 +59,7 @@ def add_backward(
     if plan := _plans.get(key):
         return plan
     values = (grad, scaling, grad.new_empty(0, dtype=dtype))
-    return _plans.add(key, _plan("add_backward", scoped, values, *tensors, dtype))
+    return _plans.add(key, _plan("add_backward", scoped, values, *tensors, _ANY_ALPHA, dtype))
 
 
 def select(sources: Sequence[Tensor], indices: Sequence[Tensor], scoped: str) -> Served:

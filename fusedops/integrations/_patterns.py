@@ -25,6 +25,7 @@ class Pattern(NamedTuple):
     groups: tuple[Groups, ...] = ()
     positions: tuple[Tensor, ...] = ()
     """The band compares these `position_ids`. That is the same as comparing places, where they count up by one."""
+    has_documents: bool = False
 
 
 def _both(patterns: list[Pattern | None]) -> Pattern | None:
@@ -34,7 +35,8 @@ def _both(patterns: list[Pattern | None]) -> Pattern | None:
     left = min((each.band.left for each in known if each.band.left is not None), default=None)
     right = min((each.band.right for each in known if each.band.right is not None), default=None)
     groups = tuple(groups for each in known for groups in each.groups)
-    return Pattern(Band(left, right), groups, tuple(positions for each in known for positions in each.positions))
+    positions = tuple(positions for each in known for positions in each.positions)
+    return Pattern(Band(left, right), groups, positions, any(each.has_documents for each in known))
 
 
 def _window(left: Any, right: Any) -> Pattern | None:
@@ -46,7 +48,7 @@ def _chunks(size: int, left_padding: Tensor) -> Pattern:
 
 
 def _documents(numbers: Tensor) -> Pattern:
-    return Pattern(groups=(lambda length: numbers[:, :length].cpu(),))
+    return Pattern(groups=(lambda length: numbers[:, :length].cpu(),), has_documents=True)
 
 
 def _by_positions(function: Any, position_ids: Tensor) -> Pattern | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention.mask import PADDED, Mask, Packing, Sequences
-from .._runtime.torch_private import assert_async
+from .._runtime.assertions import require
 from ._patterns import Spans
 
 
@@ -46,7 +46,6 @@ def causal_step(batch: int, keys: int, position: Tensor, padding: Tensor | None,
     if padding is not None:
         seen = seen & torch.nn.functional.pad(padding.bool(), (0, keys - padding.shape[1])).view(batch, 1, 1, keys)
     additive = seen.new_full((batch, 1, 1, keys), torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
-    additive.from_fusedops = True  # type: ignore[attr-defined]
     if Spans.of(padding, batch, 0, keys) is not None:
         mark(additive, may_have_holes=False)
     return additive
@@ -58,7 +57,7 @@ def by_key_head(additive: Tensor | None, key: Tensor) -> Mask | None:
     if additive is None or not getattr(additive, "has_runs", False) or additive.shape != (batch, 1, 1, capacity):
         return None
     runs, count = _Runs.of(additive), batch * heads
-    assert_async(runs.are_exact, 'the model changed its attention_mask in place; use a dynamic cache, or "eager"')
+    require(runs.are_exact, 'the model changed its attention_mask in place; use a dynamic cache, or "eager"')
     numbers = torch.arange(count + 1, dtype=torch.int32, device=key.device)
     first, length = (x.expand(batch, heads).flatten().int() for x in (runs.first, runs.length))
     starts = numbers * capacity + torch.nn.functional.pad(first, (0, 1))

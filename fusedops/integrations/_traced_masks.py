@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention.mask import CAUSAL, Mask, Sequences
-from .._runtime.torch_private import assert_async
+from .._runtime.assertions import require
 from . import _flexible
 from ._sizes import Sizes
 
@@ -55,7 +55,7 @@ def suits_tiles(additive: Tensor, sizes: Sizes) -> bool:
 
 def visible(additive: Tensor) -> Tensor:
     seen = additive == 0
-    assert_async((seen | (additive <= torch.finfo(additive.dtype).min)).all(), _EDITED)
+    require((seen | (additive <= torch.finfo(additive.dtype).min)).all(), _EDITED)
     return seen
 
 
@@ -68,7 +68,7 @@ def structure(additive: Tensor) -> Mask:
     documents = numbers.view(batch, length)
     inside = (documents[:, :, None] == documents[:, None]) & (places[:, None] >= places)
     is_exact = seen.where(inside, additive[:, 0] <= torch.finfo(additive.dtype).min).all()
-    assert_async(is_exact, _EDITED)
+    require(is_exact, _EDITED)
     rows = batch * length
     offsets = torch.searchsorted(numbers, torch.arange(1, rows + 2, device=additive.device), out_int32=True)
     return Mask(CAUSAL, Sequences.from_offsets(offsets, offsets, rows, rows, length, length, True))

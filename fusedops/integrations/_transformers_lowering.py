@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .._attention.mask import CAUSAL, FULL, NO_MASK, Band, Mask, Sequences
-from .._runtime.torch_private import assert_async
-from . import _traced_masks
+from .._attention.offsets import packed_sequences
+from .._runtime.assertions import require
+from .._runtime.tracing import can_read
+from . import _documents, _traced_masks
 from ._sizes import Sizes
-from ._transformers_masks import StructuredMask, as_structured, can_read, cut_into_documents, restarts
+from ._transformers_masks import StructuredMask, as_structured
 from ._transformers_models import NAME
 
 _CAUSAL = Mask(Band(right=0, bottom_right=True))
@@ -30,58 +32,60 @@ def _declared(causal: bool, window: int | tuple[int, int] | None) -> Mask:
 
 
 def _by_documents(mask: Mask, position_ids: Any, sizes: Sizes) -> Mask:
-    """A dense batch cut where its positions restart, for the models that do not tell their mask of those."""
+    """A dense batch cut into its documents, for a call without a mask tensor."""
     batch, length = sizes.batch, sizes.q_len
-    starts = restarts(position_ids, length)
-    if starts is None or sizes.kv_len != length or len(starts) not in (1, batch):
+    if sizes.kv_len != length or not _documents.fits(position_ids, batch, length):
         return mask
-    if not can_read(sizes.device):
-        assert_async(
-            ~starts.any(), "position_ids restart; compiled code needs cu_seq_lens_q for this model's documents"
-        )
-        return mask
-    starts = starts.cpu().expand(batch, -1).clone()
-    if not starts.any():
-        return mask
-    starts[:, 0] = True
-    offsets = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([batch * length], device="cpu")])
-    longest = int(offsets.diff().max())
-    offsets = offsets.to(sizes.device, torch.int32)
-    return Mask(
-        mask.band, Sequences.from_offsets(offsets, offsets, batch * length, batch * length, longest, longest, True)
-    )
+    if can_read(sizes.device):
+        starts = _documents.read_starts(position_ids)
+        if starts is None:
+            return mask
+        starts = starts.expand(batch, -1).clone()
+        starts[:, 0] = True
+        offsets = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([batch * length], device="cpu")])
+        longest = int(offsets.diff().max())
+        offsets = offsets.to(sizes.device, torch.int32)
+        rows = batch * length
+        return Mask(mask.band, Sequences.from_offsets(offsets, offsets, rows, rows, longest, longest, True))
+    message = "position_ids restart; compiled code needs cu_seq_lens_q for this model's documents"
+    require(~_documents.document_starts(position_ids).any(), message)
+    return mask
 
 
-def _structure_of(given: StructuredMask, position_ids: Any, sizes: Sizes) -> Mask | None:
-    mask = given.structure
-    if mask is None or given.shape != (sizes.batch, 1, sizes.q_len, sizes.kv_len) or given.device != sizes.device:
+def _positions(options: dict[str, Any]) -> Any:
+    """The `position_ids` that say where documents begin, unless the call has offsets for that."""
+    if options.get("cu_seq_lens_q") is not None and options.get("cu_seq_lens_k") is not None:
         return None
-    if mask.seqs is not None or position_ids is None:
-        return mask
-    if given.documents is None or given.documents[0] is not position_ids:
-        given.documents = position_ids, _by_documents(mask, position_ids, sizes)
-    return given.documents[1]
+    position_ids = options.get("position_ids")
+    return options.get(_documents.POSITIONS_KEYWORD) if position_ids is None else position_ids
+
+
+def with_documents(given: Tensor | None, options: dict[str, Any]) -> Tensor | None:
+    """The model's mask in its most structured form. If that is no dense tensor, it also separates packed documents."""
+    given, position_ids = as_structured(given), _positions(options)
+    if position_ids is None or not isinstance(given, StructuredMask) or given.separated is None:
+        return given
+    separated = given.separated(position_ids)
+    return given if separated is None else separated
 
 
 def block_mask_of(given: Tensor | None, options: dict[str, Any]) -> Any:
     """The mask's form for `flex_attention`, if it has one and the call adds nothing to it."""
-    given = as_structured(given)
-    if not isinstance(given, StructuredMask) or given.block_mask is None:
-        return None
     if options.get("position_bias") is not None or options.get("cu_seq_lens_q") is not None:
         return None
-    position_ids = options.get("position_ids")
-    if given.restarting is None or given.restarting[0] is not position_ids:
-        starts = restarts(position_ids, given.shape[2])
-        given.restarting = position_ids, starts is not None and (not can_read(given.device) or bool(starts.any()))
-    return None if given.restarting[1] else given.block_mask
+    return given.block_mask if isinstance(given, StructuredMask) else None
+
+
+def _structure_of(given: StructuredMask, sizes: Sizes) -> Mask | None:
+    fits = given.shape == (sizes.batch, 1, sizes.q_len, sizes.kv_len) and given.device == sizes.device
+    return given.structure if fits else None
 
 
 def _packed(band: Band, sizes: Sizes, options: dict[str, Any]) -> Mask:
     q_rows, kv_rows = sizes.batch * sizes.q_len, sizes.batch * sizes.kv_len
-    q_start, kv_start = (options[f"cu_seq_lens_{side}"].to(sizes.device, torch.int32).contiguous() for side in "qk")
-    max_q_len, max_kv_len = int(options.get("max_length_q") or q_rows), int(options.get("max_length_k") or kv_rows)
-    return Mask(band, Sequences.from_offsets(q_start, kv_start, q_rows, kv_rows, max_q_len, max_kv_len))
+    q_offsets, kv_offsets = options["cu_seq_lens_q"], options["cu_seq_lens_k"]
+    max_q_len, max_kv_len = options.get("max_length_q"), options.get("max_length_k")
+    return Mask(band, packed_sequences(q_offsets, kv_offsets, q_rows, kv_rows, max_q_len, max_kv_len, sizes.device))
 
 
 def _with_position_bias(mask: Mask, bias: Tensor | None, term: Tensor, sizes: Sizes) -> tuple[Mask, Tensor]:
@@ -100,26 +104,25 @@ def _with_position_bias(mask: Mask, bias: Tensor | None, term: Tensor, sizes: Si
 def lower(
     module: torch.nn.Module, given: Tensor | None, causal: bool, window: Any, sizes: Sizes, options: dict[str, Any]
 ) -> tuple[Mask, Tensor | None]:
-    """The mask and the bias. `causal` and `window` are what the module itself declares."""
+    """The mask and the bias. `given` is from `with_documents`. `causal` and `window` are the module's own."""
     position_bias = options.get("position_bias")
     has_offsets = options.get("cu_seq_lens_q") is not None and options.get("cu_seq_lens_k") is not None
-    position_ids = None if has_offsets or position_bias is not None else options.get("position_ids")
-    given, mask, bias = as_structured(given), None, None
+    position_ids, mask, bias = _positions(options), None, None
     if given is None:
         mask = _declared(causal, window)
-        if position_ids is not None:
+        if position_ids is not None and position_bias is None:
             mask = _by_documents(mask, position_ids, sizes)
     elif isinstance(given, StructuredMask):
-        mask = _structure_of(given, position_ids, sizes)
+        mask = _structure_of(given, sizes)
         if mask is None or (mask.seqs is not None and position_bias is not None):
             mask, given = None, given.dense().to(sizes.device)
     elif position_bias is None and _traced_masks.suits(given, sizes):
-        mask = _traced_masks.structure(cut_into_documents(given, position_ids))
+        mask = _traced_masks.structure(_documents.cut_dense_mask(given, position_ids))
     if mask is None:
         assert given is not None
         if given.ndim > 4:
             raise refusal(module, f"take an attention_mask of shape {list(given.shape)}")
-        mask, bias = Mask(), cut_into_documents(given, position_ids)[..., : sizes.kv_len]
+        mask, bias = Mask(), _documents.cut_dense_mask(given, position_ids)[..., : sizes.kv_len]
         if position_bias is None and _traced_masks.suits_tiles(given, sizes):
             bias = _traced_masks.visible(bias)
         bias = bias if bias.dtype in (torch.bool, sizes.dtype) else bias.to(sizes.dtype)

@@ -6,19 +6,20 @@ To the model each is the additive tensor that "eager" would give it, since many 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._attention.mask import Mask
 from .._runtime import torch_private
-from .._runtime.tracing import is_capturing, is_transformed
-from . import _flexible, _static_cache, _traced_masks
+from .._runtime.tracing import can_read
+from . import _documents, _flexible, _static_cache, _traced_masks
 from ._patterns import Pattern, Spans, pattern_of, structure_of
 from ._structure import intervals, recognize
+from ._transformers_models import NAME
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
@@ -28,14 +29,10 @@ class StructuredMask(Tensor):
 
     structure: Mask | None
     dense: Callable[[], Tensor]
-    documents: tuple[Tensor, Mask] | None = None
-    """The last `position_ids` that came with it, and its structure under them."""
-
     block_mask: Any = None
     """In place of a structure, for `flex_attention`."""
-    restarting: tuple[Any, bool] | None = None
-    """The last `position_ids` that came with such a mask, and whether they begin further documents."""
-
+    separated: Callable[[Tensor], Tensor | None] | None = None
+    """From `position_ids`: the mask that also separates their documents, or None if this one will do."""
     by_key_head: Callable[[int], Mask] | None = None
     """For a step of decoding: the structure if each of so many key heads is a sequence, as a cache holds them."""
 
@@ -57,30 +54,21 @@ class StructuredMask(Tensor):
         if func is torch.ops.aten.detach.default:  # as activation checkpointing does
             mask = args[0]
             detached = cls(mask.shape, mask.dtype, mask.device, mask.structure, mask.dense)
-            detached.block_mask = mask.block_mask
+            detached.block_mask, detached.separated = mask.block_mask, mask.separated
             return detached
         if isinstance(args[0], cls) and (torch_private.writes_to_arguments(func) or func.is_view):
-            args[0].structure = args[0].block_mask = None  # what follows may write to it
+            args[0].structure = args[0].block_mask = args[0].separated = None  # what follows may write to it
         with torch.overrides.enable_reentrant_dispatch():  # transformers may write a mask out under vmap
             args, kwargs = torch_private.pytree.tree_map_only(cls, lambda mask: mask.dense(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def can_read(device: torch.device) -> bool:
-    """Whether the host may look at values, which takes a sync."""
-    if torch.compiler.is_compiling() or device.type == "meta" or is_transformed() or torch.jit.is_tracing():
-        return False
-    return device.type != "cuda" or not is_capturing(
-        torch.cuda.current_device() if device.index is None else device.index
-    )
-
-
-def _written_out(*arguments: Any, **options: Any) -> Any:
+def _written_out(batch: int, q_length: int, kv_length: int, q_offset: Any, **options: Any) -> Any:
     from transformers.masking_utils import eager_mask
 
-    additive = eager_mask(*arguments, **options)
-    if additive is not None:
-        additive.from_fusedops = True  # unlike a mask that the user gives, it may still be cut into documents
+    additive = eager_mask(batch, q_length, kv_length, q_offset, **options)
+    if additive is not None and q_length > 1:  # unlike a mask that the user gives, it may still be cut into documents
+        additive.has_no_past = q_offset == 0
     return additive
 
 
@@ -160,9 +148,43 @@ def mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **op
     shape = (batch_size, 1, q_length, kv_length)
     result = StructuredMask(shape, options.get("dtype", torch.float32), device, structure, dense)
     result.block_mask = block_mask
+    if q_offset == 0 and kv_offset == 0 and 1 < q_length <= kv_length and not (pattern and pattern.has_documents):
+        result.separated = _Separator(shape, pattern, whole)
     if pattern is not None and spans is not None and structure and structure.seqs is not None and q_length == 1:
         result.by_key_head = _by_key_head(pattern, spans, q_offset - kv_offset, device)
     return result
+
+
+class _Separator:
+    """Makes a mask again with its documents separated. Every layer asks, so it remembers its last answer."""
+
+    def __init__(self, shape: tuple[int, ...], pattern: Pattern | None, options: dict[str, Any]) -> None:
+        self._shape = shape
+        self._has_chunks = pattern is not None and bool(pattern.groups)
+        self._options = options
+        self._last: tuple[Tensor, Tensor | None] | None = None
+
+    def __call__(self, position_ids: Tensor) -> Tensor | None:
+        if self._last is None or self._last[0] is not position_ids:
+            self._last = position_ids, self._separate(position_ids)
+        return self._last[1]
+
+    def _separate(self, position_ids: Tensor) -> Tensor | None:
+        from transformers import masking_utils
+
+        batch, _, q_length, kv_length = self._shape
+        if not _documents.fits(position_ids, batch, q_length):
+            return None
+        padding = masking_utils.prepare_padding_mask(self._options.get("attention_mask"), kv_length, 0)
+        starts = _documents.read_starts(position_ids, None if padding is None else padding[:, :q_length].bool())
+        if starts is None:
+            return None
+        numbers = _documents.numbered(starts, batch, kv_length).to(self._options.get("device", "cpu"))
+        function = self._options.get("mask_function", masking_utils.causal_mask_function)
+        if self._has_chunks:
+            function = _documents.each_from_the_start(function, numbers)
+        function = masking_utils.and_masks(function, masking_utils.packed_sequence_mask_function(numbers))
+        return mask(batch, q_length, kv_length, 0, **self._options | {"mask_function": function})
 
 
 def _by_key_head(pattern: Pattern, spans: Spans, diagonal: int, device: torch.device) -> Callable[[int], Mask] | None:
@@ -176,69 +198,24 @@ def _by_key_head(pattern: Pattern, spans: Spans, diagonal: int, device: torch.de
     return functools.cache(lambda heads: Mask(seqs=seen.sequences(1, device, copies=heads)))
 
 
-def restarts(position_ids: Any, length: int) -> Tensor | None:
-    """Which tokens, after the first, begin a document: as for FlashAttention, those with their row's least position."""
-    if not isinstance(position_ids, Tensor) or position_ids.ndim != 2 or not position_ids.shape[1] == length > 1:
-        return None
-    return F.pad(position_ids[:, 1:] == position_ids.amin(1, keepdim=True), (1, 0))
-
-
-def cut_into_documents(additive: Tensor, position_ids: Any) -> Tensor:
-    """For the models that do not tell their mask of the positions. A batch with padding is taken as it is."""
-    length = additive.shape[-1]
-    starts = restarts(position_ids, length)
-    if starts is None or not getattr(additive, "from_fusedops", False) or additive.shape[-2] != length:
-        return additive
-    unpadded = (additive.diagonal(dim1=-2, dim2=-1) == 0).all()
-    documents = (starts.to(additive.device) & unpadded).cumsum(1)[:, None]
-    return additive.where(documents[..., None] == documents[..., None, :], torch.finfo(additive.dtype).min)
-
-
 def noting_static_caches(preprocess: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the step that finds a mask's sizes, so that the offset into any static cache is a tensor."""
+    """Wraps the step that finds a mask's sizes, so that the offset into any static cache is a tensor.
+
+    The mask interface is not told of the cache, so no public hook can do this.
+    """
+    config_name, embeddings_name, _, cache_name = list(inspect.signature(preprocess).parameters)[:4]
 
     @functools.wraps(preprocess)
-    def wrapper(
-        config: Any, inputs_embeds: Tensor, attention_mask: Any, past_key_values: Any, *rest: Any, **more: Any
-    ) -> Any:
-        found = preprocess(config, inputs_embeds, attention_mask, past_key_values, *rest, **more)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        found = preprocess(*arguments, **options)
+        config = arguments[0] if arguments else options[config_name]
+        if config._attn_implementation != NAME:
+            return found
+        cache = arguments[3] if len(arguments) > 3 else options.get(cache_name)
+        device = (arguments[1] if len(arguments) > 1 else options[embeddings_name]).device
         *leading, q_offset, kv_offset = found
-        is_static = config._attn_implementation == "fusedops" and getattr(past_key_values, "is_compileable", False)
-        if is_static and isinstance(q_offset, int) and can_read(inputs_embeds.device):
-            return *leading, torch.full((), q_offset, device=inputs_embeds.device), kv_offset
+        if getattr(cache, "is_compileable", False) and isinstance(q_offset, int) and can_read(device):
+            return *leading, torch.full((), q_offset, device=device), kv_offset
         return found
-
-    return wrapper
-
-
-def separating_documents(preprocess: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the step in which transformers finds packed documents. It overlooks them beside a mask or a cache."""
-
-    @functools.wraps(preprocess)
-    def wrapper(
-        config: Any,
-        inputs_embeds: Tensor,
-        attention_mask: Any,
-        past_key_values: Any,
-        position_ids: Any,
-        *rest: Any,
-        **more: Any,
-    ) -> Any:
-        found = preprocess(config, inputs_embeds, attention_mask, past_key_values, position_ids, *rest, **more)
-        if config._attn_implementation != "fusedops":
-            return found
-        done, padding, documents, q_length, kv_length, q_offset, kv_offset = found
-        if done or documents is not None or (not isinstance(q_offset, Tensor) and q_offset):
-            return found
-        if (starts := restarts(position_ids, q_length)) is None:
-            return found
-        # Padding and earlier tokens disturb the positions, so a batch with either is taken as it is.
-        starts = starts.to(inputs_embeds.device) & (q_offset == 0)
-        if padding is not None:
-            starts = starts & padding[:, :q_length].all()
-        if can_read(starts.device) and not starts.any():
-            return found
-        documents = F.pad(starts.cumsum(1), (0, kv_offset + kv_length - q_length)).expand(len(inputs_embeds), -1)
-        return done, padding, documents, q_length, kv_length, q_offset, kv_offset
 
     return wrapper

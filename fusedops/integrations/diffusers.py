@@ -2,25 +2,66 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from typing import Any
 
 from torch import Tensor
 
 from ..fmha import _eight_bits, memory_efficient_attention
+from ..fmha._sdpa import refuse_context_parallel
 
 __all__ = ["AttnProcessor"]
 
+_PLAIN_PROCESSORS = {
+    *("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor", "SlicedAttnProcessor"),
+    *("AttnProcessorNPU", "XLAFlashAttnProcessor2_0"),
+    # Replacing these is how diffusers' users remove an IP-Adapter.
+    *("IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0", "IPAdapterXFormersAttnProcessor"),
+}
+"""diffusers' processors that ours may replace. Any other computes something else, such as Sana's linear attention."""
+
+
+def _may_replace(processor: Any) -> bool:
+    kind = type(processor)
+    is_plain = kind.__module__.startswith("diffusers.") and kind.__name__ in _PLAIN_PROCESSORS
+    return processor is None or is_plain or isinstance(processor, AttnProcessor)
+
+
+@functools.cache
+def _keep_other_processors() -> None:
+    """A processor is never told which one it replaces, so this wraps the method that does the replacing."""
+    from diffusers.models.attention_processor import Attention
+
+    set_processor = Attention.set_processor
+
+    @functools.wraps(set_processor)
+    def wrapper(layer: Any, processor: Any, *arguments: Any, **options: Any) -> None:
+        present = getattr(layer, "processor", None)
+        if isinstance(processor, AttnProcessor) and not _may_replace(present):
+            name = type(present).__name__
+            warnings.warn(f"{name} does more than fusedops' AttnProcessor, so its layers keep it", stacklevel=1)
+        else:
+            set_processor(layer, processor, *arguments, **options)
+
+    Attention.set_processor = wrapper
+
 
 class AttnProcessor:
-    """For models whose default is `AttnProcessor2_0`. Others take the `xformers` backend, through `compat`.
+    """Replaces `AttnProcessor2_0`. A layer whose processor computes something else keeps that one.
 
     `eight_bits` is as for `fusedops.scaled_dot_product_attention`.
     """
 
     eight_bits = False
 
+    def __new__(cls, *arguments: Any, eight_bits: bool = False, **options: Any) -> AttnProcessor:
+        """diffusers makes new processors of the same class without arguments, as when it loads an IP-Adapter."""
+        _keep_other_processors()
+        return super().__new__(_EightBitAttnProcessor if eight_bits and cls is AttnProcessor else cls)
+
     def __init__(self, *, eight_bits: bool = False) -> None:
-        self.eight_bits = eight_bits
+        self.eight_bits = eight_bits or type(self).eight_bits
 
     def __call__(
         self,
@@ -34,6 +75,12 @@ class AttnProcessor:
             raise NotImplementedError(
                 f"this {type(attn).__name__} needs a processor of its own, not fusedops' AttnProcessor"
             )
+        if isinstance(encoder_hidden_states, (tuple, list)):
+            raise NotImplementedError(
+                "fusedops' AttnProcessor has replaced the processors of an IP-Adapter; set it first, and then load the "
+                "adapter, which keeps it wherever it adds nothing"
+            )
+        refuse_context_parallel("fusedops' AttnProcessor")
         x = hidden_states if attn.spatial_norm is None else attn.spatial_norm(hidden_states, temb)
         tokens = x.flatten(2).mT if x.ndim == 4 else x
         if attn.group_norm is not None:
@@ -54,3 +101,7 @@ class AttnProcessor:
             out = layer(out)
         out = out.mT.unflatten(2, x.shape[2:]) if x.ndim == 4 else out
         return (out + hidden_states if attn.residual_connection else out) / attn.rescale_output_factor
+
+
+class _EightBitAttnProcessor(AttnProcessor):
+    eight_bits = True

@@ -15,9 +15,10 @@ from .._attention.mask import Mask
 from .._attention.modifiers import Modifiers
 from .._attention.views import END_TO_END, HEADS_FIRST
 from .._runtime.tracing import needs_operator
+from ..fmha._sdpa import refuse_context_parallel
 from . import _flexible, _static_cache, _transformers_masks, _transformers_models
 from ._sizes import Sizes
-from ._transformers_lowering import block_mask_of, lower, refusal
+from ._transformers_lowering import block_mask_of, lower, refusal, with_documents
 from ._transformers_masks import StructuredMask
 from ._transformers_models import NAME
 
@@ -42,9 +43,8 @@ def _wrap_once() -> None:
     from transformers import PreTrainedModel, masking_utils
 
     for owner, name, wrap in (
-        (PreTrainedModel, "get_correct_attn_implementation", _transformers_models.noting_own_attention),
+        (PreTrainedModel, "get_correct_attn_implementation", _transformers_models.preparing_models),
         (PreTrainedModel, "set_attn_implementation", _transformers_models.switching_copies),
-        (masking_utils, "_preprocess_mask_arguments", _transformers_masks.separating_documents),
         (masking_utils, "_preprocess_mask_arguments", _transformers_masks.noting_static_caches),
     ):
         setattr(owner, name, wrap(getattr(owner, name)))  # type: ignore[operator]
@@ -98,10 +98,13 @@ def _attention(
     for name, given in options.items():
         if name in refused and given is not None and given is not False:
             raise refusal(module, f"honour {name}")
+    refuse_context_parallel('attn_implementation="fusedops"')
     (batch, heads, q_len, head_size), key_shape, value_shape = query.shape, key.shape, value.shape
     if not batch == key_shape[0] == value_shape[0]:
         batch = max(batch, key_shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+    if q_len > 1:
+        attention_mask = with_documents(attention_mask, options)
     if q_len > 1 and not dropout and s_aux is None and sinks is None:
         block_mask = block_mask_of(attention_mask, options)
         if block_mask is not None and _flexible.takes(block_mask, query, key, value):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 TABLE_IS_SHORT = "a token's position lies outside the rotary tables"
 CACHE_IS_FULL = "cache_seqlens, with the new keys, must lie between cache_leftpad and the length of the cache"
-NO_SUCH_SLOT = "cache_batch_idx or the page table names an entry outside the cache"
+NO_SUCH_SLOT = "cache_batch_idx names an entry outside the cache"
 BAD_NEW_OFFSETS = "cu_seqlens_k_new must start at 0, never fall, and end within the rows of k"
 
 
@@ -62,7 +62,7 @@ class CacheStep(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     lengths: Tensor | int
-    """Before the step, left padding included."""
+    """Before the step, left padding included. A negative one marks an idle sequence, which writes and sees nothing."""
     slots: Tensor | None
     left_padding: Tensor | None
     page_table: Tensor | None

@@ -37,18 +37,18 @@ def _through_dense(scoped: str) -> Callable[..., Any]:
     return product
 
 
-def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Served:
-    device = describe(arguments[0].device)
+def _plan(step: str, scoped: str, backend: str, *arguments: Any) -> Callable[..., Any]:
     empty = any(isinstance(each, Tensor) and not each.numel() for each in arguments)
+    if backend == "torch" and step == "product":
+        return _through_dense(scoped)
+    if step in composed.STEPS and (empty or step not in BACKENDS[backend].PLANNERS):
+        return functools.partial(composed.STEPS[step], lambda inner, *given: run(inner, scoped, *given))
+    return BACKENDS["torch" if empty else backend].PLANNERS[step](describe(arguments[0].device), *arguments)
 
-    def plan(name: str) -> Callable[..., Any]:
-        if name == "torch" and step == "product":
-            return _through_dense(scoped)
-        if step in composed.STEPS and (empty or step not in BACKENDS[name].PLANNERS):
-            return functools.partial(composed.STEPS[step], lambda inner, *given: run(inner, scoped, *given))
-        return BACKENDS["torch" if empty else name].PLANNERS[step](device, *arguments)
 
-    return Served(select(step, device, arguments[0].dtype, scoped), plan)
+def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Served:
+    selection = select(step, describe(arguments[0].device), arguments[0].dtype, scoped)
+    return Served(selection, functools.partial(_plan, step, scoped), *arguments)
 
 
 def run(step: str, scoped: str, *arguments: Any) -> Any:

@@ -52,6 +52,8 @@ class Driver:
     def cuLaunchKernelEx(self, config, function, arguments, extra):
         config = config._obj
         fault = function(config.grid[0], config.block[0], config.shared_bytes, C.c_void_p(arguments[0]))
+        if fault is not None and fault.startswith(b"device-side assert"):
+            raise RuntimeError(fault.decode())
         assert fault is None, fault.decode()
 
 

@@ -54,6 +54,11 @@ constexpr unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void __trap() { emulator::require(false, "trap"); }
+inline void __assertfail(const char* message, const char*, unsigned, const char*, size_t) {
+  static char fault[512];
+  snprintf(fault, sizeof(fault), "device-side assert triggered: %s", message);
+  emulator::require(false, fault);
+}
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned chosen = 0;

@@ -21,6 +21,7 @@
 #include "common/sm90.cuh"
 #include "common/strided.cuh"
 #include "fmha/band.cuh"
+#include "fmha/check_sequences.cuh"
 #include "fmha/modifiers.cuh"
 
 struct Params {
@@ -41,7 +42,9 @@ struct Params {
   int heads, row_blocks;
   int merge_blocks, least_share;  // the blocks that merge a head block, and the fewest tiles that a share is worth
   float scale_log2;
-  int most_keys;  // of one sequence
+  int most_keys;     // of one sequence
+  int check_blocks;  // the first blocks of the merge, which run `check` instead
+  SequenceCheck check;
 };
 #include "generated/params.cuh"
 

@@ -63,12 +63,20 @@ struct Merged {
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_merge(const __grid_constant__ Params p) {
   __shared__ float4 sums[WARPS][ROUNDS][32];
   __shared__ float tops[WARPS], totals[WARPS];
-  const int job = blockIdx.x / p.merge_blocks;
+  // The decoding kernel admits this one after its own wait, so the lengths can be read at once. But whatever they
+  // are, this kernel must not end before that one.
+  const bool is_last_block = blockIdx.x == gridDim.x - 1;
+  if (blockIdx.x < p.check_blocks) {
+    p.check.run(blockIdx.x, p.check_blocks, 32 * WARPS);
+    if (is_last_block) await_previous_kernel();
+    return;
+  }
+  const u32 block = blockIdx.x - p.check_blocks;
+  const int job = block / p.merge_blocks;
   const int share = p.head_blocks.quotient(job);
   const int head_block = p.head_blocks.remainder(job);
   const int warp = threadIdx.x / 32;
   const int lane = lane_index();
-  // The decoding kernel admits this one after its own wait, so the lengths can be read at once.
   int splits = 0;
   int batch;
   int q_start;
@@ -81,11 +89,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
       q_len = s.q_len;
     }
   });
-  // Whatever the lengths, this kernel must not end before that one.
-  if (blockIdx.x == 0) await_previous_kernel();
+  if (is_last_block) await_previous_kernel();
 
   NO_UNROLL
-  for (int row = blockIdx.x % p.merge_blocks; row < ROWS; row += p.merge_blocks) {
+  for (int row = block % p.merge_blocks; row < ROWS; row += p.merge_blocks) {
     const Query query(p, head_block, row);
     if (query.token >= q_len) return;
     const float* from = partial_row(p, share, false, head_block, row);

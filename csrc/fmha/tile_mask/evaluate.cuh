@@ -1,5 +1,6 @@
 // One warp evaluates the mask function on a tile. With OVER_KEYS the keys run along its rows.
 #pragma once
+#include "common/fail.cuh"
 #include "fmha/tile_mask/layout.cuh"
 #include "generated/function.cuh"
 
@@ -12,11 +13,6 @@ struct Window {
 // The place of bit `i` in the word of this lane of warp `warp`.
 DEVICE int row_of_bit(int warp, int i) { return 16 * warp + lane_index() / 4 + 8 * half_of(i); }
 DEVICE int column_of_bit(int i) { return 2 * (lane_index() % 4) + column_of(i); }
-
-DEVICE void fail(const char* message) {
-  if (lane_index() == 0) printf("fusedops: %s\n", message);
-  __trap();
-}
 
 DEVICE u32 evaluate_word(const Captured& captured, const Window& w, int warp) {
   u32 word = 0;

@@ -5,14 +5,13 @@ Each is chosen when the plan is made. A call that needs none pays for none.
 
 from .base import Adapter, adapted_backward, adapted_forward, compact
 from .modifiers import ApplySinks, ClearUnseenKeys, LSEGradient
-from .sequences import ClampLengths, GatherPages, ZeroLeftoverRows
+from .sequences import GatherPages, ZeroLeftoverRows
 from .shapes import Align, PadHeads, RepeatForGradientPerHead, RepeatKVHeads, TrimUnseenKeys
 
 __all__ = [
     "Adapter",
     "Align",
     "ApplySinks",
-    "ClampLengths",
     "ClearUnseenKeys",
     "GatherPages",
     "LSEGradient",

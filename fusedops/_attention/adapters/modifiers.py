@@ -11,15 +11,19 @@ from ..problem import Problem
 from ..strides import without_expansion
 from .base import Adapter
 
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+"""Its multiples differ in all their bits."""
+
 
 def slopes_by_sequence(slopes: Tensor, sequences: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """`[sequences, heads]`, with contiguous rows."""
     return slopes.to(dtype).contiguous().expand(sequences, slopes.shape[-1])
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device, shard: int = 0) -> Tensor:
     """From the device's generator, so that seeding, checkpointing and CUDA graphs treat it as they do any dropout."""
-    return torch.randint(1 << 62, (2,), device=device)
+    seed = torch.randint(1 << 62, (2,), device=device)
+    return seed ^ (shard * _GOLDEN_RATIO % (1 << 62)) if shard else seed
 
 
 def dropout_threshold(p: float) -> int:

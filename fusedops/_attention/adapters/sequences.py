@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime.tracing import is_capturing
 from ..call import Call, Grads, Saved
-from ..mask import GAPPY, PACKED, PADDED, Mask, Sequences
+from ..mask import GAPPY, PACKED, Mask, Sequences
 from ..problem import Problem
 from .base import Adapter
 
@@ -48,19 +48,6 @@ class ZeroLeftoverRows(Adapter):
             dk, dv = (self._fill(x, seqs.kv_start, 0, 1) for x in (grads.k, grads.v))
             grads = grads._replace(k=dk, v=dv)
         return grads._replace(q=self._fill(grads.q, seqs.q_start, 0, 1))
-
-
-class ClampLengths(Adapter):
-    """For a kernel that would follow a padded sequence's length into its neighbour's rows."""
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        if problem.packing is not None and problem.packing.layout == PADDED:
-            self.inner = problem
-
-    def inputs(self, call: Call) -> Call:
-        assert call.mask.seqs is not None
-        return call._replace(mask=Mask(call.mask.band, call.mask.seqs.within_capacity()))
 
 
 class GatherPages(Adapter):

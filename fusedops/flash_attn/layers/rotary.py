@@ -16,7 +16,27 @@ __all__ = [
     "apply_rotary_emb_func",
     "apply_rotary_emb_kv_",
     "apply_rotary_emb_qkv_",
+    "apply_rotary_emb_torch",
+    "rotate_half",
 ]
+
+
+def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
+    """Turns each pair of channels by a right angle."""
+    pair_dim = -1 if interleaved else -2
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_dim)
+    return torch.stack((-second, first), pair_dim).flatten(-2)
+
+
+def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """`apply_rotary_emb` in plain operations. The tables are `[length, pairs]` or `[batch, length, pairs]`."""
+    channels = 2 * cos.shape[-1]
+    if channels > x.shape[-1]:
+        raise ValueError(f"cos has {cos.shape[-1]} pairs, but x has only {x.shape[-1]} channels")
+    pair_dim = -1 if interleaved else -2
+    cos, sin = (torch.stack((table, table), pair_dim).flatten(-2).unsqueeze(-2) for table in (cos, sin))
+    turning, rest = x.split([channels, x.shape[-1] - channels], -1)
+    return torch.cat([turning * cos + rotate_half(turning, interleaved) * sin, rest], -1)
 
 
 def apply_rotary_emb(

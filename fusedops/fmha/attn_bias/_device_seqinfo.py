@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._attention.offsets import check_integers, check_offsets, longest_bound
+from ..._attention.offsets import check_offsets, longest_bound
 from ._seqinfo import _SeqLenInfo
 
 
@@ -17,9 +17,7 @@ class _DeviceSeqLenInfo(_SeqLenInfo):
     _bound: Any = None
 
     def __init__(self, side: str, offsets: Tensor, bound: Any) -> None:
-        check_integers(f"cu_seqlens_{side}", offsets)
-        if offsets.shape[0] < 2:
-            raise ValueError(f"cu_seqlens_{side} must describe at least one sequence, got {list(offsets.shape)}")
+        check_offsets(f"cu_seqlens_{side}", offsets)
         self.seqstart = offsets
         if bound is not None and not (isinstance(bound, Tensor) and not bound.is_cpu):
             self._bound = bound
@@ -44,9 +42,7 @@ class _DeviceSeqLenInfo(_SeqLenInfo):
 
     def _extent(self, side: str, x: Tensor) -> tuple[int, int]:
         rows = x.shape[1] if x.ndim > 1 else 0  # the validator reports the rank
-        longest = longest_bound(f"max_seqlen_{side}", self._bound, rows)
-        check_offsets(side, self.seqstart, None, rows, longest)
-        return rows, longest
+        return rows, longest_bound(f"max_seqlen_{side}", self._bound, rows)
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
         return super().split(x[:, : self.seqstart_py[-1]] if x.ndim > 1 else x, batch_sizes)

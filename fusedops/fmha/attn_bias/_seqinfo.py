@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private import mark_dynamic
+from ..._runtime.transfer import send
 from ._base import DeviceLike, check_at_least
 
 Self = TypeVar("Self", bound="_SeqLenInfo")
@@ -105,7 +106,7 @@ class _SeqLenInfo:
         moved = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
-                setattr(moved, name, value.to(target, non_blocking=target.type == "cuda"))
+                setattr(moved, name, send(value, target))
             elif isinstance(value, list):
                 setattr(moved, name, list(value))
         moved.__post_init__()

@@ -122,7 +122,7 @@ def _plan_scatter(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor 
     return add
 
 
-def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None) -> Callable[..., None]:
+def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> Callable[..., None]:
     length, height, width = source.shape
     if _is_long(length, len(input)):
         return _plan_scatter(input, index, source, scaling)
@@ -152,7 +152,7 @@ def plan_add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | Non
 
 
 def plan_add_backward(
-    grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, dtype: torch.dtype
+    grad: Tensor, index: Tensor, source: Tensor | None, scaling: Tensor | None, alpha: float, dtype: torch.dtype
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
     (rows, height, width), length = grad.shape, index.shape[0]
     tile, work = _tile(width), torch.promote_types(work_dtype(grad, scaling), dtype)
@@ -210,10 +210,10 @@ def _plan_select_backward_by_adding(
         results = [grad.new_zeros(shape) for shape in zip(rows, widths, strict=True)]
         for t, part in enumerate(parts(grad)):
             if part.numel():
-                arguments = (results[t][:, None], indices[t], part, None)
+                arguments = (results[t][:, None], indices[t], part, None, 1.0)
                 if t not in adds:
                     adds[t] = plan_add(*arguments)
-                adds[t](*arguments, 1.0)
+                adds[t](*arguments)
         return results
 
     return select_backward

@@ -38,10 +38,10 @@ def run(name: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
         return _function("torch", name)(*arguments)
     key = (name, tensors[0].device, tuple(x.dtype for x in tensors), scoped_names(), LAYERS.environment())
     if (served := LAYERS.plans.get(key)) is None:
-        served = LAYERS.plans.add(key, Served(_selection(tensors), lambda backend: _function(backend, name)))
+        served = LAYERS.plans.add(key, Served(_selection(tensors), lambda backend, *_: _function(backend, name)))
     return served.run(*arguments)
 
 
 def plan(name: str, tensors: Sequence[Tensor]) -> Served:
     """A function that the caller keeps, for calls of the same shapes, strides and alignment."""
-    return Served(_selection(tensors), lambda backend: _function(backend, f"plan_{name}")())
+    return Served(_selection(tensors), lambda backend, *_: _function(backend, f"plan_{name}")())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._attention.mask import FULL, Sequences, row_keys
-from ..._runtime.torch_private import assert_async
+from ..._runtime.assertions import require
 from .._rotation import Rotation
 
 
@@ -38,7 +38,7 @@ def rope(
     tokens = torch.arange(len(sources[0]), device=frequencies.device)
     rows = row_keys(seqs, FULL, tokens)
     slots = rows.end - seqs.q_start[rows.sequence + 1] + tokens
-    assert_async(
+    require(
         ((slots >= 0) & (slots < seqs.packing.max_kv_len)).all(),
         "attn_bias: a new token lies outside its sequence's slots",
     )

@@ -1,15 +1,21 @@
 """Triton kernels for rotary embedding from tables, and for a step on a cache.
 
 A tensor of values comes as its address and its strides over batch, row, head and channel. No argument nests tuples:
-after a branch, Triton forgets the constants in those, such as a stride of 1. Sizes come through `opaque`. Triton's
-assertions need literal messages, so those of `_rotary.py` are repeated here.
+after a branch, Triton forgets the constants in those, such as a stride of 1. Sizes come through `opaque`.
 """
 
 import triton
 import triton.language as tl
 
+from ..._attention import check_sequences
+from .. import _rotary
 from .kernels import move_heads
 
+TABLE_IS_SHORT = tl.constexpr(_rotary.TABLE_IS_SHORT)
+CACHE_IS_FULL = tl.constexpr(_rotary.CACHE_IS_FULL)
+NO_SUCH_SLOT = tl.constexpr(_rotary.NO_SUCH_SLOT)
+BAD_NEW_OFFSETS = tl.constexpr(_rotary.BAD_NEW_OFFSETS)
+BAD_PAGE = tl.constexpr(check_sequences.BAD_PAGE)
 HEADS = tl.constexpr(16)
 """That a program moves at a time."""
 CHANNELS = tl.constexpr(64)
@@ -72,7 +78,7 @@ def _copy_channels(to, source, heads, fits, FIRST: tl.constexpr, END: tl.constex
 def _turn(to, source, heads, fits, tables, position, real, sign, DIM: tl.constexpr, FORM: tl.constexpr):
     """Moves one token's first DIM channels. It turns the pairs only if the token is `real`."""
     listed = (position >= 0) & (position < tables.rows // 4)
-    tl.device_assert(listed | ~real, "a token's position lies outside the rotary tables")
+    tl.device_assert(listed | ~real, TABLE_IS_SHORT)
     pair = tl.arange(0, FORM.padded_pairs)[None, :]
     inside = listed & real & (pair < FORM.pairs)
     row = position.to(tl.int64)
@@ -103,24 +109,27 @@ def _describe(sequence, results, indices, length, sizes):
         tl.store(kv_start + sequence, sequence * (sizes.pitch // 4))
     else:
         before = _entry(indices.lengths, sequence, length // 4)
-        left = _entry(indices.left_padding, sequence, 0)
         if indices.new_start is None:
-            end = before + sizes.new_len // 4
+            count = sequence * 0 + sizes.new_len // 4
         else:
             first = tl.load(indices.new_start + sequence)
             after = tl.load(indices.new_start + sequence + 1)
             rises = ((first == 0) | (sequence > 0)) & (first <= after) & (after <= sizes.new_len // 4)
-            tl.device_assert(rises, "cu_seqlens_k_new must start at 0, never fall, and end within the rows of k")
-            end = before + after - first
-        tl.device_assert(
-            (left >= 0) & (left <= before) & (end <= sizes.capacity // 4),
-            "cache_seqlens, with the new keys, must lie between cache_leftpad and the length of the cache",
-        )
+            tl.device_assert(rises, BAD_NEW_OFFSETS)
+            count = after - first
+        idle = before < 0
+        if indices.q_start is not None:
+            queries = tl.load(indices.q_start + sequence + 1) - tl.load(indices.q_start + sequence)
+            idle = idle | ((queries == 0) & (count == 0))
+        left = tl.where(idle, 0, _entry(indices.left_padding, sequence, 0))
+        fits = (left >= 0) & (left <= before) & (before <= sizes.capacity // 4 - count)
+        tl.device_assert(fits | idle, CACHE_IS_FULL)
+        end = tl.where(idle, 0, before + count)
         if indices.page_table is None:
             slot = _entry(indices.slots, sequence, sequence)
-            tl.device_assert(
-                (slot >= 0) & (slot < sizes.slots // 4), "cache_batch_idx names an entry outside the cache"
-            )
+            if indices.slots is not None:
+                slot = tl.where(idle, 0, slot)
+            tl.device_assert((slot >= 0) & (slot < sizes.slots // 4), NO_SUCH_SLOT)
             tl.store(kv_start + sequence, slot * (sizes.pitch // 4) + left)
             tl.store(kv_len + sequence, end - left)
         else:
@@ -133,7 +142,9 @@ def _turn_query(
     token, q, q_out, tables, indices, length, sizes, heads, ADVANCE: tl.constexpr, DIM: tl.constexpr, FORM: tl.constexpr
 ):
     batch, row, sequence, number, real = _locate(token, sizes.q_len // 4, indices.q_start, sizes.sequences // 4)
-    position = _entry(indices.positions, sequence, _entry(indices.lengths, sequence, length // 4))
+    before = _entry(indices.lengths, sequence, length // 4)
+    real = real & (before >= 0)
+    position = _entry(indices.positions, sequence, before)
     if ADVANCE:
         position += number
     to = _token(q_out, batch, row)
@@ -158,6 +169,7 @@ def _write_key(
 ):
     batch, row, sequence, number, real = _locate(token, sizes.new_len // 4, indices.new_start, sizes.sequences // 4)
     before = _entry(indices.lengths, sequence, length // 4)
+    real = real & (before >= 0)
     place = before + number
     fits = real & (place >= 0) & (place < sizes.capacity // 4)
     if indices.page_table is None:
@@ -168,7 +180,8 @@ def _write_key(
         slot = tl.load(pages + place // page_size, fits, 0)
         place = place % page_size
     exists = (slot >= 0) & (slot < sizes.slots // 4)
-    tl.device_assert(exists, "cache_batch_idx or the page table names an entry outside the cache")
+    if indices.page_table is not None:
+        tl.device_assert(exists | ~fits, BAD_PAGE)
     fits = fits & exists
 
     to = _token(k_cache, slot, place)

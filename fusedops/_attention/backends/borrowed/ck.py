@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...._runtime.device import Device
 from ... import adapters
@@ -67,11 +68,20 @@ def _plan_forward(problem: Problem) -> Forward:
     def run(call: Call) -> Outputs:
         table = None if call.mask.seqs is None else call.mask.seqs.page_table
         sequences = _sequence_arguments(problem, call.mask)
-        out, lse, *state = attention(*call.operands, call.modifiers.bias, block_tables=table, **sequences)
+        with torch.cuda.device_of(call.q):  # the operators launch on the current device
+            out, lse, *state = attention(*call.operands, call.modifiers.bias, block_tables=table, **sequences)
         lse = lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf) if problem.needs_lse else None
         return out, lse, torch.tensor(state, device="cpu") if problem.dropout else None
 
     return run
+
+
+def _without_broadcast(bias: Tensor) -> Tensor:
+    """The operator gives the gradient the strides of the bias, so a broadcast one would overwrite itself."""
+    if all(bias.stride()):
+        return bias
+    keys = bias.shape[3]
+    return bias.new_empty(*bias.shape[:3], keys + -keys % 16)[..., :keys].copy_(bias)
 
 
 def _plan_backward(problem: Problem) -> Backward:
@@ -84,12 +94,15 @@ def _plan_backward(problem: Problem) -> Backward:
 
     def run(saved: Saved) -> Grads:
         seed, offset = saved.seed.tolist() if problem.dropout else (0, 0)
-        # The operator makes a gradient only for a bias that requires one.
-        bias = None if saved.call.modifiers.bias is None else saved.call.modifiers.bias.detach().requires_grad_(learned)
-        dq, dk, dv, d_bias = attention(
-            compact(saved.d_out), *saved.call.operands, bias, logsumexp=compact(saved.lse), output=compact(saved.out),
-            rng_seed=seed, rng_offset=offset, **_sequence_arguments(problem, saved.call.mask),
-        )  # fmt: skip
+        call, bias = saved.call, saved.call.modifiers.bias
+        if bias is not None:  # the operator makes a gradient only for a bias that requires one
+            bias = (_without_broadcast(bias) if learned else bias).detach().requires_grad_(learned)
+        results = {"logsumexp": compact(saved.lse), "output": compact(saved.out)}
+        sequences = _sequence_arguments(problem, call.mask)
+        with torch.cuda.device_of(call.q):
+            dq, dk, dv, d_bias = attention(
+                compact(saved.d_out), *call.operands, bias, rng_seed=seed, rng_offset=offset, **results, **sequences
+            )
         return Grads(dq, dk, dv, d_bias if learned else None)
 
     return run
@@ -135,7 +148,7 @@ BACKEND = Backend(
     Capabilities(frozenset({*_SHARED, Feature.BIAS_GRADIENT}), (torch.float16,), 256, (*_RULES, _rows_fit_backward)),
     functools.partial(
         adapters.adapted_forward,
-        (*_STEPS, adapters.Align, adapters.ZeroLeftoverRows, adapters.ClampLengths, GuardBias),
+        (*_STEPS, adapters.Align, adapters.ZeroLeftoverRows, GuardBias),
         _plan_forward,
     ),
     functools.partial(

@@ -170,7 +170,7 @@ BACKEND = Backend(
     Capabilities(
         _FEATURES - {Feature.PADDED, Feature.GAPPY}, (*HALF, torch.float32), 65536, (*_RULES, _window_fits_backward)
     ),
-    functools.partial(adapters.adapted_forward, (*_STEPS, adapters.ClampLengths, GuardBias), _plan_forward),
+    functools.partial(adapters.adapted_forward, (*_STEPS, GuardBias), _plan_forward),
     functools.partial(
         adapters.adapted_backward, (*_STEPS, adapters.LSEGradient, GuardBias, adapters.ZeroLeftoverRows), _plan_backward
     ),

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
 from ...._runtime import torch_private
+from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
@@ -17,7 +18,7 @@ from ...mask import FULL
 from ...problem import Problem
 from .. import rules
 
-STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows, adapters.ClampLengths)
+STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, adapters.Align, adapters.ZeroLeftoverRows)
 BACKWARD_STEPS = (*STEPS, adapters.RepeatForGradientPerHead, adapters.LSEGradient)
 
 
@@ -130,6 +131,11 @@ def _replacement_fits_backward(problem: Problem) -> str | None:
     return None
 
 
+def _missing(device: Device) -> str | None:
+    lacks_it = torch.cuda.is_available() and not torch.backends.cuda.is_flash_attention_available()
+    return "is not part of this build of PyTorch" if lacks_it else None
+
+
 def _shared_memory_fits(problem: Problem) -> str | None:
     small = problem.device.arch not in (80, 90, 100, 103)
     if small and problem.head_dim > 192 and (problem.head_dim <= 224 or problem.dropout):
@@ -158,4 +164,5 @@ BACKEND = Backend(
     functools.partial(adapters.adapted_forward, STEPS, _plan_forward),
     functools.partial(adapters.adapted_backward, BACKWARD_STEPS, _plan_backward),
     archs=(80, 121),
+    missing=_missing,
 )

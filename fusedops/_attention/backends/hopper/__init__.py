@@ -11,6 +11,7 @@ from ...call import Forward
 from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
+from ..checked import CheckSequences
 from . import backward, decode, forward, fp8, guard, int8, latent
 from .boolean_bias import BooleanBias
 
@@ -47,6 +48,11 @@ class _GatherPages(adapters.GatherPages):
         return _cannot_read_pages(self.problem) is not None
 
 
+def _check_before_gathering(problem: Problem) -> adapters.Adapter:
+    """The kernel sees only the copy, and so cannot check the pages."""
+    return CheckSequences(problem) if _cannot_read_pages(problem) else adapters.Adapter(problem)
+
+
 def _plan_forward(problem: Problem) -> Forward:
     return (decode.plan if decode.suits(problem) else forward.plan)(problem)
 
@@ -54,6 +60,7 @@ def _plan_forward(problem: Problem) -> Forward:
 _FEATURES = frozenset(Feature) - {Feature.EXTREMES}
 _RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches, rules.functions_compile)
 _STEPS = (adapters.PadHeads, adapters.Align, BooleanBias)
+_FORWARD_STEPS = (int8.InPairs, _check_before_gathering, _GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues)
 _LAYOUTS = frozenset({Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.PAGED})
 _BANDS = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW})
 
@@ -64,6 +71,7 @@ _LATENT = Backend(
     functools.partial(adapters.adapted_forward, (adapters.Align,), latent.plan),
     backward.plan,
     archs=(90, 90),
+    checks_sequences=True,
 )
 
 BACKEND = Backend(
@@ -76,12 +84,15 @@ BACKEND = Backend(
         (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
     ),
     functools.partial(
-        adapters.adapted_forward, (int8.InPairs, _GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues), _plan_forward
+        adapters.adapted_forward,
+        _FORWARD_STEPS,
+        _plan_forward,
     ),
     functools.partial(
         adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
     ),
     archs=(90, 90),
+    checks_sequences=True,
     takes_quantized=lambda problem: fp8.takes(problem) or int8.takes(problem),
     for_latent=_LATENT,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ...._runtime import launch, params, torch_private
@@ -28,14 +29,14 @@ def variant(program: Program) -> Variant:
     return Variant("fmha/tile_mask/classify.cu", "fusedops_mask_classify", (("OVER_KEYS", False),), headers)
 
 
-def _fit(start: launch.Launch, call: tuple[Tensor, Sizes, Blocks]) -> None:
-    grid, sizes, blocks = call
+def _fit(start: launch.Launch, call: tuple[torch.Size, Sizes, tuple[int, int]]) -> None:
+    shape, sizes, block_size = call
     arguments = start.arguments
-    arguments.blocks = grid.numel()
-    _, arguments.heads, arguments.rows, arguments.columns = grid.shape
+    arguments.blocks = shape.numel()
+    _, arguments.heads, arguments.rows, arguments.columns = shape
     _, _, arguments.q_len, arguments.kv_len = sizes
-    arguments.q_size, arguments.kv_size = blocks.q_size, blocks.kv_size
-    start.set_blocks(ceil_div(grid.numel(), _WARPS))
+    arguments.q_size, arguments.kv_size = block_size
+    start.set_blocks(ceil_div(shape.numel(), _WARPS))
 
 
 def plan(program: Program, device: Device) -> Callable[[Tensor, Function, Sizes, Blocks], None]:
@@ -51,6 +52,6 @@ def plan(program: Program, device: Device) -> Callable[[Tensor, Function, Sizes,
 
     def run(grid: Tensor, function: Function, sizes: Sizes, blocks: Blocks) -> None:
         addresses = captured.words(function) | {"classes": grid.data_ptr()}
-        start(torch_private.current_stream(device.ordinal), addresses, (grid, sizes, blocks))
+        start(torch_private.current_stream(device.ordinal), addresses, (grid.shape, sizes, blocks[:2]))
 
     return run

@@ -16,10 +16,11 @@ from ...call import Call, Forward, Outputs
 from ...mask import PACKED, PAGED, PAGED_GAPPY, Sequences
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
-from . import modifiers
+from . import check_sequences, modifiers
+from .check_sequences import SequenceCheck
 from .modifiers import Flags, ModifierParams
-from .operands import ELEMENTS, Strided
-from .schedule import Band, key_positions, most_keys
+from .operands import ELEMENTS, BandBounds, Strided
+from .schedule import key_positions, most_keys
 
 _MOST_QUERIES, _LEAST_KEYS = 16, 192
 _KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
@@ -54,7 +55,7 @@ class Params(C.Structure):
         heads_per_kv=_Divisor,
         page_size=_Divisor,
         modifiers=ModifierParams,
-        band=Band,
+        band=BandBounds,
         sequences=INT,
         q_rows=INT,
         kv_rows=INT,
@@ -68,6 +69,8 @@ class Params(C.Structure):
         least_share=INT,
         scale_log2=FLOAT,
         most_keys=INT,
+        check_blocks=INT,
+        check=SequenceCheck,
     )
 
 
@@ -111,7 +114,7 @@ def variants(
         ("STAGES", _STAGES),
         ("SHARED_BYTES", max(_STAGES * stage, sums)),
     )
-    headers = (params.header(Params),)
+    headers = (params.header(Params), check_sequences.HEADER)
     return (
         Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants()), headers),
         Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", at_once)), headers),
@@ -142,7 +145,7 @@ def arguments_for(
         heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
         page_size=_Divisor.of(_page_size(problem)),
         modifiers=ModifierParams.of(problem),
-        band=Band.of(problem),
+        band=BandBounds.of(problem),
         sequences=problem.sequences or problem.batch,
         q_rows=problem.q_len,
         ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY),
@@ -151,6 +154,8 @@ def arguments_for(
         merge_blocks=merge_blocks,
         least_share=_LEAST_SHARE,
         scale_log2=modifiers.scale_log2(problem),
+        check_blocks=check_sequences.count_blocks(problem, _MERGE_THREADS),
+        check=SequenceCheck.of(problem),
     )
 
 
@@ -184,15 +189,26 @@ def sequence_addresses(seqs: Sequences | None) -> dict[str, int]:
     }
 
 
-def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch:
+def _fit_merge(kernel: launch.Launch, problem: Problem) -> None:
+    _fit_lengths(kernel, problem)
+    kernel.arguments.check.fit(problem)
+
+
+def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch | None:
+    """It is None if there are neither splits to merge nor lengths to check."""
+    blocks = (
+        arguments.check_blocks + (arguments.shares.value - 1) * arguments.head_blocks.value * arguments.merge_blocks
+    )
+    if not blocks:
+        return None
     return launch.Launch(
         launch.load(variant, device),
         arguments,
-        blocks=(arguments.shares.value - 1) * arguments.head_blocks.value * arguments.merge_blocks,
+        blocks=blocks,
         threads=_MERGE_THREADS,
-        pointers=POINTERS,
+        pointers=(*POINTERS, *SequenceCheck.POINTERS),
         dependent=True,
-        fit=_fit_lengths,
+        fit=_fit_merge,
     )
 
 
@@ -249,7 +265,7 @@ def plan(problem: Problem) -> Forward:
             addresses |= launch.addresses_of(held)
         stream = torch_private.current_stream(device)
         start(stream, addresses, problem)
-        if shares > 1:
+        if merge is not None:
             merge(stream, addresses, problem)
         return out, lse, None
 

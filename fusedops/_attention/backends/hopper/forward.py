@@ -201,7 +201,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         }
         state = None
         if not plain:
-            state = draw_seed(q.device) if problem.dropout else None
+            state = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
             held = modifiers.tensors(call.modifiers, state)
             held["pages"] = None if mask.seqs is None else mask.seqs.page_table
             held["q_scales"], held["k_scales"], held["v_tile_scales"] = (

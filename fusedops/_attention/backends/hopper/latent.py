@@ -18,7 +18,7 @@ from ...latent import JOINED, ROTARY_DIM, VALUE_DIM
 from ...mask import PAGED_GAPPY
 from ...neighbours import Resizable, rounded
 from ...problem import Problem
-from . import decode
+from . import check_sequences, decode
 from .operands import ELEMENTS, map_layout
 
 _ROWS, _KEYS, _THREADS = 64, 64, 512
@@ -50,7 +50,7 @@ def variants(dtype: torch.dtype, page_size: int) -> tuple[Variant, Variant]:
         ("PAGED", page_size > 0),
     )
     own = (("PAGE_ROWS", math.gcd(page_size, _KEYS)), ("SHARED_BYTES", HOPPER.shared_bytes))
-    headers = (params.header(_Params),)
+    headers = (params.header(_Params), check_sequences.HEADER)
     return (
         Variant("fmha/latent/kernel.cu", "fusedops_fmha_latent", (*common, *own), headers),
         Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", 4)), headers),
@@ -99,7 +99,7 @@ def plan(problem: Problem) -> Forward:
         addresses |= decode.sequence_addresses(seqs)
         stream = torch_private.current_stream(device)
         start(stream, addresses, problem)
-        if shares > 1:
+        if merge is not None:
             merge(stream, addresses, problem)
         return out, lse, None
 

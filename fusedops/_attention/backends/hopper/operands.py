@@ -1,4 +1,4 @@
-"""How the kernels see a tensor: as a TMA map, or as a pointer with strides."""
+"""How the kernels see a band, and a tensor: as a TMA map, or as a pointer with strides."""
 
 from __future__ import annotations
 
@@ -7,11 +7,22 @@ import ctypes as C
 import torch
 
 from ...._runtime.driver import MapLayout
-from ...._runtime.params import INT64, POINTER, fields
+from ...._runtime.params import INT, INT64, POINTER, fields
+from ...problem import Problem
 from ...strides import Strides
 
 ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+NO_BOUND = 1 << 29
 _FAR = 1 << 30
+
+
+class BandBounds(C.Structure):
+    _fields_ = fields(left=INT, right=INT, bottom_right=INT)
+
+    @classmethod
+    def of(cls, problem: Problem) -> BandBounds:
+        left, right, bottom_right = problem.band
+        return cls(NO_BOUND if left is None else left, NO_BOUND if right is None else right, bottom_right)
 
 
 class Strided(C.Structure):

@@ -14,8 +14,10 @@ from ...._runtime.compiler import Variant
 from ...._runtime.params import INT, POINTER, fields
 from ...mask import PAGED, PAGED_GAPPY, Mask
 from ...problem import Problem
+from . import check_sequences
+from .check_sequences import SequenceCheck
+from .operands import NO_BOUND, BandBounds
 
-_NO_BOUND = 1 << 29
 _TABLE_ROW_INTS = 8
 _TABLE_THREADS = 1024
 
@@ -43,16 +45,7 @@ class Order(NamedTuple):
 
 def keys_ahead(problem: Problem) -> int:
     """In a dense batch, query i sees keys up to i plus this."""
-    return Band.of(problem).right + problem.band.shift(problem.q_len, problem.kv_len)
-
-
-class Band(C.Structure):
-    _fields_ = fields(left=INT, right=INT, bottom_right=INT)
-
-    @classmethod
-    def of(cls, problem: Problem) -> Band:
-        left, right, bottom_right = problem.band
-        return cls(_NO_BOUND if left is None else left, _NO_BOUND if right is None else right, bottom_right)
+    return BandBounds.of(problem).right + problem.band.shift(problem.q_len, problem.kv_len)
 
 
 class Schedule(C.Structure):
@@ -70,7 +63,7 @@ class Schedule(C.Structure):
         jobs_per_claim=INT,
         claim_ahead=INT,
         claims_first=INT,
-        band=Band,
+        band=BandBounds,
     )
 
     def fit(self, problem: Problem) -> None:
@@ -91,11 +84,12 @@ class _TableParams(C.Structure):
         tile_rows=INT,
         over_keys=INT,
         ends_given=INT,
-        band=Band,
+        band=BandBounds,
+        check=SequenceCheck,
     )
 
 
-TABLE = Variant("fmha/table.cu", "fusedops_fmha_table", (), (params.header(_TableParams),))
+TABLE = Variant("fmha/table.cu", "fusedops_fmha_table", (), (params.header(_TableParams), check_sequences.HEADER))
 
 
 def key_positions(problem: Problem) -> int:
@@ -104,7 +98,7 @@ def key_positions(problem: Problem) -> int:
 
 
 def most_keys(problem: Problem) -> int:
-    """A longer sequence is cut off here, so that it cannot reach its neighbour's rows."""
+    """The kernels clip a sequence to this, so that they stay within K until the check of its length stops them."""
     return problem.max_kv_len if problem.uses_cache else problem.kv_len
 
 
@@ -122,6 +116,7 @@ def _fit_table(table: launch.Launch, problem: Problem) -> None:
     arguments.q_rows = problem.q_len
     arguments.kv_rows = key_positions(problem)
     arguments.most_keys = most_keys(problem)
+    arguments.check.fit(problem)
 
 
 class Jobs:
@@ -157,7 +152,7 @@ class Jobs:
             section_tiles=order.section_tiles,
             last_section_tiles=last_section,
             run_tiles=order.run_tiles,
-            band=Band.of(problem),
+            band=BandBounds.of(problem),
         )
         self._device = job_counters.device_of(kernel.device)
         self._table = None
@@ -171,14 +166,15 @@ class Jobs:
                 over_keys=over_keys,
                 ends_given=problem.packing.layout == PAGED_GAPPY,
                 band=self.schedule.band,
+                check=SequenceCheck.of(problem),
             )
             self._table_ints = (tiles + 1) * _TABLE_ROW_INTS
             self._table = launch.Launch(
                 launch.load(TABLE, kernel.device),
                 arguments,
-                blocks=1,
+                blocks=max(check_sequences.count_blocks(problem, _TABLE_THREADS), 1),
                 threads=_TABLE_THREADS,
-                pointers=("table", "q_start", "kv_start", "kv_len"),
+                pointers=("table", "q_start", "kv_start", "kv_len", *SequenceCheck.POINTERS),
                 fit=_fit_table,
             )
         self.most = tiles * problem.batch * heads
@@ -188,7 +184,7 @@ class Jobs:
         self._counters = job_counters.of(kernel) if uneven or ordered or waves >= _LEAST_WAVES else None
         tiny = _mean_streamed(problem, over_keys) <= _TINY_JOB_ROWS and not (uneven or ordered)
         self.schedule.jobs_per_claim = min(waves // _LEAST_CLAIMS + 1, 32) if tiny else 1
-        self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else _NO_BOUND
+        self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else NO_BOUND
         self.schedule.claims_first = ordered or (streamed >= _LONG_JOB_ROWS and waves >= _LEAST_WAVES)
 
     def prepare(self, problem: Problem, mask: Mask, stream: int, addresses: dict[str, int]) -> Tensor | None:
@@ -200,6 +196,7 @@ class Jobs:
             addresses["q_start"] = seqs.q_start.data_ptr()
             addresses["kv_start"] = 0 if seqs.packing.layout == PAGED else seqs.kv_start.data_ptr()
             addresses["kv_len"] = 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
+            addresses["pages"] = 0 if seqs.page_table is None else seqs.page_table.data_ptr()
             self._table(stream, addresses, problem)
             if self._counters is not None:  # the table starts with one
                 addresses["counter"] = addresses["table"]

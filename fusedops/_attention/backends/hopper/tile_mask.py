@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes as C
 import functools
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,6 +79,17 @@ class _JobParams(C.Structure):
 
 
 ORDER = Variant("fmha/tile_mask/order.cu", "fusedops_mask_order", (), (params.header(_JobParams),))
+
+
+class _CellArguments(NamedTuple):
+    """What changes from call to call. A launch remembers the last of these, so they hold addresses and no tensor."""
+
+    problem: Problem
+    partial: _BlockLists
+    full: _BlockLists
+    list_shape: tuple[int, ...] | None
+    block_tiles: tuple[int, int]
+    slots: int
 
 
 @functools.lru_cache(1024)
@@ -168,15 +180,14 @@ class Builder:
             return most
         return min(partial_count.of(blocks.partial) * for_each_block, most)
 
-    def _fit_cells(self, cells: launch.Launch, call: tuple[Problem, Blocks, int]) -> None:
-        problem, blocks, slots = call
-        arguments = cells.arguments
-        arguments.partial, arguments.full = _BlockLists.of(blocks.partial), _BlockLists.of(blocks.full)
-        if blocks.partial is not None:
-            batch, heads, arguments.block_rows = blocks.partial.counts.shape
+    def _fit_cells(self, cells: launch.Launch, call: _CellArguments) -> None:
+        arguments, problem = cells.arguments, call.problem
+        arguments.partial, arguments.full = call.partial, call.full
+        if call.list_shape is not None:
+            batch, heads, arguments.block_rows = call.list_shape
             arguments.list_batch_step, arguments.list_head_step = _steps(batch, heads)
-        arguments.tiles_down, arguments.tiles_across = self._tiles_of(blocks)
-        arguments.q_len, arguments.kv_len, arguments.slots = problem.q_len, problem.kv_len, slots
+        arguments.tiles_down, arguments.tiles_across = call.block_tiles
+        arguments.q_len, arguments.kv_len, arguments.slots = problem.q_len, problem.kv_len, call.slots
         rows = self._masks * self._query_tiles
         wanted = ceil_div(4 * problem.device.multiprocessors, rows)
         arguments.splits = splits = min(wanted, ceil_div(self._key_tiles, _CELL_WARPS))
@@ -195,7 +206,10 @@ class Builder:
             base = buffer.data_ptr()
             for name, offset in parts.items():
                 addresses[name] = base + offset
-        self._cells(stream, addresses | self._captured.words(functions.mask), (problem, blocks, slots))
+        partial, full = _BlockLists.of(blocks.partial), _BlockLists.of(blocks.full)
+        list_shape = None if blocks.partial is None else blocks.partial.counts.shape
+        arguments = _CellArguments(problem, partial, full, list_shape, self._tiles_of(blocks), slots)
+        self._cells(stream, addresses | self._captured.words(functions.mask), arguments)
         self._lists(stream, addresses)
         self._order(stream, addresses)
         return zeroed, written

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...._runtime.torch_private import without_autocast
 from ...adapters import adapted_backward, adapted_forward
-from ...adapters.modifiers import ApplySinks
+from ...adapters.modifiers import ApplySinks, draw_seed
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...capabilities import Backend, Capabilities
 from ...problem import Problem
@@ -27,7 +27,9 @@ def _plan_forward(problem: Problem) -> Forward:
     walker = _walker(problem)
 
     def run(call: Call) -> Outputs:
-        dropout = Dropout.draw(problem.dropout, call.q.device) if problem.dropout else None
+        dropout = None
+        if problem.dropout:
+            dropout = Dropout(problem.dropout, draw_seed(call.q.device, problem.dropout_shard))
         with without_autocast():
             out, lse = walker.forward(call, dense.Settings(problem.scale, dropout))
         return out.to(problem.out_dtype), lse, None if dropout is None else dropout.seed

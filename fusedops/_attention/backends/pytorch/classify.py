@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._runtime.torch_private import assert_async
+from ...._runtime.assertions import require
 from ...functions import evaluation
 from ...functions.blocks import classes
 from ...functions.records import Blocks, Function, Sizes
@@ -26,7 +26,7 @@ def classify(grid: Tensor, function: Function, sizes: Sizes, blocks: Blocks) -> 
             function, evaluation.positions((batch, heads, queries, kv_len), grid.device)
         )
         if in_range is not None:
-            assert_async(in_range.all(), evaluation.OUT_OF_RANGE)
+            require(in_range.all(), evaluation.OUT_OF_RANGE)
         padding = (0, columns * kv_size - kv_len, 0, count * q_size - len(queries))
         visible = F.pad(visible.expand(batch, heads, len(queries), kv_len), padding)
         visible = visible.reshape(batch, heads, count, q_size, columns, kv_size).view(torch.uint8)

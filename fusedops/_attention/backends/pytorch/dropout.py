@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...adapters.modifiers import draw_seed, dropout_threshold
+from ...adapters.modifiers import dropout_threshold
 
 _ODD_64 = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 _ODD_32 = (0x2C1B3C6D, 0x297A2D39)
@@ -23,10 +23,6 @@ class Dropout(NamedTuple):
     p: float
     seed: Tensor
     """Two int64: one for the rows and one for the keys."""
-
-    @classmethod
-    def draw(cls, p: float, device: torch.device) -> Dropout:
-        return cls(p, draw_seed(device))
 
     def fork(self, salt: int) -> Dropout:
         """An independent pattern, for another part of the same call."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...._runtime.arithmetic import ceil_div
-from ...._runtime.torch_private import assert_async, without_autocast
+from ...._runtime.assertions import require
+from ...._runtime.torch_private import without_autocast
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...functions import evaluation
 from ...functions.blocks import grid_of
@@ -33,7 +34,7 @@ def _seen(functions: Functions, classes: Tensor, places: list[Tensor]) -> Tensor
         return classes != EMPTY
     visible, in_range = evaluation.visible(functions.mask, places)
     if in_range is not None:
-        assert_async((in_range | (classes != PARTIAL)).all(), evaluation.OUT_OF_RANGE)
+        require((in_range | (classes != PARTIAL)).all(), evaluation.OUT_OF_RANGE)
     return (classes == FULL) | ((classes == PARTIAL) & visible)
 
 

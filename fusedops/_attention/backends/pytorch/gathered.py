@@ -24,7 +24,7 @@ class _Slots:
         q, k, _ = call.operands
         band, seqs = call.mask
         assert seqs is not None
-        self.seqs, self.q_rows, self.kv_rows = seqs.within_capacity(), q.shape[1], k.shape[1]
+        self.seqs, self.q_rows, self.kv_rows = seqs, q.shape[1], k.shape[1]
         starts, packing = self.seqs.q_start.long(), self.seqs.packing
         count = len(starts) - 1
         height = min(max(self.q_rows // count, 1), 256)

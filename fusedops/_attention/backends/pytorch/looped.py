@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...call import Call, Grads, Saved
-from ...mask import PADDED, Mask, Sequences
+from ...mask import Mask, Sequences
 from . import dense, tiled
 from .tiled import Settings
 
@@ -52,30 +52,18 @@ class _Run:
 
 
 def _paged_rows(seqs: Sequences, sequence: int, start: int, length: int, kv_rows: int) -> Tensor:
+    """A page that no query sees may have any number, so the rows are clipped to K."""
     assert seqs.page_table is not None
     positions, size = torch.arange(start, start + length, device="cpu"), seqs.packing.page_size
     rows = seqs.page_table[sequence].long()[positions // size] * size + positions % size
-    if rows.min() < 0 or rows.max() >= kv_rows:
-        raise ValueError(
-            f"attn_bias.block_tables gives sequence {sequence} a page outside the {kv_rows // size} that key holds"
-        )
-    return rows
+    return rows.clamp(0, kv_rows - 1)
 
 
-def _runs(seqs: Sequences, q_rows: int, kv_rows: int) -> Iterator[_Run]:
+def _runs(seqs: Sequences, kv_rows: int) -> Iterator[_Run]:
     q_starts, (kv_starts, kv_lens) = seqs.q_start.tolist(), (x.tolist() for x in seqs.key_spans())
-    positions = kv_rows if seqs.page_table is None else seqs.packing.max_kv_len
     run = None
     for b, (kv_start, kv_len) in enumerate(zip(kv_starts, kv_lens, strict=True)):
         q_start, q_len = q_starts[b], q_starts[b + 1] - q_starts[b]
-        if min(q_start, q_len, kv_start, kv_len) < 0 or q_start + q_len > q_rows or kv_start + kv_len > positions:
-            raise ValueError(
-                f"attn_bias: sequence {b} overruns: {q_len} queries from {q_start}, {kv_len} keys from {kv_start}"
-            )
-        if seqs.packing.layout == PADDED and kv_len > seqs.packing.max_kv_len:
-            raise ValueError(
-                f"attn_bias: sequence {b} has {kv_len} keys, above its padding of {seqs.packing.max_kv_len}"
-            )
         if not (q_len and kv_len):
             continue
         if seqs.page_table is not None:
@@ -100,7 +88,7 @@ def forward(call: Call, settings: Settings) -> tuple[Tensor, Tensor]:
     assert call.mask.seqs is not None
     out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=torch.float32 if q.element_size() == 1 else q.dtype)
     lse = q.new_full((1, q.shape[2], q.shape[1]), -torch.inf, dtype=tiled.work_dtype(q))
-    for run in _runs(call.mask.seqs, q.shape[1], k.shape[1]):
+    for run in _runs(call.mask.seqs, k.shape[1]):
         part, part_lse = dense.forward(run.call(call), settings.fork(run.q_start))
         run.queries(out).copy_(part)
         run.lse(lse).copy_(part_lse)
@@ -114,7 +102,7 @@ def backward(saved: Saved, settings: Settings) -> Grads:
     heads = q.shape[2] if settings.gradient_per_head else k.shape[2]
     dq = q.new_zeros(q.shape)
     dk, dv = (x.new_zeros(1, x.shape[1], heads, x.shape[3], dtype=tiled.work_dtype(q)) for x in (k, v))
-    for run in _runs(call.mask.seqs, q.shape[1], k.shape[1]):
+    for run in _runs(call.mask.seqs, k.shape[1]):
         d_lse = None if saved.d_lse is None else run.lse(saved.d_lse)
         part = Saved(run.call(call), run.queries(saved.out), run.lse(saved.lse), run.queries(saved.d_out), d_lse)
         grads = dense.backward(part, settings.fork(run.q_start))

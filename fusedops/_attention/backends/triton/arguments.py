@@ -15,7 +15,7 @@ from ...problem import Problem
 from ...strides import Strides
 
 NO_BOUND = 1 << 28
-_LAYOUTS = {None: 0, PACKED: 1, PADDED: 2, GAPPY: 2, PAGED: 3, PAGED_GAPPY: 4}
+LAYOUTS = {None: 0, PACKED: 1, PADDED: 2, GAPPY: 2, PAGED: 3, PAGED_GAPPY: 4}
 
 
 class Sizes(NamedTuple):
@@ -40,9 +40,13 @@ def in_chunks(strides: Strides, dtype: torch.dtype) -> tuple[int, ...]:
     return opaque(stride * dtype.itemsize // 16 for stride in strides[:3])
 
 
+def band_bounds(problem: Problem) -> tuple[int, ...]:
+    return tuple(NO_BOUND if bound is None else min(bound, NO_BOUND) for bound in problem.band[:2])
+
+
 def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
     """From `q_strides` on."""
-    left, right = (NO_BOUND if bound is None else min(bound, NO_BOUND) for bound in problem.band[:2])
+    left, right = band_bounds(problem)
     page = 0 if problem.packing is None else problem.packing.page_size
     key_positions = page * problem.table_width or problem.kv_len
     sizes = Sizes(
@@ -94,7 +98,7 @@ def constants(problem: Problem) -> dict[str, Any]:
     return {
         "DIM": problem.head_dim,
         "VALUE_DIM": problem.value_dim,
-        "LAYOUT": _LAYOUTS[problem.packing and problem.packing.layout],
+        "LAYOUT": LAYOUTS[problem.packing and problem.packing.layout],
         "PAGE": 0 if problem.packing is None else problem.packing.page_size,
         "SCALED": not plain,
         "PRECISION": precision(problem),

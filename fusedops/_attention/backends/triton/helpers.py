@@ -1,14 +1,19 @@
-"""Launches the kernels that merge and quantise. Importing this imports Triton."""
+"""Launches the kernels that merge, quantise and check sequences. Importing this imports Triton."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...._runtime.arithmetic import ceil_div, power_of_two
-from ...._runtime.triton_launch import launch
+from ...._runtime.triton_launch import Launch, launch, opaque
+from ...mask import Sequences
+from ...problem import Problem
+from . import arguments
+from .kernels.check_sequences import check_sequences
 from .kernels.merge import merge_parts
 from .kernels.quantize import quantize_rows
 
@@ -51,3 +56,46 @@ def quantize(x: Tensor, rotation: Tensor | None, by_row: bool, tiny: float) -> t
         arguments = (target, scales, sizes, x, rotation, x.stride()[:3], length, heads)
         launch(quantize_rows, programs, x, *arguments, DIM=dim, TINY=tiny, debug=False, **options)
     return out, scales
+
+
+class _Limits(NamedTuple):
+    q_rows: int
+    kv_rows: int
+    max_q_len: int
+    max_kv_len: int
+    positions: int
+    """The rows of K, or the positions of a paged sequence."""
+    page_size: int
+    table_width: int
+    left: int
+    right: int
+    bottom_right: int
+
+
+def plan_check(problem: Problem) -> Callable[[Sequences], None]:
+    packing = problem.packing
+    assert packing is not None
+    left, right = arguments.band_bounds(problem)
+    limits = _Limits(
+        q_rows=problem.q_len,
+        kv_rows=problem.kv_len,
+        max_q_len=packing.max_q_len,
+        max_kv_len=packing.max_kv_len,
+        positions=packing.max_kv_len if packing.page_size else problem.kv_len,
+        page_size=packing.page_size,
+        table_width=problem.table_width,
+        left=left,
+        right=right,
+        bottom_right=problem.band.bottom_right,
+    )
+    sizes = _Limits(*opaque(limits))
+    layout = arguments.LAYOUTS[packing.layout]
+    start = Launch(check_sequences, problem.sequences, problem.device.torch_index, LAYOUT=layout, num_warps=1)
+
+    def check(seqs: Sequences) -> None:
+        if (stream := start.warm_stream()) is None:
+            start(*seqs.indices, sizes)
+        else:
+            start.again(stream, (*[None if x is None else x.data_ptr() for x in seqs.indices], sizes))
+
+    return check

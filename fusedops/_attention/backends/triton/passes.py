@@ -61,7 +61,7 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
         if problem.latent == JOINED:
             call = call.with_operands(q, call.k[..., -ROTARY_DIM:], call.v)
         results = out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
-        seed = draw_seed(q.device) if problem.dropout else None
+        seed = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
         if splits > 1:
             results = lse.new_empty(splits, *out_shape), lse.new_empty(splits, *lse_shape)
         coefficients = _NO_COEFFICIENTS
