@@ -21,14 +21,14 @@ def leaves(*shapes):
 
 
 def context_parallelism():
-    for how, causal, kv_heads in itertools.product(("ring", "all to all"), (False, True), (4, 2, 1)):
+    for how, causal, kv_heads in itertools.product(("ring", "balanced ring", "all to all"), (False, True), (4, 2, 1)):
         *whole, d_out = leaves((2, 24, 4, 8), (2, 24, kv_heads, 8), (2, 24, kv_heads, 6), (2, 24, 4, 6))
-        mask, balanced = fusedops.LowerTriangularMask() if causal else None, causal and how == "ring"
+        mask, balanced = fusedops.LowerTriangularMask() if causal else None, how == "balanced ring"
         *own, own_d_out = (shard_sequence(x.detach(), balanced=balanced).requires_grad_() for x in (*whole, d_out))
-        options = {"softcap": 3.0} | ({} if how == "ring" else {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4)})
+        options = {"softcap": 3.0} | ({} if "ring" in how else {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4)})
         out = (
-            ring_attention(*own, causal=causal, **options)
-            if how == "ring"
+            ring_attention(*own, causal=causal, balanced=balanced, **options)
+            if "ring" in how
             else all_to_all_attention(*own, mask, **options)
         )
         expected = attention(*whole, mask, **options)
@@ -36,6 +36,8 @@ def context_parallelism():
         assert_close(got, [expected, *torch.autograd.grad(expected, whole, d_out)])
     x = torch.ones(1, 3, 3, 8)
     with pytest.raises(ValueError, match="even length"):
+        ring_attention(x, x, x, causal=True, balanced=True)
+    with pytest.raises(ValueError, match="needs balanced=True or balanced=False"):
         ring_attention(x, x, x, causal=True)
     with pytest.raises(ValueError, match="3 heads"):
         all_to_all_attention(x, x, x)
@@ -157,7 +159,11 @@ def gpu_worker(rank, store):
     mask = fusedops.LowerTriangularMask()
     results = [
         [out, *torch.autograd.grad(out, own, d_out)]
-        for out in (attention(*own, mask), ring_attention(*own, causal=True, balanced=True), all_to_all_attention(*own, mask))
+        for out in (
+            attention(*own, mask),
+            ring_attention(*own, causal=True, balanced=True),
+            all_to_all_attention(*own, mask),
+        )
     ]
     for got in results[1:]:
         assert_close(got, results[0], atol=4e-3, rtol=4e-3)

@@ -67,7 +67,7 @@ def test_an_operation_that_we_cannot_compile():
     leaves, points = inputs(), torch.randn(70, 3, requires_grad=True)
 
     def attend(q, k, v):
-        return flex_attention(q, k, v, lambda s, b, h, q, k: s + (points[q] * points[k]).sum())
+        return flex_attention(q, k, v, lambda s, b, h, q, k: s + (points[q] * points[k]).logsumexp(0))
 
     with pytest.warns(RuntimeWarning, match="cannot compile"):
         runs = (torch.compile(attend, fullgraph=True, backend="aot_eager"), attend)

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .records import Function, Opaque
-from .symbols import Slice, Symbol
+from .symbols import Row, Symbol
 from .tracing import POSITIONS, check_result
 
 
 def index(source: Any, indices: tuple[Any, ...]) -> Any:
     """`source[indices]`, without the host reading the scalar tensors among them."""
-    if any(isinstance(x, (Symbol, Slice)) for x in (source, *indices)):
+    if any(isinstance(x, (Symbol, Row)) for x in (source, *indices)):
         return source[indices]
     tensors = [
         None if isinstance(x, slice) else x if isinstance(x, Tensor) else torch.full((), x, device=source.device)

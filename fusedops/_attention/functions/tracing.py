@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import vocabulary  # noqa: F401 (it registers the operations)
-from .symbols import Record, Slice, Symbol, Uncompilable
+from . import rows, vocabulary  # noqa: F401 (they register the operations)
+from .symbols import Record, Row, Symbol, Uncompilable
 
 POSITIONS = ("batch", "head", "query", "key")
 
@@ -23,7 +23,7 @@ class Trace(NamedTuple):
 
 
 def check_result(result: Any, dtype: torch.dtype) -> None:
-    if not isinstance(result, (Symbol, Slice, Tensor, bool, int, float)):
+    if not isinstance(result, (Symbol, Row, Tensor, bool, int, float)):
         raise ValueError(f"must return a scalar, got {type(result).__name__}")
     found = getattr(result, "dtype", type(result).__name__)
     if dtype == torch.bool and found not in (torch.bool, "bool"):
@@ -32,14 +32,14 @@ def check_result(result: Any, dtype: torch.dtype) -> None:
 
 def trace(function: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> Trace:
     """`dtype` is the result's. Unless that is boolean, the function takes a score before the positions."""
-    record = Record(device)
-    arguments = [record.write(position, torch.int64) for position in POSITIONS]
+    record = Record(device, has_gradient=dtype != torch.bool and torch.is_grad_enabled())
+    arguments = [record.append(position, torch.int64) for position in POSITIONS]
     if dtype != torch.bool:
-        arguments.insert(0, record.write("score", dtype))
+        arguments.insert(0, record.append("score", dtype))
     try:
         result = function(*arguments)
     except (TypeError, AttributeError, RuntimeError) as error:  # on real tensors it works, or raises its own error
         raise Uncompilable(f"a call that takes only tensors ({str(error).splitlines()[0]:.200})") from error
     check_result(result, dtype)
-    record.write("result", dtype, record.convert(record.operand(result), dtype))
+    record.append("result", dtype, record.convert(record.operand(result), dtype))
     return Trace(";".join(record.lines), tuple(record.tensors), tuple(record.integers), tuple(record.reals))
