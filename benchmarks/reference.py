@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusedops._attention.backends import BACKENDS
-from fusedops._attention.capabilities import Backend, Capabilities, Feature
+from fusedops._attention.plans.capabilities import Backend, Capabilities, Feature
 
 _SHORT = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "FP8", "int8": "INT8"}
 _BACKWARD_ONLY = (Feature.BIAS_GRADIENT, Feature.DETERMINISM)

@@ -20,9 +20,13 @@ import torch
 from torch import Tensor
 
 import fusedops
-from fusedops._attention import planning
-from fusedops._attention.backends.hopper import backward, backward_pass, forward, sharing, tiles
+from fusedops._attention.backends.hopper.backward import passes as backward_passes
+from fusedops._attention.backends.hopper.backward import plan as backward
+from fusedops._attention.backends.hopper.backward import splits
+from fusedops._attention.backends.hopper.forward import plan as forward
+from fusedops._attention.backends.hopper.forward import tiles
 from fusedops._attention.call import Options, Saved
+from fusedops._attention.plans import planning
 from fusedops._runtime.compiler import cached_cubin
 from fusedops._runtime.dispatch import KernelUnavailable
 from fusedops.fmha._lowering import lower
@@ -43,7 +47,7 @@ def _precompile(job: tuple[Case, Any]) -> None:
             cached_cubin(forward.variant(case.dtype, candidate))
         elif not isinstance(candidate, str):
             for each in candidate:
-                cached_cubin(backward_pass.variant(case.dtype, each, sharing.UNSHARED, False))
+                cached_cubin(backward_passes.variant(case.dtype, each, splits.UNSHARED, False))
 
 
 def describe(candidate: Any) -> str:

@@ -25,7 +25,7 @@ from .fmha import (
     quantize_fp8,
     quantize_int8,
 )
-from .fmha._explain import explain
+from .fmha._api import explain
 from .fmha._sdpa import scaled_dot_product_attention
 from .indexing import index_select_cat, scaled_index_add
 from .layers import rmsnorm, swiglu_op

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ._attention.merge import merge_attentions
 from ._attention.validate import check_types
-from .flash_attn import _calls, _kvcache, _passes
+from .flash_attn import _calls, _kvcache
 from .flash_attn._api import unpacked
-from .flash_attn._settings import Settings, band_of, modifiers_of
+from .flash_attn._calls import Settings, band_of, modifiers_of
 from .fmha.attn_bias._base import check_at_least, window_bound
 
 __all__ = [
@@ -376,4 +376,4 @@ def _flash_attn_backward(
     settings = _settings(softmax_scale, is_causal, window_size, 0, softcap, None, (), deterministic, True)
     lengths = _calls.Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k)
     with torch.no_grad():
-        _passes.backward(_lower(q, k, v, lengths, settings), (q, k, v), (dq, dk, dv), dout, out, softmax_lse)
+        _calls.backward_alone(_lower(q, k, v, lengths, settings), (q, k, v), (dq, dk, dv), dout, out, softmax_lse)

@@ -6,8 +6,9 @@ import torch
 from hypothesis import settings
 
 import fusedops
-from fusedops._attention import calibration, planning
-from fusedops._attention.backends.hopper import backward, forward
+from fusedops._attention.backends.hopper.backward import plan as backward
+from fusedops._attention.backends.hopper.forward import plan as forward
+from fusedops._attention.plans import calibration, planning
 from fusedops._runtime import compiler
 from fusedops._runtime.dispatch import KernelUnavailable
 

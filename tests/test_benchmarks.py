@@ -8,7 +8,8 @@ import torch
 
 from benchmarks import diffusion, frozen, interfaces, isolation, models, tune
 from fusedops import flash_attn_interface
-from fusedops._attention.backends.hopper import backward_tiles, tiles
+from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
+from fusedops._attention.backends.hopper.forward import tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
 
 

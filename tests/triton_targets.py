@@ -10,14 +10,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusedops
-from fusedops._attention import planning
 from fusedops._attention.backends.triton import helpers, tiles
+from fusedops._attention.cache import triton as cache_triton
+from fusedops._attention.cache.step import CacheStep, Rotary
+from fusedops._attention.plans import planning
 from fusedops._runtime import triton_launch, triton_support
 from fusedops._runtime.device import Device
 from fusedops.flash_attn.layers.rotary import apply_rotary_emb
 from fusedops.indexing._backends import triton as indexing
-from fusedops.layers._backends import rotary_triton
-from fusedops.layers._rotary import CacheStep, Rotary
 
 
 class AbsentDriver:
@@ -54,7 +54,7 @@ def rotary_and_appending():
     rotating = appending._replace(rotary=Rotary(table, table, True), slots=two, left_padding=two, queries_advance=True)
     packed = rotating._replace(q_start=starts, new_start=starts, page_table=two[:, None], slots=None, positions=two)
     for each in (step, appending, rotating, packed._replace(rotary=Rotary(table, table, False))):
-        rotary_triton.plan_append()(each, each.allocate())
+        cache_triton.plan_append()(each, each.allocate())
 
 
 def attention(dtype, dim, with_extras):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime.assertions import require
+from .._runtime.device_values import require
 from .mask import PACKED, PAGED, PAGED_GAPPY, Band, Sequences
 
 BAD_QUERY_OFFSETS = "cu_seqlens_q must start at 0, never fall, and end within the rows of q; so must those of attn_bias"

@@ -13,7 +13,7 @@ JOINED, APART = 1, 2
 """V is that view of K; or K holds only the last channels, which are the rotary ones."""
 
 
-def has_sizes(q: Tensor, v: Tensor) -> bool:
+def has_latent_sizes(q: Tensor, v: Tensor) -> bool:
     return (
         q.shape[-1] == VALUE_DIM + ROTARY_DIM
         and v.shape[-1] == VALUE_DIM
@@ -22,6 +22,6 @@ def has_sizes(q: Tensor, v: Tensor) -> bool:
 
 
 def is_joined(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    if not has_sizes(q, v) or k.dtype != q.dtype or k.data_ptr() != v.data_ptr():
+    if not has_latent_sizes(q, v) or k.dtype != q.dtype or k.data_ptr() != v.data_ptr():
         return False
     return all(size == 1 or of_k == of_v for size, of_k, of_v in zip(k.shape, k.stride(), v.stride(), strict=True))

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._runtime.dispatch import Function
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
-from . import small_operators, validate
+from . import validate
+from .plans import small_operators
 
 _MOST_CHUNKS = 32
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.transfer import send
+from .._runtime.device_values import send
 from .mask import PACKED, Packing, Sequences
 
 _INDEX_DTYPES = (torch.int32, torch.int64)

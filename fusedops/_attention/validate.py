@@ -10,7 +10,7 @@ from torch import Tensor
 from .call import Call, Options, Quantization
 from .mask import PACKED, PADDED, PAGED, PAGED_GAPPY, Sequences
 from .modifiers import NO_MODIFIERS
-from .quantized import FP8, SCALE_TILE
+from .quantization.formats import FP8, SCALE_TILE
 
 _LAYOUTS = {3: "[batch, length, dim]", 4: "[batch, length, heads, dim]", 5: "[batch, length, groups, heads, dim]"}
 

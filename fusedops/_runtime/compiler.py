@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,3 +141,15 @@ def cached_cubin(variant: Variant) -> bytes:
             raise
         cubin_cache.write(key, cubin)
     return cubin
+
+
+_SLOW_SECONDS = 2.0
+_said = False
+
+
+def note_if_slow(kernel: str, seconds: float) -> None:
+    """Prints one line in a process, after the first slow compile."""
+    global _said
+    if seconds > _SLOW_SECONDS and not _said:
+        _said = True
+        print(f"fusedops: compiling {kernel} took {seconds:.1f} s. Later runs find it on disk.", file=sys.stderr)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import compiler, driver, params, slow_compile, torch_private
+from . import compiler, driver, params, torch_private
 from .dispatch import KernelUnavailable
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
@@ -31,7 +31,7 @@ class Kernel:
         self._module, self.function = C.c_void_p(), C.c_void_p()
         started = time.perf_counter()
         cubin = compiler.cached_cubin(variant)
-        slow_compile.note(variant.entry, time.perf_counter() - started)
+        compiler.note_if_slow(variant.entry, time.perf_counter() - started)
         cuda = driver.library()
         with driver.on_device(device):
             status = cuda.cuModuleLoadData(C.byref(self._module), cubin)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import slow_compile
+from . import compiler
 from .dispatch import KernelUnavailable
 from .torch_private import current_device, current_stream
 
@@ -72,7 +72,7 @@ class Launch:
             cause = f"{type(error).__name__}: {error}"
             raise KernelUnavailable(f"Triton could not start {self._kernel.__name__} ({cause})") from error
         if compiled is not None:  # the interpreter compiles nothing
-            slow_compile.note(self._kernel.__name__, time.perf_counter() - started)
+            compiler.note_if_slow(self._kernel.__name__, time.perf_counter() - started)
             last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
             self._compiled = *_launcher(compiled), last
 

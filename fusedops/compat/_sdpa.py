@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._attention.planning import ATTENTION
+from .._attention.plans.planning import ATTENTION
 from .._runtime import torch_private
 from .._runtime.device import describe
 from .._runtime.settings import scoped_names

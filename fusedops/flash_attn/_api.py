@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..layers._stacking import unbind
 from . import _calls, _kvcache
-from ._settings import Settings, band_of, modifiers_of
+from ._calls import Settings, band_of, modifiers_of
 
 
 def settings_of(

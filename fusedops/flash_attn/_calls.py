@@ -1,4 +1,4 @@
-"""From FlashAttention's tensors to a call of the engine, and back."""
+"""From FlashAttention's arguments to a call of the engine, and back."""
 
 from __future__ import annotations
 
@@ -7,17 +7,62 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention import latent, routes
-from .._attention.call import Call, Options, Quantization
+from .._attention import latent, routes, validate
+from .._attention.call import Call, Options, Quantization, Saved
 from .._attention.check_sequences import check_lengths
-from .._attention.mask import PACKED, PADDED, Mask, Sequences, row_keys
+from .._attention.mask import FULL, PACKED, PADDED, Band, Mask, Sequences, row_keys
+from .._attention.modifiers import NO_MODIFIERS, Modifiers
 from .._attention.offsets import packed_sequences
-from .._attention.quantized import FP8
-from .._attention.views import ROWS, View
+from .._attention.plans.views import ROWS, View
+from .._attention.quantization.formats import FP8
 from .._runtime.derivatives import without_derivative
 from .._runtime.tracing import is_transformed
+from ..fmha.attn_bias._base import check_at_least, window_bound
 from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
-from ._settings import Settings
+
+_CAUSAL = Band(None, 0, True)
+
+
+class Settings(NamedTuple):
+    """Everything of a call but q, k, v and where their sequences lie."""
+
+    band: Band
+    scale: float | None
+    modifiers: Modifiers
+    needs_lse: bool
+    dropout: float = 0.0
+    deterministic: bool = False
+    chunk: int = 0
+    qv: Tensor | None = None
+    descales: tuple[Tensor | None, ...] = ()
+    """Of q, k and v."""
+
+
+def _bound(side: Any) -> int | None:
+    if side is None:
+        return None
+    check_at_least("each side of window_size", side, -(1 << 63))
+    return None if side < 0 else window_bound(side)
+
+
+def band_of(causal: bool, window_size: Any) -> Band:
+    if not isinstance(window_size, (tuple, list)) and hasattr(window_size, "tolist"):  # a tensor or an array
+        window_size = window_size.tolist()
+    if window_size == (-1, -1):
+        return _CAUSAL if causal else FULL
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r:.80}")
+    left = _bound(window_size[0])
+    right = 0 if causal else _bound(window_size[1])
+    return FULL if left is None and right is None else Band(left, right, True)
+
+
+def modifiers_of(softcap: Any, alibi_slopes: Tensor | None = None) -> Modifiers:
+    """A softcap of 0 is none."""
+    if alibi_slopes is None and not isinstance(softcap, Tensor) and not softcap:
+        return NO_MODIFIERS
+    return Modifiers.from_keywords(softcap, alibi_slopes)
+
 
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 
@@ -101,7 +146,7 @@ def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any, max_q_len: int) -> tuple[
         raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
     joined = torch.cat([qv.reshape(*q.shape[:-1], v.shape[-1]), q], -1)
     trains = torch.is_grad_enabled() and (joined.requires_grad or k.requires_grad or v.requires_grad)
-    if max_q_len <= latent.MOST_QUERIES and latent.has_sizes(joined, v) and not (trains or is_transformed()):
+    if max_q_len <= latent.MOST_QUERIES and latent.has_latent_sizes(joined, v) and not (trains or is_transformed()):
         return joined, k, True
     return joined, torch.cat([v, k], -1), False
 
@@ -191,3 +236,47 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) 
     keys = Side.of("k", k, given.cu_seqlens_k, given.max_seqlen_k, given.seqused_k)
     seqs = packed(queries, keys, given.leftpad_k)
     return lower(as_rows(q), as_rows(k), as_rows(v), seqs, settings, queries.used)
+
+
+def forward_alone(lowered: Lowered, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the LSE and `rng_state`."""
+    out, lse, state = routes.forward_alone(lowered.engine_call, lowered.options)
+    if state is None or not lowered.options.p:
+        state = out.new_zeros(2, dtype=torch.int64)
+    return *lowered.in_layout(q, out, lse), state
+
+
+def _in_engine_layout(lowered: Lowered, q: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+    validate.check_types(dout=dout, out=out, softmax_lse=lse)
+    shape = (q.shape[1], q.shape[0]) if q.ndim == 3 else (q.shape[0], q.shape[2], q.shape[1])
+    if lse.shape != shape:
+        raise ValueError(f"softmax_lse must have shape {list(shape)}, got {list(lse.shape)}")
+    if lowered.call.mask.seqs is None:
+        return dout, out, lse
+    return as_rows(dout), as_rows(out), (lse if q.ndim == 3 else lse.transpose(0, 1).flatten(1)).unsqueeze(0)
+
+
+def backward_alone(
+    lowered: Lowered,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    buffers: tuple[Any, Any, Any],
+    dout: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    rng_state: Any = None,
+) -> None:
+    """Fills those `buffers` that are not None with the gradients of `inputs`."""
+    call, options = lowered.engine_call, lowered.options
+    dout, out, lse = _in_engine_layout(lowered, inputs[0], dout, out, softmax_lse)
+    validate.check_backward(call, options, dout=dout, out=out, softmax_lse=lse)
+    for name, buffer, x in zip(("dq", "dk", "dv"), buffers, inputs, strict=True):
+        if buffer is not None and not (isinstance(buffer, Tensor) and buffer.shape == x.shape):
+            raise ValueError(f"{name} must be a tensor of shape {list(x.shape)}, or None")
+    if options.p and not (isinstance(rng_state, Tensor) and rng_state.dtype == torch.int64 and rng_state.numel() == 2):
+        raise ValueError("rng_state must be the one that the forward pass returned, since dropout_p is not 0")
+    lse = lse.to(torch.float64 if call.q.dtype == torch.float64 else torch.float32)
+    lse = lse.nan_to_num(torch.nan, -torch.inf, -torch.inf)  # either infinity marks a query without keys
+    grads = routes.backward_alone(Saved(call, out, lse, dout, None, rng_state if options.p else None), options)
+    for buffer, grad in zip(buffers, grads[:3], strict=True):
+        if buffer is not None:
+            buffer.copy_(grad.reshape(buffer.shape))

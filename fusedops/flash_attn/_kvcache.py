@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention import planning, validate
+from .._attention import validate
+from .._attention.cache import pytorch as cache_pytorch
+from .._attention.cache.step import NO_SUCH_SLOT, CacheStep, Prepared, Rotary
 from .._attention.call import Call
 from .._attention.check_sequences import check_plainly
 from .._attention.mask import FULL, GAPPY, PADDED, Mask, Packing, Sequences
 from .._attention.modifiers import NO_MODIFIERS, as_number
-from .._attention.neighbours import Resizable
 from .._attention.offsets import as_indices, check_integers
-from .._attention.planning import ATTENTION, Plan, plan_for
-from .._runtime.assertions import require
+from .._attention.plans import planning
+from .._attention.plans.buckets import Resizable
+from .._attention.plans.planning import ATTENTION, Plan, plan_for
 from .._runtime.derivatives import without_derivative
+from .._runtime.device_values import require
 from .._runtime.dispatch import Served
 from .._runtime.plan_cache import form
 from .._runtime.settings import scoped_names
@@ -24,11 +27,9 @@ from .._runtime.torch_private import any_autocast_enabled
 from .._runtime.tracing import needs_operator, share_storage
 from ..fmha.attn_bias._base import check_at_least
 from ..layers import _backends
-from ..layers._backends import rotary_pytorch
-from ..layers._rotary import NO_SUCH_SLOT, CacheStep, Prepared, Rotary
 from . import _calls
+from ._calls import Settings
 from ._sequences import Side, as_rows, cache_rows, check_rank, paged, pitch_of, spaced_pages
-from ._settings import Settings
 
 
 class CacheArguments(NamedTuple):
@@ -186,7 +187,7 @@ def _pitch(given: CacheArguments) -> int:
 
 def _rehearsal(step: CacheStep, prepared: Prepared, max_q_len: int, settings: Settings) -> _calls.Lowered:
     """The call that attention will get, before anything is written to the cache."""
-    rotary_pytorch.describe(step, prepared)
+    cache_pytorch.describe(step, prepared)
     return _calls.lower(*_operands(step, prepared, max_q_len), settings)
 
 
@@ -207,7 +208,7 @@ def _attend_watched(given: CacheArguments, settings: Settings) -> tuple[Tensor, 
         rehearsal = _rehearsal(step, prepared, max_q_len, settings)
         validate.check_call(rehearsal.call, rehearsal.options)
     _check_before_writing(step, prepared, max_q_len, settings)
-    rotary_pytorch.append(step, prepared)
+    cache_pytorch.append(step, prepared)
     return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
 
 

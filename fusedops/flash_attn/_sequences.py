@@ -16,7 +16,7 @@ from .._attention.check_sequences import (
 )
 from .._attention.mask import PACKED, PADDED, PAGED_GAPPY, Packing, Sequences
 from .._attention.offsets import as_indices, check_integers, check_offsets, longest_bound
-from .._runtime.assertions import require
+from .._runtime.device_values import require
 from .._runtime.tracing import needs_operator
 
 DENSE_LAYOUT, PACKED_LAYOUT = "[batch, length, heads, dim]", "[rows, heads, dim]"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _calls, _passes
+from . import _calls
 from ._api import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -47,7 +47,7 @@ def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: b
 
 
 def _forward(lowered: _calls.Lowered, q: Tensor, return_softmax: bool) -> tuple[Tensor, Tensor, Any, Tensor]:
-    out, lse, rng_state = _passes.forward(lowered, q)
+    out, lse, rng_state = _calls.forward_alone(lowered, q)
     return out, marked_lse(lse), no_probabilities(out, lowered.options.p if return_softmax else 0), rng_state
 
 
@@ -127,7 +127,7 @@ def _flash_attn_backward(
     settings = settings_of(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, True)
     with torch.no_grad():
         lowered = _calls.dense(q, k, v, settings)
-        _passes.backward(lowered, (q, k, v), (dq, dk, dv), dout, out, softmax_lse, rng_state)
+        _calls.backward_alone(lowered, (q, k, v), (dq, dk, dv), dout, out, softmax_lse, rng_state)
 
 
 def _flash_attn_varlen_backward(
@@ -161,7 +161,7 @@ def _flash_attn_varlen_backward(
     lengths = _calls.Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     with torch.no_grad():
         lowered = _calls.varlen(q, k, v, lengths, settings)
-        _passes.backward(lowered, (q, k, v), (dq, dk, dv), dout, out, softmax_lse, rng_state)
+        _calls.backward_alone(lowered, (q, k, v), (dq, dk, dv), dout, out, softmax_lse, rng_state)
 
 
 _wrapped_flash_attn_forward = _flash_attn_forward

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._attention import small_operators
-from .._attention.backends.hopper import classify as hopper
-from .._attention.backends.pytorch import classify as pytorch
+from .._attention.backends.hopper.block_mask import classify as hopper
+from .._attention.backends.pytorch import flex as pytorch
 from .._attention.functions.lowering import Program
 from .._attention.functions.records import Blocks, Function, Sizes
+from .._attention.plans import small_operators
 
 
 def new_grid(sizes: Sizes, blocks: Blocks, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._attention.call import BOTH_PASSES, FORWARD, Options
 from .._attention.functions.records import Blocks, Functions, Sizes
 from .._attention.functions.tracing import Trace
-from .._attention.operators import LIBRARY
+from .._attention.routes.operators import LIBRARY
 from .._runtime import flops
 from .._runtime.tracing import refuse_forward_mode
 from . import _classify, _passes

@@ -12,9 +12,9 @@ from .._attention.call import BACKWARD, Call, Options, Saved
 from .._attention.functions.records import Functions
 from .._attention.mask import NO_MASK
 from .._attention.modifiers import NO_MODIFIERS, Modifiers
-from .._attention.neighbours import Resizable
-from .._attention.planning import plan_for
-from .._attention.views import HEADS_FIRST
+from .._attention.plans.buckets import Resizable
+from .._attention.plans.planning import plan_for
+from .._attention.plans.views import HEADS_FIRST
 
 
 class Results(NamedTuple):

@@ -11,8 +11,8 @@ from .._attention.functions import opaque
 from .._attention.functions.records import Function, Functions
 from .._attention.functions.symbols import Uncompilable
 from .._attention.functions.tracing import Trace
-from .._attention.planning import ATTENTION, kind_of
-from .._attention.views import HEADS_FIRST
+from .._attention.plans.planning import ATTENTION, kind_of
+from .._attention.plans.views import HEADS_FIRST
 from .._runtime.dispatch import Explanation
 from .._runtime.tracing import is_transformed, needs_operator
 from . import _autograd, _functions, _operators, _passes

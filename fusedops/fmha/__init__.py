@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._attention.merge import merge_attentions
-from .._attention.quantize import quantize_fp8, quantize_int8
+from .._attention.quantization.quantize import quantize_fp8, quantize_int8
 from . import attn_bias, ck, ck_splitk, common, cutlass, cutlass_blackwell, dispatch, flash, flash3, triton_splitk
 from ._api import (
     memory_efficient_attention,

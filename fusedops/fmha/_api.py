@@ -11,7 +11,10 @@ from .._attention import validate
 from .._attention.call import Saved
 from .._attention.mask import Mask, row_keys
 from .._attention.modifiers import Modifiers
+from .._attention.plans.calibration import finding_for
+from .._attention.plans.planning import kind_of
 from .._attention.routes import AUTOMATIC, attend, backward_alone, make_options
+from .._runtime.dispatch import Explanation
 from ._lowering import lower
 from .attn_bias import AttentionBias
 from .common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp
@@ -186,3 +189,26 @@ def memory_efficient_attention_backward(
         validate.check_backward(call, options, grad=grad, output=output, lse=lse)
         grads = backward_alone(Saved(call, output, _canonical_lse(lse, call.q, call.mask), grad), options)
     return grads.q, grads.k, grads.v
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: AnyBias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | None = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Explanation:
+    """Which backends `memory_efficient_attention` would use for these arguments, and why not the others."""
+    call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
+    kind = kind_of(call, make_options(call, p, scale, output_dtype, backends_of(op)))
+    problem = kind.problem(call)
+    parts = {"forward": kind.select(problem, backward=False), "backward": kind.select(problem, backward=True)}
+    calibrated = ", in the calibrated order" if finding_for(problem, backward=False) else ""
+    return Explanation(f"attention with {problem}{calibrated}", parts)

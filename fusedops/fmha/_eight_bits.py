@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import planning, quantize, routes
+from .._attention import routes
 from .._attention.call import Call, Quantization
-from .._attention.capabilities import HALF
 from .._attention.mask import CAUSAL, NO_MASK, Mask
 from .._attention.modifiers import NO_MODIFIERS, as_number
+from .._attention.plans import planning
+from .._attention.plans.capabilities import HALF
+from .._attention.quantization import quantize
 from .._runtime.settings import scoped_names
 from .._runtime.torch_private import constant_when_compiled
 from .._runtime.tracing import is_transformed

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import scaled_tensor
+from .._attention.quantization import scaled_tensor
 
 _times_scale = scaled_tensor.dequantized
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from .._attention import routes, validate
 from .._attention.backends import BACKENDS
 from .._attention.call import BACKWARD, BOTH_PASSES, FORWARD, Call, Options, Saved
-from .._attention.capabilities import Capabilities, Feature
-from .._attention.planning import kind_of, plan_for
+from .._attention.plans.capabilities import Capabilities, Feature
+from .._attention.plans.planning import kind_of, plan_for
 from .._attention.problem import default_output_dtype
-from .._attention.scaled_tensor import ScaledTensor, pack_fp8_tensorwise_per_head
+from .._attention.quantization.scaled_tensor import ScaledTensor, pack_fp8_tensorwise_per_head
 from .._runtime.device import Device
 from . import attn_bias
 from ._lowering import lower

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .._attention import preference
 from .._attention.backends import BACKENDS
 from .._attention.call import BACKWARD, BOTH_PASSES, FORWARD
-from .._attention.planning import PLANS
+from .._attention.plans import preference
+from .._attention.plans.planning import PLANS
 from .._runtime.device import describe
 from . import flash3
 from .common import AttentionBwOpBase, AttentionFwOpBase, Inputs

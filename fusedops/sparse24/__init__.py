@@ -8,11 +8,11 @@ from ._api import (
     GRADIENT_DENSE,
     GRADIENT_SP24,
     GRADIENT_STE,
+    explain,
     sparsify24,
     sparsify24_like,
     sparsify24_ste,
 )
-from ._explain import explain
 from ._fp8 import _sparse24_fp8_sm90_cutlass_gemm, _sparse24_sm90_cutlass_compress
 from ._layers.calibration import prune_linears
 from ._layers.conversion import sparsify_linears

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.device import describe
+from .._runtime.dispatch import Explanation
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import is_transformed
-from . import _autograd, _dense, _validate
+from . import _autograd, _dense, _plan, _validate
 from ._tensor import CLASSES, Sparse24Tensor, parts_of
 
 GRADIENT_SP24, GRADIENT_DENSE, GRADIENT_STE = "24sparse", "24dense", "ste"
@@ -85,3 +87,11 @@ def sparsify24_like(
     if keep is not None:
         return _dense.masked(x.to_dense() if isinstance(x, Sparse24Tensor) else x, keep, _dense.factors_for(gradient))
     return _entry_points().mask(x, pattern, BACKEND_DENSE if out_dense else backend, gradient, scoped_names())
+
+
+def explain(x: Tensor) -> Explanation:
+    """Which backends would serve a matrix like `x`, dense or sparse, and why not the others."""
+    _validate.matrix("x", x)
+    device = describe(x.device)
+    selections = {step: _plan.select(step, device, x.dtype, scoped_names()) for step in ("prune", "product")}
+    return Explanation(f"2:4 sparsity in {x.dtype} on {device}", selections)

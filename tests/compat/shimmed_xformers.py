@@ -15,8 +15,8 @@ from xformers.ops import common, fmha
 from xformers.ops.tree_attention import TreeAttnMetadata
 
 import fusedops
-from fusedops._attention import operators
 from fusedops._attention.call import BOTH_PASSES
+from fusedops._attention.routes import operators
 
 from ..integrations.test_diffusers import flux, needs_diffusers, unet
 

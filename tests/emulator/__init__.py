@@ -12,7 +12,7 @@ import subprocess
 
 import pytest
 
-from fusedops._attention import planning
+from fusedops._attention.plans import planning
 from fusedops._runtime import driver, job_counters, launch, torch_private, tracing
 from fusedops._runtime.device import Device
 from fusedops.sparse24 import _plan as sparse_plan

@@ -143,9 +143,7 @@ def test_an_operation_that_we_cannot_compile_is_named_and_served(device):
 def test_a_mask_function_that_we_cannot_compile(device):
     leaves, sinks = inputs(device), torch.tensor([3, 40], device=device)
     with pytest.warns(RuntimeWarning, match="mask_mod uses"):
-        mask = create_block_mask(
-            lambda b, h, q, k: ((k - sinks).cumprod(0)[-1] == 0) | (q == k), 1, 1, 70, 70, device, 64
-        )
+        mask = create_block_mask(lambda b, h, q, k: ((k - sinks).prod() == 0) | (q == k), 1, 1, 70, 70, device, 64)
         got = gradients(flex_attention(*leaves, block_mask=mask), leaves)
     visible = torch.eye(70, dtype=torch.bool, device=device).index_fill(1, sinks, True)
     torch.testing.assert_close(got, gradients(plain_flex(*leaves, visible=visible)[0], leaves), atol=1e-4, rtol=1e-4)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention.backends.hopper import boolean_bias, tile_mask
+from fusedops._attention.backends.hopper.block_mask import boolean_bias, tile_mask
 
 from ..fmha.harness import check
 from .harness import ON_GPU, on_own_kernels

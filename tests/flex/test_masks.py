@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import flex_attention as pytorch
 
 import fusedops
-from fusedops._attention.backends.hopper import forward
+from fusedops._attention.backends.hopper.forward import plan as forward
 
 from ..fmha.harness import FP16, FP32, FP64
 from .harness import ON_GPU, Shape, check, every_target, on_own_kernels

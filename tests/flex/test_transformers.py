@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.integrations import _flexible
 from fusedops.integrations import transformers as integration
+from fusedops.integrations.transformers import _block_masks
 
 from .harness import on_own_kernels
 
@@ -15,9 +15,9 @@ integration.register()
 
 @pytest.fixture
 def served(monkeypatch):
-    monkeypatch.setattr(_flexible, "LEAST_SCORES", 0)
-    seen, attend = [], _flexible.attend
-    monkeypatch.setattr(_flexible, "attend", lambda *arguments: seen.append(1) or attend(*arguments))
+    monkeypatch.setattr(_block_masks, "LEAST_SCORES", 0)
+    seen, attend = [], _block_masks.attend
+    monkeypatch.setattr(_block_masks, "attend", lambda *arguments: seen.append(1) or attend(*arguments))
     return seen
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention import planning
 from fusedops._attention.backends.borrowed import flash3, frontend
 from fusedops._attention.call import Options
+from fusedops._attention.plans import planning
 from fusedops._runtime.device import Device
 from fusedops.fmha._lowering import lower
 from fusedops.fmha.common import pack_fp8_tensorwise_per_head

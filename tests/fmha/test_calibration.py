@@ -7,11 +7,11 @@ import torch
 
 import fusedops
 from fusedops import calibrate
-from fusedops._attention import calibration, planning, trials
 from fusedops._attention.backends import BACKENDS
-from fusedops._attention.calibration import Finding
-from fusedops._attention.trials import Shape, Timing
+from fusedops._attention.plans import calibration, planning
+from fusedops._attention.plans.calibration import Finding
 from fusedops._runtime.device import Device
+from fusedops.calibrate import Shape, Timing
 
 A100 = Device("cuda", 0, "A100", 80, 108, 91900)
 FASTER_CUDNN = {"long-64 forward": Finding(("cudnn", "flash2")), "long-64 backward": Finding(("cutlass",), ("flash2",))}
@@ -78,8 +78,8 @@ def test_a_file_from_other_versions_is_ignored():
 
 def test_a_trial_checks_both_passes(card, monkeypatch):
     card(Device("cpu"))
-    for shape in trials.SHAPES:
-        trial = trials.Trial(shape._replace(batch=2, q_len=20, kv_len=20), torch.device("cpu"), torch.bfloat16)
+    for shape in calibrate.SHAPES:
+        trial = calibrate.Trial(shape._replace(batch=2, q_len=20, kv_len=20), torch.device("cpu"), torch.bfloat16)
         assert trial.run("torch", False).is_right and trial.run("torch", True).is_right
         assert trial.run("hopper", False) is None
     planning.PLANS.clear()
@@ -95,8 +95,8 @@ def test_the_command_orders_by_time_and_drops_wrong_results(monkeypatch, capsys)
         return Timing(times[backend], backend != "triton") if backend in times else None
 
     monkeypatch.setenv("FUSEDOPS_DISABLE", "hopper")
-    monkeypatch.setattr(trials, "SHAPES", [Shape(1, 20, 20, 1, 8)])
-    monkeypatch.setattr(trials.Trial, "run", run)
+    monkeypatch.setattr(calibrate, "SHAPES", [Shape(1, 20, 20, 1, 8)])
+    monkeypatch.setattr(calibrate.Trial, "run", run)
     monkeypatch.setattr(calibrate, "describe", lambda _: A100)
     calibrate._calibrate(torch.device("cpu"))
     assert calibration.load(A100)["short-64 backward"] == Finding(("cudnn", "flash2", "cutlass"), ("triton",))
@@ -105,5 +105,5 @@ def test_the_command_orders_by_time_and_drops_wrong_results(monkeypatch, capsys)
 
 
 def test_each_shape_has_a_regime_of_its_own():
-    problems = [trials.Trial(shape, torch.device("meta"), torch.bfloat16).problem for shape in trials.SHAPES]
+    problems = [calibrate.Trial(shape, torch.device("meta"), torch.bfloat16).problem for shape in calibrate.SHAPES]
     assert len({calibration.regime(problem) for problem in problems} - {None}) == len(problems)

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
-from fusedops._attention import operators, routes
+from fusedops._attention import routes
+from fusedops._attention.routes import operators
 from fusedops.fmha import attn_bias as masks
 from fusedops.fmha._lowering import lower
 

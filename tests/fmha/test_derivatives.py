@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
-from fusedops._attention import operators, plain
+from fusedops._attention.routes import operators
+from fusedops._attention.routes import reference as routes_reference
 from fusedops.fmha import attn_bias as masks
 
 from .. import transforms
@@ -21,9 +22,9 @@ pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*fuse
 @pytest.fixture(autouse=True)
 def several_row_spans(monkeypatch):
     """The plain definition then has several terms, as it has on long inputs."""
-    whole = plain.row_spans
+    whole = routes_reference.row_spans
     monkeypatch.setattr(
-        plain,
+        routes_reference,
         "row_spans",
         lambda *call: [rows[start : start + 5] for rows in whole(*call) for start in range(0, len(rows), 5)],
     )

@@ -10,7 +10,7 @@ import torch
 import fusedops
 from fusedops import fmha
 from fusedops import memory_efficient_attention as attention
-from fusedops._attention import planning
+from fusedops._attention.plans import planning
 from fusedops._runtime import dispatch, settings
 from fusedops._runtime.device import Device
 from fusedops.fmha import attn_bias as masks

@@ -6,18 +6,15 @@ import re
 import pytest
 import torch
 
-from fusedops._attention.backends.hopper import (
-    backward_pass,
-    backward_tiles,
-    decode,
-    forward,
-    fp8,
-    guard,
-    latent,
-    tiles,
-)
+from fusedops._attention.backends.hopper import guard
+from fusedops._attention.backends.hopper.backward import passes as backward_passes
+from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
+from fusedops._attention.backends.hopper.backward.splits import UNSHARED
+from fusedops._attention.backends.hopper.decode import latent
+from fusedops._attention.backends.hopper.decode import plan as decode
+from fusedops._attention.backends.hopper.forward import fp8, tiles
+from fusedops._attention.backends.hopper.forward import plan as forward
 from fusedops._attention.backends.hopper.modifiers import ADDED, STORED, Flags
-from fusedops._attention.backends.hopper.sharing import UNSHARED
 from fusedops._attention.backends.hopper.variants import variants
 from fusedops._attention.functions.records import Function
 from fusedops._attention.functions.tracing import trace
@@ -61,7 +58,7 @@ def with_extras(dim, flags):
     passes = {each for short in (False, True) for each in backward_tiles.backward_passes(dim, dim, short, flags)}
     if dim > 128 and not (flags.bias or flags.has_functions):
         passes |= {*backward_tiles.passes_with_stored_scores(dim, dim, flags)}
-    return found + [backward_pass.variant(BF16, each, UNSHARED, False) for each in passes]
+    return found + [backward_passes.variant(BF16, each, UNSHARED, False) for each in passes]
 
 
 MOST_SPILLED_BYTES = {1: 64, 2: 192}
@@ -104,7 +101,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
         forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
         *latent.variants(BF16, 64),
-        backward_pass.variant(BF16, backward_tiles.backward_passes(128, 128, False)[0], 0, False, in_rounds=True),
+        backward_passes.variant(BF16, backward_tiles.backward_passes(128, 128, False)[0], 0, False, in_rounds=True),
     ):
         _, report = compiler.compile_variant(variant)
         assert not re.findall(r"C75\d\d|warning", report), variant

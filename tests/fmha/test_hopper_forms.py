@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention import planning
-from fusedops._attention.backends.hopper import fp8, modifiers, tiles
+from fusedops._attention.backends.hopper import modifiers
+from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
+from fusedops._attention.plans import planning
 from fusedops.fmha import attn_bias as masks
 
 from . import test_inference

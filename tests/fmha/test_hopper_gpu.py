@@ -8,8 +8,8 @@ import torch
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
-from fusedops._attention import planning
-from fusedops._attention.backends.hopper import tiles
+from fusedops._attention.backends.hopper.forward import tiles
+from fusedops._attention.plans import planning
 from fusedops._runtime import compiler, dispatch, launch
 from fusedops.fmha import attn_bias as masks
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention import formats
-from fusedops._attention.backends.hopper import int8
+from fusedops._attention.backends.hopper.forward import int8
+from fusedops._attention.quantization import formats
 from fusedops.fmha import _eight_bits
 from fusedops.fmha import attn_bias as masks
 

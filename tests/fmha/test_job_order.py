@@ -2,9 +2,9 @@
 
 import pytest
 
-from fusedops._attention import planning
-from fusedops._attention.backends.hopper import backward_pass
+from fusedops._attention.backends.hopper.backward import passes as backward_passes
 from fusedops._attention.backends.hopper.schedule import Order
+from fusedops._attention.plans import planning
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, check
@@ -15,7 +15,7 @@ from .test_hopper_forms import everywhere
 @pytest.fixture
 def force_order(monkeypatch):
     planning.PLANS.clear()
-    yield lambda order: monkeypatch.setattr(backward_pass, "_order", lambda *_: order)
+    yield lambda order: monkeypatch.setattr(backward_passes, "_order", lambda *_: order)
     planning.PLANS.clear()
 
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedops
-from fusedops._attention import neighbours, planning
 from fusedops._attention.backends import BACKENDS
 from fusedops._attention.call import BOTH_PASSES, Call, Options
 from fusedops._attention.mask import Band, Mask
+from fusedops._attention.plans import buckets, planning
 from fusedops._runtime import launch
 from fusedops.fmha import attn_bias as masks
 
@@ -82,9 +82,9 @@ def test_neighbours_round_alike_and_need_the_same_adapters(q_len, kv_len, more_q
     def summary(problem):
         adapters = BACKENDS["hopper"].plan_backward.args[0]
         needed = [step(problem).inner is not None for step in adapters]
-        return neighbours.rounded(problem)._replace(operands=()), needed
+        return buckets.rounded(problem)._replace(operands=()), needed
 
     first = problem_of(q_len, kv_len, band)
     for second in (problem_of(q_len + more_q, kv_len + more, band) for more in (more_kv, more_q)):
-        if neighbours.neighbourhood(first) == neighbours.neighbourhood(second):
+        if buckets.neighbourhood(first) == buckets.neighbourhood(second):
             assert summary(first) == summary(second)

@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedops import memory_efficient_attention
-from fusedops._attention import planning
 from fusedops._attention.backends import pytorch
 from fusedops._attention.backends.pytorch import dense, gathered, tiled
 from fusedops._attention.call import BOTH_PASSES, Options, Saved
+from fusedops._attention.plans import planning
 from fusedops.fmha import attn_bias as masks
 from fusedops.fmha._lowering import lower
 

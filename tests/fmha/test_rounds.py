@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention import planning
-from fusedops._attention.backends.hopper import rounds
-from fusedops._attention.backends.hopper.score_room import ScoreRoom
-from fusedops._attention.backends.hopper.sharing import INTO_PARTS, INTO_SUMS, Sharing
+from fusedops._attention.backends.hopper.backward import workspace
+from fusedops._attention.backends.hopper.backward.splits import INTO_PARTS, INTO_SUMS, Sharing
+from fusedops._attention.backends.hopper.backward.workspace import ScoreRoom
 from fusedops._attention.call import Call, Options
 from fusedops._attention.mask import CAUSAL, FULL, Band, Mask
-from fusedops._attention.neighbours import rounded
+from fusedops._attention.plans import planning
+from fusedops._attention.plans.buckets import rounded
 from fusedops._runtime.arithmetic import round_up
 from fusedops._runtime.device import HOPPER
 
@@ -29,10 +29,10 @@ def in_rounds_of(monkeypatch):
 
     def force(units):
         def forced(problem):
-            return rounds.Rounds.single(problem)._replace(units=units) if units else None
+            return workspace.Rounds.single(problem)._replace(units=units) if units else None
 
-        monkeypatch.setattr(rounds, "for_sums", forced)
-        monkeypatch.setattr(rounds, "for_stored_scores", lambda each: forced(each) if each.head_dim > 128 else None)
+        monkeypatch.setattr(workspace, "for_sums", forced)
+        monkeypatch.setattr(workspace, "for_stored_scores", lambda each: forced(each) if each.head_dim > 128 else None)
         planning.PLANS.clear()
 
     yield force
@@ -176,7 +176,7 @@ def problem_of(card, batch, lengths, heads, mask):
 )
 def test_the_room_is_bounded_and_rounds_fill_the_card(card, batch, length, band, units):
     problem = problem_of(card, batch, (length, length), 8, Mask(band))
-    chosen = rounds.for_stored_scores(problem)
+    chosen = workspace.for_stored_scores(problem)
     assert (chosen and chosen.units) == units
     assert chosen is None or chosen.heads * ScoreRoom.of(problem).head_bytes <= 560 << 20
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from fusedops._attention import planning
-from fusedops._attention.backends.hopper.backward_tiles import passes_for
-from fusedops._attention.backends.hopper.sharing import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing, choose_sharing
+from fusedops._attention.backends.hopper.backward.splits import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing, choose_sharing
+from fusedops._attention.backends.hopper.backward.tiles import passes_for
 from fusedops._attention.call import Call, Options
 from fusedops._attention.mask import CAUSAL, FULL, Band, Mask
+from fusedops._attention.plans import planning
 from fusedops._runtime.device import HOPPER as CARD
 from fusedops.fmha import attn_bias as masks
 

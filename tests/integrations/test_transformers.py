@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from fusedops._attention import routes
 from fusedops._attention.call import TENSORS, Options
-from fusedops.integrations import _flexible, _static_cache, _structure, _traced_masks, _transformers_masks
 from fusedops.integrations import transformers as integration
+from fusedops.integrations.transformers import _block_masks, _compiled_masks, _masks, _patterns
 
 transformers = pytest.importorskip("transformers")
 integration.register()
@@ -158,7 +158,7 @@ def test_a_keyword_is_never_dropped(keyword):
 
 
 def test_a_model_may_compute_with_its_mask():
-    mask = _transformers_masks.mask(2, 6, 6)
+    mask = _masks.mask(2, 6, 6)
     assert torch.equal(mask + 1 == 1, torch.ones(2, 1, 6, 6).tril().bool())
     mask[..., 1:].fill_(0)
     torch.testing.assert_close(call(mask)[0], call(is_causal=False)[0])
@@ -170,7 +170,7 @@ def test_a_model_may_compute_with_its_mask():
 def test_a_recognised_mask_shows_the_same_keys(runs):
     first, end = torch.tensor(runs).unbind(2)
     visible = (torch.arange(4) >= first[..., None]) & (torch.arange(4) < end[..., None])
-    mask = _structure.recognize(*_structure.intervals(visible.split(2, 1)), 4, "cpu")
+    mask = _patterns.recognize(*_patterns.intervals(visible.split(2, 1)), 4, "cpu")
     if mask is not None:
         q, v = torch.zeros(len(runs), 3, 4), torch.eye(4).repeat(len(runs), 1, 1)
         q, v = (x if mask.seqs is None else x.flatten(0, 1)[None] for x in (q, v))
@@ -193,7 +193,7 @@ def test_packed_documents_do_not_see_each_other(kind, form):
 
 
 def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch):
-    monkeypatch.setattr(_traced_masks, "has_own_kernels", lambda _: True)
+    monkeypatch.setattr(_compiled_masks, "has_own_kernels", lambda _: True)
     model, graphs = random_model("llama", device).half(), []
     positions = torch.tensor([[*range(9), 0, *range(4)], [*range(14)]], device=device)
     inputs = {"input_ids": torch.randint(1, 99, (2, 14), device=device), "position_ids": positions, "use_cache": False}
@@ -209,8 +209,8 @@ def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch
 
 
 def test_compiled_padding_and_windows_become_a_boolean_mask(device, monkeypatch):
-    monkeypatch.setattr(_traced_masks, "has_own_kernels", lambda _: True)
-    monkeypatch.setattr(_flexible, "LEAST_SCORES", 0)
+    monkeypatch.setattr(_compiled_masks, "has_own_kernels", lambda _: True)
+    monkeypatch.setattr(_block_masks, "LEAST_SCORES", 0)
     model, graphs = random_model("gemma2", device).half(), []
     real = torch.arange(14, device=device) >= torch.tensor([[0], [5]], device=device)
     inputs = {"input_ids": torch.randint(1, 99, (2, 14), device=device), "attention_mask": real, "use_cache": False}
@@ -221,16 +221,16 @@ def test_compiled_padding_and_windows_become_a_boolean_mask(device, monkeypatch)
     masks = [x.meta["example_value"] for node in attention for x in node.all_input_nodes]
     assert [x.dtype for x in masks if x.shape[-2:] == (14, 14)] == [torch.bool] * 2
     with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
-        _traced_masks.visible(torch.tensor([0, -torch.inf, -3]))
+        _compiled_masks.visible(torch.tensor([0, -torch.inf, -3]))
 
 
 def test_traced_documents_notice_a_mask_that_was_edited():
     additive = torch.full((1, 1, 5, 5), -torch.inf).triu(1)
     additive[..., 3:, :3] = -torch.inf
-    assert _traced_masks.structure(additive).seqs.q_start.tolist() == [0, 3, 5, 5, 5, 5]
+    assert _compiled_masks.structure(additive).seqs.q_start.tolist() == [0, 3, 5, 5, 5, 5]
     additive[..., 2, 0] = -torch.inf
     with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
-        _traced_masks.structure(additive)
+        _compiled_masks.structure(additive)
 
 
 def test_a_static_cache_that_is_reused():
@@ -290,7 +290,7 @@ def test_a_described_mask_shows_the_same_keys(arguments):
     visible = transformers.masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
     batch, _, rows, keys = visible.shape
     q, v = torch.zeros(batch, 4, rows, keys), torch.eye(keys) * torch.rand(batch, 2, 1, 1).add(1)
-    out, _ = integration._attention(torch.nn.Module(), q, v, v, _transformers_masks.mask(**arguments))
+    out, _ = integration._attention(torch.nn.Module(), q, v, v, _masks.mask(**arguments))
     seeing = visible.any(3).transpose(1, 2).expand(-1, -1, 4)
     want = (visible / visible.sum(3, keepdim=True) @ v).repeat_interleave(2, 1).transpose(1, 2)
     torch.testing.assert_close(out[seeing], want[seeing])
@@ -305,8 +305,8 @@ def test_a_band_over_position_ids_is_a_band_only_where_they_count_up(positions, 
         utils.sliding_window_causal_mask_function(2), torch.tensor([positions])
     )
     function = utils.and_masks(window, utils.packed_sequence_mask_function(torch.tensor([[0, 0, 0, 1, 1, 1]])))
-    mask, q = _transformers_masks.mask(1, 6, 6, mask_function=function), torch.randn(1, 2, 6, 8)
-    assert isinstance(mask, _transformers_masks.StructuredMask) is is_structured
+    mask, q = _masks.mask(1, 6, 6, mask_function=function), torch.randn(1, 2, 6, 8)
+    assert isinstance(mask, _masks.StructuredMask) is is_structured
     expected = torch.nn.functional.scaled_dot_product_attention(
         q, q, q, utils.eager_mask(1, 6, 6, mask_function=function)
     )
@@ -325,7 +325,7 @@ def test_padding_packing_and_windows_need_no_dense_mask(kind, monkeypatch, calls
 
 def test_a_step_of_decoding_reads_a_padded_cache_in_place(device, calls):
     q, (k, v) = torch.randn(3, 4, 1, 8, device=device), torch.randn(2, 3, 2, 14, 8, device=device)
-    mask = _transformers_masks.mask(3, 1, 14, 13, attention_mask=padding("left", device), device=q.device)
+    mask = _masks.mask(3, 1, 14, 13, attention_mask=padding("left", device), device=q.device)
     integration._attention(torch.nn.Module(), q, k, v, mask)
     assert (calls[0].k.data_ptr(), calls[0].v.data_ptr()) == (k.data_ptr(), v.data_ptr())
 
@@ -356,7 +356,7 @@ def test_a_static_cache_is_decoded_as_sequences_in_one_graph(device, kind, side)
 def test_the_mask_of_a_static_step_is_the_eager_one(padding):
     has_hole = padding is not None and padding[0][0] == 1
     options = {"attention_mask": padding and torch.tensor(padding).bool(), "dtype": torch.bfloat16}
-    ours = _transformers_masks.mask(2, 1, 6, torch.tensor(3), **options)
+    ours = _masks.mask(2, 1, 6, torch.tensor(3), **options)
     assert torch.equal(ours, transformers.masking_utils.eager_mask(2, 1, 6, torch.tensor(3), **options))
     assert getattr(ours, "has_runs", False) != has_hole
 
@@ -366,7 +366,7 @@ def test_a_prompt_for_a_static_cache_reads_no_bias_until_its_mask_is_edited(mode
     q, k = (torch.randn(2, 2, length, 8) for length in (3, 9))
     real = torch.tensor([[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]]).bool()
     with mode():
-        additive = _transformers_masks.mask(2, 3, 9, torch.tensor(2), attention_mask=real)
+        additive = _masks.mask(2, 3, 9, torch.tensor(2), attention_mask=real)
         for edited in (False, True):
             out = integration._attention(torch.nn.Module(), q, k, k, additive)[0].transpose(1, 2)
             torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, k, additive))
@@ -376,7 +376,7 @@ def test_a_prompt_for_a_static_cache_reads_no_bias_until_its_mask_is_edited(mode
 
 def test_a_marked_mask_that_is_edited_is_read_again():
     additive, (q, k) = torch.zeros(1, 1, 1, 6), (torch.randn(1, 2, length, 8) for length in (1, 6))
-    _static_cache.mark(additive, may_have_holes=True)
+    _compiled_masks.mark_runs(additive, may_have_holes=True)
     additive[..., 4:] = -torch.inf
     out = integration._attention(torch.nn.Module(), q, k, k, additive)[0]
     torch.testing.assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, k, additive))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention import planning
+from fusedops._attention.plans import planning
 from fusedops._runtime import dispatch, triton_launch
 
 pytest.importorskip("triton")

@@ -8,7 +8,8 @@ import re
 import pytest
 import torch
 
-from fusedops._attention.backends.hopper import fp8, guard
+from fusedops._attention.backends.hopper import guard
+from fusedops._attention.backends.hopper.forward import fp8
 from fusedops._attention.backends.hopper.variants import variants
 from fusedops._runtime import compiler
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..call import Call
 from ..latent import APART
 from ..problem import Problem
-from ..quantized import decoded, scales_by_row, times_scale
+from ..quantization.formats import decoded, scales_by_row, times_scale
 from ..strides import Operand
 from .base import Adapter
 

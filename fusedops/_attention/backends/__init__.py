@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..._runtime.dispatch import planning_borrowed
-from ..capabilities import Backend
+from ..plans.capabilities import Backend
 from . import hopper, pytorch, triton
 from .borrowed import ck, cudnn, cudnn_graphs, cutlass, flash2, flash3, flash4, flash_package
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..._runtime.device_values import send
 from ..._runtime.torch_private import mark_dynamic
-from ..._runtime.transfer import send
 from ._base import DeviceLike, check_at_least
 
 Self = TypeVar("Self", bound="_SeqLenInfo")

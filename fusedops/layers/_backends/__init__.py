@@ -8,22 +8,24 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._attention.cache import pytorch as cache_pytorch
 from ..._runtime import triton_support
 from ..._runtime.device import describe
 from ..._runtime.dispatch import Family, Function, Selection, Served
 from ..._runtime.settings import scoped_names
 from ..._runtime.tracing import needs_operator
-from . import pytorch, rotary_pytorch
+from . import pytorch
 
 LAYERS = Family("layers")
 
 
 def _function(backend: str, name: str) -> Function:
-    modules: tuple[ModuleType, ...] = (pytorch, rotary_pytorch)
+    modules: tuple[ModuleType, ...] = (pytorch, cache_pytorch)
     if backend == "triton":
-        from . import rotary_triton, triton
+        from ..._attention.cache import triton as cache_triton
+        from . import triton
 
-        modules = (triton, rotary_triton)
+        modules = (triton, cache_triton)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._attention.mask import FULL, Sequences, row_keys
-from ..._runtime.assertions import require
+from ..._runtime.device_values import require
 from .._rotation import Rotation
 
 

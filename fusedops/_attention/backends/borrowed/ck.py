@@ -12,8 +12,8 @@ from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...mask import PAGED, PAGED_GAPPY, Mask
+from ...plans.capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
 from .. import rules

@@ -12,8 +12,8 @@ from ...._runtime import torch_private
 from ... import adapters
 from ...adapters import compact
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...capabilities import HALF, Backend, Capabilities, Feature
 from ...mask import FULL, Mask, row_keys
+from ...plans.capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from .bias import GuardBias

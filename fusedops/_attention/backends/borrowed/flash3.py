@@ -15,9 +15,9 @@ from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
-from ...quantized import FP8, scale_of_head
+from ...quantization.formats import FP8, scale_of_head
 from .. import rules
 from . import flash2, packages
 

@@ -13,7 +13,7 @@ from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...capabilities import Feature
+from ...plans.capabilities import Feature
 from ...problem import Problem
 from . import flash2, packages
 

@@ -8,12 +8,17 @@ import torch
 
 from ... import adapters
 from ...call import Forward
-from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from ..checked import CheckSequences
-from . import backward, decode, forward, fp8, guard, int8, latent
-from .boolean_bias import BooleanBias
+from . import guard
+from .backward import plan as backward
+from .block_mask.boolean_bias import BooleanBias
+from .decode import latent
+from .decode import plan as decode
+from .forward import fp8, int8
+from .forward import plan as forward
 
 
 def _indices_fit(problem: Problem) -> str | None:

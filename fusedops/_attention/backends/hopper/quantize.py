@@ -14,8 +14,7 @@ from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
 from ...._runtime.device import Device
 from ...._runtime.params import INT, INT64, POINTER, fields
-from ...formats import Format, Quantized, allocate
-from ...quantized import SCALE_TILE
+from ...quantization.formats import SCALE_TILE, Format, Quantized, allocate
 from .operands import ELEMENTS, Strided
 
 FIND_CENTRE, FIND_LARGEST, BY_ROW, BY_TILE, BY_HEAD = range(5)

@@ -5,8 +5,14 @@ from __future__ import annotations
 import torch
 
 from ...._runtime.compiler import Variant
-from . import backward, backward_pass, backward_tiles, decode, forward, modifiers, schedule, tiles
-from .sharing import INTO_PARTS, INTO_SUMS, UNSHARED
+from . import modifiers, schedule
+from .backward import passes as backward_passes
+from .backward import plan as backward
+from .backward import tiles as backward_tiles
+from .backward.splits import INTO_PARTS, INTO_SUMS, UNSHARED
+from .decode import plan as decode
+from .forward import plan as forward
+from .forward import tiles
 
 
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
@@ -24,5 +30,5 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
         ]
         if max(head_dim, value_dim) > 128:
             passes += backward_tiles.passes_with_stored_scores(head_dim, value_dim)
-        found += [backward_pass.variant(dtype, each, sharing, deterministic) for each in passes]
+        found += [backward_passes.variant(dtype, each, sharing, deterministic) for each in passes]
     return list(dict.fromkeys(found))

@@ -9,7 +9,7 @@ from ...._runtime.torch_private import without_autocast
 from ...adapters import adapted_backward, adapted_forward
 from ...adapters.modifiers import ApplySinks, draw_seed
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...capabilities import Backend, Capabilities
+from ...plans.capabilities import Backend, Capabilities
 from ...problem import Problem
 from . import dense, flex, gathered, looped
 from .dropout import Dropout

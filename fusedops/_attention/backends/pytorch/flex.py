@@ -1,4 +1,4 @@
-"""Attention with a score function or a block mask, in plain operations on a few rows at a time."""
+"""Score functions and block masks in plain operations, a few rows at a time."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...._runtime.arithmetic import ceil_div
-from ...._runtime.assertions import require
+from ...._runtime.device_values import require
 from ...._runtime.torch_private import without_autocast
 from ...call import Backward, Call, Forward, Grads, Outputs, Saved
 from ...functions import evaluation
-from ...functions.blocks import grid_of
-from ...functions.records import EMPTY, FULL, PARTIAL, Function, Functions
+from ...functions.blocks import classes, grid_of
+from ...functions.records import EMPTY, FULL, PARTIAL, Blocks, Function, Functions, Sizes
 from ...problem import Problem
 
 _SCORES_AT_ONCE = {"cpu": 1 << 20}
@@ -150,3 +151,26 @@ def plan_backward(problem: Problem) -> Backward:
         return Grads(dq.to(problem.dtype), dk.to(problem.dtype), dv.to(problem.dtype))
 
     return run
+
+
+_CLASSIFIED_AT_ONCE = 1 << 23
+
+
+def classify(grid: Tensor, function: Function, sizes: Sizes, blocks: Blocks) -> None:
+    batch, heads, rows, columns = grid.shape
+    _, _, q_len, kv_len = sizes
+    q_size, kv_size = min(blocks.q_size, q_len), min(blocks.kv_size, kv_len)
+    step = max(_CLASSIFIED_AT_ONCE // (batch * heads * kv_len * q_size), 1)
+    for first in range(0, rows, step):
+        count = min(step, rows - first)
+        queries = range(first * q_size, min((first + count) * q_size, q_len))
+        visible, in_range = evaluation.visible(
+            function, evaluation.positions((batch, heads, queries, kv_len), grid.device)
+        )
+        if in_range is not None:
+            require(in_range.all(), evaluation.OUT_OF_RANGE)
+        padding = (0, columns * kv_size - kv_len, 0, count * q_size - len(queries))
+        visible = F.pad(visible.expand(batch, heads, len(queries), kv_len), padding)
+        visible = visible.reshape(batch, heads, count, q_size, columns, kv_size).view(torch.uint8)
+        whole = (q_size, kv_size) == (blocks.q_size, blocks.kv_size)
+        grid[:, :, first : first + count] = classes(visible.amax((3, 5)) > 0, (visible.amin((3, 5)) > 0) & whole)

@@ -10,7 +10,7 @@ from ...._runtime import settings, triton_support
 from ... import adapters
 from ...adapters.modifiers import ClearUnseenKeys
 from ...call import Backward, Forward
-from ...capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import HALF, Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
 from .. import rules

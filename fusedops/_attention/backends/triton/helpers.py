@@ -13,9 +13,7 @@ from ...._runtime.triton_launch import Launch, launch, opaque
 from ...mask import Sequences
 from ...problem import Problem
 from . import arguments
-from .kernels.check_sequences import check_sequences
-from .kernels.merge import merge_parts
-from .kernels.quantize import quantize_rows
+from .kernels.small import check_sequences, merge_parts, quantize_rows
 
 
 def merge(

@@ -15,7 +15,7 @@ from ...mask import FULL
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
 from . import arguments
-from .kernels import backward, forward, merge, records
+from .kernels import backward, forward, records, small
 from .tiles import Tile, Tiles, tiles_for
 
 _FEW_QUERIES, _LEAST_SPLIT, _PROGRAMS_PER_PROCESSOR = 16, 256, 2
@@ -53,7 +53,7 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
     out_shape = (problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse_shape, count = (problem.batch, problem.heads, problem.q_len), problem.batch * problem.q_len * problem.heads
     combine = Launch(
-        merge.merge_parts, count, device, DIM=problem.value_dim, PARTS=16, ROWS=1, num_warps=2, debug=False
+        small.merge_parts, count, device, DIM=problem.value_dim, PARTS=16, ROWS=1, num_warps=2, debug=False
     )
 
     def run(call: Call) -> Outputs:

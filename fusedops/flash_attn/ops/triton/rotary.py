@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ...._attention.cache.step import Places, Rotary
 from ...._attention.offsets import as_indices, check_integers
 from ....fmha.attn_bias._base import check_at_least
 from ....layers import _backends
-from ....layers._rotary import Places, Rotary
 from ..._sequences import check_rank
 
 __all__ = ["apply_rotary"]

@@ -1,0 +1,299 @@
+"""One launch of `csrc/fmha/backward/kernel.cu`, whose `config.cuh` explains the terms."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ....._runtime import launch, params
+from ....._runtime.arithmetic import ceil_div
+from ....._runtime.compiler import Constants, Variant
+from ....._runtime.driver import MapLayout
+from ....._runtime.params import FLOAT, INT, INT64, POINTER, TENSOR_MAP, fields
+from ....call import Call
+from ....mask import FULL
+from ....problem import Problem
+from ....strides import Strides
+from .. import modifiers
+from ..block_mask import tile_mask
+from ..block_mask.tile_mask import TileMask
+from ..function_source import score_header, with_captured
+from ..modifiers import ModifierParams
+from ..operands import ELEMENTS, Strided, map_layout
+from ..schedule import Jobs, Order, Schedule
+from .splits import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, LOADED, NO_DQ, RECOMPUTED, STORED, BackwardTiles
+from .workspace import Rounds, ScoreRoom, gradient_heads
+
+_LEAST_RUNS, _LONGEST_RUN = 8, 4
+"""Of a head's tiles. Coarser runs stray too far from taking the longest job first."""
+_MOST_WAVES_IN_ONE_SECTION = 5
+
+_MODES = params.enumeration(
+    "generated/backward_modes.cuh",
+    NO_DQ=NO_DQ,
+    DQ_SUMMED=DQ_SUMMED,
+    DQ_IN_PLACE=DQ_IN_PLACE,
+    RECOMPUTED=RECOMPUTED,
+    STORED=STORED,
+    LOADED=LOADED,
+    UNSHARED=UNSHARED,
+    INTO_SUMS=INTO_SUMS,
+    INTO_PARTS=INTO_PARTS,
+    BIAS_STORED=modifiers.STORED,
+    BIAS_ADDED=modifiers.ADDED,
+)
+
+
+_FIELDS = fields(
+    fixed1=TENSOR_MAP,
+    fixed2=TENSOR_MAP,
+    stream1=TENSOR_MAP,
+    stream2=TENSOR_MAP,
+    out=TENSOR_MAP,
+    bias=TENSOR_MAP,
+    gradient1=Strided,
+    gradient2=Strided,
+    dq=Strided,
+    sums1=POINTER,
+    sums2=POINTER,
+    q_sums=POINTER,
+    offsets=POINTER,
+    deltas=POINTER,
+    folded=POINTER,
+    q_partials=POINTER,
+    row_states=POINTER,
+    finished=POINTER,
+    schedule=Schedule,
+    q_heads=INT,
+    heads_per_kv=INT,
+    gradient_heads=INT,
+    heads_per_job=INT,
+    head_splits=INT,
+    row_splits=INT,
+    most_finished=INT,
+    partial_steps=INT,
+    scale=FLOAT,
+    scale_log2=FLOAT,
+    modifiers=ModifierParams,
+    excesses=POINTER,
+    round=INT64,
+    job_heads=INT,
+    all_job_heads=INT,
+    stored=POINTER,
+    room=ScoreRoom,
+    d_bias=POINTER,
+    d_bias_strides=INT64 * 4,
+    mask=TileMask,
+)
+
+
+_POINTERS = (
+    *("gradient1.data", "gradient2.data", "dq.data"),
+    *("sums1", "sums2", "q_sums", "offsets", "deltas", "folded", "q_partials", "row_states", "finished"),
+    *Jobs.POINTERS,
+)
+_MODIFIER_POINTERS = ("excesses", "d_bias", *ModifierParams.POINTERS)
+
+# Which tensor plays each of the kernel's roles.
+_EITHER_WAY = {"gradient2": "dv", "sums1": "k_sums", "sums2": "v_sums"}
+_OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "gradient1": "dk", **_EITHER_WAY}
+_OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
+_WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
+_WITH_PEAKS = {"offsets": "peaks", "excesses": "peak_sums"}
+
+
+class Layouts(NamedTuple):
+    """A problem, and the strides that it does not hold."""
+
+    problem: Problem
+    out: Strides
+    d_out: Strides
+    dq: Strides
+    dk: Strides
+    dv: Strides
+    d_bias: Strides
+
+
+def query_blocks(problem: Problem) -> int:
+    """A bound on the blocks of 64 queries over all heads, wherever sequences start."""
+    return problem.batch * problem.heads * (problem.q_len // 64 + problem.sequences + 1)
+
+
+def partial_steps(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
+    """The steps of the longest job, if its dQ must wait for a further tile of keys."""
+    if tiles.fused_dq != DQ_IN_PLACE or problem.max_kv_len <= 64 * tiles.groups:
+        return 0
+    heads_per_job = problem.heads // (gradient_heads(problem) * sharing.head_splits)
+    return heads_per_job * ceil_div(ceil_div(problem.max_q_len, tiles.stream_rows), sharing.row_splits)
+
+
+def partial_words(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
+    """The room for those steps in every block: see `csrc/fmha/backward/partial.cuh`."""
+    blocks = problem.device.multiprocessors
+    if problem.packing is None:
+        blocks = min(blocks, problem.batch * gradient_heads(problem) * sharing.head_splits * sharing.row_splits)
+    columns = 64 if tiles.parts > 1 else problem.head_dim
+    dq_tiles = tiles.stream_rows // 64 * tiles.parts
+    return blocks * partial_steps(problem, tiles, sharing) * dq_tiles * 128 * (columns // 4 + 1)
+
+
+def _is_ordered(tiles: BackwardTiles, deterministic: bool) -> bool:
+    return deterministic and tiles.fused_dq == DQ_SUMMED
+
+
+def rounds_early(tiles: BackwardTiles, deterministic: bool) -> bool:
+    return tiles.rounds_early and not deterministic and tiles.fused_dq == DQ_SUMMED
+
+
+@functools.cache
+def variant(
+    dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool, in_rounds: bool = False
+) -> Variant:
+    constants: Constants = (
+        ("ELEMENT", ELEMENTS[dtype]),
+        ("SHARING", sharing if tiles.over_keys else UNSHARED),
+        ("ORDERED", _is_ordered(tiles, deterministic)),
+        ("IN_ROUNDS", in_rounds or tiles.scores != RECOMPUTED),
+        *tiles._replace(rounds_early=rounds_early(tiles, deterministic)).constants(),
+    )
+    captured, function = score_header(tiles.flags.score, backward=True)
+    headers = (params.header(with_captured(_FIELDS, captured)), _MODES, function)
+    return Variant("fmha/backward/kernel.cu", "fusedops_fmha_backward", constants, headers)
+
+
+def _order(problem: Problem, tiles: BackwardTiles, heads: int, heads_per_job: int) -> Order:
+    """Of unequal jobs. A head's jobs must start close together, to find each other's rows and sums in L2."""
+    fixed_rows = 64 * tiles.groups
+    row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
+    tiles_per_head = ceil_div(max(problem.max_kv_len if tiles.over_keys else problem.max_q_len, 1), fixed_rows)
+    if _is_ordered(tiles, problem.deterministic):
+        # In a section of few heads, short jobs start beside the long ones and wait for their turn behind them.
+        jobs = problem.batch * heads * tiles_per_head
+        largest_section = _MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors
+        if problem.band != FULL and jobs <= largest_section:
+            return Order(section_tiles=largest_section)
+        return Order.in_sections(problem, fixed_rows * row_bytes // 2)
+    if tiles.flags.tiled:
+        return Order.in_sections(problem, fixed_rows * row_bytes)
+    longest_run = _LONGEST_RUN if tiles.fused_dq == DQ_SUMMED else 1  # see `IN_RUNS` in the kernel
+    # The longest job takes twice the mean, so two waves even out the finish. They are rounded to whole heads.
+    return Order.in_sections(problem, 2 * fixed_rows * row_bytes)._replace(
+        last_section_tiles=2 * problem.device.multiprocessors + (tiles_per_head - 1) // 2,
+        run_tiles=min(heads_per_job, ceil_div(tiles_per_head, _LEAST_RUNS), longest_run),
+    )
+
+
+def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: int, heads_per_job: int) -> Jobs:
+    packed, ordered = problem.packing is not None, _is_ordered(tiles, problem.deterministic)
+    whole_heads, fixed_rows = tiles.fused_dq == DQ_IN_PLACE, 64 * tiles.groups
+    # Sections put jobs that wait for each other far apart, besides putting long ones first.
+    uneven = ordered or tiles.flags.tiled or ((packed or problem.band != FULL) and not whole_heads)
+    return Jobs(
+        problem,
+        kernel,
+        heads=heads,
+        tile_rows=0 if whole_heads else fixed_rows,
+        over_keys=tiles.over_keys,
+        order=_order(problem, tiles, heads, heads_per_job) if uneven else Order(),
+        uneven=uneven or (packed and problem.max_q_len > 256),
+        ordered=ordered,
+    )
+
+
+def _maps(tiles: BackwardTiles, layouts: Layouts, roles: dict[str, str]) -> dict[str, MapLayout]:
+    problem = layouts.problem
+    q_shape, k_shape, v_shape = problem.shapes
+    q, k, v = problem.operands
+    out_shape = (*q_shape[:3], problem.value_dim)
+    tensors = {
+        "q": (q_shape, q.strides),
+        "k": (k_shape, k.strides),
+        "v": (v_shape, v.strides),
+        "out": (out_shape, layouts.out),
+        "d_out": (out_shape, layouts.d_out),
+    }
+    fixed_rows = 64 * tiles.groups
+    box_rows = {"fixed1": fixed_rows, "fixed2": fixed_rows, "stream1": tiles.stream_rows, "stream2": tiles.stream_rows}
+    if tiles.fused_dq == DQ_IN_PLACE:
+        box_rows["out"] = tiles.stream_rows
+    maps = {
+        role: map_layout(*tensors[roles.get(role, role)], problem.packing is not None, rows, tiles.slab)
+        for role, rows in box_rows.items()
+    }
+    if problem.bias is not None:
+        maps["bias"] = modifiers.bias_layout(problem, tiles.stream_rows if tiles.over_keys else fixed_rows)
+    return maps
+
+
+def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layouts: Layouts) -> None:
+    arguments = main.arguments
+    arguments.schedule.fit(layouts.problem)
+    arguments.gradient1.set(layouts.dk if tiles.over_keys else layouts.dq)
+    arguments.gradient2.set(layouts.dv)
+    arguments.dq.set(layouts.dq)
+    arguments.d_bias_strides = layouts.d_bias
+    main.set_maps(_maps(tiles, layouts, roles))
+
+
+class Pass:
+    """For a rounded problem. A call gives the layouts of any of its neighbours."""
+
+    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, rounds: Rounds | None) -> None:
+        compiled = variant(problem.dtype, tiles, sharing.mode, problem.deterministic, rounds is not None)
+        kernel = launch.load(compiled, problem.device.ordinal)
+        own_statistics = tiles.fused_dq == DQ_IN_PLACE
+        roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
+        heads = gradient_heads(problem) if tiles.over_keys else problem.heads
+        splits = sharing if tiles.over_keys else Sharing()
+        launched = problem if rounds is None else rounds.one_of(problem)
+        jobs_per_head = splits.head_splits * splits.row_splits
+        launched_heads = gradient_heads(launched) if tiles.over_keys else launched.heads
+        heads_per_job = problem.heads // (heads * splits.head_splits)
+        self._jobs = _jobs(launched, tiles, kernel, launched_heads * jobs_per_head, heads_per_job)
+        self._captured = score_header(tiles.flags.score, backward=True)[0]
+        arguments = with_captured(_FIELDS, self._captured)(
+            schedule=self._jobs.schedule,
+            q_heads=problem.heads,
+            heads_per_kv=problem.heads // problem.kv_heads,
+            gradient_heads=heads,
+            heads_per_job=heads_per_job,
+            head_splits=splits.head_splits,
+            row_splits=splits.row_splits,
+            most_finished=query_blocks(launched),
+            partial_steps=partial_steps(problem, tiles, sharing),
+            scale=problem.scale,
+            scale_log2=modifiers.scale_log2(problem),
+            modifiers=ModifierParams.of(problem),
+        )
+        pointers = (*_POINTERS, *(_MODIFIER_POINTERS if tiles.flags.per_score else ()), *self._captured.paths)
+        if rounds is not None:
+            arguments.job_heads = heads * jobs_per_head
+            arguments.all_job_heads = problem.batch * heads * jobs_per_head
+            arguments.room = ScoreRoom.of(problem)
+            pointers += ("stored", "round")
+        self._build_mask = None
+        if tiles.flags.tiled:
+            self._build_mask = tile_mask.Builder(problem, tiles.groups, tiles.over_keys)
+            arguments.mask = self._build_mask.arguments
+            pointers += TileMask.POINTERS
+        self._launch = launch.Launch(
+            kernel,
+            arguments,
+            blocks=min(self._jobs.most, problem.device.multiprocessors),
+            threads=128 * (tiles.groups + 1),
+            pointers=pointers,
+            sources=roles if tiles.flags.score is None else roles | _WITH_PEAKS,
+            dependent=problem.packing is not None or not own_statistics,
+            fit=functools.partial(_fit, tiles, roles),
+        )
+
+    def __call__(self, stream: int, call: Call, addresses: dict[str, int], layouts: Layouts) -> None:
+        if (functions := call.modifiers.functions) is not None:
+            addresses |= self._captured.words(functions.score)
+            if self._build_mask is not None:
+                _mask = self._build_mask(layouts.problem, functions, call.q, stream, addresses)
+        _table = self._jobs.prepare(layouts.problem, call.mask, stream, addresses)
+        self._launch(stream, addresses, layouts)

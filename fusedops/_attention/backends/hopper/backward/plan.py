@@ -1,0 +1,306 @@
+"""Plans the backward pass: the main kernels, and those before and after them."""
+
+from __future__ import annotations
+
+import ctypes as C
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ....._runtime import launch, params, torch_private
+from ....._runtime.arithmetic import ceil_div
+from ....._runtime.compiler import Variant
+from ....._runtime.params import FLOAT, INT, INT64, POINTER, fields
+from ....adapters import compact
+from ....adapters.modifiers import sink_gradient
+from ....call import Backward, Call, Grads, Saved
+from ....plans.buckets import Resizable, rounded
+from ....problem import Problem
+from ....strides import Strides
+from .. import modifiers
+from ..operands import ELEMENTS, Strided
+from ..schedule import keys_ahead
+from . import workspace
+from .buffers import BiasGradient, Gradients, Scratch
+from .passes import Layouts, Pass, partial_words, query_blocks, rounds_early
+from .splits import INTO_SUMS, Sharing, choose_sharing
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, passes_for, passes_with_stored_scores
+from .workspace import Rounds, ScoreRoom, gradient_heads
+
+_BLOCK_ROWS, _BLOCK_THREADS = 64, 256
+_ADDRESSES = 1 << 64
+
+
+class _BiasedScores(C.Structure):
+    _fields_ = fields(
+        q=Strided,
+        k=Strided,
+        bias=Strided,
+        slopes=POINTER,
+        slope_stride=INT,
+        heads_per_kv=INT,
+        keys=INT,
+        keys_ahead=INT,
+        alibi_diagonal=INT,
+        logit_scale=FLOAT,
+        tanh_scale=FLOAT,
+    )
+    POINTERS = ("scores.q.data", "scores.k.data", "scores.bias.data", "scores.slopes")
+
+    @classmethod
+    def of(cls, problem: Problem) -> _BiasedScores:
+        if problem.bias is None:
+            return cls()
+        q, k, _ = problem.operands
+        batch_stride, head_stride, row_stride, _ = problem.bias.strides
+        numbers = modifiers.ModifierParams.of(problem)
+        return cls(
+            q=Strided.of(q.strides),
+            k=Strided.of(k.strides),
+            bias=Strided(batch_stride=batch_stride, row_stride=row_stride, head_stride=head_stride),
+            slope_stride=numbers.slope_stride,
+            heads_per_kv=problem.heads // problem.kv_heads,
+            keys=problem.kv_len,
+            keys_ahead=keys_ahead(problem),
+            alibi_diagonal=problem.kv_len + numbers.keys_after - problem.q_len,
+            logit_scale=numbers.logit_scale,
+            tanh_scale=numbers.tanh_scale if problem.modifiers.softcap else 0,
+        )
+
+
+class _PrepareParams(C.Structure):
+    _fields_ = fields(
+        out=Strided,
+        d_out=Strided,
+        lse=POINTER,
+        d_lse=POINTER,
+        offsets=POINTER,
+        deltas=POINTER,
+        folded=POINTER,
+        zeroed=POINTER,
+        zeroed_quads=INT64,
+        heads=INT,
+        rows=INT,
+        head_dim=INT,
+        scale=FLOAT,
+        scores=_BiasedScores,
+        excesses=POINTER,
+    )
+
+
+class _FinishParams(C.Structure):
+    _fields_ = fields(
+        gradient=Strided,
+        sums=POINTER,
+        row_states=POINTER,
+        first_head=INT64,
+        heads=INT,
+        all_heads=INT,
+        rows=INT,
+        scale=FLOAT,
+    )
+
+
+@functools.cache
+def prepare_variant(dtype: torch.dtype, value_dim: int) -> Variant:
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("VALUE_DIM", value_dim))
+    return Variant("fmha/backward/prepare.cu", "fusedops_fmha_prepare", constants, (params.header(_PrepareParams),))
+
+
+@functools.cache
+def finish_variant(dtype: torch.dtype, dim: int) -> Variant:
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("DIM", dim))
+    return Variant("fmha/backward/finish.cu", "fusedops_fmha_finish", constants, (params.header(_FinishParams),))
+
+
+def _needs_statistics(problem: Problem, tiles: BackwardTiles) -> bool:
+    """The short form makes its own, but the gradient of sinks needs them in memory."""
+    return tiles.fused_dq != DQ_IN_PLACE or problem.modifiers.sinks
+
+
+def _fit_prepare(prepare: launch.Launch, layouts: Layouts) -> None:
+    problem = layouts.problem
+    prepare.arguments.out.set(layouts.out)
+    prepare.arguments.d_out.set(layouts.d_out)
+    prepare.arguments.rows = problem.q_len
+    prepare.set_blocks(problem.batch * ceil_div(problem.q_len, _BLOCK_ROWS) * problem.heads)
+
+
+def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
+    pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "folded", "zeroed")
+    return launch.Launch(
+        launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
+        _PrepareParams(
+            zeroed_quads=zeroed_floats // 4,
+            heads=problem.heads,
+            head_dim=problem.head_dim,
+            scale=problem.scale,
+            scores=_BiasedScores.of(problem),
+        ),
+        threads=_BLOCK_THREADS,
+        pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "excesses"),
+        fit=_fit_prepare,
+    )
+
+
+def _fit_finish(gradient: str, launched_heads: int, finish: launch.Launch, layouts: Layouts) -> None:
+    problem, arguments = layouts.problem, finish.arguments
+    arguments.gradient.set(getattr(layouts, gradient))
+    arguments.rows = rows = problem.q_len if gradient == "dq" else problem.kv_len
+    finish.set_blocks(launched_heads * ceil_div(rows, _BLOCK_ROWS))
+
+
+def _finish(problem: Problem, name: str, in_rounds: Rounds | None = None) -> launch.Launch:
+    """Rounds the sums of "q", "k" or "v" into its gradient."""
+    heads = problem.heads if name == "q" else gradient_heads(problem)
+    dim, scale = (problem.value_dim, 1) if name == "v" else (problem.head_dim, problem.scale)
+    optional = ("row_states",) * (name == "q") + ("first_head",) * (in_rounds is not None)
+    return launch.Launch(
+        launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
+        _FinishParams(heads=heads, all_heads=problem.batch * heads, scale=scale),
+        threads=_BLOCK_THREADS,
+        pointers=("gradient.data", "sums", *optional),
+        sources={"gradient": f"d{name}", "sums": f"{name}_sums"},
+        dependent=True,
+        fit=functools.partial(_fit_finish, f"d{name}", problem.batch * heads if in_rounds is None else in_rounds.heads),
+    )
+
+
+def _finished_words(launched: Problem) -> int:
+    """Of one round's list of finished blocks."""
+    return 4 * (query_blocks(launched) + 1)
+
+
+def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds: Rounds) -> Scratch:
+    q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
+    rows = q_size // problem.head_dim
+    statistics = rows * _needs_statistics(problem, tiles)
+    uninitialized = {
+        "offsets": statistics,
+        "deltas": statistics,
+        "folded": 4 * rows * tiles.folded,
+        "excesses": statistics * (problem.bias is not None),
+        "q_partials": partial_words(problem, tiles, sharing),
+        "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),
+        "stored": in_rounds.heads * ScoreRoom.of(problem).head_bytes // 4 if tiles.scores == STORED else 0,
+    }
+    lists = in_rounds.how_many * rounds_early(tiles, problem.deterministic)
+    zeroed = {
+        "k_sums": k_size * (sharing.mode == INTO_SUMS),
+        "v_sums": v_size * (sharing.mode == INTO_SUMS),
+        "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
+        "finished": lists * _finished_words(in_rounds.one_of(problem)),
+    }
+    return Scratch(uninitialized, zeroed)
+
+
+def _readable(x: Tensor) -> tuple[Tensor, Strides]:
+    batch, row, head, column = strides = x.stride()
+    if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16:
+        return x, strides
+    copy = x.new_empty(x.shape).copy_(x)
+    return copy, copy.stride()
+
+
+class _Kernels:
+    """All that neighbours share."""
+
+    def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles], in_rounds: Rounds | None) -> None:
+        first = tiles[0]
+        launched = bounds if in_rounds is None else in_rounds.one_of(bounds)
+        self.sharing = choose_sharing(bounds, launched, first)
+        self.scratch = _scratch(bounds, first, self.sharing, in_rounds or Rounds.single(bounds))
+        self.bias_gradient = BiasGradient(bounds)
+        self.reads_modifiers = first.flags.per_score
+        self._rounds, self._finished_bytes = in_rounds, 4 * _finished_words(launched)
+        self._score_bytes = ScoreRoom.of(bounds).head_bytes
+        self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
+        self._passes = [Pass(bounds, each, self.sharing, in_rounds) for each in tiles]
+        self._finish_dq = _finish(bounds, "q", in_rounds) if first.fused_dq == DQ_SUMMED else None
+        self._finishes = [_finish(bounds, name) for name in "kv"] if self.sharing.mode == INTO_SUMS else []
+
+    def _each_round(self, in_rounds: Rounds, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
+        """The kernels index by the heads of the whole call, so each room is moved back by those of earlier rounds."""
+        for number in range(in_rounds.how_many):
+            first_head = number * in_rounds.heads
+            yield addresses | {
+                "round": number,
+                "first_head": first_head,
+                "q_sums": (addresses["q_sums"] - 4 * first_head * problem.q_len * problem.head_dim) % _ADDRESSES,
+                "stored": (addresses["stored"] - first_head * self._score_bytes) % _ADDRESSES,
+                "finished": addresses["finished"] + number * self._finished_bytes,
+            }
+
+    def launch(self, call: Call, addresses: dict[str, int], layouts: Layouts) -> None:
+        stream = torch_private.current_stream(layouts.problem.device.ordinal)
+        if self.prepare is not None:
+            self.prepare(stream, addresses, layouts)
+        for own in [addresses] if self._rounds is None else self._each_round(self._rounds, addresses, layouts.problem):
+            for main_pass in self._passes:
+                main_pass(stream, call, own, layouts)
+            if self._finish_dq is not None:
+                self._finish_dq(stream, own, layouts)
+        for finish in self._finishes:
+            finish(stream, addresses, layouts)
+
+
+class _Backward:
+    def __init__(self, kernels: _Kernels, problem: Problem) -> None:
+        self._kernels = kernels
+        self._gradients = Gradients(problem, kernels.sharing)
+        dq, dk, dv = self._gradients.strides
+        self._last_layouts = Layouts(problem, (), (), dq, dk, dv, kernels.bias_gradient.strides)
+
+    def __call__(self, saved: Saved) -> Grads:
+        kernels, gradients, layouts = self._kernels, self._gradients, self._last_layouts
+        q, k, v, _, given, _ = saved.call
+        (out, out_strides), (d_out, d_out_strides) = _readable(saved.out), _readable(saved.d_out)
+        if (out_strides, d_out_strides) != (layouts.out, layouts.d_out):
+            layouts = self._last_layouts = layouts._replace(out=out_strides, d_out=d_out_strides)
+        lse, d_lse = compact(saved.lse), None if saved.d_lse is None else compact(saved.d_lse)
+
+        grads = gradients.allocate(q)
+        dq, dk, dv = targets = gradients.targets(grads)
+        buffer, parts = kernels.scratch.allocate(lse, zero=kernels.prepare is None)
+        addresses = parts | {
+            "q": q.data_ptr(),
+            "k": k.data_ptr(),
+            "v": v.data_ptr(),
+            "out": out.data_ptr(),
+            "d_out": d_out.data_ptr(),
+            "lse": lse.data_ptr(),
+            "d_lse": 0 if d_lse is None else d_lse.data_ptr(),
+            "dq": dq.data_ptr(),
+            "dk": dk.data_ptr(),
+            "dv": dv.data_ptr(),
+        }
+        d_bias = d_sinks = None
+        if kernels.reads_modifiers:
+            held = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
+            held["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
+            if given.functions is not None and given.functions.score is not None:
+                held["peaks"], held["peak_sums"] = compact(saved.peaks)
+            addresses |= launch.addresses_of(held)
+        kernels.launch(saved.call, addresses, layouts)
+
+        if given.sinks is not None and buffer is not None:
+            d_sinks = sink_gradient(given.sinks, lse, kernels.scratch.part(buffer, "deltas", lse))
+        if d_bias is not None:
+            d_bias = kernels.bias_gradient.collect(d_bias, q.dtype)
+        gradients.collect(targets, grads)
+        dq, dk, dv = grads
+        return Grads(dq, dk, dv, d_bias, d_sinks)
+
+
+def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
+    bounds = rounded(problem)
+    in_rounds = None if tiles else workspace.for_stored_scores(bounds)
+    if in_rounds is not None:
+        tiles = passes_with_stored_scores(bounds.head_dim, bounds.value_dim, modifiers.Flags.of(bounds, backward=True))
+    tiles = tiles or passes_for(bounds)
+    if tiles[0].fused_dq == DQ_SUMMED:
+        in_rounds = workspace.for_sums(bounds)
+    return Resizable.of(functools.partial(_Backward, _Kernels(bounds, tiles, in_rounds)), problem)

@@ -1,0 +1,120 @@
+"""How many jobs of the backward pass share the work on one tile of dK and dV.
+
+A job that takes all the query heads of its group sums them in registers, which costs no memory and no further launch.
+Work is counted in rows of queries that pass one tile of keys.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ....._runtime.arithmetic import ceil_div
+from ....mask import FULL, GAPPY
+from ....problem import Problem
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
+from .workspace import MOST_BYTES, gradient_heads
+
+UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
+
+_SUMMING_ROWS = 512
+"""Summing costs two more launches, about the time of this many rows."""
+_LEAST_SPLITS = 4
+"""Summing costs about the same for two jobs as for four."""
+
+
+class Sharing(NamedTuple):
+    head_splits: int = 1
+    row_splits: int = 1
+    mode: int = UNSHARED
+
+    @property
+    def parts(self) -> int:
+        """How many gradients the kernel writes for each head."""
+        return self.head_splits * self.row_splits if self.mode == INTO_PARTS else 1
+
+
+class _Work(NamedTuple):
+    """Of one launch, if nothing is split."""
+
+    group: int
+    mean_job: float
+    longest_job: int
+    fair_share: float
+    """Of one multiprocessor."""
+
+    @classmethod
+    def of(cls, problem: Problem, tiles: BackwardTiles) -> _Work:
+        group = problem.heads // gradient_heads(problem)
+        fixed_rows = 64 * tiles.groups
+        sequences = problem.sequences or problem.batch
+        mean_q, mean_kv = (problem.batch * rows / sequences for rows in (problem.q_len, problem.kv_len))
+        longest_q, longest_kv = problem.max_q_len, max(problem.max_kv_len, 1)
+        left, right, _ = problem.band
+        if left is not None and right is not None:
+            mean_q = min(mean_q, left + right + fixed_rows)
+            longest_q = min(longest_q, left + right + fixed_rows)
+        elif right is not None:
+            mean_q -= min(mean_q, mean_kv) / 2
+
+        tiles_per_job = ceil_div(longest_kv, fixed_rows) if tiles.fused_dq == DQ_IN_PLACE else 1
+        of_mean_sequences = sequences * math.ceil(mean_kv / fixed_rows) * mean_q
+        of_longest_sequence = longest_q * longest_kv / fixed_rows / 2
+        return cls(
+            group=group,
+            mean_job=group * mean_q,
+            longest_job=group * longest_q * tiles_per_job,
+            fair_share=problem.heads * max(of_mean_sequences, of_longest_sequence) / problem.device.multiprocessors,
+        )
+
+    def is_delayed_by(self, rows: int) -> bool:
+        """Whether a multiprocessor with so many rows would end later than a launch with split jobs."""
+        return rows > 1.25 * self.fair_share + _SUMMING_ROWS
+
+
+def _jobs_drift_apart(problem: Problem, work: _Work) -> bool:
+    """Jobs that stream several heads come to be at different ones, and no longer find each other's rows in L2.
+
+    That happens sooner under a window, where neighbouring jobs seldom start together.
+    """
+    left, right, _ = problem.band
+    if left is not None and right is not None and left + right < problem.max_q_len:
+        return work.group >= 4 and work.mean_job >= 2500
+    return work.group >= 6 and work.mean_job >= 6000
+
+
+def _last_wave_is_thin(problem: Problem, work: _Work) -> bool:
+    if problem.band != FULL or problem.packing is not None:  # unequal jobs fill it
+        return False
+    waves = math.ceil(work.fair_share / max(work.longest_job, 1))
+    return work.is_delayed_by(waves * work.longest_job)
+
+
+def _sums_bytes(problem: Problem) -> int:
+    return 4 * problem.batch * problem.kv_len * gradient_heads(problem) * (problem.head_dim + problem.value_dim)
+
+
+def choose_sharing(problem: Problem, launched: Problem, tiles: BackwardTiles) -> Sharing:
+    """Splits a group's query heads, and then the queries, until the longest job no longer sets the time.
+
+    The long form also splits heads where that is merely faster, if the sums fit the room of a round.
+    `launched` has the sizes of one round.
+    """
+    work = _Work.of(launched, tiles)
+    for_balance = work.longest_job / max(work.fair_share / 2, 256) if work.is_delayed_by(work.longest_job) else 1
+
+    wanted = for_balance
+    may_choose = tiles.fused_dq == DQ_SUMMED and not tiles.flags.tiled and _sums_bytes(problem) <= MOST_BYTES
+    if may_choose and (_jobs_drift_apart(launched, work) or _last_wave_is_thin(launched, work)):
+        wanted = max(wanted, work.group / 2, _LEAST_SPLITS)
+    masks = problem.functions and problem.functions.masks
+    if masks is not None and masks[1] > 1:  # heads with different tile masks visit different queries
+        wanted = work.group
+
+    head_splits = next((n for n in range(1, work.group) if work.group % n == 0 and n >= wanted), work.group)
+    row_splits = min(max(round(for_balance / head_splits / 2), 1), 64)
+    if head_splits * row_splits == 1:
+        keys_overlap = problem.packing is not None and problem.packing.layout == GAPPY
+        return Sharing(mode=INTO_SUMS if keys_overlap else UNSHARED)
+    # Admitting the jobs to the sums one after the other took twice as long as keeping their parts.
+    return Sharing(head_splits, row_splits, INTO_PARTS if problem.deterministic else INTO_SUMS)

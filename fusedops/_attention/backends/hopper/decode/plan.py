@@ -1,0 +1,272 @@
+"""Plans and launches `csrc/fmha/decode/`, whose `config.cuh` explains the terms."""
+
+from __future__ import annotations
+
+import ctypes as C
+import functools
+
+import torch
+from torch import Tensor
+
+from ....._runtime import launch, params, torch_private
+from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
+from ....._runtime.compiler import Variant
+from ....._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
+from ....call import Call, Forward, Outputs
+from ....mask import PACKED, PAGED, PAGED_GAPPY, Sequences
+from ....plans.buckets import Resizable, rounded
+from ....problem import Problem
+from .. import check_sequences, modifiers
+from ..check_sequences import SequenceCheck
+from ..modifiers import Flags, ModifierParams
+from ..operands import ELEMENTS, BandBounds, Strided
+from ..schedule import key_positions, most_keys
+
+_MOST_QUERIES, _LEAST_KEYS = 16, 192
+_KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
+_STAGES = 3
+"""More in flight gains nothing."""
+POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
+_DENSE_BATCH = dict.fromkeys(("q_start", "kv_start", "kv_len", "pages"), 0)
+
+
+class _Divisor(C.Structure):
+    _fields_ = fields(inverse=UINT64, value=UINT)
+
+    @classmethod
+    def of(cls, value: int) -> _Divisor:
+        return cls(((1 << 64) - 1) // value, value)
+
+
+class Params(C.Structure):
+    _fields_ = fields(
+        q=Strided,
+        k=Strided,
+        v=Strided,
+        out=POINTER,
+        lse=POINTER,
+        partials=POINTER,
+        q_start=POINTER,
+        kv_start=POINTER,
+        kv_len=POINTER,
+        pages=POINTER,
+        head_blocks=_Divisor,
+        shares=_Divisor,
+        heads_per_kv=_Divisor,
+        page_size=_Divisor,
+        modifiers=ModifierParams,
+        band=BandBounds,
+        sequences=INT,
+        q_rows=INT,
+        kv_rows=INT,
+        positions=INT,
+        last_page=INT,
+        table_width=INT,
+        ends_given=INT,
+        heads=INT,
+        row_blocks=INT,
+        merge_blocks=INT,
+        least_share=INT,
+        scale_log2=FLOAT,
+        most_keys=INT,
+        check_blocks=INT,
+        check=SequenceCheck,
+    )
+
+
+def suits(problem: Problem) -> bool:
+    problem = rounded(problem)
+    if problem.max_q_len > _MOST_QUERIES or problem.bias is not None or problem.dropout or problem.functions:
+        return False
+    if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
+        return False
+    return problem.max_kv_len >= _LEAST_KEYS or problem.table_width > 0
+
+
+def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int, sequences_each: float) -> int:
+    """Narrow heads and many rows need more warps. A second block also covers the first one's change of sequence."""
+    widest, changes = max(head_dim, value_dim), row_tiles == 1 and sequences_each >= 3
+    return 2 if widest <= 64 or (widest <= 128 and (row_tiles == 4 or changes)) else 1
+
+
+@functools.cache
+def variants(
+    dtype: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    row_tiles: int,
+    page_size: int,
+    flags: Flags,
+    many_splits: bool = False,
+) -> tuple[Variant, Variant]:
+    """The kernel and its merge."""
+    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
+    sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
+    at_once = 16 // ceil_div(value_dim, 128) if many_splits else 4
+    common = (
+        ("ELEMENT", ELEMENTS[dtype]),
+        ("VALUE_DIM", value_dim),
+        ("ROW_TILES", row_tiles),
+        ("PAGED", page_size > 0),
+    )
+    own = (
+        ("HEAD_DIM", head_dim),
+        ("STAGES", _STAGES),
+        ("SHARED_BYTES", max(_STAGES * stage, sums)),
+    )
+    headers = (params.header(Params), check_sequences.HEADER)
+    return (
+        Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants()), headers),
+        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", at_once)), headers),
+    )
+
+
+def count_shares(room: int, sequences: int, tiles: int) -> int:
+    """A few fewer than there is room for, if sequences of equal length then start where shares do."""
+    most = max(min(room, sequences * tiles // _LEAST_SHARE), 1)
+    even = (
+        n
+        for n in range(most, most * 7 // 8, -1)
+        if sequences % n == 0 or (n % sequences == 0 and tiles * sequences % n == 0)
+    )
+    return next(even, most)
+
+
+def _page_size(problem: Problem) -> int:
+    return max(problem.packing.page_size, 1) if problem.packing else 1
+
+
+def arguments_for(
+    kind: type[C.Structure], problem: Problem, shares: int, row_blocks: int, merge_blocks: int
+) -> C.Structure:
+    return kind(
+        head_blocks=_Divisor.of(problem.kv_heads * row_blocks),
+        shares=_Divisor.of(shares),
+        heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
+        page_size=_Divisor.of(_page_size(problem)),
+        modifiers=ModifierParams.of(problem),
+        band=BandBounds.of(problem),
+        sequences=problem.sequences or problem.batch,
+        q_rows=problem.q_len,
+        ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY),
+        heads=problem.heads,
+        row_blocks=row_blocks,
+        merge_blocks=merge_blocks,
+        least_share=_LEAST_SHARE,
+        scale_log2=modifiers.scale_log2(problem),
+        check_blocks=check_sequences.count_blocks(problem, _MERGE_THREADS),
+        check=SequenceCheck.of(problem),
+    )
+
+
+def _fit_lengths(kernel: launch.Launch, problem: Problem) -> None:
+    arguments = kernel.arguments
+    arguments.kv_rows = problem.kv_len
+    arguments.positions = key_positions(problem)
+    arguments.last_page = problem.kv_len // _page_size(problem) - 1
+    arguments.table_width = problem.table_width
+    arguments.most_keys = most_keys(problem)
+
+
+def fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
+    _fit_lengths(kernel, problem)
+    q, k, v = problem.operands
+    kernel.arguments.q.set(q.strides)
+    kernel.arguments.k.set(k.strides)
+    kernel.arguments.v.set(v.strides)
+
+
+def sequence_addresses(seqs: Sequences | None) -> dict[str, int]:
+    if seqs is None:
+        return _DENSE_BATCH
+    kv_start = seqs.kv_start.data_ptr()
+    return {
+        "q_start": seqs.q_start.data_ptr(),
+        "kv_start": 0 if seqs.packing.layout == PAGED else kv_start,
+        # A packed sequence ends where the next starts.
+        "kv_len": kv_start + 4 if seqs.kv_len is None else seqs.kv_len.data_ptr(),
+        "pages": 0 if seqs.page_table is None else seqs.page_table.data_ptr(),
+    }
+
+
+def _fit_merge(kernel: launch.Launch, problem: Problem) -> None:
+    _fit_lengths(kernel, problem)
+    kernel.arguments.check.fit(problem)
+
+
+def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch | None:
+    """It is None if there are neither splits to merge nor lengths to check."""
+    blocks = (
+        arguments.check_blocks + (arguments.shares.value - 1) * arguments.head_blocks.value * arguments.merge_blocks
+    )
+    if not blocks:
+        return None
+    return launch.Launch(
+        launch.load(variant, device),
+        arguments,
+        blocks=blocks,
+        threads=_MERGE_THREADS,
+        pointers=(*POINTERS, *SequenceCheck.POINTERS),
+        dependent=True,
+        fit=_fit_merge,
+    )
+
+
+def allocate(
+    problem: Problem, q: Tensor, shares: int, rows: int
+) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, int]]:
+    """The output, the LSE, the splits' results for `rows` of all head blocks, and the addresses of the three."""
+    out = q.new_empty(problem.batch, problem.q_len, problem.heads, problem.value_dim)
+    lse = q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32) if problem.needs_lse else None
+    partials = q.new_empty(shares * 2 * rows * (problem.value_dim + 8), dtype=torch.float32) if shares > 1 else None
+    addresses = {
+        "out": out.data_ptr(),
+        "lse": 0 if lse is None else lse.data_ptr(),
+        "partials": 0 if partials is None else partials.data_ptr(),
+    }
+    return out, lse, partials, addresses
+
+
+def plan(problem: Problem) -> Forward:
+    device, processors = problem.device.ordinal, problem.device.multiprocessors
+    sequences = problem.sequences or problem.batch
+    rows = max(problem.max_q_len, 1) * (problem.heads // problem.kv_heads)
+    row_tiles = min(power_of_two(ceil_div(rows, 16)), 8)
+    row_blocks = ceil_div(rows, 16 * row_tiles)
+    head_blocks = problem.kv_heads * row_blocks
+    sizes = (problem.head_dim, problem.value_dim, row_tiles)
+    resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
+    shares = count_shares(resident // head_blocks, sequences, ceil_div(rounded(problem).max_kv_len, _KEYS))
+    merge_blocks = min(rows, _MERGE_BLOCKS)
+
+    arguments = arguments_for(Params, problem, shares, row_blocks, merge_blocks)
+    page_size = 0 if problem.packing is None else problem.packing.page_size
+    flags = Flags.of(problem, False)
+    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, shares > 16 * sequences)
+    plain = flags == modifiers.PLAIN
+    start = launch.Launch(
+        launch.load(decoding, device),
+        arguments,
+        blocks=shares * head_blocks,
+        threads=32 * max(row_tiles, 4),
+        pointers=(*POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
+        dependent=True,
+        fit=fit_lengths_and_strides,
+    )
+    merge = merge_launch(merging, device, arguments)
+
+    def run(problem: Problem, call: Call) -> Outputs:
+        q, k, v, (_, seqs), _, _ = call
+        out, lse, _partials, addresses = allocate(problem, q, shares, head_blocks * 16 * row_tiles)
+        addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        addresses |= sequence_addresses(seqs)
+        if not plain:
+            held = modifiers.tensors(call.modifiers, None)
+            addresses |= launch.addresses_of(held)
+        stream = torch_private.current_stream(device)
+        start(stream, addresses, problem)
+        if merge is not None:
+            merge(stream, addresses, problem)
+        return out, lse, None
+
+    return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)

@@ -1,0 +1,362 @@
+"""Turns a call into a plan: validated, with backends chosen and kernels ready. Plans hold no tensors.
+
+A `Kind` holds what does not depend on the batch size, the lengths or the strides, and a `Plan` adds those. A plan
+takes its kernels from a neighbour's if it can, so that a new length costs only its size checks and its arguments.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import current_flash_attention_impl
+
+from ..._runtime.device import describe
+from ..._runtime.dispatch import Family, Function, KernelUnavailable, Override, Selection, Served
+from ..._runtime.plan_cache import form
+from ..._runtime.torch_private import deterministic, tf32_is_allowed
+from ..._runtime.tracing import share_storage
+from .. import latent, validate
+from ..adapters import adapted_backward, adapted_forward
+from ..adapters.base import Steps, inner_problem
+from ..adapters.layout import Layout, shares_key_heads
+from ..adapters.operands import Dequantize, JoinKeys, LeaveOutShift
+from ..backends import BACKENDS, empty
+from ..backends.checked import CheckSequences
+from ..call import BACKWARD, FORWARD, Backward, Call, Forward, Grads, Options, Outputs, Saved
+from ..mask import Band
+from ..modifiers import NO_MODIFIERS
+from ..problem import Int8, Problem, Scale
+from ..strides import Operand
+from .buckets import Resizable, has_neighbours, neighbourhood, rounded
+from .capabilities import HALF, Backend
+from .preference import preference
+from .views import View
+
+ATTENTION = Family("fmha")
+PLANS = ATTENTION.plans
+_environment = ATTENTION.environment
+
+_failed_with_dropout: dict[tuple[str, Problem], str] = {}
+"""Forward passes that fell back. Their backward must follow, even from another plan, to find the same pattern."""
+
+
+class Kind:
+    """Calls that differ only in their batch size, lengths and strides."""
+
+    def __init__(self, call: Call, options: Options) -> None:
+        validate.check_kind(call, options)
+        self.options = options
+        self.layout = Layout(call)
+        self.override = ATTENTION.override(options.scoped)
+        self._declared: dict[tuple[Hashable, ...], list[str]] = {}
+        q, k, v = self.layout.operands(call)
+        head_dim = q.shape[3]
+        cached = k.dtype == torch.int32
+        self._template = Problem(
+            device=describe(q.device),
+            dtype=q.dtype,
+            batch=0,
+            q_len=0,
+            kv_len=0,
+            heads=q.shape[2],
+            kv_heads=k.shape[2],
+            head_dim=head_dim,
+            value_dim=head_dim if cached else v.shape[3],
+            operands=(),
+            scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
+            dropout=options.p,
+            needs_lse=options.needs_lse or options.passes != FORWARD,
+            deterministic=options.deterministic or deterministic(),
+            traced=options.traced,
+            gradient_per_head=self.layout.expanded,
+            cache_groups=0 if not cached else 1 if call.quantization else k.shape[3] - head_dim // 8,
+            forced=bool(options.forward_op or self.override.forced),
+            allow_tf32=q.dtype == torch.float32 and not options.refuses_tf32 and tf32_is_allowed(),
+            dropout_shard=options.dropout_shard,
+        )
+
+    def problem(self, call: Call) -> Problem:
+        validate.check_sizes(call)
+        q, k, v, (band, seqs), modifiers, scales = call if self.layout.is_canonical else self.layout.inputs(call)
+        (batch, q_len, heads, _), kv_len = q.shape, k.shape[1]
+        more: dict[str, Any] = {}
+        if seqs is None:
+            band = band.simplified(q_len, kv_len)
+        else:
+            band = Band(band.left, band.right) if seqs.packing.same_lengths else band
+            table_width = 0 if seqs.page_table is None else seqs.page_table.shape[1]
+            more = {"packing": seqs.packing, "sequences": seqs.size, "table_width": table_width}
+        if modifiers is not NO_MODIFIERS:
+            more["modifiers"] = modifiers.signature(heads, self.options.bias_gradient)
+        if scales is not None and not self._template.cache_groups:
+            more["scales"] = tuple(Scale(*x.shape) for x in scales[:3] if x is not None)
+        if scales is not None and q.dtype == torch.int8:
+            asked = self.options.output_dtype
+            out_dtype = v.dtype if v.dtype.itemsize > 1 else asked if asked in HALF else torch.bfloat16
+            more["int8"] = Int8(out_dtype, fp8_values=v.dtype.itemsize == 1, centred=scales.k_shift is not None)
+        if self.options.keys_apart:
+            more["latent"] = latent.APART
+        elif (q_len if seqs is None else seqs.packing.max_q_len) <= latent.MOST_QUERIES and latent.is_joined(q, k, v):
+            more["latent"] = latent.JOINED
+        operands = (Operand.of(q), Operand.of(k), Operand.of(v))
+        return self._template._replace(batch=batch, q_len=q_len, kv_len=kv_len, operands=operands, band=band, **more)
+
+    def _objections(self, name: str, problem: Problem, backward: bool) -> list[str]:
+        backend = BACKENDS[name]
+        if problem.is_quantized or problem.latent:  # how it reaches the backend depends on the lengths
+            if backward:
+                return backend.objections(problem, backward)
+            backend, steps = _forward_route(backend, problem)
+            return backend.objections(inner_problem(steps, problem), backward)
+        # A band loses the bounds that hide nothing at these lengths, and with them the features that it needs.
+        key = (name, backward, problem.band)
+        if (declared := self._declared.get(key)) is None:
+            absent = backend.unavailable(problem.device)
+            own = [absent] if absent else backend.capabilities(backward).declared_objections(problem, backward)
+            declared = self._declared[key] = own
+        reasons = declared or backend.capabilities(backward).broken_rules(problem)
+        return backend.objections(problem, backward) if reasons and backend.extension is not None else reasons
+
+    def select(self, problem: Problem, backward: bool) -> Selection:
+        options = self.options
+        op = options.backward_op if backward else options.forward_op
+        # Each backend draws its own dropout pattern, so one must then run both passes.
+        both = problem.dropout > 0 and options.passes != FORWARD
+        if both:
+            if options.forward_op and options.backward_op and options.forward_op != options.backward_op:
+                raise ValueError(
+                    f"op: dropout needs one backend for both passes, got {options.forward_op} and {options.backward_op}"
+                )
+            op = options.forward_op or options.backward_op
+
+        def objections(name: str) -> list[str]:
+            if name not in BACKENDS:
+                return ["is not part of fusedops"]
+            if not both:
+                return self._objections(name, problem, backward)
+            if failure := _failed_with_dropout.get((name, _either_pass(problem))):
+                return [failure]
+            return list(dict.fromkeys(self._objections(name, problem, False) + self._objections(name, problem, True)))
+
+        return Selection(
+            lambda: f"the {'backward' if backward else 'forward'} pass of attention with {problem}",
+            preference(rounded(problem), backward and not both),
+            Override((op,), "op=") if op else self.override,
+            objections,
+        )
+
+
+def _forward_route(backend: Backend, problem: Problem) -> tuple[Backend, Steps]:
+    """The backend's part that serves the call, and the adapters on the way to it."""
+    if problem.latent:
+        return (backend, (JoinKeys,)) if backend.for_latent is None or problem.is_empty else (backend.for_latent, ())
+    if not problem.is_quantized:
+        return backend, ()
+    takes = not problem.is_empty and backend.takes_quantized(inner_problem((LeaveOutShift,), problem))
+    return backend, (LeaveOutShift,) if takes else (LeaveOutShift, Dequantize)
+
+
+def _either_pass(problem: Problem) -> Problem:
+    """Without what may differ between the plan of a forward pass and that of its backward."""
+    bias = problem.bias and problem.bias._replace(needs_gradient=False, strides=(), aligned=True)
+    return problem._replace(operands=(), forced=False, modifiers=problem.modifiers._replace(bias=bias))
+
+
+def _placement(call: Call) -> tuple[Any, ...]:
+    q, k, v, _, modifiers, _ = call
+    alignment = (q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15)
+    bias = modifiers.bias is None or (modifiers.bias.stride(), modifiers.bias.data_ptr() & 15)
+    return q.stride(), k.stride(), v.stride(), alignment, bias
+
+
+@dataclass(slots=True)
+class _Resized:
+    """A neighbour's kernel. Like a `Served`, but its backend has already been seen to work."""
+
+    backend: str
+    run: Function
+
+
+class _Shared(NamedTuple):
+    """The kernel of one pass, as the first plan of a neighbourhood leaves it for the others."""
+
+    served: Served
+    kernel: Resizable
+    backend: str
+
+    @property
+    def works(self) -> bool:
+        return self.served.is_settled and self.served.backend == self.backend
+
+
+class _BackwardForm(NamedTuple):
+    """What only the backward pass itself learns."""
+
+    lse_gradient: bool
+    shared_gradients: bool
+
+
+class Plan:
+    forward: Served | _Resized
+
+    def __init__(self, kind: Kind, call: Call) -> None:
+        self.kind = kind
+        self.problem = problem = kind.problem(call)
+        self._backwards: dict[tuple[bool, bool], Served | _Resized] = {}
+        self._shared: dict[_BackwardForm | None, _Shared] = {}
+        if has_neighbours(problem):
+            key = (kind, neighbourhood(problem))
+            self._shared = shared if (shared := PLANS.get(key)) is not None else PLANS.add(key, {})
+        passes = kind.options.passes
+        if passes & BACKWARD:
+            self._placement = _placement(call)
+            if not self._shared:
+                kind.select(problem, backward=True).require()
+        if passes & FORWARD:
+            self.forward = self._from_neighbour(None, problem) or self._serve(
+                None, problem, kind.select(problem, False)
+            )
+
+    def _from_neighbour(self, form: _BackwardForm | None, problem: Problem) -> _Resized | None:
+        """`form` is None for the forward pass."""
+        if (shared := self._shared.get(form)) is None or not shared.works:
+            return None
+        return _Resized(shared.backend, self._finished(form, Resizable.of(shared.kernel.resize, problem)))
+
+    def _serve(self, form: _BackwardForm | None, problem: Problem, selection: Selection) -> Served:
+        kernels: dict[str, Function] = {}
+
+        def plan(name: str, *_: Any) -> Function:
+            plan_pass = _plan_forward if form is None else _plan_backward
+            kernels[name] = plan_pass(problem, name, self.kind.override)
+            return self._finished(form, kernels[name])
+
+        served = Served(selection, plan, on_failure=self._note_failure) if form is None else Served(selection, plan)
+        if isinstance(kernel := kernels[served.backend], Resizable):
+            self._shared[form] = _Shared(served, kernel, served.backend)
+        return served
+
+    def _finished(self, form: _BackwardForm | None, kernel: Function) -> Function:
+        """With the caller's layout and dtype."""
+        layout, dtype = self.kind.layout, self.kind.options.output_dtype
+        if form is not None:
+            return kernel if layout.is_canonical else layout.backward(kernel)
+        if not layout.is_canonical:
+            kernel = layout.forward(kernel)
+        if dtype is None or dtype == self.problem.out_dtype:
+            return kernel
+        return functools.partial(_cast_output, kernel, dtype)
+
+    def _note_failure(self, name: str, error: KernelUnavailable) -> None:
+        if self.problem.dropout:
+            _failed_with_dropout[name, _either_pass(self.problem)] = str(error)
+
+    def _serve_backward(self, form: _BackwardForm) -> Served | _Resized:
+        exact = self.problem._replace(latent=0, **form._asdict())
+        if resized := self._from_neighbour(form, exact):
+            return resized
+        selection = self.kind.select(self.problem, backward=True)
+        if self.problem.dropout:  # no other backend knows the pattern
+            only = Override((selection.require(),), "the forward pass, which drew the dropout pattern,")
+            selection = Selection(selection.subject, (), only, selection.objections)
+        return self._serve(form, exact, selection)
+
+    def backward(self, saved: Saved) -> Grads:
+        """Planned at its first use, when it is known whether the LSE has a gradient."""
+        call, problem = saved.call, self.problem
+        if _placement(call) != self._placement:  # a hook offloaded the tensors
+            return plan_for(call, self.kind.options).backward(saved)
+        shared = not problem.traced and share_storage(call.q, call.k) and share_storage(call.q, call.v)
+        form = (saved.d_lse is not None, shared)
+        if (served := self._backwards.get(form)) is None:
+            served = self._backwards[form] = self._serve_backward(_BackwardForm(*form))
+        dtype = problem.out_dtype
+        if saved.out.dtype != dtype or saved.d_out.dtype != dtype:
+            saved = saved._replace(out=saved.out.to(dtype), d_out=saved.d_out.to(dtype))
+        return served.run(saved)
+
+
+def _checks(backend: Backend, override: Override) -> Steps:
+    if backend.checks_sequences:
+        return ()
+    with_triton = backend.name != "torch" and "triton" not in override.disabled
+    return (functools.partial(CheckSequences, with_triton=with_triton),)
+
+
+def _plan_forward(problem: Problem, name: str, override: Override) -> Forward:
+    backend, steps = _forward_route(BACKENDS[name], problem)
+
+    def plan(seen: Problem) -> Forward:
+        return (empty if problem.is_empty else backend.serving(seen, False)).plan_forward(seen)
+
+    return adapted_forward((*_checks(backend, override), *steps), plan, problem)
+
+
+def _plan_backward(problem: Problem, name: str, override: Override) -> Backward:
+    backend = BACKENDS[name]
+    plan = (empty if problem.is_empty else backend.serving(problem, True)).plan_backward
+    return adapted_backward(_checks(backend, override), plan, problem)
+
+
+def _cast_output(kernel: Forward, dtype: torch.dtype | None, call: Call) -> Outputs:
+    out, lse, state = kernel(call)
+    return out.to(dtype), lse, state
+
+
+def settings_for(q: Tensor) -> Hashable:
+    """What a plan depends on outside the call."""
+    return (
+        _environment(),
+        deterministic(),
+        q.dtype is torch.float32 and tf32_is_allowed(),
+        current_flash_attention_impl(),
+    )
+
+
+def _kind(call: Call, options: Options, settings: Hashable, types: Hashable) -> Kind:
+    """The key holds everything that a `Kind` reads. `types` are the dtypes and devices of q, k and v."""
+    q, k, v, mask, modifiers, quantization = call
+    key = (
+        q.shape[2:], k.shape[2:], v.shape[2:], types,
+        shares_key_heads(q, k, v),
+        mask.seqs and mask.seqs.packing.layout,
+        modifiers is NO_MODIFIERS or modifiers.kind(),
+        quantization is None, options, settings,
+    )  # fmt: skip
+    return PLANS.get(key) or PLANS.add(key, Kind(call, options))
+
+
+def kind_of(call: Call, options: Options) -> Kind:
+    if any(x.layout != torch.strided or x.is_nested for x in call.operands):
+        validate.check_kind(call, options)
+    q, k, v = call.operands
+    return _kind(call, options, settings_for(q), (q.dtype, k.dtype, v.dtype, q.device, k.device, v.device))
+
+
+def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
+    """With a `view`, that of `view.inputs(call)`. The key holds everything that validation and planning read."""
+    q, k, v, (band, seqs), modifiers, quantization = call
+    try:
+        settings, k_address, v_address = settings_for(q), k.data_ptr(), v.data_ptr()
+        types = (q.dtype, k.dtype, v.dtype, q.device, k.device, v.device)
+        key = (
+            q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), types,
+            q.data_ptr() & 15, k_address & 15, v_address & 15, k_address == v_address,
+            band, options, settings, view,
+            modifiers is NO_MODIFIERS or modifiers.key(),
+            quantization and tuple(x is None or form(x) for x in quantization),
+            seqs and seqs.key(),
+        )  # fmt: skip
+    except RuntimeError:  # a sparse or nested tensor has no strides; the validator says which it is
+        validate.check_call(call, options)
+        raise
+    if (plan := PLANS.get(key)) is not None:
+        return plan
+    if view is not None:
+        call = view.inputs(call)
+    return PLANS.add(key, Plan(_kind(call, options, settings, types), call))

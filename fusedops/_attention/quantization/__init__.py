@@ -1,0 +1,1 @@
+"""Attention on 8-bit inputs and quantised caches."""

@@ -1,0 +1,24 @@
+"""Functions that Dynamo takes as single nodes, for the next stage to trace. Importing this imports Dynamo."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import Call, Options
+from ..quantization import scaled_tensor
+from . import derivatives
+
+
+@torch.compiler.allow_in_graph
+def transformed_attention(tensors: list[Any], integers: list[int], numbers: list[float], *options: Any) -> Any:
+    return derivatives.attend(Call.unflatten(tensors, integers, numbers), Options(*options))
+
+
+@torch.compiler.allow_in_graph
+def with_scale(
+    codes: Tensor, scale: Tensor, original_dtype: torch.dtype, shift: Tensor | None
+) -> scaled_tensor.ScaledTensor:
+    return scaled_tensor.pack_fp8_tensorwise_per_head(codes, scale, original_dtype, shift)
