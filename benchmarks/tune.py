@@ -80,7 +80,7 @@ class _Bench:
                 self.peers[name] = functools.partial(lambda f: [f(q, k, v)], attention) if is_forward else call
         self.expected = next(iter(self.peers.values()))()
         if not is_forward:
-            out, lse, _ = forward.plan(self.problem)(self.call)
+            out, lse, *_ = forward.plan(self.problem).run(self.call)
             assert lse is not None
             self.saved = Saved(self.call, out, lse, d_out)
 
@@ -88,9 +88,9 @@ class _Bench:
         chosen = None if isinstance(candidate, str) else candidate
         call: Any
         if self.is_forward:
-            call = functools.partial(forward.plan(self.problem, chosen), self.call)
+            call = functools.partial(forward.plan(self.problem, chosen).run, self.call)
         else:
-            call = functools.partial(backward.plan(self.problem, chosen), self.saved)
+            call = functools.partial(backward.plan(self.problem, chosen).run, self.saved)
         results: Sequence[Tensor] = call()
         errors = [
             (got - want).float().norm() / want.float().norm() for got, want in zip(results, self.expected, strict=False)

@@ -80,7 +80,7 @@ class Trial:
 
         wide = self._call.with_operands(*(x.float().requires_grad_() for x in (q, k, v)))
         with torch.enable_grad():
-            out, lse = routes.attend(wide, routes.make_options(wide, ops=("torch", "torch"), needs_lse=True))
+            out, lse, _ = routes.attend(wide, routes.make_options(wide, ops=("torch", "torch"), needs_lse=True))
             self._grads = torch.autograd.grad(out, wide.operands, self._d_out.float())
         self._out = out.detach()
         self._saved = Saved(self._call, self._out.to(q.dtype), lse.detach(), self._d_out)

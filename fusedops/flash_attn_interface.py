@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._attention.cache.plan import CacheCall
 from ._attention.merge import merge_attentions
-from ._attention.validate import check_types
-from .flash_attn import _calls, _kvcache
+from ._attention.validate import check_at_least, check_types
+from .flash_attn import _calls
 from .flash_attn._api import unpacked
 from .flash_attn._calls import Settings, band_of, modifiers_of
-from .fmha.attn_bias._base import check_at_least, window_bound
+from .fmha.attn_bias._base import window_bound
 
 __all__ = [
     "_flash_attn_backward",
@@ -193,7 +194,7 @@ def flash_attn_with_kvcache(
         rotary_seqlens: The position of each sequence's first new token, in place of `cache_seqlens`.
         return_softmax_lse: Returns `out`, `lse`, and two empty tensors where FlashAttention-3 has its scratch space.
     """
-    given = _kvcache.CacheArguments(
+    given = CacheCall(
         q=q,
         k_cache=k_cache,
         v_cache=v_cache,
@@ -216,7 +217,7 @@ def flash_attn_with_kvcache(
     settings = _settings(
         softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, False, return_softmax_lse
     )
-    out, lse = _kvcache.attend(given, settings)
+    out, lse = _calls.step_on_cache(given, settings)
     return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
 
 
@@ -313,7 +314,7 @@ def _flash_attn_forward(
     if any(x is not None for x in of_a_cache):
         if cu_seqlens_k is not None or seqused_q is not None:
             raise NotImplementedError("cu_seqlens_k and seqused_q cannot be combined with the arguments of a cache")
-        given = _kvcache.CacheArguments(
+        given = CacheCall(
             q=q,
             k_cache=k,
             v_cache=v,
@@ -332,7 +333,7 @@ def _flash_attn_forward(
             max_seqlen_q=max_seqlen_q,
             rotary_seqlens=seqlens_rotary,
         )
-        out, lse = _kvcache.attend(given, settings)
+        out, lse = _calls.step_on_cache(given, settings)
     else:
         lengths = _calls.Lengths(
             cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k

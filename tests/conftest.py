@@ -11,6 +11,7 @@ from fusedops._attention.backends.hopper.forward import plan as forward
 from fusedops._attention.plans import calibration, planning
 from fusedops._runtime import compiler
 from fusedops._runtime.dispatch import KernelUnavailable
+from fusedops._runtime.plan_cache import forget_plans
 
 from . import emulator
 
@@ -91,25 +92,25 @@ def device(request):
 @pytest.fixture
 def card(monkeypatch):
     """Makes attention plan for the given device."""
-    planning.PLANS.clear()
+    forget_plans()
     yield lambda device: monkeypatch.setattr(planning, "describe", lambda _: device)
-    planning.PLANS.clear()
+    forget_plans()
 
 
 @pytest.fixture
 def force_tiles(monkeypatch):
     """Makes Hopper's forward kernel take the given tiles."""
-    planning.PLANS.clear()
+    forget_plans()
     yield lambda tiles: monkeypatch.setattr(forward, "forward_tiles", lambda _: tiles)
-    planning.PLANS.clear()
+    forget_plans()
 
 
 @pytest.fixture
 def force_sharing(monkeypatch):
     """Makes Hopper's backward split its jobs as given."""
-    planning.PLANS.clear()
+    forget_plans()
     yield lambda sharing: monkeypatch.setattr(backward, "choose_sharing", lambda *_: sharing)
-    planning.PLANS.clear()
+    forget_plans()
 
 
 @pytest.fixture

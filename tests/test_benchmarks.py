@@ -47,7 +47,7 @@ def test_whole_models_are_timed_and_checked(monkeypatch):
     ]
     assert all(row.ours > 0 and row.best_peer > 0 for row in models.rows(cases, "cpu", torch.float32))
     monkeypatch.setattr(
-        "fusedops._attention.routes.attend", lambda call, *_: (call.q.transpose(1, 2).contiguous() * 9, None)
+        "fusedops._attention.routes.attend", lambda call, *_: (call.q.transpose(1, 2).contiguous() * 9, None, None)
     )
     with pytest.raises(AssertionError, match="differ from sdpa"):
         list(models.rows(cases, "cpu", torch.float32))

@@ -61,7 +61,7 @@ def test_imports_run_one_way():
 
 def test_there_is_no_import_cycle():
     graph = {module: set(imports(module)) - {module} for module in FILES}
-    assert "fusedops._attention.planning" in graph["fusedops._attention.routes"]
+    assert "fusedops._attention.plans.planning" in graph["fusedops._attention.routes"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

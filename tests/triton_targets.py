@@ -32,8 +32,8 @@ def indexing_and_layers():
         x, index = torch.zeros(length, 2, 1536, dtype=torch.bfloat16), torch.arange(length)
         scaling = x[0, 0] if length < 100 else None
         source, indices = None if scaling is None else x, [index, index.int()]
-        indexing.plan_add(x, index, x, scaling)(x, index, x, scaling, 1.0)
-        indexing.plan_add_backward(x, index, source, scaling, x.dtype)(x, index, source, scaling, 1.0, x.dtype)
+        indexing.plan_add(x, index, x, scaling, 1.0)(x, index, x, scaling, 1.0)
+        indexing.plan_add_backward(x, index, source, scaling, 1.0, x.dtype)(x, index, source, scaling, 1.0, x.dtype)
         sources = [x[:, 0], x[:, 1].float()]
         out = indexing.plan_select(sources, indices)(sources, indices)
         indexing.plan_select_backward(out, indices, [length] * 2, [1536] * 2)(out, indices)
@@ -54,7 +54,7 @@ def rotary_and_appending():
     rotating = appending._replace(rotary=Rotary(table, table, True), slots=two, left_padding=two, queries_advance=True)
     packed = rotating._replace(q_start=starts, new_start=starts, page_table=two[:, None], slots=None, positions=two)
     for each in (step, appending, rotating, packed._replace(rotary=Rotary(table, table, False))):
-        cache_triton.plan_append()(each, each.allocate())
+        cache_triton.Append()(each, each.allocate())
 
 
 def attention(dtype, dim, with_extras):

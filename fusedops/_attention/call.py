@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from .functions.records import Functions
 from .mask import NO_MASK, Band, Mask, Packing, Sequences
 from .modifiers import AXES, NO_MODIFIERS, Modifiers
+from .problem import Problem
 
 FORWARD, BACKWARD, BOTH_PASSES = 1, 2, 3
+HALF = (torch.float16, torch.bfloat16)
 
 _UNBOUNDED = -1
 
@@ -26,6 +30,17 @@ class Quantization(NamedTuple):
     FP8 codes in int32 words has its coefficient words for `k` and `v`, and nothing for `q`."""
     k_shift: Tensor | None = None
     """`[batch or 1, 1, heads, dim]`, added to INT8 keys."""
+
+
+class Scalars(NamedTuple):
+    """What a flattened call has besides its tensors. The integers may be symbolic."""
+
+    integers: list[int]
+    numbers: list[float]
+    functions: str
+    """The traces of the score and mask functions, or an empty string."""
+    captured_integers: list[int]
+    captured_reals: list[float]
 
 
 class Call(NamedTuple):
@@ -50,31 +65,43 @@ class Call(NamedTuple):
     def with_bias(self, bias: Tensor | None) -> Call:
         return Call(self.q, self.k, self.v, self.mask, self.modifiers.replacing(bias=bias), self.quantization)
 
-    def flatten(self) -> tuple[list[Any], list[int], list[float]]:
-        """Its tensors, in the order of `TENSORS`; the integers, which may be symbolic; and the other numbers."""
+    def with_functions(self, functions: Functions | None) -> Call:
+        return Call(self.q, self.k, self.v, self.mask, self.modifiers.replacing(functions=functions), self.quantization)
+
+    def tensors(self) -> list[Any]:
+        """In the order of `TENSORS`, with None for an absent one, and then those of its functions."""
+        seqs, functions = self.mask.seqs, self.modifiers.functions
+        indices = (None,) * len(INDICES) if seqs is None else seqs.indices
+        scales = (None,) * len(SCALES) if self.quantization is None else self.quantization
+        captured = () if functions is None else functions.tensors
+        return [*self.operands, *self.modifiers.tensors, *indices, *scales, *captured]
+
+    def flatten(self) -> tuple[list[Any], Scalars]:
         band, seqs = self.mask
         bounds = [_UNBOUNDED if bound is None else bound for bound in (band.left, band.right)]
         integers = [*bounds, int(band.bottom_right)]
-        indices: Sequence[Tensor | None] = (None,) * len(INDICES)
         if seqs is not None:
             integers += seqs.packing.to_integers()
-            indices = seqs.indices
-        scales = (None,) * len(SCALES) if self.quantization is None else self.quantization
-        return [*self.operands, *self.modifiers.tensors, *indices, *scales], integers, list(self.modifiers.numbers)
+        functions = self.modifiers.functions
+        text, captured_integers, captured_reals = ("", [], []) if functions is None else functions.flatten()
+        return self.tensors(), Scalars(integers, list(self.modifiers.numbers), text, captured_integers, captured_reals)
 
     @classmethod
-    def unflatten(cls, tensors: Sequence[Any], integers: Sequence[int], numbers: Sequence[float]) -> Call:
-        left, right, bottom_right, *packed = integers
+    def unflatten(cls, tensors: Sequence[Any], scalars: Scalars) -> Call:
+        """Its functions are not lowered yet: see `Functions.lowered`."""
+        left, right, bottom_right, *packed = scalars.integers
         band = Band(None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right, bool(bottom_right))
-        seqs = Sequences(Packing.from_integers(packed), *tensors[len(VARIABLES) : -len(SCALES)]) if packed else None
+        indices = tensors[len(VARIABLES) : len(VARIABLES) + len(INDICES)]
+        seqs = Sequences(Packing.from_integers(packed), *indices) if packed else None
         q, k, v, *modifiers = tensors[: len(VARIABLES)]
-        quantization = Quantization(*tensors[-len(SCALES) :])
+        quantization = Quantization(*tensors[len(TENSORS) - len(SCALES) : len(TENSORS)])
+        functions = Functions.unflatten(tensors[len(TENSORS) :], *scalars[2:]) if scalars.functions else None
         return cls(
             q,
             k,
             v,
             Mask(band, seqs),
-            Modifiers(*modifiers, *numbers),  # type: ignore[arg-type]
+            Modifiers(*modifiers, *scalars.numbers, functions),  # type: ignore[arg-type, call-arg]
             None if quantization.k is None else quantization,
         )
 
@@ -99,20 +126,35 @@ class Options(NamedTuple):
     passes: int = FORWARD
     needs_lse: bool = False
     bias_gradient: bool = False
-    traced: bool = False
-    """A compiler or a dispatch mode sees the call, so the results must be as the operators' fake kernels say."""
+    learned: tuple[int, ...] = ()
+    """The places of the score function's tensors that need a gradient."""
     deterministic: bool = False
     """As `torch.use_deterministic_algorithms`, for this call alone."""
+    traced: bool = False
+    """A compiler or a dispatch mode sees the call, so the results must be as the operators' fake kernels say."""
     keys_apart: bool = False
     """K lacks its first channels, which are V: see `latent.py`."""
     refuses_tf32: bool = False
     """Float32 keeps its accuracy, whatever PyTorch's setting for matrix products."""
     dropout_shard: int = 0
     """Which shard of a `DTensor` the call is, from 1. Shards draw different dropout patterns from equal generators."""
+    heads_first: bool = False
+    """The output should lie in memory as `[batch, heads, length, dim]`. Only calls with functions ask for that."""
 
 
-Outputs = tuple[Tensor, Tensor | None, Tensor | None]
-"""A contiguous `out`; `lse` as `[batch, heads, q_len]`, at least if needed; and the dropout state, two int64."""
+class Outputs(NamedTuple):
+    out: Tensor
+    lse: Tensor | None
+    """`[batch, heads, q_len]`. It may be None if it is not needed."""
+    dropout_state: Tensor | None = None
+    """Two int64."""
+    softmax_stats: Tensor | None = None
+    """Only with a score function: `[2, batch, heads, q_len]`, which are `row_max` and `log_row_sum`.
+
+    The second is the base-2 logarithm of the row's sum of weights, relative to the first. Both are 0 for a row that
+    sees nothing. Their sum, the LSE, would lose the second under a huge score.
+    """
+
 
 Forward = Callable[[Call], Outputs]
 
@@ -126,18 +168,13 @@ class Saved(NamedTuple):
     d_out: Tensor
     d_lse: Tensor | None = None
     dropout_state: Tensor | None = None
+    softmax_stats: Tensor | None = None
 
     @property
     def seed(self) -> Tensor:
         """The state of a call that has dropout."""
         if self.dropout_state is None:
             raise ValueError("the backward pass of attention with dropout needs the state that its forward pass left")
-        return self.dropout_state
-
-    @property
-    def peaks(self) -> Tensor:
-        """What a score function leaves in the same place: see `Functions`."""
-        assert self.dropout_state is not None
         return self.dropout_state
 
 
@@ -147,6 +184,28 @@ class Grads(NamedTuple):
     v: Tensor
     bias: Tensor | None = None
     sinks: Tensor | None = None
+    captured: tuple[Tensor | None, ...] = ()
+    """For each tensor of the score function. It is None for one that is not learned."""
 
 
 Backward = Callable[[Saved], Grads]
+GRADIENTS = Grads._fields[:-1]
+"""The names, among `VARIABLES`, of the tensors that can get a gradient."""
+
+Run = TypeVar("Run", Forward, Backward)
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel(Generic[Run]):
+    """What a backend plans for one pass. It holds no tensor."""
+
+    run: Run
+    resize: Callable[[Problem], Run] | None = None
+    """Gives `run` for another problem of the same length bucket, whose strides may differ too."""
+    takes_any_view: bool = False
+    """It reads only the addresses, dtypes and devices of q, k and v, so any views of the same memory will do."""
+
+    @classmethod
+    def resizable(cls, resize: Callable[[Problem], Run], problem: Problem) -> Kernel[Run]:
+        """For a kernel that takes its sizes and strides from the problem alone."""
+        return cls(resize(problem), resize, takes_any_view=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.device import Device
 from .._runtime.dispatch import Function
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
@@ -54,7 +55,7 @@ def _kernel_takes(chunks: Sequence[Tensor], dtype: torch.dtype) -> bool:
     return fits and all(x.dtype in _KERNEL_DTYPES for x in chunks)
 
 
-def _kernel() -> Function:
+def _plan_kernel(device: Device) -> Function:
     from .backends.triton.helpers import merge
 
     return merge
@@ -73,6 +74,11 @@ def _plainly(outs: Any, lses: Any, write_lse: bool, output_dtype: torch.dtype) -
         out = torch.addcmul(out, outs[c], shares[c])
     lse = (top + total.log()).to(lses[0].dtype) if write_lse else None
     return out.to(output_dtype).contiguous(), lse
+
+
+def _planners(kernel_fits: bool) -> small_operators.Planners:
+    """Triton's part is plain operations where its kernel does not fit, as when a gradient is needed."""
+    return {"triton": _plan_kernel if kernel_fits else lambda _: _plainly, "torch": lambda _: _plainly}
 
 
 def merge_attentions(
@@ -98,7 +104,5 @@ def merge_attentions(
     stacked = isinstance(attn_split, Tensor) and isinstance(lse_split, Tensor)
     fits = (stacked or len(outs) <= _MOST_CHUNKS) and _kernel_takes([*outs, *lses], dtype)
     chunks = (attn_split, lse_split) if stacked and fits else (outs, lses)
-    kernel = _kernel if fits else None
-    return small_operators.run(
-        "merge_attentions", outs[0].device, scoped_names(), _plainly, kernel, *chunks, write_lse, dtype
-    )
+    merge = small_operators.choose("merge_attentions", fits, outs[0].device, scoped_names(), lambda: _planners(fits))
+    return merge(*chunks, write_lse, dtype)

@@ -39,7 +39,7 @@ class Modifiers(NamedTuple):
     sinks: Tensor | None = None
     softcap: float = 0.0
     functions: records.Functions | None = None
-    """Those of `flex_attention`, which has an autograd node and operators of its own."""
+    """The score function and the block mask of `flex_attention`."""
 
     @classmethod
     def from_keywords(cls, softcap: Any = None, alibi_slopes: Any = None, sinks: Any = None) -> Modifiers:
@@ -62,6 +62,11 @@ class Modifiers(NamedTuple):
     def tensors(self) -> tuple[Any, ...]:
         """They come first, in the order of `AXES`."""
         return self[: len(AXES)]
+
+    def all_tensors(self) -> list[Tensor]:
+        """Those that are present, and those of the functions."""
+        present = [x for x in self.tensors if x is not None]
+        return present if self.functions is None else present + self.functions.tensors
 
     @property
     def numbers(self) -> tuple[Any, ...]:

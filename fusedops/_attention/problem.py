@@ -84,6 +84,8 @@ class Problem(NamedTuple):
     """`JOINED` or `APART`, for a call of latent decoding."""
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
+    heads_first: bool = False
+    """A kernel may lay out its output as `[batch, heads, length, dim]`, which saves the caller a copy."""
     forced: bool = False
     """An override names the backends. Only then do borrowed FP8 kernels run, which round the weights to FP8."""
 
@@ -157,9 +159,9 @@ class Problem(NamedTuple):
 
     @property
     def out_strides(self) -> Strides:
-        """The usual contiguous ones, unless `flex_attention` has asked for the heads first."""
+        """The usual contiguous ones, unless the heads come first."""
         rows, heads, dim = self.q_len, self.heads, self.value_dim
-        if self.functions is not None and self.functions.heads_first:
+        if self.heads_first:
             return heads * rows * dim, dim, rows * dim, 1
         return rows * heads * dim, heads * dim, dim, 1
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +15,31 @@ from .modifiers import NO_MODIFIERS
 from .quantization.formats import FP8, SCALE_TILE
 
 _LAYOUTS = {3: "[batch, length, dim]", 4: "[batch, length, heads, dim]", 5: "[batch, length, groups, heads, dim]"}
+_PACKED_LAYOUT = "[rows, heads, dim]"
 
 
 def check_types(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+
+
+def check_rank(rank: int, **tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.ndim != rank:
+            raise ValueError(f"{name} must be {_LAYOUTS[4] if rank == 4 else _PACKED_LAYOUT}, got {list(x.shape)}")
+
+
+def check_at_least(name: str, value: int, least: int) -> None:
+    if not isinstance(value, (int, torch.SymInt)):
+        try:
+            operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an int, got {type(value).__name__}") from None
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def check_call(call: Call, options: Options) -> None:

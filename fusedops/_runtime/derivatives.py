@@ -32,6 +32,8 @@ class Rule:
 
     If there is one, it and `terms` find the results of `fused` after the constants.
     """
+    results: int | None = None
+    """How many results of `fused` the terms add up to, if floating-point ones follow those too."""
 
     def __call__(self, variables: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
         return _Differentiable.apply(self, len(variables), *variables, *constants)
@@ -107,6 +109,7 @@ def _batched(rule: Rule, variable_dims: Tensors, constant_dims: Tensors, info: A
         [over_batch(term) for term in rule.terms],
         None if rule.fused is None else over_batch(rule.fused),
         None if rule.fused_pullback is None else batched_pullback,
+        rule.results,
     )
 
 
@@ -121,7 +124,9 @@ class _Differentiable(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.rule, ctx.count, *tensors = inputs
         ctx.inputs = len(tensors)
-        ctx.real_results = tuple(x.is_floating_point() for x in output)
+        others = output[len(output) if ctx.rule.results is None else ctx.rule.results :]
+        ctx.real_results = tuple(x.is_floating_point() and not any(x is other for other in others) for x in output)
+        ctx.mark_non_differentiable(*others)
         kept = () if ctx.rule.fused_pullback is None else output
         ctx.save_for_backward(*tensors, *kept)
         ctx.save_for_forward(*tensors, *kept)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from . import settings, torch_private
-from .plan_cache import PlanCache
 
 Function = Callable[..., Any]
 
@@ -37,11 +36,6 @@ def borrowed(function: Function) -> Function:
     return guarded
 
 
-def planning_borrowed(plan: Function) -> Function:
-    """As `borrowed`, for a function that plans such a kernel, and for the kernel that it returns."""
-    return lambda *arguments: borrowed(borrowed(plan)(*arguments))
-
-
 class Override(NamedTuple):
     """What the user has said about backends."""
 
@@ -54,12 +48,11 @@ class Override(NamedTuple):
 
 
 class Family:
-    """Operators that share their backends, their overrides and a cache of plans."""
+    """Operators that share their backends and their overrides."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.backends = settings.BACKEND_NAMES[name]
-        self.plans: PlanCache[Any] = PlanCache()
         self._variables = (f"FUSEDOPS_{name.upper()}_BACKEND", "FUSEDOPS_BACKEND", "FUSEDOPS_DISABLE")
         # For the keys of plans: its value changes whenever those variables do.
         self.environment = torch_private.raw_environment_reader(self._variables)
@@ -128,7 +121,7 @@ class Selection:
 _warned: set[str] = set()
 
 
-class Served:
+class Fallback:
     """A call's function, from the first able backend whose kernels work. Call `run`.
 
     Some kernels are compiled only at their first launch, so the next backend stands by until one call has returned.
@@ -152,11 +145,6 @@ class Served:
     @property
     def backend(self) -> str:
         return self._planned[0]
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether a call has returned, so that the backend is final."""
-        return self.run is self._planned[1]
 
     def _give_up(self, name: str, error: KernelUnavailable) -> None:
         self._on_failure(name, error)

@@ -18,7 +18,7 @@ def device_of(ordinal: int) -> torch.device:
 class Counters:
     """Hands each stream one of the counters in a kernel's module."""
 
-    def __init__(self, kernel: launch.Kernel) -> None:
+    def __init__(self, kernel: launch.LoadedKernel) -> None:
         address, size = kernel.symbol("fusedops_job_counters")
         self._ordinal = kernel.device
         self._free, self._end = itertools.count(address, 4), address + size

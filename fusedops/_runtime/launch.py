@@ -21,7 +21,7 @@ _REFUSALS = (1, 209, 701, 801, 912)
 Addresses = Mapping[str, int]
 
 
-class Kernel:
+class LoadedKernel:
     """A variant loaded on one device. It stays loaded, since a CUDA graph may refer to it."""
 
     def __init__(self, variant: compiler.Variant, device: int) -> None:
@@ -51,8 +51,8 @@ class Kernel:
 
 
 @functools.cache
-def load(variant: compiler.Variant, device: int) -> Kernel:
-    return Kernel(variant, device)
+def load(variant: compiler.Variant, device: int) -> LoadedKernel:
+    return LoadedKernel(variant, device)
 
 
 @functools.cache
@@ -89,7 +89,7 @@ class Launch:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: LoadedKernel,
         arguments: C.Structure,
         *,
         blocks: int = 0,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -31,6 +31,12 @@ forward_gradients_enabled = _C._is_fwd_grad_enabled
 def has_function_modes() -> bool:
     """Other than the one behind `torch.set_default_device`."""
     return any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def active_flop_registries() -> list[dict[Any, Any]]:
+    """The formulas of each `FlopCounterMode` that is counting now."""
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    return [counter.flop_registry for counter in counters if counter is not None and hasattr(counter, "flop_registry")]
 
 
 def in_forward_mode() -> bool:

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._attention.plans.planning import ATTENTION
+from .._attention.routes import inquiries
 from .._runtime import torch_private
-from .._runtime.device import describe
 from .._runtime.settings import scoped_names
 from ..fmha import _sdpa
 from ..fmha._lowering import is_causal_bias
@@ -25,24 +24,15 @@ PyTorch's is quicker."""
 _TILE_ROWS = 64
 """Fewer queries cost as much as this many, since reading the keys takes the time."""
 
-_forced: dict[Any, bool] = {}
-
-
-def _is_forced(scoped: str) -> bool:
-    key = (scoped, ATTENTION.environment())
-    if key not in _forced:
-        _forced[key] = bool(ATTENTION.override(scoped).forced)
-    return _forced[key]
-
 
 def _is_leaving_python() -> bool:
     """The program should then run without fusedops. Traced, PyTorch 2.11 would call every compilation an export."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def _has_own_kernels(device: torch.device) -> bool:
+def _has_own_kernels(device: torch.device, scoped: str) -> bool:
     """Elsewhere we would borrow PyTorch's. `sdpa_kernel` asks for one of those, if it leaves only one."""
-    if describe(device).arch != 90:
+    if not inquiries.has_own_kernels(device, scoped):
         return False
     cuda = torch.backends.cuda
     enabled = cuda.flash_sdp_enabled() + cuda.mem_efficient_sdp_enabled()
@@ -52,11 +42,12 @@ def _has_own_kernels(device: torch.device) -> bool:
 def _gains(query: Tensor, key: Tensor) -> bool:
     if not (query.ndim == key.ndim == 4 and query.dtype in _KERNEL_DTYPES):
         return False
-    if torch.compiler.is_dynamo_compiling() and not _has_own_kernels(query.device):  # before any guard on the sizes
+    # Compiled code asks this first, so that other cards get no guard on the sizes.
+    if torch.compiler.is_dynamo_compiling() and not _has_own_kernels(query.device, scoped_names()):
         return False
     batch, heads, q_len, head_dim = query.shape
     work = batch * heads * max(q_len, _TILE_ROWS) * key.shape[2] * head_dim
-    return work >= _LEAST_WORK and head_dim <= _LARGEST_HEAD and _has_own_kernels(query.device)
+    return work >= _LEAST_WORK and head_dim <= _LARGEST_HEAD and _has_own_kernels(query.device, scoped_names())
 
 
 def _is_ours(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool) -> bool:
@@ -66,7 +57,7 @@ def _is_ours(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool) 
         return False
     if key.is_nested or value.is_nested:
         return False
-    return (_gains(query, key) or _is_forced(scoped_names())) and not _is_leaving_python()
+    return (_gains(query, key) or inquiries.is_forced(scoped_names())) and not _is_leaving_python()
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, *arguments: Any, **options: Any) -> Tensor:
@@ -110,7 +101,7 @@ def scaled_dot_product_attention(
         try:
             return _attend(*arguments, **options)
         except (TypeError, ValueError, NotImplementedError):  # PyTorch serves the call, or raises its own error
-            if _is_forced(scoped_names()):
+            if inquiries.is_forced(scoped_names()):
                 raise
     return _PYTORCHS(*arguments, **options)
 
@@ -134,7 +125,7 @@ def _keep_causal_bias_working() -> None:
 
 def install() -> None:
     _keep_causal_bias_working()
-    for function in (_is_forced, _is_leaving_python, _has_own_kernels):
+    for function in (_is_leaving_python, _has_own_kernels):
         torch.compiler.assume_constant_result(function)
     torch_private.script_as(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]

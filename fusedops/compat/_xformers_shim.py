@@ -11,8 +11,7 @@ import torch
 
 import fusedops
 
-from .._runtime import triton_support
-from .._runtime.device import describe
+from .._attention.routes import inquiries
 from ._stand_ins import Distribution, add_distribution, add_module, exported
 
 XFORMERS_VERSION = "0.0.35"
@@ -51,7 +50,7 @@ def get_python_lib() -> torch.library.Library:
 
 
 def _is_triton_available() -> bool:
-    return torch.cuda.is_available() and not triton_support.unavailable(describe(torch.device("cuda", 0)))
+    return torch.cuda.is_available() and inquiries.is_available("triton", torch.device("cuda", 0))
 
 
 def _add_ops() -> None:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._attention.cache.plan import CacheCall
 from ..layers._stacking import unbind
-from . import _calls, _kvcache
+from . import _calls
 from ._calls import Settings, band_of, modifiers_of
 
 
@@ -228,7 +229,7 @@ def flash_attn_with_kvcache(
         cache_leftpad: The first live row of each sequence.
         num_splits: A hint, which is not needed.
     """
-    given = _kvcache.CacheArguments(
+    given = CacheCall(
         q=q,
         k_cache=k_cache,
         v_cache=v_cache,
@@ -244,5 +245,5 @@ def flash_attn_with_kvcache(
         table_name="block_table",
     )
     settings = settings_of(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, return_softmax_lse)
-    out, lse = _kvcache.attend(given, settings)
+    out, lse = _calls.step_on_cache(given, settings)
     return out if lse is None else (out, marked_lse(lse))

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._attention import latent, routes, validate
+from .._attention.cache import plan as cache
+from .._attention.cache.layout import as_rows, cache_rows, in_layout, pitch_of
 from .._attention.call import Call, Options, Quantization, Saved
 from .._attention.check_sequences import check_lengths
 from .._attention.mask import FULL, PACKED, PADDED, Band, Mask, Sequences, row_keys
-from .._attention.modifiers import NO_MODIFIERS, Modifiers
+from .._attention.modifiers import NO_MODIFIERS, Modifiers, as_number
 from .._attention.offsets import packed_sequences
-from .._attention.plans.views import ROWS, View
 from .._attention.quantization.formats import FP8
+from .._attention.routes import ROWS, View
+from .._attention.validate import check_at_least, check_rank
 from .._runtime.derivatives import without_derivative
+from .._runtime.plan_cache import form
 from .._runtime.tracing import is_transformed
-from ..fmha.attn_bias._base import check_at_least, window_bound
-from ._sequences import Side, as_rows, cache_rows, check_rank, cut, packed, paged_by_offsets, pitch_of
+from ..fmha.attn_bias._base import window_bound
+from ._sequences import Side, cut, packed, paged_by_offsets
 
 _CAUSAL = Band(None, 0, True)
 
@@ -36,6 +41,29 @@ class Settings(NamedTuple):
     qv: Tensor | None = None
     descales: tuple[Tensor | None, ...] = ()
     """Of q, k and v."""
+
+    # The rest is what a step on a cache asks of them: see `cache.plan.Attention`.
+
+    @property
+    def has_order(self) -> bool:
+        return self.band != FULL or self.chunk > 0
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.chunk or self.descales) and self.qv is None
+
+    def key(self) -> Hashable:
+        band, scale, modifiers, needs_lse, _, _, chunk, qv, descales = self
+        forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in (qv, *descales)]
+        scale = scale if scale is None or type(scale) is float else as_number("softmax_scale", scale)
+        return band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, *forms
+
+    def check(self, q: Tensor, v_cache: Tensor) -> None:
+        if self.qv is not None:
+            check_qv(self.qv, q, v_cache)
+
+    def lower(self, q: Tensor, k: Tensor, v: Tensor, seqs: Sequences) -> Lowered:
+        return lower(q, k, v, seqs, self)
 
 
 def _bound(side: Any) -> int | None:
@@ -83,7 +111,7 @@ class Lowered(NamedTuple):
 
     def run(self, q: Tensor) -> tuple[Tensor, Any]:
         """The output in the layout of the caller's `q`, and the LSE if it is needed."""
-        out, lse = routes.attend(self.call, self.options, self.view)
+        out, lse, _ = routes.attend(self.call, self.options, self.view)
         if self.out_scale is not None:
             out = _scaled_by_sequence(out, self.out_scale, self.call.mask)
         if self.detached:
@@ -92,16 +120,6 @@ class Lowered(NamedTuple):
 
     def in_layout(self, q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
         return (out, lse) if self.call.mask.seqs is None else in_layout(q, out, lse)
-
-
-def in_layout(q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
-    """From sequences laid end to end to the layout of the caller's `q`."""
-    if q.ndim == 3:
-        return out.squeeze(0), None if lse is None else lse.squeeze(0)
-    batch, length, heads, _ = q.shape
-    if lse is not None:
-        lse = lse.view(heads, batch, length).transpose(0, 1).contiguous()
-    return out.view(batch, length, heads, out.shape[3]), lse
 
 
 def _scaled_by_sequence(out: Tensor, scale: Tensor, mask: Mask) -> Tensor:
@@ -179,6 +197,16 @@ def lower(
     return Lowered(call, options, out_scale, None, (q, k, v) if is_scaled else ())
 
 
+def step_on_cache(given: cache.CacheCall, settings: Settings) -> tuple[Tensor, Any]:
+    """The output, and the LSE if it is needed."""
+    if not torch.is_grad_enabled():
+        return cache.attend(given, settings)
+    with torch.no_grad():
+        out, lse = cache.attend(given, settings)
+    message = "flash_attn_with_kvcache has no backward (flash_attn_func and its varlen form have one)"
+    return without_derivative(message, out, *given[:5], settings.qv), lse
+
+
 def dense(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Lowered:
     if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4):
         check_rank(4, q=q, k=k, v=v)
@@ -240,7 +268,7 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) 
 
 def forward_alone(lowered: Lowered, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the LSE and `rng_state`."""
-    out, lse, state = routes.forward_alone(lowered.engine_call, lowered.options)
+    out, lse, state, _ = routes.forward_alone(lowered.engine_call, lowered.options)
     if state is None or not lowered.options.p:
         state = out.new_zeros(2, dtype=torch.int64)
     return *lowered.in_layout(q, out, lse), state

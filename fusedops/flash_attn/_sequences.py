@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._attention.cache.layout import spaced_pages
 from .._attention.check_sequences import (
     BAD_KEY_OFFSETS,
     BAD_QUERY_OFFSETS,
@@ -17,48 +18,6 @@ from .._attention.check_sequences import (
 from .._attention.mask import PACKED, PADDED, PAGED_GAPPY, Packing, Sequences
 from .._attention.offsets import as_indices, check_integers, check_offsets, longest_bound
 from .._runtime.device_values import require
-from .._runtime.tracing import needs_operator
-
-DENSE_LAYOUT, PACKED_LAYOUT = "[batch, length, heads, dim]", "[rows, heads, dim]"
-
-
-def check_rank(rank: int, **tensors: Any) -> None:
-    for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-        if x.ndim != rank:
-            raise ValueError(f"{name} must be {DENSE_LAYOUT if rank == 4 else PACKED_LAYOUT}, got {list(x.shape)}")
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """`[1, rows, heads, dim]`, from a packed or a dense tensor."""
-    return x.unsqueeze(0) if x.ndim == 3 else x.reshape(1, x.shape[0] * x.shape[1], x.shape[2], x.shape[3])
-
-
-def pitch_of(k: Tensor, v: Tensor, paged: bool) -> int:
-    """The rows from one slot of a cache to the next, if both are to be read as one run of rows without a copy.
-
-    That run also passes over whatever lies between the slots: the rest of a sliced cache, other heads, or V.
-    """
-    slots, length = k.shape[:2]
-    if slots < 2 or not length or needs_operator(k, v) or k.requires_grad or v.requires_grad or not k.stride(1):
-        return length
-    pitch, rest = divmod(k.stride(0), k.stride(1))
-    fits = not rest and pitch >= length and v.stride(0) == pitch * v.stride(1) and slots * pitch < 1 << 28
-    return pitch if fits and not (paged and pitch % length) else length
-
-
-def cache_rows(cache: Tensor, pitch: int) -> Tensor:
-    slots, length, heads, dim = cache.shape
-    if pitch == length:
-        return cache.reshape(1, slots * length, heads, dim)
-    rows, strides = (slots - 1) * pitch + length, cache.stride()
-    return cache.as_strided((1, rows, heads, dim), (rows * strides[1], *strides[1:]))
-
-
-def spaced_pages(page_table: Tensor, page_size: int, pitch: int) -> Tensor:
-    """The table for `cache_rows`."""
-    return page_table if pitch == page_size else page_table * (pitch // page_size)
 
 
 class Side(NamedTuple):

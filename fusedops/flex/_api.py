@@ -10,9 +10,10 @@ from torch import Tensor
 from .._attention import routes
 from .._attention.mask import NO_MASK
 from .._attention.modifiers import as_number
+from .._attention.routes import inquiries
 from .._runtime.dispatch import Explanation
 from .._runtime.settings import scoped_names
-from . import _routes
+from . import _functions
 from ._arguments import Mod, Request, blocks_of, check_operands
 
 if TYPE_CHECKING:
@@ -75,15 +76,15 @@ def flex_attention(
     if torch.compiler.is_dynamo_compiling():
         from . import _dynamo
 
-        out, lse, peaks = _dynamo.attend(request)
+        out, lse, softmax_stats = _dynamo.attend(request)
     else:
-        out, lse, peaks = _routes.attend(request)
+        out, lse, softmax_stats = _functions.attend(request)
     if return_aux is None:
         return (out, lse) if return_lse else out
 
     from torch.nn.attention.flex_attention import AuxOutput
 
-    max_scores = peaks[0].masked_fill(lse == -torch.inf, -torch.inf) if wants_max else None
+    max_scores = softmax_stats[0].masked_fill(lse == -torch.inf, -torch.inf) if wants_max else None
     return out, AuxOutput(lse if return_aux.lse else None, max_scores)
 
 
@@ -97,4 +98,5 @@ def explain(
     enable_gqa: bool = False,
 ) -> Explanation:
     """Which backends `flex_attention` would use for these arguments, and why not the others."""
-    return _routes.explain(_request(query, key, value, score_mod, block_mask, scale, enable_gqa))
+    call, options = _functions.call_of(_request(query, key, value, score_mod, block_mask, scale, enable_gqa))
+    return inquiries.explain(routes.HEADS_FIRST.inputs(call), options)

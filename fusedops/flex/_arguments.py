@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._attention import validate
-from .._attention.functions.records import Blocks, Lists, Sizes
+from .._attention.functions.records import Blocks, Lists
 
 Mod = Callable[..., Any]
 
@@ -29,11 +29,6 @@ class Request(NamedTuple):
     scale: float | None
     scoped: str
     """The names of the enclosing `fusedops.backend` block."""
-
-    @property
-    def sizes(self) -> Sizes:
-        batch, heads, q_len, _ = self.query.shape
-        return batch, heads, q_len, self.key.shape[2]
 
     @property
     def score_dtype(self) -> torch.dtype:

@@ -11,10 +11,11 @@ from torch import Tensor
 from .._attention.functions import partial_count
 from .._attention.functions.blocks import lists_of
 from .._attention.functions.records import EMPTY, FULL, PARTIAL, Blocks
+from .._runtime.device_values import require
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import is_capturing, needs_operator
 from ._arguments import Mod, check_lists
-from ._grid import grid_from
+from ._functions import grid_from
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -97,6 +98,15 @@ def create_block_mask(
     return BlockMask(sizes[2:], *by_query, *_lists(grid.mT, separate_full_blocks), block_size, mask_mod)  # type: ignore[arg-type, call-arg]
 
 
+def _check_values(counts: Tensor | None, indices: Tensor, blocks: int) -> None:
+    """What lies past a row's count may be anything."""
+    exists = indices.clamp(-1, blocks - 1) == indices
+    if counts is not None:
+        require((counts.clamp(0, indices.shape[-1]) == counts).all(), "counts must lie between 0 and the k of indices")
+        exists = exists | (torch.arange(indices.shape[-1], device=indices.device) >= counts[..., None])
+    require(exists.all(), "indices must name a block of keys within seq_lengths, or be -1 for none")
+
+
 def block_mask_from_lists(
     indices: Tensor,
     counts: Tensor | None = None,
@@ -118,11 +128,14 @@ def block_mask_from_lists(
     """
     from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
+    given_counts = counts
     if counts is None and isinstance(indices, Tensor) and indices.ndim:
         counts = indices.new_full(indices.shape[:-1], indices.shape[-1], dtype=torch.int32)
     check_lists("counts and indices", counts, indices)
     assert counts is not None
     lengths = _count("seq_lengths", seq_lengths[0], 0), _count("seq_lengths", seq_lengths[1], 0)
+    block_size = _block_sizes(BLOCK_SIZE)
+    _check_values(given_counts, indices, (lengths[1] + block_size[1] - 1) // block_size[1])
     lists = counts.int().contiguous(), indices.int().contiguous()
     absent = (None,) * 6
-    return BlockMask(lengths, *lists, *absent, _block_sizes(BLOCK_SIZE), mask_mod or noop_mask)  # type: ignore[arg-type, call-arg]
+    return BlockMask(lengths, *lists, *absent, block_size, mask_mod or noop_mask)  # type: ignore[arg-type, call-arg]

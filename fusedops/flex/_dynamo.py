@@ -13,8 +13,9 @@ from torch import Tensor
 
 from .._attention.functions import opaque
 from .._attention.functions.records import Blocks, Sizes
+from .._attention.routes import block_masks
 from .._runtime.torch_private import side_effects_allowance, subgraph_operator
-from . import _classify, _grid, _passes, _routes
+from . import _functions
 from ._arguments import Mod, Request
 
 torch.compiler.allow_in_graph(opaque.index)
@@ -56,6 +57,16 @@ def _is_stand_in(*functions: Any) -> bool:
     return any(isinstance(function, Tensor) for function in functions)
 
 
+def _stand_in_results(query: Tensor, value: Tensor, trains: bool) -> tuple[Tensor, ...]:
+    batch, heads, length, _ = query.shape
+    if _functions.heads_come_first(query):
+        out = query.new_empty(batch, heads, length, value.shape[3])
+    else:
+        out = query.new_empty(batch, length, heads, value.shape[3]).transpose(1, 2)
+    lse = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
+    return out.requires_grad_(trains).clone(), lse.requires_grad_(trains).clone(), lse.new_empty(2, *lse.shape)
+
+
 @torch.compiler.allow_in_graph
 def _attend(
     operands: list[Tensor],
@@ -69,12 +80,12 @@ def _attend(
     query, key, value = operands
     if _is_stand_in(score_mod, mask_mod):
         learns = score_mod is not None and score_mod.requires_grad
-        heads_first = bool(_passes.heads_come_first(query))
-        out, lse, peaks = _passes.new_results(query, value, heads_first, score_mod is not None)
         trains = torch.is_grad_enabled() and (learns or any(x.requires_grad for x in operands))
-        return out.requires_grad_(trains).clone(), lse.requires_grad_(trains).clone(), peaks
+        return _stand_in_results(query, value, trains)
     blocks = Blocks.of(block_size, lists) if lists else None
-    return tuple(_routes.attend(Request(query, key, value, score_mod, mask_mod, blocks, scale, scoped)))
+    request = Request(query, key, value, score_mod, mask_mod, blocks, scale, scoped)
+    out, lse, softmax_stats = _functions.attend(request)
+    return out, lse, lse.new_empty(2, *lse.shape) if score_mod is None else softmax_stats
 
 
 def attend(request: Request) -> Any:
@@ -93,8 +104,8 @@ def attend(request: Request) -> Any:
 @torch.compiler.allow_in_graph
 def _grid_from(mask_mod: Any, sizes: Sizes, block_size: tuple[int, int], device: torch.device, scoped: str) -> Tensor:
     if _is_stand_in(mask_mod):
-        return _classify.new_grid(sizes, Blocks(*block_size), device)
-    return _grid.grid_from(mask_mod, tuple(sizes), Blocks(*block_size), device, scoped)  # type: ignore[arg-type]
+        return block_masks.new_grid(sizes, Blocks(*block_size), device)
+    return _functions.grid_from(mask_mod, tuple(sizes), Blocks(*block_size), device, scoped)  # type: ignore[arg-type]
 
 
 def grid_from(mask_mod: Mod, sizes: Sizes, block_size: tuple[int, int], device: torch.device, scoped: str) -> Tensor:

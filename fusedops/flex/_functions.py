@@ -1,78 +1,119 @@
-"""From the user's functions and blocks to what the engine takes."""
+"""From the user's functions and blocks to a call of the engine."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._attention import routes
+from .._attention.call import Call, Options
 from .._attention.functions import opaque
-from .._attention.functions.blocks import grid_of, lists_of, regridded
-from .._attention.functions.records import FULL, PARTIAL, TILE, Blocks, Function, Sizes
+from .._attention.functions.blocks import grid_of, lists_of, regridded, sorted_columns, touched_tiles
+from .._attention.functions.records import FULL, PARTIAL, TILE, Blocks, Function, Functions, Lists, Sizes
 from .._attention.functions.symbols import Uncompilable
-from .._attention.functions.tracing import Trace, trace
+from .._attention.functions.tracing import trace
+from .._attention.mask import NO_MASK
+from .._attention.modifiers import Modifiers
+from .._attention.routes import block_masks
+from .._runtime.tracing import needs_operator
 from ._arguments import Mod, Request
 
 _HIDES_NOTHING = trace(lambda *_: True, torch.bool, torch.device("cpu")).text
+_SPARSE_FROM = 16
+"""Lists are searched if a row has this many times as many blocks as they have room for. Else a grid is no larger."""
 
-Traced = Trace | Uncompilable | None
-"""A function's record, or why it has none, or nothing for a function that does nothing."""
 
-
-@contextlib.contextmanager
-def _named_errors(name: str) -> Iterator[None]:
+def _traced(name: str, function: Mod, dtype: torch.dtype, device: torch.device, records: bool = True) -> Function:
+    """A function that cannot be traced is opaque. With `records`, that is recorded unless something traces us."""
     try:
-        yield
+        try:
+            return trace(function, dtype, device)
+        except Uncompilable as cause:
+            if records and not needs_operator() and device.type != "meta":
+                return opaque.recorded(function, dtype, device, str(cause))
+            return opaque.unrecorded(function, dtype, str(cause))
     except (ValueError, IndexError) as error:
         raise (IndexError if isinstance(error, IndexError) else ValueError)(f"{name}: {error}") from error
 
 
-def traced(name: str, function: Mod | None, dtype: torch.dtype, device: torch.device) -> Traced:
-    if function is None:
-        return None
-    try:
-        with _named_errors(name):
-            found = trace(function, dtype, device)
-    except Uncompilable as cause:
-        return cause
-    return None if found.text == _HIDES_NOTHING else found
+def _of_mask(table: Tensor, batch: Tensor, head: Tensor) -> tuple[Any, Any]:
+    return batch if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0
 
 
-def learned_flags(found: Trace) -> list[bool]:
-    return [x.requires_grad and torch.is_grad_enabled() for x in found.tensors]
+def _searcher(lists: Lists | None, columns: int) -> Callable[..., Any]:
+    """A function of scalars that says whether a block is listed, by an unrolled binary search."""
+    if lists is None:
+        return lambda *_: False
+    table = sorted_columns(lists, columns)
+
+    def is_listed(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        own, place, step = (*_of_mask(table, batch, head), row), torch.zeros_like(column), table.shape[3] // 2
+        while step:
+            place = torch.where(table[(*own, place + step)] <= column, place + step, place)
+            step //= 2
+        return table[(*own, place)] == column
+
+    return is_listed
 
 
-def compiled(name: str, found: Trace, sizes: Sizes, learned: list[bool]) -> Function:
-    with _named_errors(name):
-        return Function.of(found, sizes, learned)
+def in_whole_tiles(blocks: Blocks, inner: Mod | None, q_len: int, kv_len: int) -> tuple[Blocks, Mod]:
+    """Blocks of any size as tiles, whose mask function looks up the block of each score."""
+    assert blocks.partial is not None
+    columns = (kv_len + blocks.kv_size - 1) // blocks.kv_size
+    width = sum(lists.columns.shape[3] for lists in (blocks.partial, blocks.full) if lists is not None)
+    if columns >= _SPARSE_FROM * width:
+        is_partial, is_full = _searcher(blocks.partial, columns), _searcher(blocks.full, columns)
+        tiles = Blocks(TILE, TILE, lists_of(touched_tiles(blocks, q_len, kv_len)))
+    else:
+        grid = grid_of(blocks, q_len, kv_len, blocks.partial.counts.device)
+        classes = regridded(grid, blocks, q_len, kv_len, TILE)
+        tiles = Blocks(TILE, TILE, lists_of(classes == PARTIAL), lists_of(classes == FULL))
 
+        def has_class(wanted: int) -> Callable[..., Any]:
+            return lambda batch, head, row, column: grid[(*_of_mask(grid, batch, head), row, column)] == wanted
 
-def uncompiled(name: str, function: Mod, cause: Uncompilable, dtype: torch.dtype, device: torch.device) -> Function:
-    with _named_errors(name):
-        return opaque.recorded(function, dtype, device, str(cause))
-
-
-def warn_of(name: str, cause: str) -> None:
-    message = f"fusedops: {name} uses {cause}, which our kernels cannot compile, so the slower torch backend runs it"
-    warnings.warn(message, RuntimeWarning, stacklevel=5)
-
-
-def in_whole_tiles(request: Request) -> Request:
-    """Blocks of other sizes become tiles, whose mask function looks up the block of each score."""
-    blocks, (_, _, q_len, kv_len) = request.blocks, request.sizes
-    if blocks is None or not (blocks.q_size % TILE or blocks.kv_size % TILE):
-        return request
-    grid, inner = grid_of(blocks, q_len, kv_len, request.query.device), request.mask_mod
+        is_partial, is_full = has_class(PARTIAL), has_class(FULL)
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        of_mask = (batch if grid.shape[0] > 1 else 0, head if grid.shape[1] > 1 else 0)
-        found = grid[(*of_mask, query // blocks.q_size, key // blocks.kv_size)]
-        return (found == FULL) | ((found == PARTIAL) & (True if inner is None else inner(batch, head, query, key)))
+        block = (batch, head, query // blocks.q_size, key // blocks.kv_size)
+        full, partial = is_full(*block), is_partial(*block)  # before `inner`, which may change its arguments in place
+        return full | (partial & (True if inner is None else inner(batch, head, query, key)))
 
-    tiles = regridded(grid, blocks, q_len, kv_len, TILE)
-    return request._replace(
-        mask_mod=mask_mod, blocks=Blocks(TILE, TILE, lists_of(tiles == PARTIAL), lists_of(tiles == FULL))
-    )
+    return tiles, mask_mod
+
+
+def call_of(request: Request) -> tuple[Call, Options]:
+    """In the layout `routes.HEADS_FIRST`. Without any function or block, every backend can serve it."""
+    query, key, value, score_mod, mask_mod, blocks, scale, scoped = request
+    if blocks is not None and (blocks.q_size % TILE or blocks.kv_size % TILE):
+        blocks, mask_mod = in_whole_tiles(blocks, mask_mod, query.shape[2], key.shape[2])
+    call = Call(query, key, value)
+    if score_mod is not None or blocks is not None:
+        score = None if score_mod is None else _traced("score_mod", score_mod, request.score_dtype, query.device)
+        mask = None if mask_mod is None else _traced("mask_mod", mask_mod, torch.bool, query.device)
+        functions = Functions(score, None if mask is None or mask.text == _HIDES_NOTHING else mask, blocks)
+        call = Call(query, key, value, NO_MASK, Modifiers(functions=functions))
+    options = routes.make_options(call, scale=scale, needs_lse=True)
+    heads_first = call.modifiers.functions is not None and heads_come_first(query)
+    return call, options._replace(scoped=scoped, heads_first=heads_first)
+
+
+def heads_come_first(query: Tensor) -> bool:
+    """In memory, before the length."""
+    return bool(query.stride(1) >= query.stride(2))
+
+
+def attend(request: Request) -> tuple[Tensor, Tensor, Any]:
+    """The results of `routes.attend`, with an output that lies in memory as the query does."""
+    out, lse, softmax_stats = routes.attend(*call_of(request), routes.HEADS_FIRST)
+    if heads_come_first(request.query):
+        return out.transpose(1, 2).contiguous(), lse, softmax_stats  # our own kernels leave nothing to copy
+    return out.contiguous().transpose(1, 2), lse, softmax_stats
+
+
+def grid_from(mask_mod: Mod, sizes: Sizes, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
+    """The class of each block."""
+    return block_masks.classify(_traced("mask_mod", mask_mod, torch.bool, device, False), sizes, blocks, device, scoped)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .._attention.functions.blocks import grid_of, regridded
+from .._attention.functions.blocks import regridded
 from .._attention.functions.records import EMPTY, FULL, PARTIAL, TILE, Blocks, Lists
 from .._runtime.arithmetic import ceil_div
-from ._grid import grid_from
+from ._functions import grid_from, in_whole_tiles
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -33,14 +33,11 @@ def _tiles(block_mask: BlockMask, batch: int, head: int) -> Tensor:
     partial = _own(block_mask.kv_num_blocks, block_mask.kv_indices, batch, head)
     full = _own(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, batch, head)
     blocks = Blocks(*block_mask.BLOCK_SIZE, partial, full)
-    grid = grid_of(blocks, q_len, kv_len, device)[0, 0]
 
-    def is_seen(first_batch: Tensor, first_head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        found = grid[query // blocks.q_size, key // blocks.kv_size]
-        return (found == FULL) | (
-            (found == PARTIAL) & block_mask.mask_mod(first_batch + batch, first_head + head, query, key)
-        )
+    def own_mask_mod(first_batch: Tensor, first_head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return block_mask.mask_mod(first_batch + batch, first_head + head, query, key)
 
+    _, is_seen = in_whole_tiles(blocks, own_mask_mod, q_len, kv_len)
     return grid_from(is_seen, (1, 1, q_len, kv_len), Blocks(), device, "")[0, 0].cpu()
 
 

@@ -11,9 +11,7 @@ from .._attention import validate
 from .._attention.call import Saved
 from .._attention.mask import Mask, row_keys
 from .._attention.modifiers import Modifiers
-from .._attention.plans.calibration import finding_for
-from .._attention.plans.planning import kind_of
-from .._attention.routes import AUTOMATIC, attend, backward_alone, make_options
+from .._attention.routes import AUTOMATIC, attend, backward_alone, inquiries, make_options
 from .._runtime.dispatch import Explanation
 from ._lowering import lower
 from .attn_bias import AttentionBias
@@ -120,7 +118,7 @@ def memory_efficient_attention_forward_requires_grad(
     _refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
     with torch.no_grad():
         call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
-        return attend(call, make_options(call, p, scale, output_dtype, backends_of((op, None)), needs_lse=True))
+        return attend(call, make_options(call, p, scale, output_dtype, backends_of((op, None)), needs_lse=True))[:2]
 
 
 def memory_efficient_attention_partial(
@@ -147,7 +145,7 @@ def memory_efficient_attention_partial(
     if output_dtype is None and pair[0] is not None:
         output_dtype = pair[0]._PARTIAL_DTYPE
     call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
-    return attend(call, make_options(call, p, scale, output_dtype, ops, needs_lse=True))
+    return attend(call, make_options(call, p, scale, output_dtype, ops, needs_lse=True))[:2]
 
 
 def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
@@ -207,8 +205,4 @@ def explain(
 ) -> Explanation:
     """Which backends `memory_efficient_attention` would use for these arguments, and why not the others."""
     call = lower(query, key, value, attn_bias, Modifiers.from_keywords(softcap, alibi_slopes, sinks))
-    kind = kind_of(call, make_options(call, p, scale, output_dtype, backends_of(op)))
-    problem = kind.problem(call)
-    parts = {"forward": kind.select(problem, backward=False), "backward": kind.select(problem, backward=True)}
-    calibrated = ", in the calibrated order" if finding_for(problem, backward=False) else ""
-    return Explanation(f"attention with {problem}{calibrated}", parts)
+    return inquiries.explain(call, make_options(call, p, scale, output_dtype, backends_of(op)))

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from .._attention import routes
-from .._attention.call import Call, Quantization
+from .._attention.call import HALF, Call, Quantization
 from .._attention.mask import CAUSAL, NO_MASK, Mask
 from .._attention.modifiers import NO_MODIFIERS, as_number
-from .._attention.plans import planning
-from .._attention.plans.capabilities import HALF
 from .._attention.quantization import quantize
+from .._attention.routes import inquiries
 from .._runtime.settings import scoped_names
-from .._runtime.torch_private import constant_when_compiled
 from .._runtime.tracing import is_transformed
 
 _HEAD_SIZES = (64, 128, 256)
@@ -23,11 +21,6 @@ _LEAST_PAIRS_PER_ROW = 640
 """The visible scores for each quantised row, from which the kernel wins back the quantising."""
 _LEAST_WORK = 1 << 35
 """In products of channels. A smaller call takes less time on the GPU than its further launches take on the host."""
-
-
-@constant_when_compiled
-def _has_kernels(device: torch.device, scoped: str) -> bool:
-    return planning.describe(device).arch == 90 and planning.ATTENTION.override(scoped).allows("hopper")
 
 
 def _gains(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
@@ -49,7 +42,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: Any) 
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if trains or is_transformed() or (scale is not None and not 1e-30 < as_number("scale", scale) < 1e30):
         return None
-    if not (_has_kernels(q.device, scoped_names()) and _gains(q, k, v, causal)):
+    if not (inquiries.has_own_kernels(q.device, scoped_names()) and _gains(q, k, v, causal)):
         return None
     of_q, of_k, of_v = quantize.quantize([q, k, v], quantize.int8_formats(rotate=True, centre=True, fp8_product=True))
     scales = Quantization(of_q.scale, of_k.scale, of_v.scale, None)  # without an LSE, the keys' shift changes nothing

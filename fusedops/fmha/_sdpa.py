@@ -11,8 +11,8 @@ from torch import Tensor
 from .._attention import routes, validate
 from .._attention.call import Call
 from .._attention.mask import CAUSAL, FULL, NO_MASK, Mask, Sequences
-from .._attention.plans.views import HEADS_FIRST, View
 from .._attention.quantization.scaled_tensor import ScaledTensor
+from .._attention.routes import HEADS_FIRST, View
 from .._runtime import torch_private
 from .._runtime.device_values import require
 from .._runtime.torch_private import in_context_parallel

@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._attention import routes, validate
-from .._attention.backends import BACKENDS
-from .._attention.call import BACKWARD, BOTH_PASSES, FORWARD, Call, Options, Saved
-from .._attention.plans.capabilities import Capabilities, Feature
-from .._attention.plans.planning import kind_of, plan_for
+from .._attention.call import BACKWARD, FORWARD, Call, Options, Saved
 from .._attention.problem import default_output_dtype
 from .._attention.quantization.scaled_tensor import ScaledTensor, pack_fp8_tensorwise_per_head
-from .._runtime.device import Device
+from .._attention.routes import inquiries
+from .._attention.routes.inquiries import Capabilities, Feature
 from . import attn_bias
 from ._lowering import lower
 from .attn_bias import AttentionBias
@@ -98,8 +96,8 @@ class Inputs:
     def _chosen_op(self, passes: int, forward_op: str = "") -> Any:
         """The operator class of the backend that would run the first of `passes`."""
         call, options = self._call(passes, forward_op)
-        kind, backward = kind_of(call, options), passes == BACKWARD
-        return _op_class(kind.select(kind.problem(call), backward).require(), backward)
+        backward = passes == BACKWARD
+        return _op_class(inquiries.chosen_backend(call, options, backward), backward)
 
 
 @dataclass
@@ -189,7 +187,7 @@ class AttentionOpBase:
             return
         cls._BACKEND = backend
         _OP_CLASSES.setdefault((backend, cls._IS_BACKWARD), cls)
-        record = BACKENDS.get(backend or "torch")
+        record = inquiries.backend_named(backend or "torch")
         if record is not None:
             cls.OPERATOR = cls.apply  # type: ignore[attr-defined]
             cls._declare(record.backward if cls._IS_BACKWARD else record.forward)
@@ -211,10 +209,8 @@ class AttentionOpBase:
     @classmethod
     def is_available(cls) -> bool:
         """Whether this installation has the kernel, whatever the device."""
-        record = BACKENDS.get(cls._BACKEND or "torch")
-        if record is None or (record.archs is not None and torch.version.cuda is None):
-            return False
-        return not record.missing(Device("rocm") if torch.version.hip else Device("cuda", arch=90))
+        record = inquiries.backend_named(cls._BACKEND or "torch")
+        return record is not None and inquiries.is_installed(record)
 
     @classmethod
     def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:
@@ -227,11 +223,11 @@ class AttentionOpBase:
 
     @classmethod
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
-        record = BACKENDS.get(cls._BACKEND or "torch")
+        record = inquiries.backend_named(cls._BACKEND or "torch")
         if record is None:
             return [f"{cls._BACKEND} is not part of fusedops"]
         call, options = d._call(BACKWARD if cls._IS_BACKWARD else FORWARD, cls._BACKEND)
-        problem = kind_of(call, options).problem(call)
+        problem = inquiries.problem_of(call, options)
         # A subclass may narrow what the backend takes.
         narrowed = cls.shape_not_supported_reasons(problem.q_len, problem.kv_len, problem.head_dim, problem.value_dim)
         if problem.dtype not in cls.SUPPORTED_DTYPES:
@@ -252,12 +248,13 @@ class AttentionFwOpBase(AttentionOpBase):
     @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
         with torch.no_grad():
-            call, options = inp._call(BOTH_PASSES if needs_gradient and inp.p else FORWARD, cls._BACKEND)
+            call, options = inp._call(FORWARD, cls._BACKEND)
             dtype = inp.output_dtype or (cls._PARTIAL_DTYPE if inp.is_partial else None)
-            options = options._replace(needs_lse=needs_gradient or inp.is_partial, output_dtype=dtype)
-            out, lse, state = plan_for(call, options).forward.run(call)
-        if lse is None or not options.needs_lse:
-            return out, None
+            options = options._replace(output_dtype=dtype)
+            if not (needs_gradient or inp.is_partial):
+                return routes.attend(call, options)[0], None
+            out, lse, state, _ = routes.forward_alone(call, options)
+        assert lse is not None
         return out, Context(lse, out, inp._chosen_op(BACKWARD, cls._BACKEND) if inp.p else None, state)
 
 
@@ -283,7 +280,7 @@ class AttentionBwOpBase(AttentionOpBase):
         with torch.no_grad():
             call, options = inp._call(BACKWARD, backward_op=cls._BACKEND)
             saved = Saved(call, ctx.out, ctx.lse[..., : call.q.shape[1]], grad, None, ctx.rng_state)
-            grads = plan_for(call, options).backward(saved)
+            grads = routes.backward_alone(saved, options)
         return Gradients(grads.q, grads.k, grads.v, grads.bias)
 
 

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from .._attention.backends import BACKENDS
 from .._attention.call import BACKWARD, BOTH_PASSES, FORWARD
-from .._attention.plans import preference
-from .._attention.plans.planning import PLANS
-from .._runtime.device import describe
+from .._attention.routes import inquiries
 from . import flash3
 from .common import AttentionBwOpBase, AttentionFwOpBase, Inputs
 
@@ -17,21 +14,18 @@ __all__ = ["_dispatch_bw", "_dispatch_fw", "_get_use_fa3", "_set_use_fa3", "fa3_
 
 def _set_use_fa3(use_flash_attention3: bool) -> None:
     """Whether dispatch may pick the `flash3` backend by itself. FUSEDOPS_DISABLE=hopper avoids our own kernels."""
-    preference.use_flash3 = use_flash_attention3
-    PLANS.clear()
+    inquiries.set_use_flash3(use_flash_attention3)
 
 
 def _get_use_fa3() -> bool:
-    return preference.use_flash3
+    return inquiries.uses_flash3()
 
 
 def fa3_available() -> bool:
     """Whether `flash3.FwOp` can run on the current GPU."""
     if not torch.cuda.is_available():
         return False
-    return (
-        BACKENDS[flash3.FwOp._BACKEND].unavailable(describe(torch.device("cuda", torch.cuda.current_device()))) is None
-    )
+    return inquiries.is_available(flash3.FwOp._BACKEND, torch.device("cuda", torch.cuda.current_device()))
 
 
 def _dispatch_fw(inp: Inputs, needs_gradient: bool) -> type[AttentionFwOpBase]:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.device import Device, describe
-from .._runtime.dispatch import Family, Selection, Served
-from .._runtime.plan_cache import form
+from .._runtime.dispatch import Fallback, Family, Selection
+from .._runtime.plan_cache import PlanCache, form
 from ._backends import BACKENDS, composed, pytorch
 
 _SPARSE24 = Family("sparse24")
-_plans = _SPARSE24.plans
+_plans: PlanCache[Fallback] = PlanCache()
 _environment = _SPARSE24.environment
 
 
@@ -46,9 +46,9 @@ def _plan(step: str, scoped: str, backend: str, *arguments: Any) -> Callable[...
     return BACKENDS["torch" if empty else backend].PLANNERS[step](describe(arguments[0].device), *arguments)
 
 
-def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Served:
+def _make(step: str, scoped: str, arguments: tuple[Any, ...]) -> Fallback:
     selection = select(step, describe(arguments[0].device), arguments[0].dtype, scoped)
-    return Served(selection, functools.partial(_plan, step, scoped), *arguments)
+    return Fallback(selection, functools.partial(_plan, step, scoped), *arguments)
 
 
 def run(step: str, scoped: str, *arguments: Any) -> Any:

@@ -67,6 +67,8 @@ def _step(name: str, parameters: str, results: int, shapes: Callable[..., Any]) 
 
     def step(scoped: str, *arguments: Any) -> Any:
         if needs_operator(*[x for x in arguments if isinstance(x, Tensor)]):
+            if not torch.compiler.is_dynamo_compiling():
+                flops.hand_over()
             return operator(scoped, *arguments)
         return _plan.run(name, scoped, *arguments)
 

@@ -5,13 +5,13 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fusedops
-from fusedops.flex import _routes
+from fusedops.flex import _functions
 
 
 @pytest.fixture
 def requests(monkeypatch):
-    seen, attend = [], _routes.attend
-    monkeypatch.setattr(_routes, "attend", lambda request: seen.append(request) or attend(request))
+    seen, attend = [], _functions.attend
+    monkeypatch.setattr(_functions, "attend", lambda request: seen.append(request) or attend(request))
     return seen
 
 

@@ -15,6 +15,7 @@ import pytest
 from fusedops._attention.plans import planning
 from fusedops._runtime import driver, job_counters, launch, torch_private, tracing
 from fusedops._runtime.device import Device
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.sparse24 import _plan as sparse_plan
 from fusedops.sparse24._backends.hopper import tiles as sparse_tiles
 
@@ -64,11 +65,6 @@ def has_compiler():
         shutil.which("g++")
         and not subprocess.run(["g++", "-std=c++20", "-fsyntax-only", "-xc++", "-"], **probe).returncode
     )
-
-
-def forget_plans():
-    planning.PLANS.clear()
-    sparse_plan._plans.clear()
 
 
 @contextlib.contextmanager

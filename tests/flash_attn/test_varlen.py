@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedops import flash_attn as fa2
 from fusedops import flash_attn_interface as fa3
-from fusedops._attention import offsets as offset_checks
 
 from ..fmha.harness import FP16
 from . import reference
@@ -118,24 +117,6 @@ def test_a_block_table(target, options):
         [q, blocks],
         backward=False,
     )
-
-
-def test_offsets_that_a_gpu_checks_once_are_checked_again_when_they_change(monkeypatch):
-    checks, check = [], offset_checks.assert_async
-    monkeypatch.setattr(offset_checks, "_is_checked_once", lambda _: True)
-    monkeypatch.setattr(offset_checks, "is_capturing", lambda _: False)
-    monkeypatch.setattr(offset_checks, "assert_async", lambda *x: checks.append(x) or check(*x))
-    q, cu = torch.randn(10, 2, 8), offsets([6, 4])
-    for lengths in ([6, 4], [3, 5]):
-        cu.copy_(offsets(lengths))
-        checks.clear()
-        for _ in range(3):
-            out = fa2.flash_attn_varlen_func(q, q, q, cu, cu, 6, 6)
-            torch.testing.assert_close(out, reference.packed(q, q, q, cu, cu)[0])
-        assert len(checks) == 2
-    cu[1] = 7
-    with pytest.raises(RuntimeError, match="max_seqlen_q is less than"):
-        fa2.flash_attn_varlen_func(q, q, q, cu, cu, 6, 6)
 
 
 def attend_by_lengths(qkv, lengths):

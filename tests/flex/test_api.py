@@ -10,6 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops
 from fusedops import create_block_mask, flex_attention
+from fusedops._attention.call import Saved
+from fusedops._attention.plans import planning
+from fusedops._attention.routes import operators
 
 from .harness import plain_flex, visible_under
 from .test_masks import causal, documents
@@ -203,11 +206,12 @@ def test_the_torch_backend_never_holds_all_the_scores():
 
     q, weight = torch.randn(1, 1, 4096, 8), torch.ones(1, requires_grad=True)
     request = fusedops.flex._api._request(q, q, q, lambda s, *_: s * weight, None, None, False)
-    functions = fusedops.flex._routes._functions_of(request, *fusedops.flex._routes._traced(request), watched=False)
-    options = fusedops.flex._routes._options(request, functions)
-    with Watch():
-        results = fusedops.flex._passes.forward(q, q, q, functions, options)
-        fusedops.flex._passes.backward((q, q, q), functions, options, results, q, None)
+    call, options = fusedops.flex._functions.call_of(request)
+    call = operators.lowered(call.with_operands(*(x.transpose(1, 2) for x in call.operands)), options)
+    plan = planning.plan_for(call, options)
+    with Watch(), torch.no_grad():
+        out, lse, _, softmax_stats = plan.forward.run(call)
+        plan.backward(Saved(call, out, lse, out, softmax_stats=softmax_stats))
     assert 4096 < largest <= 4096**2 // 16
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest
 
 import fusedops
+from fusedops._attention.routes import operators
 
 from ..fmha.harness import BF16, FP16
 from .harness import ON_GPU, Shape, check, every_target, on_own_kernels, plain_flex, visible_under
@@ -152,8 +153,8 @@ def test_new_numbers_and_tensors_are_seen_and_need_no_new_program(target):
         inputs = shape.inputs(target)
         check(target, *inputs, score_mod)
         request = fusedops.flex._api._request(*inputs, score_mod, None, None, False)
-        found = fusedops.flex._routes._traced(request)
-        programs.add(fusedops.flex._routes._functions_of(request, *found, watched=False).signature)
+        call = operators.lowered(*fusedops.flex._functions.call_of(request))
+        programs.add(call.modifiers.functions.signature)
     assert len(programs) == 1
 
 

@@ -8,9 +8,10 @@ import torch
 import fusedops
 from fusedops import calibrate
 from fusedops._attention.backends import BACKENDS
-from fusedops._attention.plans import calibration, planning
+from fusedops._attention.plans import calibration
 from fusedops._attention.plans.calibration import Finding
 from fusedops._runtime.device import Device
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.calibrate import Shape, Timing
 
 A100 = Device("cuda", 0, "A100", 80, 108, 91900)
@@ -40,7 +41,7 @@ def test_dispatch_follows_the_file_for_its_own_card_and_regime(card):
     assert verdict(p=0.1)[0] == "cutlass"  # cuDNN declines this rate, and flash2 was wrong in the backward
     with fusedops.backend("flash2"):
         assert verdict()[0] == "flash2"
-    planning.PLANS.clear()
+    forget_plans()
     card(A100._replace(name="A30"))
     assert verdict() == ("flash2", "flash2", False)
 
@@ -82,7 +83,7 @@ def test_a_trial_checks_both_passes(card, monkeypatch):
         trial = calibrate.Trial(shape._replace(batch=2, q_len=20, kv_len=20), torch.device("cpu"), torch.bfloat16)
         assert trial.run("torch", False).is_right and trial.run("torch", True).is_right
         assert trial.run("hopper", False) is None
-    planning.PLANS.clear()
+    forget_plans()
     monkeypatch.setitem(BACKENDS["torch"].__dict__, "plan_forward", lambda _: lambda call: (call.q, None, None))
     assert not trial.run("torch", False).is_right
 

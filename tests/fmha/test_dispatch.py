@@ -10,9 +10,11 @@ import torch
 import fusedops
 from fusedops import fmha
 from fusedops import memory_efficient_attention as attention
+from fusedops._attention.call import Call, Options
 from fusedops._attention.plans import planning
 from fusedops._runtime import dispatch, settings
 from fusedops._runtime.device import Device
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, FP32, FP64
@@ -34,7 +36,7 @@ def explain(monkeypatch, card):
     monkeypatch.setattr(settings, "triton_is_interpreted", lambda: False)
 
     def on(name, q_len=512, kv_len=512, dim=64, dtype=BF16, mask=None, heads=4, **arguments):
-        planning.PLANS.clear()
+        forget_plans()
         card(CARDS[name])
         q, k = (
             torch.empty(1, length, heads, dim, dtype=dtype, device="meta", requires_grad=True)
@@ -157,12 +159,23 @@ def test_a_backend_block_belongs_to_its_thread():
 def test_plans_are_logged_once_and_bounded(monkeypatch, capsys):
     monkeypatch.setenv("FUSEDOPS_LOG", "1")
     monkeypatch.setattr(planning.PLANS, "capacity", 5)
-    planning.PLANS.clear()
+    forget_plans()
     attention(X, X, X), attention(X.clone(), X, X)
     assert capsys.readouterr().err.count("fusedops: torch runs the forward pass") == 1
-    for scale in range(1, 20):
+    for scale in range(1, 40):
         attention(X, X, X, scale=scale)
-    assert len(planning.PLANS) == 5
+    assert 5 <= len(planning.PLANS) <= 10
+
+
+def test_new_shapes_do_not_evict_one_that_runs_at_every_step(monkeypatch):
+    monkeypatch.setattr(planning.PLANS, "capacity", 5)
+    forget_plans()
+    every_step = Call(X, X, X), Options()
+    first = planning.plan_for(*every_step)
+    for length in range(1, 40):
+        keys = torch.zeros(X.shape[0], length, *X.shape[2:], dtype=X.dtype)
+        attention(X, keys, keys)
+        assert planning.plan_for(*every_step) is first
 
 
 @pytest.mark.parametrize("when", ["planning", "first launch"])
@@ -176,7 +189,9 @@ def test_a_failed_kernel_warns_once_and_the_next_backend_serves(monkeypatch, rec
         return fail() if when == "planning" else fail
 
     def serve(override):
-        return dispatch.Served(dispatch.Selection(lambda: "a call", ("hopper", "torch"), override, lambda _: []), plan)
+        return dispatch.Fallback(
+            dispatch.Selection(lambda: "a call", ("hopper", "torch"), override, lambda _: []), plan
+        )
 
     monkeypatch.setattr(dispatch, "_warned", set())
     assert [serve(dispatch.Override()).run() for _ in range(2)] == ["torch"] * 2
@@ -209,7 +224,7 @@ def test_forcing_triton_binds_the_small_operators(monkeypatch):
 def test_a_new_length_repeats_no_validation_of_types(monkeypatch):
     checked, check = [], planning.validate.check_kind
     monkeypatch.setattr(planning.validate, "check_kind", lambda *call: checked.append(check(*call)))
-    planning.PLANS.clear()
+    forget_plans()
     for length in (5, 6, 7):
         attention(*torch.zeros(3, 1, length, 2, 8))
     assert len(checked) == 1

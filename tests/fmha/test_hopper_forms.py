@@ -7,7 +7,7 @@ import fusedops
 from fusedops._attention.backends.hopper import modifiers
 from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.modifiers import Flags
-from fusedops._attention.plans import planning
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.fmha import attn_bias as masks
 
 from . import test_inference
@@ -89,7 +89,7 @@ def test_widening_ahead_changes_no_bit(target, monkeypatch, dim, batch, kv_heads
     inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []
     for early in (batch * kv_heads, min(kv_heads, 2)):
         monkeypatch.setattr(fp8, "_early_heads", lambda *_, early=early: early)
-        planning.PLANS.clear(), poison_free_memory(target.device)
+        forget_plans(), poison_free_memory(target.device)
         with fusedops.backend("hopper"):
             outs.append(fusedops.memory_efficient_attention(*inputs, BANDS["bottom-right"]))
     assert torch.equal(*outs)

@@ -9,8 +9,8 @@ import torch
 import fusedops
 from fusedops import memory_efficient_attention as attention
 from fusedops._attention.backends.hopper.forward import tiles
-from fusedops._attention.plans import planning
 from fusedops._runtime import compiler, dispatch, launch
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, FP16, HOPPER, Target, check
@@ -205,14 +205,14 @@ def test_another_backend_serves_if_the_compiler_is_missing(monkeypatch):
         raise dispatch.KernelUnavailable("NVRTC could not be loaded")
 
     monkeypatch.setattr(compiler, "cached_cubin", missing)
-    monkeypatch.setattr(launch, "load", launch.Kernel)
+    monkeypatch.setattr(launch, "load", launch.LoadedKernel)
     monkeypatch.setattr(dispatch, "_warned", set())
-    planning.PLANS.clear()
+    forget_plans()
     tensors = HOPPER.inputs(2, 300, 300, 2, 64)
     with fusedops.backend("hopper", "flash2"), pytest.warns(RuntimeWarning, match="NVRTC could not be loaded"):
         out = attention(*tensors)
     torch.testing.assert_close(out, check(Target("torch", "cuda"), *tensors)[0], atol=1e-2, rtol=1e-2)
-    planning.PLANS.clear()
+    forget_plans()
 
 
 IN_A_GREEN_CONTEXT = """

@@ -4,7 +4,7 @@ import pytest
 
 from fusedops._attention.backends.hopper.backward import passes as backward_passes
 from fusedops._attention.backends.hopper.schedule import Order
-from fusedops._attention.plans import planning
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.fmha import attn_bias as masks
 
 from .harness import BF16, check
@@ -14,9 +14,9 @@ from .test_hopper_forms import everywhere
 
 @pytest.fixture
 def force_order(monkeypatch):
-    planning.PLANS.clear()
+    forget_plans()
     yield lambda order: monkeypatch.setattr(backward_passes, "_order", lambda *_: order)
-    planning.PLANS.clear()
+    forget_plans()
 
 
 @everywhere("dim, keys, run", [(64, 1300, 2), (128, 1400, 3), (128, 2300, 4), (96, 2048, 4), (40, 600, 4)])

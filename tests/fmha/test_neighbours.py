@@ -11,6 +11,7 @@ from fusedops._attention.call import BOTH_PASSES, Call, Options
 from fusedops._attention.mask import Band, Mask
 from fusedops._attention.plans import buckets, planning
 from fusedops._runtime import launch
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.fmha import attn_bias as masks
 
 from .harness import EMULATED, FP16, HOPPER
@@ -60,7 +61,7 @@ def test_a_neighbour_loads_no_kernel_and_changes_no_bit(target, name, determinis
     case, first, second = CASES[name]
     expected = {}
     for n in (second, first):
-        planning.PLANS.clear()
+        forget_plans()
         expected[n] = results(target, case, n)
     monkeypatch.delattr(launch, "load")
     for n in (second, first, second):

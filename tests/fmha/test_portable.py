@@ -9,6 +9,7 @@ from fusedops._attention.backends import pytorch
 from fusedops._attention.backends.pytorch import dense, gathered, tiled
 from fusedops._attention.call import BOTH_PASSES, Options, Saved
 from fusedops._attention.plans import planning
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.fmha import attn_bias as masks
 from fusedops.fmha._lowering import lower
 
@@ -24,9 +25,9 @@ def small_tiles_as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(tiled, "scores_per_tile", lambda device: 1 << 12)
     monkeypatch.setattr(dense, "_fused_causal", lambda *_: None)
     monkeypatch.setattr(pytorch, "looped", gathered)
-    planning.PLANS.clear()
+    forget_plans()
     yield
-    planning.PLANS.clear()
+    forget_plans()
 
 
 @pytest.mark.parametrize("case", conformance.MASK_CASES, ids=lambda case: case["name"])
@@ -73,7 +74,7 @@ def watch(mask, length=1024):
     call = lower(q, q, q, mask)
     plan = planning.plan_for(call, Options(p=0.1, passes=BOTH_PASSES))
     with Watch() as seen:
-        out, lse, state = plan.forward.run(call)
+        out, lse, state, _ = plan.forward.run(call)
         seen.forward_syncs = seen.syncs
         plan.backward(Saved(call, out, lse, q, None, state))
     return seen

@@ -15,6 +15,7 @@ from fusedops._attention.plans import planning
 from fusedops._attention.plans.buckets import rounded
 from fusedops._runtime.arithmetic import round_up
 from fusedops._runtime.device import HOPPER
+from fusedops._runtime.plan_cache import forget_plans
 
 from ..flex import harness as flex
 from ..flex.harness import ON_GPU
@@ -33,10 +34,10 @@ def in_rounds_of(monkeypatch):
 
         monkeypatch.setattr(workspace, "for_sums", forced)
         monkeypatch.setattr(workspace, "for_stored_scores", lambda each: forced(each) if each.head_dim > 128 else None)
-        planning.PLANS.clear()
+        forget_plans()
 
     yield force
-    planning.PLANS.clear()
+    forget_plans()
 
 
 @everywhere(

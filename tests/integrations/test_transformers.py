@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fusedops._attention import routes
 from fusedops._attention.call import TENSORS, Options
+from fusedops._attention.routes import inquiries
 from fusedops.integrations import transformers as integration
 from fusedops.integrations.transformers import _block_masks, _compiled_masks, _masks, _patterns
 
@@ -174,7 +175,7 @@ def test_a_recognised_mask_shows_the_same_keys(runs):
     if mask is not None:
         q, v = torch.zeros(len(runs), 3, 4), torch.eye(4).repeat(len(runs), 1, 1)
         q, v = (x if mask.seqs is None else x.flatten(0, 1)[None] for x in (q, v))
-        out, _ = routes.attend(routes.make_call(q, v, v, mask), Options())
+        out, *_ = routes.attend(routes.make_call(q, v, v, mask), Options())
         assert torch.equal(out.view(visible.shape) > 0, visible)
 
 
@@ -193,7 +194,7 @@ def test_packed_documents_do_not_see_each_other(kind, form):
 
 
 def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch):
-    monkeypatch.setattr(_compiled_masks, "has_own_kernels", lambda _: True)
+    monkeypatch.setattr(inquiries, "has_own_kernels", lambda *_: True)
     model, graphs = random_model("llama", device).half(), []
     positions = torch.tensor([[*range(9), 0, *range(4)], [*range(14)]], device=device)
     inputs = {"input_ids": torch.randint(1, 99, (2, 14), device=device), "position_ids": positions, "use_cache": False}
@@ -209,7 +210,7 @@ def test_compiled_training_on_packed_documents_reads_no_bias(device, monkeypatch
 
 
 def test_compiled_padding_and_windows_become_a_boolean_mask(device, monkeypatch):
-    monkeypatch.setattr(_compiled_masks, "has_own_kernels", lambda _: True)
+    monkeypatch.setattr(inquiries, "has_own_kernels", lambda *_: True)
     monkeypatch.setattr(_block_masks, "LEAST_SCORES", 0)
     model, graphs = random_model("gemma2", device).half(), []
     real = torch.arange(14, device=device) >= torch.tensor([[0], [5]], device=device)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._attention.plans import planning
 from fusedops._runtime import dispatch, triton_launch
+from fusedops._runtime.plan_cache import forget_plans
 
 pytest.importorskip("triton")
 
@@ -41,7 +41,7 @@ def test_the_next_backend_serves(monkeypatch, recwarn, operator):
             return out, torch.autograd.grad(out.square().sum(), x), operator(x.detach())
 
     x = torch.randn(1, 7, 24, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
-    planning.PLANS.clear()  # a plan that has served once has no backend standing by
+    forget_plans()  # a plan that has served once has no backend standing by
     monkeypatch.setattr(triton_launch, "_start", fail)
     monkeypatch.setattr(dispatch, "_warned", set())
     torch.testing.assert_close(result_and_gradient("triton", "torch"), result_and_gradient("torch"))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fusedops
 from fusedops import sp24
+from fusedops._runtime.plan_cache import forget_plans
 from fusedops.sparse24 import _plan
 from fusedops.sparse24._backends.hopper import tiles
 
@@ -109,9 +110,9 @@ def test_hopper_is_preferred():
 
 @pytest.fixture
 def fresh_plans():
-    _plan._plans.clear()
+    forget_plans()
     yield
-    _plan._plans.clear()
+    forget_plans()
 
 
 @pytest.mark.hopper

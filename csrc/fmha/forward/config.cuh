@@ -55,7 +55,7 @@ struct Params {
   int tile_scale_strides[3], key_rows;  // for FP8_WEIGHTS: K is contiguous [batch, heads, key_rows, dim]
   SoftcapSeries series;
   TileMask mask;
-  float* peaks;  // with a score function: see `Functions` in functions/records.py
+  float* softmax_stats;  // with a score function: see `Functions` in functions/records.py
   i64 out_strides[3];
   Captured captured;
 };

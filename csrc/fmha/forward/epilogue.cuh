@@ -44,8 +44,8 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
     p.lse[index] = lse;
     if constexpr (SCORE) {
       const float own_sum = half ? sum[1] : sum[0];
-      p.peaks[index] = own_sum == 0 ? 0.f : half ? softmax.reference[1] : softmax.reference[0];
-      p.peaks[(i64)s.batch * s.heads * s.q_rows + index] = own_sum == 0 ? 0.f : __log2f(own_sum);
+      p.softmax_stats[index] = own_sum == 0 ? 0.f : half ? softmax.reference[1] : softmax.reference[0];
+      p.softmax_stats[(i64)s.batch * s.heads * s.q_rows + index] = own_sum == 0 ? 0.f : __log2f(own_sum);
     }
   }
 

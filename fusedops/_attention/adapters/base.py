@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..call import Backward, Call, Forward, Grads, Outputs, Saved
+from ..call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ..problem import Problem
 
 
@@ -33,8 +33,8 @@ class Adapter:
 
     def forward(self, kernel: Forward) -> Forward:
         def run(call: Call) -> Outputs:
-            out, lse, state = kernel(self.inputs(call))
-            return *self.outputs(out, lse, call), state
+            out, lse, dropout_state, softmax_stats = kernel(self.inputs(call))
+            return Outputs(*self.outputs(out, lse, call), dropout_state, softmax_stats)
 
         return run
 
@@ -59,19 +59,19 @@ def inner_problem(steps: Steps, problem: Problem) -> Problem:
     return _needed(steps, problem)[1]
 
 
-def adapted_forward(steps: Steps, plan: Callable[[Problem], Forward], problem: Problem) -> Forward:
+def adapted_forward(steps: Steps, plan: Callable[[Problem], Kernel[Forward]], problem: Problem) -> Kernel[Forward]:
     adapters, inner = _needed(steps, problem)
     kernel = plan(inner)
     for adapter in adapters:
-        kernel = adapter.forward(kernel)
+        kernel = Kernel(adapter.forward(kernel.run))
     return kernel
 
 
-def adapted_backward(steps: Steps, plan: Callable[[Problem], Backward], problem: Problem) -> Backward:
+def adapted_backward(steps: Steps, plan: Callable[[Problem], Kernel[Backward]], problem: Problem) -> Kernel[Backward]:
     adapters, inner = _needed(steps, problem)
     kernel = plan(inner)
     for adapter in adapters:
-        kernel = adapter.backward(kernel)
+        kernel = Kernel(adapter.backward(kernel.run))
     return kernel
 
 

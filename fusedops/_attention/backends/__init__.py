@@ -1,20 +1,24 @@
 """The attention backends, by name."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from ..._runtime.dispatch import planning_borrowed
+from ..._runtime import dispatch
+from ..call import Kernel
 from ..plans.capabilities import Backend
+from ..problem import Problem
 from . import hopper, pytorch, triton
 from .borrowed import ck, cudnn, cudnn_graphs, cutlass, flash2, flash3, flash4, flash_package
 
 
+def _guarded(plan: Callable[[Problem], Kernel[Any]]) -> Callable[[Problem], Kernel[Any]]:
+    return lambda problem: Kernel(dispatch.borrowed(dispatch.borrowed(plan)(problem).run))
+
+
 def _borrowed(backend: Backend) -> Backend:
     """No list says which kernels a build of another library has, so a failure at the first call declines it."""
-    return replace(
-        backend,
-        plan_forward=planning_borrowed(backend.plan_forward),
-        plan_backward=planning_borrowed(backend.plan_backward),
-    )
+    return replace(backend, plan_forward=_guarded(backend.plan_forward), plan_backward=_guarded(backend.plan_backward))
 
 
 _ALL = (

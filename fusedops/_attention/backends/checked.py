@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from ..._runtime import triton_support
-from ..._runtime.dispatch import Function, Override, Selection, Served
+from ..._runtime.dispatch import Fallback, Function, Override, Selection
 from ..adapters import Adapter
 from ..call import Call
 from ..check_sequences import check_plainly
@@ -30,7 +30,7 @@ class CheckSequences(Adapter):
         return plan_check(self.problem)
 
     @functools.cached_property
-    def _on_gpu(self) -> Served:
+    def _on_gpu(self) -> Fallback:
         device = self.problem.device
         selection = Selection(
             lambda: f"the check of sequences on {device}",
@@ -38,7 +38,7 @@ class CheckSequences(Adapter):
             Override(),
             lambda backend: triton_support.objections(backend, device),
         )
-        return Served(selection, self._plan)
+        return Fallback(selection, self._plan)
 
     def inputs(self, call: Call) -> Call:
         assert call.mask.seqs is not None

@@ -8,20 +8,20 @@ import torch
 
 from ..adapters import adapted_backward, adapted_forward
 from ..adapters.modifiers import ApplySinks
-from ..call import Backward, Call, Forward, Grads, Outputs, Saved
+from ..call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ..problem import Problem
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     def run(call: Call) -> Outputs:
         out = call.q.new_zeros(*call.q.shape[:3], problem.value_dim, dtype=problem.out_dtype)
         lse = out.new_full((problem.batch, problem.heads, problem.q_len), -torch.inf, dtype=problem.lse_dtype)
-        return out, lse, None
+        return Outputs(out, lse)
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     heads = problem.heads if problem.gradient_per_head else problem.kv_heads
 
     def run(saved: Saved) -> Grads:
@@ -35,7 +35,7 @@ def _plan_backward(problem: Problem) -> Backward:
             bias.new_zeros(bias.shape) if bias is not None and wanted else None,
         )
 
-    return run
+    return Kernel(run)
 
 
 plan_forward = functools.partial(adapted_forward, (ApplySinks,), _plan_forward)

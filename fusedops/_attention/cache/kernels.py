@@ -7,7 +7,6 @@ after a branch, Triton forgets the constants in those, such as a stride of 1. Si
 import triton
 import triton.language as tl
 
-from ...layers._backends.kernels import move_heads
 from .. import check_sequences
 from . import step
 
@@ -20,6 +19,38 @@ HEADS = tl.constexpr(16)
 """That a program moves at a time."""
 CHANNELS = tl.constexpr(64)
 """That it copies at a time."""
+
+
+@triton.jit
+def _cells(place, group, head, columns):
+    return place[0] + place[2] * place[1][0] + group * place[1][1] + head * place[1][2] + columns * place[1][3]
+
+
+@triton.jit
+def move_heads(
+    to, source, group, heads, fits, cos, sin,
+    HALF: tl.constexpr, ADJACENT: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr,
+):  # fmt: skip
+    """`to` and `source` are a tensor, its strides and a row. Adjacent pairs move as whole rows, for wide accesses."""
+    columns = tl.arange(0, PAIRS * (1 + ADJACENT))[None, :]
+    start = 0
+    while start < heads:
+        head = (start + tl.arange(0, HEADS)[:, None]).to(tl.int64)
+        inside = fits & (columns < HALF * (1 + ADJACENT)) & (head < heads)
+        cells = _cells(source, group, head, columns)
+        if ADJACENT:
+            a, b = tl.split(tl.reshape(tl.load(cells, inside), HEADS, PAIRS, 2))
+        else:
+            a, b = tl.load(cells, inside), tl.load(cells + HALF * source[1][3], inside)
+        if cos is not None:
+            a, b = a.to(cos.dtype) * cos - b.to(cos.dtype) * sin, b.to(cos.dtype) * cos + a.to(cos.dtype) * sin
+        cells = _cells(to, group, head, columns)
+        if ADJACENT:
+            tl.store(cells, tl.reshape(tl.join(a, b), HEADS, 2 * PAIRS), inside)
+        else:
+            tl.store(cells, a, inside)
+            tl.store(cells + HALF * to[1][3], b, inside)
+        start += HEADS
 
 
 @triton.jit

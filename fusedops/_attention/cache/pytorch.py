@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -126,7 +125,3 @@ def append(step: CacheStep, prepared: Prepared) -> None:
         k = _turned(k, step.rotary, tokens.counted_from(first), tokens.real)
     if k.numel():
         _write(step, tokens, k, step.v)
-
-
-def plan_append() -> Callable[[CacheStep, Prepared], None]:
-    return append

@@ -1,4 +1,4 @@
-"""Launches the kernels of `rotary_kernels.py`."""
+"""Launches the kernels of `kernels.py`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from ..._runtime.arithmetic import power_of_two
 from ..._runtime.torch_private import increment_versions
 from ..._runtime.tracing import is_ordinary_backward
 from ..._runtime.triton_launch import Launch, launch, opaque
-from . import kernels
-from . import pytorch as cache_pytorch
+from . import kernels, pytorch
 from .step import CacheStep, Places, Prepared, Rotary
 
 
@@ -113,21 +112,21 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         _ = ctx.saved_tensors
-        function = rotate if is_ordinary_backward(d_out) else cache_pytorch.rotate
+        function = rotate if is_ordinary_backward(d_out) else pytorch.rotate
         return function(d_out, ctx.rotary, ctx.places, not ctx.backwards, False), None, None, None
 
 
 def rotate(x: Tensor, rotary: Rotary, places: Places, backwards: bool, inplace: bool) -> Tensor:
     """`inplace` is only for a call that needs no gradient."""
     if torch.is_grad_enabled() and (rotary.cos.requires_grad or rotary.sin.requires_grad):
-        return cache_pytorch.rotate(x, rotary, places, backwards, inplace)
+        return pytorch.rotate(x, rotary, places, backwards, inplace)
     if not inplace:
         return _Rotate.apply(x, rotary, places, backwards)
     increment_versions((x,))
     return _rotate_into(x, x, rotary, places, backwards)
 
 
-class _Append:
+class Append:
     """For steps that agree in everything but their addresses and their lengths."""
 
     _launch: Launch | None = None
@@ -192,7 +191,3 @@ class _Append:
             launch.again(stream, arguments)
         if values:
             increment_versions((step.k_cache, step.v_cache))
-
-
-def plan_append() -> Callable[[CacheStep, Prepared], None]:
-    return _Append()

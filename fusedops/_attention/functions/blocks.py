@@ -6,8 +6,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._runtime.arithmetic import ceil_div
-from .records import EMPTY, FULL, PARTIAL, Blocks, Lists
+from ..._runtime.arithmetic import ceil_div, power_of_two
+from .records import EMPTY, FULL, PARTIAL, TILE, Blocks, Lists
+
+
+def _is_listed(lists: Lists, columns: int) -> Tensor:
+    counted = torch.arange(lists.columns.shape[-1], device=lists.counts.device) < lists.counts[..., None]
+    return counted & (lists.columns >= 0) & (lists.columns < columns)
+
+
+def sorted_columns(lists: Lists, columns: int) -> Tensor:
+    """Each row's listed columns in rising order, filled up to a power of two with `columns`, which no block has."""
+    width = int(lists.columns.shape[-1])
+    listed = lists.columns.where(_is_listed(lists, columns), columns)
+    return F.pad(listed, (0, power_of_two(max(width, 1)) - width), value=columns).sort(-1).values
+
+
+def touched_tiles(blocks: Blocks, q_len: int, kv_len: int) -> Tensor:
+    """Which tiles hold a part of some listed block, in memory that goes with the lists and not with all the blocks."""
+    assert blocks.partial is not None
+    (batch, heads, _), device = blocks.partial.counts.shape, blocks.partial.counts.device
+    rows, tile_rows, tile_columns = ceil_div(q_len, blocks.q_size), ceil_div(q_len, TILE), ceil_div(kv_len, TILE)
+
+    def tiles_of(block: Tensor, size: int, length: int) -> Tensor:
+        """With a further dimension, which repeats the last tile of a block that touches fewer than the most."""
+        first = block.long()[..., None] * size
+        steps = torch.arange(ceil_div(min(size, length) - 1, TILE) + 1, device=device)
+        return (first // TILE + steps).minimum(((first + size).clamp_max(length) - 1) // TILE)
+
+    down = tiles_of(torch.arange(rows, device=device), blocks.q_size, q_len)[:, None, :, None]
+    spare = tile_rows * tile_columns
+    touched = torch.zeros(batch, heads, spare + 1, dtype=torch.bool, device=device)
+    for lists in (blocks.partial, blocks.full):
+        if lists is not None:
+            listed = _is_listed(lists, ceil_div(kv_len, blocks.kv_size))[:, :, :rows, :, None, None]
+            across = tiles_of(lists.columns[:, :, :rows], blocks.kv_size, kv_len)[..., None, :]
+            touched = touched.scatter(2, (down * tile_columns + across).where(listed, spare).flatten(2), True)
+    return touched[..., :spare].unflatten(2, (tile_rows, tile_columns))
 
 
 def grid_of(blocks: Blocks, q_len: int, kv_len: int, device: torch.device) -> Tensor:
@@ -18,9 +53,7 @@ def grid_of(blocks: Blocks, q_len: int, kv_len: int, device: torch.device) -> Te
     grid = torch.zeros((*blocks.partial.counts.shape, columns + 1), dtype=torch.uint8, device=device)
     for kind, lists in ((PARTIAL, blocks.partial), (FULL, blocks.full)):
         if lists is not None:
-            listed = torch.arange(lists.columns.shape[-1], device=device) < lists.counts[..., None]
-            real = listed & (lists.columns >= 0) & (lists.columns < columns)
-            grid = grid.scatter(-1, lists.columns.where(real, columns).long(), kind)
+            grid = grid.scatter(-1, lists.columns.where(_is_listed(lists, columns), columns).long(), kind)
     return grid[:, :, :rows, :columns]
 
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from .lowering import Program
-from .program import Node
+from .program import POSITIONS, Node
 from .records import Function
-from .tracing import POSITIONS
 
 OUT_OF_RANGE = "mask_mod indexes a captured tensor out of range"
 

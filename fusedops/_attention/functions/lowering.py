@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from .program import Builder, Node, Nodes, needed_for, parse
+from .program import POSITIONS, Builder, Node, Nodes, needed_for, parse
 from .ranges import Range, ranges
-from .tracing import POSITIONS
 
 _INT32 = Range(-(1 << 31) + 1, (1 << 31) - 1)
 _ANY_LENGTH = 1 << 31

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .program import POSITIONS
 from .records import Function, Opaque
 from .symbols import Row, Symbol
-from .tracing import POSITIONS, check_result
+from .tracing import check_result
 
 
 def index(source: Any, indices: tuple[Any, ...]) -> Any:
@@ -55,16 +56,41 @@ def call_on_scalars(function: Callable[..., Any], dtype: torch.dtype, *scalars: 
     return result.reshape(())
 
 
-def unrecorded(function: Callable[..., Any], dtype: torch.dtype) -> Function:
+def unrecorded(function: Callable[..., Any], dtype: torch.dtype, cause: str) -> Function:
     """For a caller that uses it at once, and leaves the gradients to autograd."""
-    return Function(Opaque("", ()), on_scalars=lambda _, *scalars: call_on_scalars(function, dtype, *scalars))
+
+    def on_scalars(_: Sequence[Tensor], *scalars: Tensor) -> Tensor:
+        return call_on_scalars(function, dtype, *scalars)
+
+    return Function("", program=Opaque(cause, is_recorded=False), on_scalars=on_scalars)
+
+
+class _NoticeNoGrad(TorchFunctionMode):
+    """Notices an operation under `no_grad`, which includes the `forward` of an autograd.Function."""
+
+    noticed = False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        self.noticed = self.noticed or not torch.is_grad_enabled()
+        return function(*arguments, **(options or {}))
 
 
 def recorded(function: Callable[..., Any], dtype: torch.dtype, device: torch.device, cause: str) -> Function:
-    """Recorded as a graph, which shows its tensors, and is the same when the backward pass runs it again."""
+    """Recorded as a graph, which shows its tensors, and is the same when the backward pass runs it again.
+
+    A graph would lose what a function tells autograd, so such a function stays unrecorded.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    module = make_fx(lambda *scalars: call_on_scalars(function, dtype, *scalars))(*stand_ins(dtype, device))
+    no_grad = _NoticeNoGrad()
+
+    def noticing(*scalars: Tensor) -> Tensor:
+        with no_grad:
+            return call_on_scalars(function, dtype, *scalars)
+
+    module = make_fx(noticing)(*stand_ins(dtype, device))
+    if no_grad.noticed and torch.is_grad_enabled() and dtype != torch.bool:
+        return unrecorded(function, dtype, cause)
     graph, names = module.graph, []
     first = next(iter(graph.nodes))
     for node in list(graph.nodes):
@@ -75,9 +101,8 @@ def recorded(function: Callable[..., Any], dtype: torch.dtype, device: torch.dev
             graph.erase_node(node)
     module.recompile()
     tensors = tuple(getattr(module, name) for name in names)
-    learned = tuple(place for place, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled())
 
     def on_scalars(captured: Sequence[Tensor], *scalars: Tensor) -> Tensor:
         return module(*captured, *scalars)
 
-    return Function(Opaque(cause, learned), tensors, on_scalars=on_scalars)
+    return Function("", tensors, program=Opaque(cause), on_scalars=on_scalars)

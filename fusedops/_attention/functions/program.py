@@ -10,6 +10,8 @@ import torch
 
 from .symbols import DTYPES
 
+POSITIONS = ("batch", "head", "query", "key")
+
 
 class Node(NamedTuple):
     operation: str
@@ -91,3 +93,14 @@ def parse(text: str) -> Nodes:
     *nodes, result = map(_node, text.split(";"))
     places = {old: new for new, old in enumerate(needed_for(nodes, result.operands))}
     return tuple(nodes[old]._replace(operands=tuple(places[each] for each in nodes[old].operands)) for old in places)
+
+
+def with_shifted_positions(text: str, first_integer: int) -> str:
+    """A trace in which two more captured integers are added to the batch and the head, its first two lines."""
+    start = ["batch int64", f"integer:{first_integer} int64", "head int64", f"integer:{first_integer + 1} int64"]
+
+    def renumbered(line: str) -> str:
+        operation, dtype, *operands = line.split()
+        return " ".join([operation, dtype, *(str(int(operand) + len(start)) for operand in operands)])
+
+    return ";".join([*start, "add int64 0 1", "add int64 2 3", *map(renumbered, text.split(";")[2:])])

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .lowering import Form, Program, lower
+from .program import with_shifted_positions
 from .symbols import widened
-from .tracing import Trace
 
 TILE = 64
 """Queries and keys of a tile, the finest unit that the kernels skip. Every block is whole tiles."""
@@ -25,7 +25,10 @@ class Opaque(NamedTuple):
     """A function that only the `torch` backend can run."""
 
     cause: str
-    learned: tuple[int, ...]
+    """What it uses that our kernels cannot compile."""
+    learned: tuple[int, ...] = ()
+    is_recorded: bool = True
+    """Whether its tensors are known. If not, only autograd can find its gradients, by following plain operations."""
 
     def reads(self, position: str) -> bool:
         return True
@@ -34,22 +37,49 @@ class Opaque(NamedTuple):
 class Function(NamedTuple):
     """A score or mask function as it was at the time of a call."""
 
-    program: Program | Opaque
+    text: str
+    """Its trace, whose last line names the result. It is empty for an opaque function."""
     tensors: tuple[Tensor, ...] = ()
     integers: tuple[int, ...] = ()
     reals: tuple[float, ...] = ()
+    program: Any = None
+    """A `Program` once the function is lowered, or `Opaque` from the start."""
     on_scalars: Callable[..., Any] | None = None
     """For an opaque one. It takes the list of its tensors first."""
     gradients: tuple[Tensor, ...] = ()
     """In the backward pass, zeros to which the gradients of the learned tensors are added. They are contiguous."""
 
-    @classmethod
-    def of(cls, trace: Trace, sizes: Sizes, learned: Sequence[bool] = ()) -> Function:
-        forms = tuple(
-            Form(x.dtype, x.shape, x.stride(), place < len(learned) and learned[place])
-            for place, x in enumerate(trace.tensors)
-        )
-        return cls(lower(trace.text, forms, trace.integers, sizes), trace.tensors, trace.integers, trace.reals)
+    def lowered(self, name: str, sizes: Sizes, learned: Sequence[int] = (), symbolic: bool = False) -> Function:
+        """With the program for these sizes. `learned` are the places of the tensors that need a gradient.
+
+        With `symbolic`, integers and shapes may be so, and a compiled graph is then tied to their values.
+        """
+        if isinstance(self.program, Opaque):
+            return self._replace(program=self.program._replace(learned=tuple(learned)))
+        forms = tuple(Form(x.dtype, x.shape, x.stride(), place in learned) for place, x in enumerate(self.tensors))
+        integers = self.integers
+        if symbolic:
+            forms = tuple(
+                Form(each.dtype, tuple(map(int, each.shape)), (0,) * len(each.shape), False) for each in forms
+            )
+            integers = tuple(map(int, integers))
+        try:
+            program = lower(self.text, forms, integers, sizes)
+        except (ValueError, IndexError) as error:
+            raise type(error)(f"{name}: {error}") from error
+        return Function(self.text, self.tensors, integers, self.reals, program)
+
+    def shifted(self, first_batch: int, first_head: int) -> Function:
+        """For a shard whose entry 0 and head 0 have these numbers in the whole."""
+        if (on_scalars := self.on_scalars) is not None:
+
+            def on_shard(captured: Sequence[Tensor], *scalars: Tensor) -> Any:
+                *score, batch, head, query, key = scalars
+                return on_scalars(captured, *score, batch + first_batch, head + first_head, query, key)
+
+            return self._replace(on_scalars=on_shard)
+        text = with_shifted_positions(self.text, len(self.integers))
+        return self._replace(text=text, integers=(*self.integers, first_batch, first_head))
 
     @property
     def learned(self) -> list[Tensor]:
@@ -62,11 +92,19 @@ class Function(NamedTuple):
     def with_gradients(self) -> Function:
         return self._replace(gradients=tuple(x.new_zeros(x.shape, dtype=widened(x.dtype)) for x in self.learned))
 
+    def spread_gradients(self) -> tuple[Tensor | None, ...]:
+        """For each of `tensors`: its gradient in its own dtype, or None."""
+        by_place = dict(zip(self.program.learned, self.gradients, strict=True))
+        return tuple(by_place[place].to(x.dtype) if place in by_place else None for place, x in enumerate(self.tensors))
+
     def widened(self) -> Function:
         """With learned tensors in which autograd sums as precisely as the kernels do."""
         if isinstance(self.program, Opaque):
             return self
         return self.with_learned([x.detach().to(widened(x.dtype)) for x in self.learned])
+
+
+_ABSENT = Function("")
 
 
 class Lists(NamedTuple):
@@ -104,7 +142,6 @@ class Signature(NamedTuple):
     mask: Program | Opaque | None = None
     masks: tuple[int, int] | None = None
     """With blocks: how many different masks there are over the batch, and over the heads."""
-    heads_first: bool = False
 
     @property
     def learns(self) -> bool:
@@ -115,29 +152,56 @@ class Signature(NamedTuple):
 
 
 class Functions(NamedTuple):
-    """With a score function, the forward pass leaves its `peaks` where dropout would leave its state.
+    """An interface gives them as they were traced, and the engine lowers them once the sizes are known."""
 
-    Those are `[2, batch, heads, queries]`: a row's largest score, and the base-2 logarithm of its sum of weights
-    relative to that. Both are 0 for a row that sees nothing. Their sum, the LSE, loses the second under a huge score.
-    """
-
-    signature: Signature
     score: Function | None = None
     mask: Function | None = None
     blocks: Blocks | None = None
+    signature: Any = None
+    """A `Signature`, once they are lowered."""
 
-    @classmethod
-    def of(
-        cls, score: Function | None, mask: Function | None, blocks: Blocks | None, sizes: Sizes, heads_first: bool
-    ) -> Functions:
-        """With `heads_first`, the output is best laid out as `[batch, heads, length, dim]`."""
-        masks = None
+    def lowered(self, sizes: Sizes, learned: Sequence[int] = (), symbolic: bool = False) -> Functions:
+        score = self.score and self.score.lowered("score_mod", sizes, learned, symbolic)
+        mask = self.mask and self.mask.lowered("mask_mod", sizes, (), symbolic)
+        blocks, masks = self.blocks, None
         if blocks is not None:
             batch, heads = (1, 1) if blocks.partial is None else blocks.partial.counts.shape[:2]
             batch = sizes[0] if mask is not None and mask.program.reads("batch") else batch
             heads = sizes[1] if mask is not None and mask.program.reads("head") else heads
             masks = (batch, heads)
-        return cls(Signature(score and score.program, mask and mask.program, masks, heads_first), score, mask, blocks)
+        return Functions(score, mask, blocks, Signature(score and score.program, mask and mask.program, masks))
+
+    def opaque(self) -> dict[str, Opaque]:
+        """By the argument's name: those that our kernels cannot compile."""
+        named = (("score_mod", self.score), ("mask_mod", self.mask))
+        return {name: each.program for name, each in named if each is not None and isinstance(each.program, Opaque)}
+
+    def flatten(self) -> tuple[str, list[int], list[float]]:
+        """All but the tensors: a text, the integers and the reals. Neither is opaque."""
+        lines: list[str] = []
+        integers: list[int] = []
+        reals: list[float] = []
+        for each in (self.score or _ABSENT, self.mask or _ABSENT):
+            lines.append(f"{len(each.tensors)} {len(each.integers)} {len(each.reals)} {each.text}")
+            integers += each.integers
+            reals += each.reals
+        block_size = [] if self.blocks is None else [self.blocks.q_size, self.blocks.kv_size]
+        return "|".join(lines), integers + block_size, reals
+
+    @classmethod
+    def unflatten(cls, tensors: Sequence[Any], text: str, integers: Sequence[int], reals: Sequence[float]) -> Functions:
+        remaining: list[Any] = [iter(tensors), iter(integers), iter(reals)]
+
+        def function(line: str) -> Function | None:
+            *counts, trace = line.split(" ", 3)
+            own: list[Any] = [
+                tuple(itertools.islice(x, int(count))) for x, count in zip(remaining, counts, strict=True)
+            ]
+            return Function(trace, *own) if trace else None
+
+        score, mask = map(function, text.split("|"))
+        lists, block_size = list(remaining[0]), list(remaining[1])
+        return cls(score, mask, Blocks.of(block_size, lists) if block_size else None)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -152,9 +216,4 @@ class Functions(NamedTuple):
             for function in (self.score, self.mask)
         )
         blocks = self.blocks and Blocks.of((self.blocks.q_size, self.blocks.kv_size), list(rest))
-        return Functions(self.signature, score, mask, blocks)
-
-    def spread(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
-        """From a gradient for each learned tensor to one, or None, for each of `tensors`."""
-        by_place = dict(zip(() if self.score is None else self.score.program.learned, gradients, strict=True))
-        return [by_place.get(place) for place in range(len(self.tensors))]
+        return Functions(score, mask, blocks, self.signature)

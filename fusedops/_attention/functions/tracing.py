@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import rows, vocabulary  # noqa: F401 (they register the operations)
+from .program import POSITIONS
+from .records import Function
 from .symbols import Record, Row, Symbol, Uncompilable
-
-POSITIONS = ("batch", "head", "query", "key")
-
-
-class Trace(NamedTuple):
-    text: str
-    """Its last line names the result."""
-    tensors: tuple[Tensor, ...]
-    integers: tuple[int, ...]
-    reals: tuple[float, ...]
 
 
 def check_result(result: Any, dtype: torch.dtype) -> None:
@@ -30,7 +22,7 @@ def check_result(result: Any, dtype: torch.dtype) -> None:
         raise ValueError(f"must return a boolean, got {found}")
 
 
-def trace(function: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> Trace:
+def trace(function: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> Function:
     """`dtype` is the result's. Unless that is boolean, the function takes a score before the positions."""
     record = Record(device, has_gradient=dtype != torch.bool and torch.is_grad_enabled())
     arguments = [record.append(position, torch.int64) for position in POSITIONS]
@@ -42,4 +34,4 @@ def trace(function: Callable[..., Any], dtype: torch.dtype, device: torch.device
         raise Uncompilable(f"a call that takes only tensors ({str(error).splitlines()[0]:.200})") from error
     check_result(result, dtype)
     record.append("result", dtype, record.convert(record.operand(result), dtype))
-    return Trace(";".join(record.lines), tuple(record.tensors), tuple(record.integers), tuple(record.reals))
+    return Function(";".join(record.lines), tuple(record.tensors), tuple(record.integers), tuple(record.reals))

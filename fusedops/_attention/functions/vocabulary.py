@@ -285,7 +285,7 @@ def _detach(x: Symbol) -> Symbol:
     return detached
 
 
-def _activation(formula: Callable[..., Symbol]) -> Callable[..., Symbol]:
+def _activation(formula: Callable[..., Any]) -> Callable[..., Symbol]:
     """PyTorch's functions pass `inplace` on by name."""
 
     def activate(x: Symbol, *rest: Any, inplace: bool = False, **options: Any) -> Symbol:

@@ -5,30 +5,13 @@ A backend makes its choices from the rounded problem alone. Which neighbour came
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 from ..mask import FULL, Packing
 from ..problem import Problem
 
 _FEW, _SHORT = 16, 1024
 """Up to these, lengths stay exact and are rounded finely: decoding and the tiles of short sequences depend on them."""
-
-
-class Resizable(functools.partial[Any]):
-    """The function of a planned pass. `resize` gives that of a neighbour, whose strides may differ too.
-
-    Of q, k and v it reads only the addresses, dtypes and devices, so any views of the same memory will do.
-    """
-
-    resize: Callable[[Problem], Callable[..., Any]]
-
-    @classmethod
-    def of(cls, resize: Callable[[Problem], Callable[..., Any]], problem: Problem) -> Resizable:
-        self = cls(resize(problem))
-        self.resize = resize
-        return self
 
 
 def _length(rows: int) -> int:

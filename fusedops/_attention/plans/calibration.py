@@ -20,8 +20,8 @@ import torch
 from ..._runtime import cubin_cache
 from ..._runtime.device import Device
 from ..._runtime.settings import BACKEND_NAMES
+from ..call import HALF
 from ..problem import Problem
-from .capabilities import HALF
 
 MOST_DECODED = 16
 """Queries in a sequence."""

@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..._runtime.device import Device
-from ..call import Backward, Forward
+from ..call import Backward, Forward, Kernel
 from ..mask import GAPPY, PACKED, PADDED, PAGED, PAGED_GAPPY
 from ..problem import Problem
-
-HALF = (torch.float16, torch.bfloat16)
 
 
 class Feature(enum.Enum):
@@ -100,8 +98,8 @@ class Backend:
     name: str
     forward: Capabilities
     backward: Capabilities
-    plan_forward: Callable[[Problem], Forward]
-    plan_backward: Callable[[Problem], Backward]
+    plan_forward: Callable[[Problem], Kernel[Forward]]
+    plan_backward: Callable[[Problem], Kernel[Backward]]
     archs: tuple[int, int] | None = None
     """The lowest and highest NVIDIA compute capability; None runs on any device."""
     missing: Callable[[Device], str | None] = lambda device: None

@@ -1,7 +1,7 @@
 """Turns a call into a plan: validated, with backends chosen and kernels ready. Plans hold no tensors.
 
 A `Kind` holds what does not depend on the batch size, the lengths or the strides, and a `Plan` adds those. A plan
-takes its kernels from a neighbour's if it can, so that a new length costs only its size checks and its arguments.
+takes its kernels from its length bucket if it can, so that a new length costs only its size checks and its arguments.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
 from ..._runtime.device import describe
-from ..._runtime.dispatch import Family, Function, KernelUnavailable, Override, Selection, Served
-from ..._runtime.plan_cache import form
+from ..._runtime.dispatch import Fallback, Family, Function, KernelUnavailable, Override, Selection
+from ..._runtime.plan_cache import PlanCache, form
 from ..._runtime.torch_private import deterministic, tf32_is_allowed
 from ..._runtime.tracing import share_storage
 from .. import latent, validate
@@ -27,18 +27,20 @@ from ..adapters.layout import Layout, shares_key_heads
 from ..adapters.operands import Dequantize, JoinKeys, LeaveOutShift
 from ..backends import BACKENDS, empty
 from ..backends.checked import CheckSequences
-from ..call import BACKWARD, FORWARD, Backward, Call, Forward, Grads, Options, Outputs, Saved
+from ..call import BACKWARD, FORWARD, HALF, Backward, Call, Forward, Grads, Kernel, Options, Outputs, Saved
 from ..mask import Band
 from ..modifiers import NO_MODIFIERS
 from ..problem import Int8, Problem, Scale
 from ..strides import Operand
-from .buckets import Resizable, has_neighbours, neighbourhood, rounded
-from .capabilities import HALF, Backend
+from .buckets import has_neighbours, neighbourhood, rounded
+from .capabilities import Backend
 from .preference import preference
 from .views import View
 
 ATTENTION = Family("fmha")
-PLANS = ATTENTION.plans
+PLANS: PlanCache[Plan] = PlanCache()
+_KINDS: PlanCache[Kind] = PlanCache()
+_BUCKETS: PlanCache[_Bucket] = PlanCache()
 _environment = ATTENTION.environment
 
 _failed_with_dropout: dict[tuple[str, Problem], str] = {}
@@ -78,6 +80,7 @@ class Kind:
             forced=bool(options.forward_op or self.override.forced),
             allow_tf32=q.dtype == torch.float32 and not options.refuses_tf32 and tf32_is_allowed(),
             dropout_shard=options.dropout_shard,
+            heads_first=options.heads_first,
         )
 
     def problem(self, call: Call) -> Problem:
@@ -174,26 +177,6 @@ def _placement(call: Call) -> tuple[Any, ...]:
     return q.stride(), k.stride(), v.stride(), alignment, bias
 
 
-@dataclass(slots=True)
-class _Resized:
-    """A neighbour's kernel. Like a `Served`, but its backend has already been seen to work."""
-
-    backend: str
-    run: Function
-
-
-class _Shared(NamedTuple):
-    """The kernel of one pass, as the first plan of a neighbourhood leaves it for the others."""
-
-    served: Served
-    kernel: Resizable
-    backend: str
-
-    @property
-    def works(self) -> bool:
-        return self.served.is_settled and self.served.backend == self.backend
-
-
 class _BackwardForm(NamedTuple):
     """What only the backward pass itself learns."""
 
@@ -201,64 +184,88 @@ class _BackwardForm(NamedTuple):
     shared_gradients: bool
 
 
+_Bucket = dict[_BackwardForm | None, tuple[str, Kernel[Any]]]
+"""The kernels of a length bucket that have been seen to work, with their backends. The key None is the forward pass."""
+
+
+@dataclass(slots=True)
+class PlannedPass:
+    """One pass of a plan. Until a call has returned, its backend may still give way to the next."""
+
+    backend: str
+    run: Function
+    takes_any_view: bool = False
+
+
 class Plan:
-    forward: Served | _Resized
+    forward: PlannedPass
 
     def __init__(self, kind: Kind, call: Call) -> None:
         self.kind = kind
         self.problem = problem = kind.problem(call)
-        self._backwards: dict[tuple[bool, bool], Served | _Resized] = {}
-        self._shared: dict[_BackwardForm | None, _Shared] = {}
+        self._backwards: dict[tuple[bool, bool], PlannedPass] = {}
+        self._bucket: _Bucket = {}
         if has_neighbours(problem):
             key = (kind, neighbourhood(problem))
-            self._shared = shared if (shared := PLANS.get(key)) is not None else PLANS.add(key, {})
+            self._bucket = bucket if (bucket := _BUCKETS.get(key)) is not None else _BUCKETS.add(key, {})
         passes = kind.options.passes
         if passes & BACKWARD:
             self._placement = _placement(call)
-            if not self._shared:
+            if not self._bucket:
                 kind.select(problem, backward=True).require()
         if passes & FORWARD:
-            self.forward = self._from_neighbour(None, problem) or self._serve(
-                None, problem, kind.select(problem, False)
-            )
+            self.forward = self._from_bucket(None, problem) or self._serve(None, problem, kind.select(problem, False))
 
-    def _from_neighbour(self, form: _BackwardForm | None, problem: Problem) -> _Resized | None:
-        """`form` is None for the forward pass."""
-        if (shared := self._shared.get(form)) is None or not shared.works:
+    def _from_bucket(self, form: _BackwardForm | None, problem: Problem) -> PlannedPass | None:
+        if (found := self._bucket.get(form)) is None:
             return None
-        return _Resized(shared.backend, self._finished(form, Resizable.of(shared.kernel.resize, problem)))
+        backend, kernel = found
+        assert kernel.resize is not None
+        run = kernel.resize(problem)
+        finished = self._finished(form, run)
+        return PlannedPass(backend, finished, kernel.takes_any_view and finished is run)
 
-    def _serve(self, form: _BackwardForm | None, problem: Problem, selection: Selection) -> Served:
-        kernels: dict[str, Function] = {}
+    def _serve(self, form: _BackwardForm | None, problem: Problem, selection: Selection) -> PlannedPass:
+        plan_pass = _plan_forward if form is None else _plan_backward
+        kernels: dict[str, Kernel[Any]] = {}
 
         def plan(name: str, *_: Any) -> Function:
-            plan_pass = _plan_forward if form is None else _plan_backward
             kernels[name] = plan_pass(problem, name, self.kind.override)
-            return self._finished(form, kernels[name])
+            return self._finished(form, kernels[name].run)
 
-        served = Served(selection, plan, on_failure=self._note_failure) if form is None else Served(selection, plan)
-        if isinstance(kernel := kernels[served.backend], Resizable):
-            self._shared[form] = _Shared(served, kernel, served.backend)
-        return served
+        def run_first(argument: Any) -> Any:
+            results = fallback.run(argument)
+            kernel = kernels[fallback.backend]
+            planned.backend, planned.run = fallback.backend, fallback.run
+            planned.takes_any_view = kernel.takes_any_view and fallback.run is kernel.run
+            if kernel.resize is not None:
+                self._bucket[form] = fallback.backend, kernel
+            return results
 
-    def _finished(self, form: _BackwardForm | None, kernel: Function) -> Function:
-        """With the caller's layout and dtype."""
+        fallback = (
+            Fallback(selection, plan, on_failure=self._note_failure) if form is None else Fallback(selection, plan)
+        )
+        planned = PlannedPass(fallback.backend, run_first)
+        return planned
+
+    def _finished(self, form: _BackwardForm | None, run: Function) -> Function:
+        """Gives the results the caller's layout and dtype, if they differ from the kernel's."""
         layout, dtype = self.kind.layout, self.kind.options.output_dtype
         if form is not None:
-            return kernel if layout.is_canonical else layout.backward(kernel)
+            return run if layout.is_canonical else layout.backward(run)
         if not layout.is_canonical:
-            kernel = layout.forward(kernel)
+            run = layout.forward(run)
         if dtype is None or dtype == self.problem.out_dtype:
-            return kernel
-        return functools.partial(_cast_output, kernel, dtype)
+            return run
+        return functools.partial(_cast_output, run, dtype)
 
     def _note_failure(self, name: str, error: KernelUnavailable) -> None:
         if self.problem.dropout:
             _failed_with_dropout[name, _either_pass(self.problem)] = str(error)
 
-    def _serve_backward(self, form: _BackwardForm) -> Served | _Resized:
+    def _serve_backward(self, form: _BackwardForm) -> PlannedPass:
         exact = self.problem._replace(latent=0, **form._asdict())
-        if resized := self._from_neighbour(form, exact):
+        if resized := self._from_bucket(form, exact):
             return resized
         selection = self.kind.select(self.problem, backward=True)
         if self.problem.dropout:  # no other backend knows the pattern
@@ -278,7 +285,12 @@ class Plan:
         dtype = problem.out_dtype
         if saved.out.dtype != dtype or saved.d_out.dtype != dtype:
             saved = saved._replace(out=saved.out.to(dtype), d_out=saved.d_out.to(dtype))
-        return served.run(saved)
+        functions = call.modifiers.functions
+        if functions is None or functions.score is None:
+            return served.run(saved)
+        score = functions.score.with_gradients()
+        grads = served.run(saved._replace(call=call.with_functions(functions._replace(score=score))))
+        return grads._replace(captured=score.spread_gradients())
 
 
 def _checks(backend: Backend, override: Override) -> Steps:
@@ -288,24 +300,24 @@ def _checks(backend: Backend, override: Override) -> Steps:
     return (functools.partial(CheckSequences, with_triton=with_triton),)
 
 
-def _plan_forward(problem: Problem, name: str, override: Override) -> Forward:
+def _plan_forward(problem: Problem, name: str, override: Override) -> Kernel[Forward]:
     backend, steps = _forward_route(BACKENDS[name], problem)
 
-    def plan(seen: Problem) -> Forward:
+    def plan(seen: Problem) -> Kernel[Forward]:
         return (empty if problem.is_empty else backend.serving(seen, False)).plan_forward(seen)
 
     return adapted_forward((*_checks(backend, override), *steps), plan, problem)
 
 
-def _plan_backward(problem: Problem, name: str, override: Override) -> Backward:
+def _plan_backward(problem: Problem, name: str, override: Override) -> Kernel[Backward]:
     backend = BACKENDS[name]
     plan = (empty if problem.is_empty else backend.serving(problem, True)).plan_backward
     return adapted_backward(_checks(backend, override), plan, problem)
 
 
 def _cast_output(kernel: Forward, dtype: torch.dtype | None, call: Call) -> Outputs:
-    out, lse, state = kernel(call)
-    return out.to(dtype), lse, state
+    outputs = kernel(call)
+    return outputs._replace(out=outputs.out.to(dtype))
 
 
 def settings_for(q: Tensor) -> Hashable:
@@ -328,7 +340,7 @@ def _kind(call: Call, options: Options, settings: Hashable, types: Hashable) -> 
         modifiers is NO_MODIFIERS or modifiers.kind(),
         quantization is None, options, settings,
     )  # fmt: skip
-    return PLANS.get(key) or PLANS.add(key, Kind(call, options))
+    return _KINDS.get(key) or _KINDS.add(key, Kind(call, options))
 
 
 def kind_of(call: Call, options: Options) -> Kind:

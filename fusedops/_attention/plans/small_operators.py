@@ -1,60 +1,50 @@
-"""Dispatch for the small operators around attention, which have a kernel and plain operations."""
+"""Dispatch for the small operators around attention: merging, quantising and building block masks.
+
+Each has plain operations, which count as the `torch` backend, and kernels for some of attention's other backends.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
-from ..._runtime import triton_support
-from ..._runtime.device import Device, describe
-from ..._runtime.dispatch import Function, Override, Selection, Served
+from ..._runtime.device import Device
+from ..._runtime.dispatch import Fallback, Function, Override, Selection
+from ..._runtime.plan_cache import PlanCache
+from ..backends import BACKENDS
 from . import planning
 from .planning import ATTENTION
 
-_BACKENDS = ("triton", "torch")
+Planners = Mapping[str, Callable[[Device], Function] | str]
+"""By backend, in order of preference: the function that plans its kernel, or why it cannot take these arguments."""
+
+_PLANS: PlanCache[Fallback] = PlanCache()
 
 
-def _serve(
-    name: str, device: torch.device, scoped: str, plain: Function, kernel: Callable[[], Function] | None
-) -> Served:
-    facts = describe(device)
-    override = ATTENTION.override(scoped)
-    # An override that names only attention's other backends says nothing of these operators.
-    forced = tuple(backend for backend in override.forced if backend in _BACKENDS)
+def _fallback(name: str, device: torch.device, scoped: str, planners: Planners) -> Fallback:
+    card, override = planning.describe(device), ATTENTION.override(scoped)
+    # A forced backend that has no kernel for this operator says nothing of it, and so leaves it to the usual order.
+    usual = [backend for backend in planners if backend != "triton" or device.type == "cuda"]
+    forced = [each for backend in override.forced for each in ([backend] if backend in planners else usual)]
     disabled = tuple(backend for backend in override.disabled if backend != "torch")
-    selection = Selection(
-        lambda: f"{name} on {facts}",
-        _BACKENDS if device.type == "cuda" and kernel is not None else ("torch",),
-        Override(forced, override.source if forced else "", disabled),
-        lambda backend: triton_support.objections(backend, facts),
-    )
-    return Served(selection, lambda backend, *_: plain if backend == "torch" or kernel is None else kernel())
+
+    def objections(backend: str) -> list[str]:
+        absent = BACKENDS[backend].unavailable(card)
+        planner = planners[backend]
+        return [absent] if absent else [planner] if isinstance(planner, str) else []
+
+    def plan(backend: str, *_: Any) -> Function:
+        planner = planners[backend]
+        assert not isinstance(planner, str)
+        return planner(card)
+
+    override = Override(tuple(dict.fromkeys(forced)), override.source, disabled)
+    return Fallback(Selection(lambda: f"{name} on {card}", usual, override, objections), plan)
 
 
-def run(
-    name: str,
-    device: torch.device,
-    scoped: str,
-    plain: Function,
-    kernel: Callable[[], Function] | None,
-    *arguments: Any,
-) -> Any:
-    """`kernel` imports the Triton function. It is None for arguments that only plain operations take."""
-    key = (name, device, scoped, kernel is None, ATTENTION.environment())
-    served = ATTENTION.plans.get(key) or ATTENTION.plans.add(key, _serve(name, device, scoped, plain, kernel))
-    return served.run(*arguments)
-
-
-def on_hopper(
-    key: tuple[Hashable, ...], device: torch.device, scoped: str, plan: Callable[[Device], Function], other: Function
-) -> Function:
-    """A CUDA kernel's function where the card and the overrides allow it, or `other`. `key` starts with a name."""
-    key = (*key, device, scoped, ATTENTION.environment())
-    if (served := ATTENTION.plans.get(key)) is None:
-        card = planning.describe(device)
-        names = ("hopper", "torch") if card.arch == 90 and ATTENTION.override(scoped).allows("hopper") else ("torch",)
-        selection = Selection(lambda: f"{key[0]} on {card}", names, Override(), lambda name: [])
-        served = ATTENTION.plans.add(key, Served(selection, lambda name, *_: plan(card) if name == "hopper" else other))
-    return served.run  # type: ignore[no-any-return]
+def choose(name: str, key: Hashable, device: torch.device, scoped: str, planners: Callable[[], Planners]) -> Function:
+    """The operator's function. `key` holds all else that the planners depend on, and they must capture no tensor."""
+    key = (name, key, device, scoped, ATTENTION.environment())
+    return (_PLANS.get(key) or _PLANS.add(key, _fallback(name, device, scoped, planners()))).run

@@ -8,6 +8,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..call import Call
+from ..functions.records import Sizes
 
 
 class View:
@@ -20,6 +21,11 @@ class View:
     def gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         """From the engine's layout to that of `x`."""
         return grad.transpose(1, 2)
+
+    def sizes(self, q: Tensor, k: Tensor) -> Sizes:
+        """As a score function counts them. Only this layout comes with functions."""
+        batch, heads, q_len, _ = q.shape
+        return batch, heads, q_len, k.shape[2]
 
     def inputs(self, call: Call) -> Call:
         return call.with_operands(self.operand(call.q), self.operand(call.k), self.operand(call.v))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..._runtime.device import describe
-from ..._runtime.dispatch import Function
 from ..._runtime.settings import scoped_names
 from ..._runtime.tracing import needs_operator
 from .. import validate
@@ -39,22 +38,29 @@ def _triton_takes(x: Tensor, form: Format) -> bool:
     return fits and usual and (Format.ROTATED not in form or dim <= largest_rotation(device))
 
 
-def _one_by_one(scoped: str, tensors: Sequence[Tensor], forms: Sequence[Format]) -> list[Quantized]:
-    def quantize(x: Tensor, form: Format) -> Quantized:
-        kernel = (lambda: _with_triton) if _triton_takes(x, form) else None
-        return small_operators.run("quantising", x.device, scoped, formats.quantize_plainly, kernel, x, form)
+def _mostly_with_triton(tensors: Sequence[Tensor], forms: Sequence[Format]) -> list[Quantized]:
+    pairs = zip(tensors, forms, strict=True)
+    return [_with_triton(x, form) if _triton_takes(x, form) else formats.quantize_plainly(x, form) for x, form in pairs]
 
-    return list(map(quantize, tensors, forms))
+
+def _plainly(tensors: Sequence[Tensor], forms: Sequence[Format]) -> list[Quantized]:
+    return list(map(formats.quantize_plainly, tensors, forms))
 
 
 def _quantize(tensors: Sequence[Tensor], flags: Sequence[int], scoped: str) -> list[Tensor]:
     """The codes, the scale and the shift of each."""
     forms = tuple(map(Format, flags))
-    run: Function = functools.partial(_one_by_one, scoped)
-    if all(map(hopper.takes, tensors)):
-        key = ("quantising", forms, *((x.dtype, x.shape[3]) for x in tensors))
-        plan = functools.partial(hopper.plan, [(x.dtype, x.shape[3]) for x in tensors], forms)
-        run = small_operators.on_hopper(key, tensors[0].device, scoped, plan, run)
+    types = tuple((x.dtype, x.shape[3]) for x in tensors)
+    hopper_takes = all(map(hopper.takes, tensors))
+
+    def planners() -> small_operators.Planners:
+        return {
+            "hopper": functools.partial(hopper.plan, types, forms) if hopper_takes else hopper.LIMITS,
+            "triton": lambda _: _mostly_with_triton,
+            "torch": lambda _: _plainly,
+        }
+
+    run = small_operators.choose("quantising", (forms, types, hopper_takes), tensors[0].device, scoped, planners)
     return [part for result in run(tensors, forms) for part in result]
 
 

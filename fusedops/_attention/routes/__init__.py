@@ -1,7 +1,12 @@
-"""From a call to its plan, or to the registered operators when something is watching. This is the warm path."""
+"""The one route of every attention call. An interface builds a `Call`, and hands it to `attend`.
+
+An eager call goes straight to its plan, through one autograd node if it needs a gradient. A call that a compiler, a
+dispatch mode or a transform traces goes through the registered operators, which reach the same plans when they run.
+"""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -12,13 +17,30 @@ from ..._runtime.torch_private import any_autocast_enabled, dispatch_modes
 from ..._runtime.tracing import is_transformed, needs_operator
 from .. import validate
 from ..call import BACKWARD, BOTH_PASSES, FORWARD, Call, Grads, Options, Outputs, Saved
+from ..functions.records import Functions
 from ..mask import Mask
 from ..modifiers import NO_MODIFIERS, Modifiers, as_number
-from ..plans.buckets import Resizable
-from ..plans.planning import plan_for
-from ..plans.views import View
+from ..plans.planning import ATTENTION, plan_for
+from ..plans.views import END_TO_END, HEADS_FIRST, ROWS, View
 from ..quantization.scaled_tensor import ScaledTensor, unwrap
-from . import autograd, batching, derivatives, operators  # noqa: F401 (two only register rules)
+from . import autograd, batching, derivatives, operators, reference  # noqa: F401 (`batching` only registers rules)
+
+__all__ = [
+    "AUTOMATIC",
+    "END_TO_END",
+    "HEADS_FIRST",
+    "ROWS",
+    "View",
+    "attend",
+    "backward_alone",
+    "forward_alone",
+    "make_call",
+    "make_options",
+    "report_opaque",
+]
+
+Results = tuple[Tensor, Any, Any]
+"""The output; the LSE, if it is needed; and with a score function, the `softmax_stats` of `Outputs`."""
 
 AUTOMATIC = ("", "")
 """The backends of the two passes, when no `op=` names any."""
@@ -40,6 +62,12 @@ def make_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, modifiers: Modifiers 
     return Call(q, k, v, mask, modifiers, None)
 
 
+def _learned(modifiers: Modifiers) -> tuple[int, ...]:
+    if modifiers.functions is None or modifiers.functions.score is None:
+        return ()
+    return tuple(place for place, x in enumerate(modifiers.functions.score.tensors) if x.requires_grad)
+
+
 def make_options(
     call: Call,
     p: Any = 0.0,
@@ -55,33 +83,58 @@ def make_options(
     if scale is not None and type(scale) is not float:
         scale = as_number("scale", scale)
     passes, bias_gradient = FORWARD, False
+    learned: tuple[int, ...] = ()
     if torch.is_grad_enabled():
         q, k, v, _, modifiers, _ = call
         if q.requires_grad or k.requires_grad or v.requires_grad:
             passes = BOTH_PASSES
-        if modifiers is not NO_MODIFIERS and any(x is not None and x.requires_grad for x in modifiers.tensors):
-            passes = BOTH_PASSES
+        if modifiers is not NO_MODIFIERS:
+            learned = _learned(modifiers)
             bias_gradient = modifiers.bias is not None and modifiers.bias.requires_grad
-    return Options(p, scale, output_dtype, *ops, scoped_names(), passes, needs_lse, bias_gradient, False, deterministic)
+            if learned or any(x is not None and x.requires_grad for x in modifiers.tensors):
+                passes = BOTH_PASSES
+    return Options(
+        p, scale, output_dtype, *ops, scoped_names(), passes, needs_lse, bias_gradient, learned, deterministic
+    )
 
 
-def attend(call: Call, options: Options, view: View | None = None) -> tuple[Tensor, Any]:
-    """The output, and the LSE if it is needed. Both are in the engine's layout, even if q, k and v need a `view`."""
+def attend(call: Call, options: Options, view: View | None = None) -> Results:
+    """The results are in the engine's layout, even if q, k and v need a `view`."""
     q, k, v, _, modifiers, _ = call
-    more = () if modifiers is NO_MODIFIERS else [x for x in modifiers.tensors if x is not None]
+    more = () if modifiers is NO_MODIFIERS else modifiers.all_tensors()
     if needs_operator(q, k, v, *more):
-        return _attend_watched(call if view is None else view.inputs(call), options)
+        return _attend_traced(call if view is None else view.inputs(call), options)
+    captured: tuple[Tensor, ...] = ()
+    if modifiers is not NO_MODIFIERS and (functions := modifiers.functions) is not None:
+        opaque = functions.opaque()
+        if q.is_meta or not all(each.is_recorded for each in opaque.values()):
+            return _attend_traced(call if view is None else view.inputs(call), options)
+        if opaque:
+            report_opaque(functions, options.scoped)
+        call = operators.lowered(call, options, view)
+        captured = () if functions.score is None else functions.score.tensors
     plan = plan_for(call, options, view)
-    run = plan.forward.run
-    if view is not None and type(run) is not Resizable:
+    if view is not None and not plan.forward.takes_any_view:
         call, view = view.inputs(call), None
         q, k, v = call.operands
     if options.passes == FORWARD:
-        return run(call)[:2]
-    return autograd.apply(plan, call, view, q, k, v, modifiers.bias, modifiers.sinks)
+        out, lse, _, softmax_stats = plan.forward.run(call)
+        return out, lse, softmax_stats
+    return autograd.apply(plan, call, view, q, k, v, modifiers.bias, modifiers.sinks, *captured)
 
 
-def _attend_watched(call: Call, options: Options) -> tuple[Tensor, Any]:
+def report_opaque(functions: Functions, scoped: str) -> None:
+    """Warns of a function that only `torch` can run, unless an override asks for that. Raises if one rules it out."""
+    for name, function in functions.opaque().items():
+        override, fact = ATTENTION.override(scoped), f"{name} uses {function.cause}"
+        if not override.allows("torch"):
+            raise ValueError(f"{fact}, which no backend chosen by {override.source or 'FUSEDOPS_DISABLE'} can compile")
+        if not override.forced:
+            message = f"fusedops: {fact}, which our kernels cannot compile, so the slower torch backend runs it"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
+def _attend_traced(call: Call, options: Options) -> Results:
     if any(type(x).__name__ == "DTensor" for x in call.operands):
         from . import dtensor
 
@@ -90,14 +143,24 @@ def _attend_watched(call: Call, options: Options) -> tuple[Tensor, Any]:
     options = options._replace(traced=traced)
     if torch.compiler.is_dynamo_compiling():  # the operator validates when it runs, with no guards on sizes
         if not is_transformed():
-            return operators.forward(call, options)[:2]
+            return _results(operators.forward(call, options))
         from .dynamo import transformed_attention
 
-        return transformed_attention(*call.flatten(), *options)
+        tensors, scalars = call.flatten()
+        return transformed_attention(tensors, *scalars, *options)
     validate.check_call(call, options)
+    if call.modifiers.functions is not None and call.modifiers.functions.opaque():
+        # Such a function cannot cross an operator, so autograd follows its plain operations.
+        report_opaque(call.modifiers.functions, options.scoped)
+        out, lse, softmax_stats = reference.attend_with_functions(call, options)
+        return out, lse, softmax_stats
     if is_transformed():
         return derivatives.attend(call, options)
-    return operators.forward(call, options)[:2]
+    return _results(operators.forward(call, options))
+
+
+def _results(outputs: Outputs) -> Results:
+    return outputs.out, outputs.lse, outputs.softmax_stats
 
 
 def forward_alone(call: Call, options: Options) -> Outputs:

@@ -9,33 +9,42 @@ from torch import Tensor
 
 from ..._runtime.torch_private import direct_apply
 from ..._runtime.tracing import is_ordinary_backward
-from ..call import Call, Saved
-from ..mask import Mask, Sequences
-from ..modifiers import NO_MODIFIERS, Modifiers
+from ..call import INDICES, Call, Saved
+from ..functions.records import Functions
+from ..mask import Band, Mask, Packing, Sequences
+from ..modifiers import AXES, NO_MODIFIERS, Modifiers
 from ..plans.planning import Plan
 from ..plans.views import View
 from . import derivatives
 
 
-def _with_stable_lengths(mask: Mask) -> Mask:
+def _watchable(x: Any) -> Any:
     """Autograd cannot watch a tensor that was made in inference mode, so the backward pass gets a copy."""
-    seqs = mask.seqs
-    assert seqs is not None
-    if not any(x is not None and x.is_inference() for x in seqs.indices):
-        return mask
-    copies: list[Any] = [None if x is None else x.clone() for x in seqs.indices]
-    return Mask(mask.band, Sequences(seqs.packing, *copies))
+    return x.clone() if x is not None and x.is_inference() else x
 
 
 class _Kept(NamedTuple):
     """What the backward pass needs besides its tensors."""
 
     plan: Plan
-    mask: Mask
     view: View | None
+    band: Band
+    packing: Packing | None
     numbers: tuple[float, ...] | None
     """Of the modifiers, if there are any."""
+    functions: Functions | None
+    """Without their tensors."""
     dropout_state: Tensor | None
+
+    def call(self, q: Tensor, k: Tensor, v: Tensor, others: list[Any]) -> Call:
+        """`others` are the tensors of the sequences, of the modifiers and of the functions, as far as there are any."""
+        seqs, modifiers = None, NO_MODIFIERS
+        if self.packing is not None:
+            seqs, others = Sequences(self.packing, *others[: len(INDICES)]), others[len(INDICES) :]
+        if self.numbers is not None:
+            functions = self.functions and self.functions.with_tensors(others[len(AXES) :])
+            modifiers = Modifiers._make([*others[: len(AXES)], *self.numbers, functions])
+        return Call(q, k, v, Mask(self.band, seqs), modifiers, None)
 
 
 class Attention(torch.autograd.Function):
@@ -45,40 +54,44 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, plan: Plan, call: Call, view: View | None, *differentiable: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        out, lse, dropout_state = plan.forward.run(call)
-        q, k, v, mask, modifiers, _ = call
-        watched: tuple[Tensor | None, ...] = ()
-        numbers = None
+    ) -> tuple[Tensor | None, ...]:
+        out, lse, dropout_state, softmax_stats = plan.forward.run(call)
+        q, k, v, (band, seqs), modifiers, _ = call
+        others: list[Tensor | None] = [] if seqs is None else [*map(_watchable, seqs.indices)]
+        numbers = functions = None
         if modifiers is not NO_MODIFIERS:
-            watched, numbers = modifiers.tensors, modifiers.numbers
-        if mask.seqs is not None:  # the lengths are saved only so that autograd notices if they change
-            mask = _with_stable_lengths(mask)
-            watched += mask.seqs.indices  # type: ignore[union-attr]
-        ctx.kept = _Kept(plan, mask, view, numbers, dropout_state)
-        ctx.save_for_backward(q, k, v, out, lse, *watched)
+            others += modifiers.tensors
+            numbers = modifiers.numbers
+            if modifiers.functions is not None:
+                captured = modifiers.functions.tensors
+                others += map(_watchable, captured)
+                functions = modifiers.functions.with_tensors([None] * len(captured))
+        if softmax_stats is not None:
+            ctx.mark_non_differentiable(softmax_stats)
+        ctx.kept = _Kept(plan, view, band, seqs and seqs.packing, numbers, functions, dropout_state)
+        ctx.save_for_backward(q, k, v, out, lse, softmax_stats, *others)
         ctx.set_materialize_grads(False)
-        return out, lse if plan.kind.options.needs_lse else None
+        return out, lse if plan.kind.options.needs_lse else None, softmax_stats
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        q, k, v, out, lse, *watched = ctx.saved_tensors
-        plan, mask, view, numbers, dropout_state = ctx.kept
-        modifiers = NO_MODIFIERS if numbers is None else Modifiers(*watched[: len(NO_MODIFIERS.tensors)], *numbers)
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v, out, lse, softmax_stats, *others = ctx.saved_tensors
+        kept: _Kept = ctx.kept
+        plan, view, call = kept.plan, kept.view, kept.call(q, k, v, others)
         if d_out is None:
             d_out = torch.zeros_like(out)
-        call = Call(q, k, v, mask, modifiers, None)
-        saved = Saved(call if view is None else view.inputs(call), out, lse, d_out, d_lse, dropout_state)
+        call = call if view is None else view.inputs(call)
+        saved = Saved(call, out, lse, d_out, d_lse, kept.dropout_state, softmax_stats)
         if is_ordinary_backward(d_out) and (d_lse is None or is_ordinary_backward(d_lse)):
-            dq, dk, dv, d_bias, d_sinks = plan.backward(saved)
+            dq, dk, dv, d_bias, d_sinks, captured = plan.backward(saved)
         else:
             options = plan.kind.options
             if options.p:
                 options = options._replace(forward_op=plan.forward.backend)
-            dq, dk, dv, d_bias, d_sinks = derivatives.backward(saved, options, ctx.needs_input_grad[3:])
+            dq, dk, dv, d_bias, d_sinks, captured = derivatives.backward(saved, options, ctx.needs_input_grad[3:])
         if view is not None:
             dq, dk, dv = [None if grad is None else view.gradient(grad, x) for grad, x in ((dq, q), (dk, k), (dv, v))]
-        return None, None, None, dq, dk, dv, d_bias, d_sinks
+        return None, None, None, dq, dk, dv, d_bias, d_sinks, *captured
 
 
 apply = direct_apply(Attention)

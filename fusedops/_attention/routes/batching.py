@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_private import pytree
-from ..call import INDICES, SCALES, Call, Grads, Options, Saved
+from ..call import GRADIENTS, INDICES, SCALES, TENSORS, Call, Options, Saved
 from ..modifiers import AXES, LEARNED
 from . import operators
 
@@ -101,12 +101,15 @@ def _call_with_samples_first(call: Call, dims: Dims, samples: int) -> Call:
 
 
 def _dims(call: Call, tensor_dims: Sequence[int | None]) -> Dims:
-    return operators.by_name(tensor_dims, operators.presence(call.flatten()[0]))
+    return dict(zip(TENSORS, operators.with_gaps(tensor_dims, operators.presence(call.tensors())), strict=False))
 
 
 def _folds(call: Call, options: Options, dims: Dims) -> bool:
-    """A dropout pattern belongs to one call's shape, and one call has one set of lengths and scales."""
-    return not options.p and call.quantization is None and all(dims[name] is None for name in INDICES + SCALES)
+    """A dropout pattern belongs to one call's shape, one call has one set of lengths and scales, and a function reads
+    the numbers of the batch entry and the head."""
+    if options.p or call.quantization is not None or call.modifiers.functions is not None:
+        return False
+    return all(dims[name] is None for name in INDICES + SCALES)
 
 
 def _one_by_one(
@@ -138,28 +141,29 @@ def _forward(info: Any, in_dims: Sequence[Any], draw: Tensor | None, *arguments:
     dims, samples = _dims(call, tensor_dims), info.batch_size
     if not _folds(call, options, dims):
 
-        def one(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
-            return operators.forward_with(draw, *operators.unflatten(arguments))
+        def one(draw: Tensor | None, *arguments: Any) -> tuple[Any, ...]:
+            return tuple(operators.forward_with(draw, *operators.unflatten(arguments)))
 
         same_pattern = options.p and draw_dim is None
         before_each = _generator_resetter(call.q.device) if same_pattern else lambda: None
-        return _one_by_one(one, samples, (draw, *arguments), in_dims, before_each), (0, 0, 0)
+        return _one_by_one(one, samples, (draw, *arguments), in_dims, before_each), (0, 0, 0, 0)
 
     call = _call_with_samples_first(call, dims, samples)
     folding = _Folding(samples, call.q, into_heads=call.mask.seqs is not None or dims["sinks"] is not None)
     shared = {name for name, dim in dims.items() if dim is None}
-    out, lse, state = operators.forward(folding.call(call, shared), options)
+    out, lse, state, stats = operators.forward(folding.call(call, shared), options)
+    assert lse is not None
     out = folding.operand_back(out, (*call.q.shape[:-1], out.shape[-1]))
-    return (out, folding.lse_back(lse), state), (0, 0, None)
+    return (out, folding.lse_back(lse), state, stats), (0, 0, None, None)
 
 
 def _backward(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
     saved, options = operators.unflatten_saved(arguments)
-    out_dim, lse_dim, d_out_dim, d_lse_dim, _, tensor_dims, *_ = in_dims
+    out_dim, lse_dim, d_out_dim, d_lse_dim, _, _, tensor_dims, *_ = in_dims
     dims, samples = _dims(saved.call, tensor_dims), info.batch_size
-    batched = (0,) * len(Grads._fields)
     if not _folds(saved.call, options, dims):
-        return _one_by_one(torch.ops.fusedops._attention_backward, samples, arguments, in_dims, lambda: None), batched
+        stacked = _one_by_one(torch.ops.fusedops._attention_backward, samples, arguments, in_dims, lambda: None)
+        return list(stacked), [0] * len(stacked)
 
     call = _call_with_samples_first(saved.call, dims, samples)
     folding = _Folding(samples, call.q, into_heads=call.mask.seqs is not None or call.modifiers.sinks is not None)
@@ -178,7 +182,7 @@ def _backward(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, 
     for name in LEARNED:
         gradient, x = getattr(grads, name), getattr(call.modifiers, name)
         results.append(call.q.new_empty(samples, 0) if gradient is None else folding.modifier_back(name, gradient, x))
-    return tuple(results), batched
+    return results, [0] * len(GRADIENTS)
 
 
 for _name in operators.FORWARD_NAMES:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,21 +10,22 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import validate
 from ..call import Call, Options
+from ..functions.records import Blocks, Functions
 from ..modifiers import AXES
 
-Local = Callable[[Call, Options], tuple[Tensor, Any]]
+Local = Callable[[Call, Options], tuple[Tensor, Any, Any]]
 
 
-def _shard_number(mesh: Any, dims: list[int | None]) -> int:
-    """Ranks that hold copies of one shard get one number."""
+def _shard_number(mesh: Any, cut: Sequence[bool]) -> int:
+    """This rank's place along the axes of the mesh that `cut` marks. Ranks that hold copies of one shard share it."""
     number = 0
-    for axis, dim in enumerate(dims):
-        if dim is not None:
+    for axis, is_cut in enumerate(cut):
+        if is_cut:
             number = number * mesh.size(axis) + mesh.get_local_rank(axis)
     return number
 
 
-def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any]:
+def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any, Any]:
     """The query's placements decide. Everything else is moved to match, and a plain tensor counts as replicated."""
     q, k, v = call.operands
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and isinstance(v, DTensor)):
@@ -67,10 +68,26 @@ def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any]:
         return own(x, None if batch is None else rank + batch, rank + heads)
 
     modifiers = call.modifiers.replacing(**{name: own_modifier(name, getattr(call.modifiers, name)) for name in AXES})
+    local_q = own(q, 0, 2)
+    if (functions := modifiers.functions) is not None:
+        first_batch, first_head = (
+            _shard_number(mesh, [dim == cut for dim in dims]) * local_q.shape[cut] for cut in (0, 2)
+        )
+        score, mask = (
+            each
+            and each._replace(tensors=tuple(own(x, None, None) for x in each.tensors)).shifted(first_batch, first_head)
+            for each in (functions.score, functions.mask)
+        )
+        blocks = functions.blocks
+        blocks = blocks and Blocks.of(blocks[:2], [own(x, 0, 1).contiguous() for x in blocks.tensors()])
+        modifiers = modifiers.replacing(functions=Functions(score, mask, blocks))
     if options.p and any(dim is not None for dim in dims):
-        options = options._replace(dropout_shard=1 + _shard_number(mesh, dims))
-    out, lse = local(Call(own(q, 0, 2), own(k, 0, 2), own(v, 0, 2), call.mask, modifiers), options)
-    lse_placements = [Replicate() if dim is None else Shard(dim // 2) for dim in dims]
-    if lse is not None:
-        lse = DTensor.from_local(lse, mesh, lse_placements)
-    return DTensor.from_local(out, mesh, q.placements), lse
+        options = options._replace(dropout_shard=1 + _shard_number(mesh, [dim is not None for dim in dims]))
+    out, lse, stats = local(Call(local_q, own(k, 0, 2), own(v, 0, 2), call.mask, modifiers), options)
+
+    def whole(x: Tensor | None, batch: int) -> Any:
+        """The heads of `x` follow its dimension `batch`."""
+        placements = [Replicate() if dim is None else Shard(batch + dim // 2) for dim in dims]
+        return None if x is None or x.ndim < 3 else DTensor.from_local(x, mesh, placements)
+
+    return DTensor.from_local(out, mesh, q.placements), whole(lse, 0), whole(stats, 1)

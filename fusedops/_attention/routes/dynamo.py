@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Options
+from ..call import Call, Options, Scalars
 from ..quantization import scaled_tensor
 from . import derivatives
 
 
 @torch.compiler.allow_in_graph
-def transformed_attention(tensors: list[Any], integers: list[int], numbers: list[float], *options: Any) -> Any:
-    return derivatives.attend(Call.unflatten(tensors, integers, numbers), Options(*options))
+def transformed_attention(tensors: list[Any], *flat: Any) -> Any:
+    """`flat` has the fields of `Scalars`, and then those of `Options`."""
+    scalars, options = Scalars(*flat[: len(Scalars._fields)]), Options(*flat[len(Scalars._fields) :])
+    return derivatives.attend(Call.unflatten(tensors, scalars), options._replace(learned=tuple(options.learned)))
 
 
 @torch.compiler.allow_in_graph

@@ -14,49 +14,78 @@ from torch import Tensor
 
 from ..._runtime import flops
 from ..._runtime.tracing import refuse_forward_mode
-from ..call import BACKWARD, TENSORS, Call, Grads, Options, Saved
+from ..call import BACKWARD, TENSORS, Call, Grads, Options, Outputs, Saved, Scalars
+from ..functions.records import Blocks
 from ..plans.planning import plan_for
+from ..plans.views import View
 from ..problem import default_output_dtype
 
-# Autograd overlooks a list that holds a None. So only the tensors that exist are passed, and `present` has their bits.
-_CALL = "Tensor[] tensors, int present, SymInt[] integers, float[] numbers"
+# Autograd overlooks a list that holds a None. So only the tensors that exist are passed, and `present` has the bits
+# of those in `TENSORS`. The tensors of the score and mask functions follow them.
+_CALL = (
+    "Tensor[] tensors, int present, SymInt[] integers, float[] numbers, "
+    "str functions, SymInt[] captured_integers, float[] captured_reals"
+)
 _OPTIONS = (
     "float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, "
-    "bool bias_gradient, bool traced, bool deterministic, bool keys_apart, bool refuses_tf32, int dropout_shard"
+    "bool bias_gradient, int[] learned, bool deterministic, bool traced, bool keys_apart, bool refuses_tf32, "
+    "int dropout_shard, bool heads_first"
 )
+"""The fields of `Options`, but for `needs_lse`: the operators always return the LSE."""
 _NEEDS_LSE = Options._fields.index("needs_lse")
-"""The one option that is not passed, because the operators always return the LSE."""
+
+
+def lowered(call: Call, options: Options, view: View | None = None) -> Call:
+    """With its functions, if it has any, lowered for its sizes."""
+    if (functions := call.modifiers.functions) is None:
+        return call
+    q, k = call.q, call.k
+    sizes = (q.shape[0], q.shape[2], q.shape[1], k.shape[1]) if view is None else view.sizes(q, k)
+    return call.with_functions(functions.lowered(sizes, options.learned))
 
 
 def presence(tensors: Sequence[Tensor | None]) -> int:
-    return sum([1 << place for place, x in enumerate(tensors) if x is not None])
+    return sum([1 << place for place, x in enumerate(tensors[: len(TENSORS)]) if x is not None])
 
 
 def flatten(call: Call, options: Options) -> tuple[Any, ...]:
     """The arguments that all the operators end with."""
-    p, scale, output_dtype, forward_op, backward_op, scoped, passes, _, *flags = options
-    tensors, integers, numbers = call.flatten()
-    flat_call = ([x for x in tensors if x is not None], presence(tensors), integers, numbers)
-    return *flat_call, p, scale, output_dtype, forward_op, backward_op, scoped, passes, *flags
+    tensors, scalars = call.flatten()
+    present = [x for x in tensors if x is not None]
+    p, scale, output_dtype, forward_op, backward_op, scoped, passes, _, bias_gradient, learned, *flags = options
+    flat_options = (
+        p,
+        scale,
+        output_dtype,
+        forward_op,
+        backward_op,
+        scoped,
+        passes,
+        bias_gradient,
+        list(learned),
+        *flags,
+    )
+    return present, presence(tensors), *scalars, *flat_options
 
 
-def by_name(values: Sequence[Any], present: int) -> dict[str, Any]:
-    """From a value for each tensor that was passed, to one for each of `TENSORS`."""
+def with_gaps(values: Sequence[Any], present: int) -> list[Any]:
+    """From a value for each tensor that was passed, to one for each of `Call.flatten`'s."""
     remaining = iter(values)
-    return {name: next(remaining) if present >> place & 1 else None for place, name in enumerate(TENSORS)}
+    return [next(remaining) if present >> place & 1 else None for place in range(len(TENSORS))] + list(remaining)
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Call, Options]:
-    tensors, present, integers, numbers, *rest = arguments
-    options = Options(*rest[:_NEEDS_LSE], True, *rest[_NEEDS_LSE:])  # type: ignore[arg-type, call-arg]
-    return Call.unflatten(list(by_name(tensors, present).values()), integers, numbers), options
+    tensors, present, *rest = arguments
+    scalars, flat_options = Scalars(*rest[: len(Scalars._fields)]), rest[len(Scalars._fields) :]
+    options = Options._make([*flat_options[:_NEEDS_LSE], True, *flat_options[_NEEDS_LSE:]])
+    return Call.unflatten(with_gaps(tensors, present), scalars), options._replace(learned=tuple(options.learned))
 
 
 def unflatten_saved(arguments: Sequence[Any]) -> tuple[Saved, Options]:
     """From the arguments of the backward operator."""
-    out, lse, d_out, d_lse, dropout_state, *rest = arguments
-    call, options = unflatten(rest)
-    return Saved(call, out, lse, d_out, d_lse, dropout_state), options
+    count = len(Saved._fields) - 1
+    call, options = unflatten(arguments[count:])
+    return Saved(call, *arguments[:count]), options
 
 
 def _packed_strides(x: Tensor) -> Tensor:
@@ -64,43 +93,73 @@ def _packed_strides(x: Tensor) -> Tensor:
     return x.contiguous().view(-1).view(x.shape)
 
 
-def _forward(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _has_score_function(call: Call) -> bool:
+    return call.modifiers.functions is not None and call.modifiers.functions.score is not None
+
+
+def _readable(call: Call, options: Options) -> Call:
+    """A compiler may have changed the strides of the block lists."""
+    functions = call.modifiers.functions
+    if functions is not None and (blocks := functions.blocks) is not None:
+        lists = [x.contiguous() for x in blocks.tensors()]
+        call = call.with_functions(functions._replace(blocks=Blocks.of(blocks[:2], lists)))
+    return lowered(call, options)
+
+
+def _forward(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     refuse_forward_mode("attention")
     call, options = unflatten(arguments)
-    out, lse, state = plan_for(call, options).forward.run(call)
+    call = _readable(call, options)
+    out, lse, state, stats = plan_for(call, options).forward.run(call)
     if state is None:
         state = out.new_zeros(2 if options.p else 0, dtype=torch.int64)
-    return _packed_strides(out), _packed_strides(lse), state
+    if stats is None:  # a call without queries or keys has none either
+        stats = lse.new_zeros((2, *lse.shape) if _has_score_function(call) else 0)
+    out = _packed_strides(out.transpose(1, 2)).transpose(1, 2) if options.heads_first else _packed_strides(out)
+    return out, _packed_strides(lse), state, _packed_strides(stats)
 
 
-def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    (q, _, v, *_), options = unflatten(arguments)
+def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    flops.hand_over()
+    call, options = unflatten(arguments)
+    q, _, v = call.operands
     value_dim = (q if v.dtype == torch.int32 else v).shape[-1]
-    out = q.new_empty(
-        (*q.shape[:-1], value_dim),
-        dtype=options.output_dtype or default_output_dtype((v if q.dtype == torch.int8 else q).dtype),
-    )
+    dtype = options.output_dtype or default_output_dtype((v if q.dtype == torch.int8 else q).dtype)
+    if options.heads_first:
+        out = q.new_empty((q.shape[0], q.shape[2], q.shape[1], value_dim), dtype=dtype).transpose(1, 2)
+    else:
+        out = q.new_empty((*q.shape[:-1], value_dim), dtype=dtype)
     lse_shape = (q.shape[0], *(q.shape[2:-1] or (1,)), q.shape[1])
     lse = q.new_empty(lse_shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
-    return out, lse, q.new_empty(2 if options.p else 0, dtype=torch.int64)
+    state = q.new_empty(2 if options.p else 0, dtype=torch.int64)
+    return out, lse, state, lse.new_empty((2, *lse_shape) if _has_score_function(call) else 0)
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _differentiated(call: Call, options: Options) -> list[Tensor | None]:
+    """The tensor that each result of the backward operator is the gradient of. The result for a None is empty."""
+    modifiers = call.modifiers
+    captured = modifiers.functions.score.tensors if modifiers.functions and modifiers.functions.score else ()
+    learned = [x if place in options.learned else None for place, x in enumerate(captured)]
+    return [*call.operands, modifiers.bias if options.bias_gradient else None, modifiers.sinks, *learned]
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
     refuse_forward_mode("attention's backward pass")
     saved, options = unflatten_saved(arguments)
-    grads = plan_for(saved.call, options._replace(passes=BACKWARD)).backward(saved)
-    return tuple(saved.out.new_empty(0) if grad is None else _packed_strides(grad) for grad in grads)
+    saved = saved._replace(call=_readable(saved.call, options))
+    *grads, captured = plan_for(saved.call, options._replace(passes=BACKWARD)).backward(saved)
+
+    def result(x: Tensor | None, grad: Any) -> Tensor:
+        if x is None:
+            return saved.out.new_empty(0)
+        return x.new_zeros(x.shape) if grad is None else _packed_strides(grad)  # a function may ignore its tensor
+
+    return list(map(result, _differentiated(saved.call, options), [*grads, *captured]))
 
 
-def _differentiated(call: Call, options: Options) -> Grads:
-    """The tensor that each result of the backward operator is the gradient of. The others are empty."""
-    return Grads(*call.operands, call.modifiers.bias if options.bias_gradient else None, call.modifiers.sinks)
-
-
-def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
     saved, options = unflatten_saved(arguments)
-    tensors = _differentiated(saved.call, options)
-    return tuple(saved.out.new_empty(0) if x is None else x.new_empty(x.shape) for x in tensors)
+    return [saved.out.new_empty(0) if x is None else x.new_empty(x.shape) for x in _differentiated(saved.call, options)]
 
 
 # `draw` is a random number that no kernel reads. It keeps a compiler from merging two calls with dropout, and shows
@@ -110,14 +169,11 @@ FORWARD_NAMES = ("fusedops::_attention_forward", "fusedops::_attention_dropout_f
 BACKWARD_NAME = "fusedops::_attention_backward"
 _COMPLIANT = torch.Tag.pt2_compliant_tag
 for _name, _tags in zip(FORWARD_NAMES, ([_COMPLIANT], [_COMPLIANT, torch.Tag.nondeterministic_seeded]), strict=True):
-    LIBRARY.define(f"{_name}(Tensor? draw, {_CALL}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", tags=_tags)
+    LIBRARY.define(f"{_name}(Tensor? draw, {_CALL}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)", tags=_tags)
     LIBRARY.impl(_name, _forward, "CompositeExplicitAutograd")
     torch.library.register_fake(_name, _forward_shapes, lib=LIBRARY)
-LIBRARY.define(
-    f"{BACKWARD_NAME}(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, Tensor? dropout_state, {_CALL}, {_OPTIONS})"
-    f" -> ({', '.join(['Tensor'] * len(Grads._fields))})",
-    tags=[_COMPLIANT],
-)
+_SAVED = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, Tensor? dropout_state, Tensor? softmax_stats"
+LIBRARY.define(f"{BACKWARD_NAME}({_SAVED}, {_CALL}, {_OPTIONS}) -> Tensor[]", tags=[_COMPLIANT])
 LIBRARY.impl(BACKWARD_NAME, _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(BACKWARD_NAME, _backward_shapes, lib=LIBRARY)
 
@@ -126,21 +182,30 @@ def draw_for(call: Call, options: Options) -> Tensor | None:
     return torch.rand((), device=call.q.device) if options.p else None
 
 
-def forward_with(draw: Tensor | None, call: Call, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+def forward_with(draw: Tensor | None, call: Call, options: Options) -> Outputs:
+    """Every field is a tensor, which is empty where the call has no such result."""
+    if not torch.compiler.is_dynamo_compiling():
+        flops.hand_over()
     operator = torch.ops.fusedops._attention_dropout_forward if options.p else torch.ops.fusedops._attention_forward
-    return operator(draw, *flatten(call, options))
+    out, lse, dropout_state, softmax_stats = operator(draw, *flatten(call, options))
+    return Outputs(out, lse, dropout_state, softmax_stats)
 
 
-def forward(call: Call, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE and the dropout state."""
+def forward(call: Call, options: Options) -> Outputs:
     return forward_with(draw_for(call, options), call, options)
 
 
 def backward(saved: Saved, options: Options) -> Grads:
-    call, out, lse, d_out, d_lse, dropout_state = saved
-    results = torch.ops.fusedops._attention_backward(out, lse, d_out, d_lse, dropout_state, *flatten(call, options))
-    tensors = _differentiated(call, options)
-    return Grads(*[None if x is None else result for x, result in zip(tensors, results, strict=True)])  # type: ignore[arg-type]
+    call, out, lse, d_out, d_lse, dropout_state, softmax_stats = saved
+    stats = softmax_stats if _has_score_function(call) else None
+    results = torch.ops.fusedops._attention_backward(
+        out, lse, d_out, d_lse, dropout_state, stats, *flatten(call, options)
+    )
+    grads: list[Any] = [
+        None if x is None else grad for x, grad in zip(_differentiated(call, options), results, strict=True)
+    ]
+    dq, dk, dv, d_bias, d_sinks, *captured = grads
+    return Grads(dq, dk, dv, d_bias, d_sinks, tuple(captured))
 
 
 def _visible_pairs(call: Call) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._runtime.torch_private import without_autocast
 from ..adapters.layout import Layout
+from ..backends.pytorch import flex
 from ..call import Call, Options
 from ..mask import row_keys
 from ..problem import default_output_dtype
@@ -79,8 +80,21 @@ def _packed_keys(call: Call, rows: range) -> _Keys:
     )
 
 
+def attend_with_functions(call: Call, options: Options, rows: range | None = None) -> tuple[Tensor, ...]:
+    """The output, the LSE and the softmax's statistics of `rows`, or of all."""
+    q, k, functions = call.q, call.k, call.modifiers.functions
+    assert functions is not None
+    sizes = (int(q.shape[0]), int(q.shape[2]), int(q.shape[1]), int(k.shape[1]))
+    call = call.with_functions(functions.lowered(sizes, symbolic=True))
+    return flex.attend(call, max(q.shape[3], 1) ** -0.5 if options.scale is None else options.scale, span=rows)
+
+
 def attend_rows(call: Call, options: Options, rows: range, kept: Tensor | None) -> tuple[Tensor, Tensor]:
     """The whole output and LSE, with zeros outside `rows`. `kept` is dropout's `[batch, heads, rows, keys]`."""
+    margins = (rows.start, call.q.shape[1] - rows.stop)
+    if call.modifiers.functions is not None:
+        out, lse, _ = attend_with_functions(call, options, rows)
+        return F.pad(out, (0, 0, 0, 0, *margins)), F.pad(lse, margins)
     layout = Layout(call, narrow_shared_heads=False)
     call = layout.inputs(call)
     q, k, v = call.operands
@@ -116,6 +130,5 @@ def attend_rows(call: Call, options: Options, rows: range, kept: Tensor | None) 
         out = (weights @ for_each_head(v)).transpose(1, 2)
     lse = logits.logsumexp(3).masked_fill(empty[..., 0], -torch.inf)
 
-    margins = (rows.start, q.shape[1] - rows.stop)
     out = F.pad(out.to(options.output_dtype or default_output_dtype(q.dtype)), (0, 0, 0, 0, *margins))
     return layout.outputs(out, F.pad(lse, margins), call)  # type: ignore[return-value]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -66,16 +65,6 @@ def materialized(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
 def additive(visible: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
     return mask.expand(*shape[:-2], *mask.shape)
-
-
-def check_at_least(name: str, value: int, least: int) -> None:
-    if not isinstance(value, (int, torch.SymInt)):
-        try:
-            operator.index(value)
-        except TypeError:
-            raise TypeError(f"{name} must be an int, got {type(value).__name__}") from None
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def window_bound(distance: int) -> int | None:

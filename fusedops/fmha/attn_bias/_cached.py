@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import Tensor
 
 from ..._attention.mask import Band, Mask, Sequences
-from ._base import DeviceLike, check_at_least, window_bound
+from ..._attention.validate import check_at_least
+from ._base import DeviceLike, window_bound
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import (
     InvalidLengths,

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._attention.mask import CAUSAL, Band, Mask
-from ._base import AttentionBias, DeviceLike, additive, check_at_least, window_bound
+from ..._attention.validate import check_at_least
+from ._base import AttentionBias, DeviceLike, additive, window_bound
 
 _CAUSAL = Mask(CAUSAL)
 _CAUSAL_FROM_BOTTOM_RIGHT = Mask(Band(None, 0, True))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..._attention.mask import CAUSAL, Band, Mask, Sequences
 from ..._attention.offsets import check_integers
-from ._base import DeviceLike, check_at_least, window_bound
+from ..._attention.validate import check_at_least
+from ._base import DeviceLike, window_bound
 from ._device_seqinfo import _DeviceSeqLenInfo
 from ._segmented import _SegmentedMask, indices_for
 from ._seqinfo import InvalidLengths, _SeqLenInfo, as_lengths, check_same_count

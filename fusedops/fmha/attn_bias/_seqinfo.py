@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..._attention.validate import check_at_least
 from ..._runtime.device_values import send
 from ..._runtime.torch_private import mark_dynamic
-from ._base import DeviceLike, check_at_least
+from ._base import DeviceLike
 
 Self = TypeVar("Self", bound="_SeqLenInfo")
 

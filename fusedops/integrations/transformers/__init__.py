@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._attention import routes
 from ..._attention.mask import Mask
 from ..._attention.modifiers import Modifiers
-from ..._attention.plans.views import END_TO_END, HEADS_FIRST
+from ..._attention.routes import END_TO_END, HEADS_FIRST
 from ..._runtime.tracing import needs_operator
 from ...fmha._sdpa import refuse_context_parallel
 from . import _block_masks, _compiled_masks, _masks, _models
@@ -128,7 +128,7 @@ def _attention(
         q, k, v = _end_to_end(query), _end_to_end(key), _end_to_end(value)
     modifiers = Modifiers.from_keywords(softcap, None, s_aux)
     call = routes.make_call(q, k, v, mask, modifiers if bias is None else modifiers.replacing(bias=bias))
-    out, lse = routes.attend(call, routes.make_options(call, dropout, scaling, needs_lse=sinks is not None), view)
+    out, lse, _ = routes.attend(call, routes.make_options(call, dropout, scaling, needs_lse=sinks is not None), view)
     if sinks is None:
         return out if mask.seqs is None else out.view(*shape), None
     logits = sinks.reshape(-1, shape[2], shape[1], 1).transpose(1, 2)

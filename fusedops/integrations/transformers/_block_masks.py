@@ -7,19 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._attention.call import HALF
 from ..._attention.functions.symbols import Uncompilable
 from ..._attention.functions.tracing import trace
-from ..._attention.plans import planning
-from ..._attention.plans.capabilities import HALF
+from ..._attention.routes import inquiries
 from ..._runtime.settings import scoped_names
 from ...flex import create_block_mask, flex_attention
 
 LEAST_SCORES, _LEAST_QUERIES, _LARGEST_HEAD = 1 << 20, 64, 256
 """A smaller mask is quicker to read than to turn into tiles."""
-
-
-def _has_kernels(device: torch.device) -> bool:
-    return planning.ATTENTION.override(scoped_names()).allows("hopper") and planning.describe(device).arch == 90
 
 
 def block_mask(batch: int, q_length: int, kv_length: int, q_offset: int, options: dict[str, Any]) -> Any:
@@ -29,7 +25,7 @@ def block_mask(batch: int, q_length: int, kv_length: int, q_offset: int, options
     if q_length < _LEAST_QUERIES or q_length * kv_length < LEAST_SCORES:
         return None
     device, kv_offset = torch.empty(0, device=options.get("device", "cpu")).device, options.get("kv_offset", 0)
-    if not (isinstance(kv_offset, int) and _has_kernels(device)):
+    if not (isinstance(kv_offset, int) and inquiries.has_own_kernels(device, scoped_names())):
         return None
     function = options.get("mask_function", masking_utils.causal_mask_function)
     padding = masking_utils.prepare_padding_mask(options.get("attention_mask"), kv_length, kv_offset)

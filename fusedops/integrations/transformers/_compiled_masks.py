@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from ..._attention.mask import CAUSAL, PADDED, Mask, Packing, Sequences
+from ..._attention.routes import inquiries
 from ..._runtime.device_values import require
+from ..._runtime.settings import scoped_names
 from . import _block_masks
 from ._patterns import Spans
 
@@ -81,16 +83,12 @@ _MOST_TOKENS = 1 << 17
 _EDITED = 'the model changed its attention_mask in place; run it uncompiled, or use "eager"'
 
 
-def has_own_kernels(additive: Tensor) -> bool:
-    """Only `hopper` spends nothing on empty sequences and hidden tiles."""
-    return additive.is_cuda and torch.cuda.get_device_capability(additive.device) == (9, 0)
-
-
 def mark_documents(additive: Tensor | None, options: dict[str, Any]) -> None:
     """`options` are those of transformers' mask interface. Without `use_vmap`, all the parts are transformers' own."""
     from transformers.masking_utils import causal_mask_function
 
-    if additive is None or not has_own_kernels(additive):
+    # Only our own kernels spend nothing on empty sequences and hidden tiles.
+    if additive is None or not inquiries.has_own_kernels(additive.device, scoped_names()):
         return
     additive.only_hides = True  # type: ignore[attr-defined]
     if additive.shape[2] != additive.shape[3]:

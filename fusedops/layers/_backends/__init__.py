@@ -11,12 +11,14 @@ from torch import Tensor
 from ..._attention.cache import pytorch as cache_pytorch
 from ..._runtime import triton_support
 from ..._runtime.device import describe
-from ..._runtime.dispatch import Family, Function, Selection, Served
+from ..._runtime.dispatch import Fallback, Family, Function, Selection
+from ..._runtime.plan_cache import PlanCache
 from ..._runtime.settings import scoped_names
 from ..._runtime.tracing import needs_operator
 from . import pytorch
 
 LAYERS = Family("layers")
+_plans: PlanCache[Fallback] = PlanCache()
 
 
 def _function(backend: str, name: str) -> Function:
@@ -39,11 +41,6 @@ def run(name: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
     if needs_operator(*tensors):
         return _function("torch", name)(*arguments)
     key = (name, tensors[0].device, tuple(x.dtype for x in tensors), scoped_names(), LAYERS.environment())
-    if (served := LAYERS.plans.get(key)) is None:
-        served = LAYERS.plans.add(key, Served(_selection(tensors), lambda backend, *_: _function(backend, name)))
+    if (served := _plans.get(key)) is None:
+        served = _plans.add(key, Fallback(_selection(tensors), lambda backend, *_: _function(backend, name)))
     return served.run(*arguments)
-
-
-def plan(name: str, tensors: Sequence[Tensor]) -> Served:
-    """A function that the caller keeps, for calls of the same shapes, strides and alignment."""
-    return Served(_selection(tensors), lambda backend, *_: _function(backend, f"plan_{name}")())

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._runtime import torch_private
 from ..._runtime.arithmetic import round_up
 from ..._runtime.device import Device
-from ..._runtime.dispatch import planning_borrowed
+from ..._runtime.dispatch import borrowed
 from ..._runtime.tracing import is_capturing
 from .._format import SQUARE
 from . import packing
@@ -67,7 +67,7 @@ def _product(
 
 
 PLANNERS: dict[str, Callable[..., Callable[..., Any]]] = packing.PLANNERS | {
-    "product": planning_borrowed(_product),
+    "product": lambda *arguments: borrowed(_product(*arguments)),
     "masked_product": packing.plan_masking_after_product,
 }
 

@@ -73,10 +73,10 @@ class GuardBias(Adapter):
     def forward(self, kernel: Forward) -> Forward:
         def run(call: Call) -> Outputs:
             safe, rows = self._inputs(call)
-            out, lse, state = kernel(safe)
+            out, lse, state, _ = kernel(safe)
             if lse is not None:
                 lse = torch.where(rows.empty if rows.saturated is None else rows.empty | rows.saturated, rows.top, lse)
-            return out.masked_fill_(_by_row(rows.empty), 0), lse, state
+            return Outputs(out.masked_fill_(_by_row(rows.empty), 0), lse, state)
 
         return run
 

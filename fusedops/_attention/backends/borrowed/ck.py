@@ -11,9 +11,9 @@ from torch import Tensor
 from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...mask import PAGED, PAGED_GAPPY, Mask
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
 from .. import rules
@@ -57,7 +57,7 @@ def _sequence_arguments(problem: Problem, mask: Mask) -> dict[str, Any]:
     return {"seqstart_q": seqs.q_start, "seqstart_k": starts, "max_seqlen_q": problem.max_q_len, "seqlen_k": counts}
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     attention = functools.partial(
         getattr(torch.ops.xformers, _FORWARD),
         compute_logsumexp=problem.needs_lse,
@@ -71,9 +71,9 @@ def _plan_forward(problem: Problem) -> Forward:
         with torch.cuda.device_of(call.q):  # the operators launch on the current device
             out, lse, *state = attention(*call.operands, call.modifiers.bias, block_tables=table, **sequences)
         lse = lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf) if problem.needs_lse else None
-        return out, lse, torch.tensor(state, device="cpu") if problem.dropout else None
+        return Outputs(out, lse, torch.tensor(state, device="cpu") if problem.dropout else None)
 
-    return run
+    return Kernel(run)
 
 
 def _without_broadcast(bias: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _without_broadcast(bias: Tensor) -> Tensor:
     return bias.new_empty(*bias.shape[:3], keys + -keys % 16)[..., :keys].copy_(bias)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     learned = problem.bias is not None and problem.bias.needs_gradient
     attention = functools.partial(
         torch.ops.xformers.efficient_attention_backward_ck,
@@ -105,7 +105,7 @@ def _plan_backward(problem: Problem) -> Backward:
             )
         return Grads(dq, dk, dv, d_bias if learned else None)
 
-    return run
+    return Kernel(run)
 
 
 class _Contiguous(adapters.Align):

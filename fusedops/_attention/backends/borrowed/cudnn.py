@@ -9,9 +9,9 @@ import torch
 from ...._runtime import torch_private
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...mask import FULL
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
 from .. import rules
@@ -29,19 +29,19 @@ class _AlignInOrder(adapters.Align):
 STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, _AlignInOrder)
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     def run(call: Call) -> Outputs:
         q, k, v = (x.transpose(1, 2) for x in call.operands)
         out, lse, _, _, _, _, seed, offset, _ = torch_private.cudnn_attention(
             q, k, v, call.modifiers.bias, problem.needs_lse, problem.dropout, problem.band != FULL, scale=problem.scale
         )
         state = torch.cat([seed.view(1), offset.view(1)]) if problem.dropout else None
-        return out.transpose(1, 2).contiguous(), lse.view(lse.shape[:3]) if problem.needs_lse else None, state
+        return Outputs(out.transpose(1, 2).contiguous(), lse.view(lse.shape[:3]) if problem.needs_lse else None, state)
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     attention = torch_private.cudnn_attention_backward
 
     def run(saved: Saved) -> Grads:
@@ -53,7 +53,7 @@ def _plan_backward(problem: Problem) -> Backward:
         )  # fmt: skip
         return Grads(*(grad.transpose(1, 2) for grad in grads))
 
-    return run
+    return Kernel(run)
 
 
 def _version_fits(problem: Problem) -> str | None:

@@ -12,9 +12,9 @@ import torch
 
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...mask import CAUSAL, FULL
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from ...quantization.formats import FP8, scale_of_head
 from . import cudnn, frontend
@@ -34,7 +34,7 @@ def takes(problem: Problem) -> bool:
 
 
 @frontend.declining
-def plan(problem: Problem) -> Forward:
+def plan(problem: Problem) -> Kernel[Forward]:
     graph, (out_shape, *lse_layout) = frontend.Graph(problem), frontend.layouts(problem)
     inputs = [*graph.operands(problem), *(graph.input(_SCALAR, data_type=torch.float32) for _ in range(6))]
     results = graph.graph.sdpa_fp8(
@@ -59,9 +59,9 @@ def plan(problem: Problem) -> Forward:
         factor = largest / _LARGEST
         if scales is not None and scales.v is not None:
             factor = factor * scale_of_head(scales.v, problem.batch, problem.heads)[:, None, :, None]
-        return (out.float() * factor).bfloat16(), lse, None
+        return Outputs((out.float() * factor).bfloat16(), lse)
 
-    return run
+    return Kernel(run)
 
 
 def _start(problem: Problem) -> tuple[Graph, list[Any], dict[str, Any]]:
@@ -78,7 +78,7 @@ def _start(problem: Problem) -> tuple[Graph, list[Any], dict[str, Any]]:
 
 
 @frontend.declining
-def _plan_half(problem: Problem) -> Forward:
+def _plan_half(problem: Problem) -> Kernel[Forward]:
     (graph, inputs, options), (out_shape, *lse_layout) = _start(problem), frontend.layouts(problem)
     results = graph.graph.sdpa(*inputs, generate_stats=True, **options)
     graph.output(results[0], out_shape)
@@ -89,17 +89,17 @@ def _plan_half(problem: Problem) -> Forward:
         out = call.q.new_empty(out_shape)
         lse = out.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32)
         graph(*call.operands, out, lse)
-        return out, lse, None
+        return Outputs(out, lse)
 
-    return run
+    return Kernel(run)
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     return (plan if problem.dtype == FP8 else _plan_half)(problem)
 
 
 @frontend.declining
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     (graph, inputs, options), (out_shape, *lse_layout) = _start(problem), frontend.layouts(problem)
     inputs += [graph.input(out_shape), graph.input(out_shape), graph.input(*lse_layout, data_type=torch.float32)]
     for gradient, shape in zip(graph.graph.sdpa_backward(*inputs, **options), problem.shapes, strict=True):
@@ -107,11 +107,11 @@ def _plan_backward(problem: Problem) -> Backward:
     graph.build()
 
     def run(saved: Saved) -> Grads:
-        grads = [x.new_empty(x.shape) for x in saved.call.operands]
-        graph(*saved.call.operands, compact(saved.out), compact(saved.d_out), compact(saved.lse), *grads)
-        return Grads(*grads)
+        dq, dk, dv = (x.new_empty(x.shape) for x in saved.call.operands)
+        graph(*saved.call.operands, compact(saved.out), compact(saved.d_out), compact(saved.lse), dq, dk, dv)
+        return Grads(dq, dk, dv)
 
-    return run
+    return Kernel(run)
 
 
 def _band_fits(problem: Problem) -> str | None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from ...._runtime import torch_private
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...mask import FULL, Mask, row_keys
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from .bias import GuardBias
@@ -37,7 +37,7 @@ def _sequence_arguments(problem: Problem, mask: Mask) -> tuple[Any, ...]:
     return *starts, problem.max_q_len, problem.max_kv_len
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     attention = torch_private.efficient_attention
 
     def run(call: Call) -> Outputs:
@@ -59,9 +59,9 @@ def _plan_forward(problem: Problem) -> Forward:
                 .masked_fill_(empty[:, None], -torch.inf)
                 .T[None]
             )
-        return out, lse, torch.stack([seed, offset]) if problem.dropout else None
+        return Outputs(out, lse, torch.stack([seed, offset]) if problem.dropout else None)
 
-    return run
+    return Kernel(run)
 
 
 def _padded_lse(problem: Problem, saved: Saved) -> Tensor:
@@ -75,7 +75,7 @@ def _padded_lse(problem: Problem, saved: Saved) -> Tensor:
     return padded.transpose(0, 1).contiguous()
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     attention = torch_private.efficient_attention_backward
     bias_gradient = problem.bias is not None and problem.bias.needs_gradient
 
@@ -97,7 +97,7 @@ def _plan_backward(problem: Problem) -> Backward:
                     grad.masked_fill_((other.diff() == 0)[sequence, None, None], 0)
         return Grads(dq, dk, dv, d_bias if bias_gradient else None)
 
-    return run
+    return Kernel(run)
 
 
 def _band_fits(problem: Problem) -> str | None:

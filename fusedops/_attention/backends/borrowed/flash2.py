@@ -12,9 +12,9 @@ from ...._runtime import torch_private
 from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...mask import FULL
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 
@@ -52,7 +52,7 @@ def lengths(problem: Problem) -> tuple[int, int]:
     return max(problem.max_q_len, 2 if ragged else 1), max(problem.max_kv_len, 1)
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     band, longest = _band_arguments(problem), lengths(problem)
     attention = torch_private.flash_attention
 
@@ -75,12 +75,13 @@ def _plan_forward(problem: Problem) -> Forward:
                 **band,
             )
             out, lse = out[None], lse[None]
-        return out.contiguous(), canonical_lse(problem, lse), state.view(torch.int64) if problem.dropout else None
+        state = state.view(torch.int64) if problem.dropout else None
+        return Outputs(out.contiguous(), canonical_lse(problem, lse), state)
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     band, longest = _band_arguments(problem), lengths(problem)
     attention = torch_private.flash_attention_backward
 
@@ -103,7 +104,7 @@ def _plan_backward(problem: Problem) -> Backward:
         )
         return Grads(*(grad[None] for grad in grads))
 
-    return run
+    return Kernel(run)
 
 
 def _band_fits(problem: Problem) -> str | None:

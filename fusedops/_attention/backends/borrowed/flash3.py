@@ -14,8 +14,8 @@ import torch
 from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from ...quantization.formats import FP8, scale_of_head
 from .. import rules
@@ -27,7 +27,7 @@ def _arguments(problem: Problem) -> dict[str, Any]:
     return {"softmax_scale": problem.scale, "window_size_left": left, "window_size_right": right}
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     attention = functools.partial(torch.ops.flash_attn_3.fwd, num_splits=1, **_arguments(problem))
 
     def run(call: Call) -> Outputs:
@@ -35,20 +35,20 @@ def _plan_forward(problem: Problem) -> Forward:
         out, lse, *_ = attention(
             *call.operands, **dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=False))
         )
-        return out.contiguous(), flash2.canonical_lse(problem, lse), None
+        return Outputs(out.contiguous(), flash2.canonical_lse(problem, lse))
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     attention = functools.partial(torch.ops.flash_attn_3.bwd, **_arguments(problem))
 
     def run(saved: Saved) -> Grads:
-        grads = [x.new_empty(x.shape) for x in saved.call.operands]
-        attention(compact(saved.d_out), *saved.call.operands, compact(saved.out), compact(saved.lse), *grads)
-        return Grads(*grads)
+        dq, dk, dv = (x.new_empty(x.shape) for x in saved.call.operands)
+        attention(compact(saved.d_out), *saved.call.operands, compact(saved.out), compact(saved.lse), dq, dk, dv)
+        return Grads(dq, dk, dv)
 
-    return run
+    return Kernel(run)
 
 
 def _missing(device: Device) -> str | None:

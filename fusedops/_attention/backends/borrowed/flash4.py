@@ -11,8 +11,8 @@ from typing import Any
 from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from . import flash2, packages
@@ -25,25 +25,25 @@ def _arguments(problem: Problem) -> dict[str, Any]:
     return {"softmax_scale": problem.scale, "window_size_left": left, "window_size_right": right}
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     attention = packages.module(_MODULE)._flash_attn_fwd
     arguments = _arguments(problem) | {"return_lse": problem.needs_lse}
 
     def run(call: Call) -> Outputs:
         out, lse, *_ = attention(*(x.detach() for x in call.operands), **arguments)
-        return out.contiguous(), lse, None
+        return Outputs(out.contiguous(), lse)
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     attention = functools.partial(packages.module(_MODULE)._flash_attn_bwd, **_arguments(problem))
 
     def run(saved: Saved) -> Grads:
         tensors = (*saved.call.operands, compact(saved.out), compact(saved.d_out), compact(saved.lse))
         return Grads(*attention(*(x.detach() for x in tensors))[:3])
 
-    return run
+    return Kernel(run)
 
 
 def _missing(device: Device) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 from ...._runtime.device import Device
 from ... import adapters
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...plans.capabilities import Feature
 from ...problem import Problem
 from . import flash2, packages
@@ -44,7 +44,7 @@ def _function(problem: Problem, direction: str, **options: Any) -> Any:
     )
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     attention = _function(problem, "forward", return_softmax=False)
 
     def run(call: Call) -> Outputs:
@@ -53,30 +53,32 @@ def _plan_forward(problem: Problem) -> Forward:
             out, lse, *_ = attention(q, k, v)
         else:
             out, lse = (x[None] for x in attention(q[0], k[0], v[0], seqs.q_start, seqs.kv_start)[:2])
-        return out.contiguous(), flash2.canonical_lse(problem, lse), None
+        return Outputs(out.contiguous(), flash2.canonical_lse(problem, lse))
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     attention = _function(problem, "backward", deterministic=problem.deterministic)
 
     def run(saved: Saved) -> Grads:
-        grads = [x.new_empty(x.shape) for x in saved.call.operands]
+        dq, dk, dv = (x.new_empty(x.shape) for x in saved.call.operands)
         tensors = [
             compact(saved.d_out),
             *saved.call.operands,
             compact(saved.out),
             flash2.own_lse(problem, saved.lse),
-            *grads,
+            dq,
+            dk,
+            dv,
         ]
         if (seqs := saved.call.mask.seqs) is None:
             attention(*tensors)
         else:
             attention(*(x[0] for x in tensors), seqs.q_start, seqs.kv_start)
-        return Grads(*grads)
+        return Grads(dq, dk, dv)
 
-    return run
+    return Kernel(run)
 
 
 _FEATURES = flash2.BACKEND.backward.features - {Feature.DROPOUT} | {Feature.SOFTCAP, Feature.DETERMINISM}

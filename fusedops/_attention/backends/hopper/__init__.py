@@ -7,8 +7,8 @@ import functools
 import torch
 
 from ... import adapters
-from ...call import Forward
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...call import HALF, Forward, Kernel
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from ..checked import CheckSequences
@@ -58,7 +58,7 @@ def _check_before_gathering(problem: Problem) -> adapters.Adapter:
     return CheckSequences(problem) if _cannot_read_pages(problem) else adapters.Adapter(problem)
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     return (decode.plan if decode.suits(problem) else forward.plan)(problem)
 
 

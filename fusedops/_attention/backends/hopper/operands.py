@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes as C
 
 import torch
+from torch import Tensor
 
 from ...._runtime.driver import MapLayout
 from ...._runtime.params import INT, INT64, POINTER, fields
@@ -54,3 +55,12 @@ def map_layout(shape: tuple[int, ...], strides: Strides, packed: bool, box_rows:
         back = -row_bytes % ((1 << 64) // _FAR)
         return MapLayout((dim, _FAR, heads, rows + 1, _FAR + 1), (row_bytes, 2 * head_stride, row_bytes, back), box)
     return MapLayout((dim, rows, heads, batch, _FAR + 1), (row_bytes, 2 * head_stride, 2 * batch_stride, 0), box)
+
+
+def readable(x: Tensor) -> tuple[Tensor, Strides]:
+    """The tensor and its strides, or a copy's if its rows are not runs on 16-byte boundaries."""
+    batch, row, head, column = strides = x.stride()
+    if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16:
+        return x, strides
+    copy = x.new_empty(x.shape).copy_(x)
+    return copy, copy.stride()

@@ -15,7 +15,7 @@ from ...._runtime.compiler import Variant
 from ...._runtime.device import Device
 from ...._runtime.params import INT, INT64, POINTER, fields
 from ...quantization.formats import SCALE_TILE, Format, Quantized, allocate
-from .operands import ELEMENTS, Strided
+from .operands import ELEMENTS, Strided, readable
 
 FIND_CENTRE, FIND_LARGEST, BY_ROW, BY_TILE, BY_HEAD = range(5)
 _STEPS = params.enumeration(
@@ -46,10 +46,11 @@ class _Params(C.Structure):
     )
 
 
+LIMITS = f"takes float16 and bfloat16 at head sizes {list(_BLOCKS)}"
+
+
 def takes(x: Tensor) -> bool:
-    batch, row, head, column = x.stride()
-    aligned = column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16
-    return aligned and x.dtype in ELEMENTS and x.shape[3] in _BLOCKS and x.shape[1] < 1 << 30
+    return x.dtype in ELEMENTS and x.shape[3] in _BLOCKS and x.shape[1] < 1 << 30
 
 
 @functools.cache
@@ -102,13 +103,14 @@ def plan(
     by_head = [BY_HEAD in steps_of(form) for form in forms]
 
     def run(tensors: Sequence[Tensor], forms: Sequence[Format]) -> list[Quantized]:
+        inputs = [readable(x)[0] for x in tensors]
         results = list(map(allocate, tensors, forms))
         largest = [
             torch.zeros_like(each.scale) if wanted else None for each, wanted in zip(results, by_head, strict=True)
         ]
         stream = torch_private.current_stream(device.ordinal)
         for (place, _), start in zip(steps, launches, strict=True):
-            x, (codes, scale, shift) = tensors[place], results[place]
+            x, (codes, scale, shift) = inputs[place], results[place]
             named = {"x": x, "codes": codes, "scales": scale, "centres": shift, "largest": largest[place]}
             start(stream, launch.addresses_of(named), (x.shape, x.stride(), codes.stride()))
         return results

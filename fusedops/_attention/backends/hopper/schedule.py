@@ -132,7 +132,7 @@ class Jobs:
     def __init__(
         self,
         problem: Problem,
-        kernel: launch.Kernel,
+        kernel: launch.LoadedKernel,
         *,
         heads: int,
         tile_rows: int,

@@ -8,7 +8,7 @@ from typing import Any
 from ...._runtime.torch_private import without_autocast
 from ...adapters import adapted_backward, adapted_forward
 from ...adapters.modifiers import ApplySinks, draw_seed
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...plans.capabilities import Backend, Capabilities
 from ...problem import Problem
 from . import dense, flex, gathered, looped
@@ -21,7 +21,7 @@ def _walker(problem: Problem) -> Any:
     return looped if problem.device.kind == "cpu" else gathered
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     if problem.functions is not None:
         return flex.plan_forward(problem)
     walker = _walker(problem)
@@ -32,12 +32,12 @@ def _plan_forward(problem: Problem) -> Forward:
             dropout = Dropout(problem.dropout, draw_seed(call.q.device, problem.dropout_shard))
         with without_autocast():
             out, lse = walker.forward(call, dense.Settings(problem.scale, dropout))
-        return out.to(problem.out_dtype), lse, None if dropout is None else dropout.seed
+        return Outputs(out.to(problem.out_dtype), lse, None if dropout is None else dropout.seed)
 
-    return run
+    return Kernel(run)
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     if problem.functions is not None:
         return flex.plan_backward(problem)
     walker, bias_gradient = _walker(problem), problem.bias is not None and problem.bias.needs_gradient
@@ -50,7 +50,7 @@ def _plan_backward(problem: Problem) -> Backward:
             )
         return Grads(grads.q.to(problem.dtype), grads.k.to(problem.dtype), grads.v.to(problem.dtype), grads.bias)
 
-    return run
+    return Kernel(run)
 
 
 BACKEND = Backend(

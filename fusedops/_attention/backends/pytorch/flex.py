@@ -13,7 +13,7 @@ from torch import Tensor
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.device_values import require
 from ...._runtime.torch_private import without_autocast
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...functions import evaluation
 from ...functions.blocks import classes, grid_of
 from ...functions.records import EMPTY, FULL, PARTIAL, Blocks, Function, Functions, Sizes
@@ -39,14 +39,15 @@ def _seen(functions: Functions, classes: Tensor, places: list[Tensor]) -> Tensor
     return (classes == FULL) | ((classes == PARTIAL) & visible)
 
 
-def _chunks(q: Tensor, k: Tensor, functions: Functions, may_read: bool) -> Iterator[_Chunk]:
-    """Where reading the blocks costs no sync, a chunk leaves out the keys of its empty ones."""
+def _chunks(q: Tensor, k: Tensor, functions: Functions, may_read: bool, span: range | None = None) -> Iterator[_Chunk]:
+    """Of the rows in `span`, or of all. Where reading the blocks costs no sync, a chunk leaves out its empty ones."""
     (batch, q_len, heads, _), kv_len, device, blocks = q.shape, k.shape[1], q.device, functions.blocks
     at_once = _SCORES_AT_ONCE.get(device.type, _SCORES_AT_ONCE_ELSEWHERE)
     step = max(at_once // max(batch * heads * kv_len, 1), 16)
     grid = None if blocks is None else grid_of(blocks, q_len, kv_len, device)
-    for first in range(0, max(q_len, 1), step):
-        rows = slice(first, min(first + step, q_len))
+    start, stop = (0, q_len) if span is None else (span.start, span.stop)
+    for first in range(start, max(stop, start + 1), step):
+        rows = slice(first, min(first + step, stop))
         places = evaluation.positions((batch, heads, range(rows.start, rows.stop), kv_len), device)
         if blocks is None or grid is None:
             yield _Chunk(rows, slice(None), places, None)
@@ -67,7 +68,7 @@ def _working_dtype(q: Tensor) -> torch.dtype:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, score_mod: Function | None, chunk: _Chunk, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE and the peaks of the chunk's rows and keys. It can be differentiated any number of times."""
+    """The output, the LSE and the stats of the chunk's rows and keys. It can be differentiated any number of times."""
     (batch, rows, heads, head_dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
     grouped_rows, seen = heads // max(kv_heads, 1) * rows, chunk.seen
     q = q.transpose(1, 2).reshape(batch, kv_heads, grouped_rows, head_dim)
@@ -81,37 +82,42 @@ def _attend(
     if seen is not None:
         scores = scores.where(seen, -torch.inf)
 
-    peak = scores.detach().amax(-1, keepdim=True) if keys else scores.new_full((batch, heads, rows, 1), -torch.inf)
-    sees_nothing = peak == -torch.inf
-    peak = peak.masked_fill(sees_nothing, 0)
-    weights = (scores - peak).exp()
+    row_max = scores.detach().amax(-1, keepdim=True) if keys else scores.new_full((batch, heads, rows, 1), -torch.inf)
+    sees_nothing = row_max == -torch.inf
+    row_max = row_max.masked_fill(sees_nothing, 0)
+    weights = (scores - row_max).exp()
     total = weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
     out = (weights / total).reshape(batch, kv_heads, grouped_rows, keys) @ v
-    lse = (peak + total.log()).masked_fill(sees_nothing, -torch.inf)
-    peaks = torch.stack([peak, total.detach().log() / math.log(2)])
-    return out.view(batch, heads, rows, value_dim).transpose(1, 2), lse[..., 0], peaks[..., 0]
+    lse = (row_max + total.log()).masked_fill(sees_nothing, -torch.inf)
+    stats = torch.stack([row_max, total.detach().log() / math.log(2)])
+    return out.view(batch, heads, rows, value_dim).transpose(1, 2), lse[..., 0], stats[..., 0]
 
 
-def attend(call: Call, scale: float, may_read: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE and the peaks. Autograd may follow this, and then keeps every score."""
+def attend(call: Call, scale: float, may_read: bool = False, span: range | None = None) -> tuple[Tensor, ...]:
+    """The output, the LSE and the statistics of the rows in `span`, or of all.
+
+    Autograd may follow this, and then keeps every score.
+    """
     functions, dtype = call.modifiers.functions, _working_dtype(call.q)
     assert functions is not None
     q, k, v = (x.to(dtype) for x in call.operands)
     with without_autocast():
         results = [
             _attend(q[:, chunk.rows], k[:, chunk.keys], v[:, chunk.keys], functions.score, chunk, scale)
-            for chunk in _chunks(q, k, functions, may_read)
+            for chunk in _chunks(q, k, functions, may_read, span)
         ]
-    outs, lses, peaks = zip(*results, strict=True)
-    return torch.cat(outs, 1).to(call.q.dtype), torch.cat(lses, -1), torch.cat(peaks, -1)
+    outs, lses, stats = zip(*results, strict=True)
+    return torch.cat(outs, 1).to(call.q.dtype), torch.cat(lses, -1), torch.cat(stats, -1)
 
 
-def plan_forward(problem: Problem) -> Forward:
+def plan_forward(problem: Problem) -> Kernel[Forward]:
     def run(call: Call) -> Outputs:
         with torch.no_grad():
-            return attend(call, problem.scale, call.q.is_cpu)
+            out, lse, stats = attend(call, problem.scale, call.q.is_cpu)
+        has_score_function = problem.functions is not None and problem.functions.score is not None
+        return Outputs(out, lse, None, stats if has_score_function else None)
 
-    return run
+    return Kernel(run)
 
 
 def _chunk_gradients(
@@ -128,7 +134,7 @@ def _chunk_gradients(
     return torch.func.vjp(results, *operands, *captured)[1](d_results)  # type: ignore[no-any-return]
 
 
-def plan_backward(problem: Problem) -> Backward:
+def plan_backward(problem: Problem) -> Kernel[Backward]:
     def run(saved: Saved) -> Grads:
         functions, dtype = saved.call.modifiers.functions, _working_dtype(saved.out)
         assert functions is not None
@@ -150,7 +156,7 @@ def plan_backward(problem: Problem) -> Backward:
                     total += share
         return Grads(dq.to(problem.dtype), dk.to(problem.dtype), dv.to(problem.dtype))
 
-    return run
+    return Kernel(run)
 
 
 _CLASSIFIED_AT_ONCE = 1 << 23

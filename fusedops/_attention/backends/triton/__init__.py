@@ -9,8 +9,8 @@ import torch
 from ...._runtime import settings, triton_support
 from ... import adapters
 from ...adapters.modifiers import ClearUnseenKeys
-from ...call import Backward, Forward
-from ...plans.capabilities import HALF, Backend, Capabilities, Feature
+from ...call import HALF, Backward, Forward, Kernel
+from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
 from .. import rules
@@ -21,19 +21,19 @@ _DTYPES = (*HALF, torch.float32)
 _CACHE_DIMS = (16, 32, 64, 128, 256, 512)
 
 
-def _plan_forward(problem: Problem) -> Forward:
+def _plan_forward(problem: Problem) -> Kernel[Forward]:
     from . import flex, passes
 
     return (passes if problem.functions is None else flex).plan_forward(problem)
 
 
-def _plan_latent(problem: Problem) -> Forward:
+def _plan_latent(problem: Problem) -> Kernel[Forward]:
     from . import passes
 
     return passes.plan_forward(problem, for_latent(problem.device))
 
 
-def _plan_backward(problem: Problem) -> Backward:
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
     from . import flex, passes
 
     return (passes if problem.functions is None else flex).plan_backward(problem)

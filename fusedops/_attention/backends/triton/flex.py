@@ -11,7 +11,7 @@ from torch import Tensor
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.triton_launch import launch, opaque
 from ...adapters import compact
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...functions.blocks import grid_of, lists_of
 from ...functions.lowering import Program
 from ...functions.records import EMPTY, FULL, Blocks, Functions
@@ -95,19 +95,19 @@ class _Launcher:
         )
 
 
-def plan_forward(problem: Problem) -> Forward:
+def plan_forward(problem: Problem) -> Kernel[Forward]:
     def run(call: Call) -> Outputs:
         start, q = _Launcher(problem, call, backward=False), call.q
         out = q.new_empty_strided((*q.shape[:3], problem.value_dim), problem.out_strides)
         lse = q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32)
-        peaks = lse.new_empty(2, *lse.shape) if problem.functions and problem.functions.score else None
-        start(flex.flex_forward, start.tiles.forward, _operand(out), lse, *((None, None) if peaks is None else peaks))
-        return out, lse, peaks
+        stats = lse.new_empty(2, *lse.shape) if problem.functions and problem.functions.score else None
+        start(flex.flex_forward, start.tiles.forward, _operand(out), lse, *((None, None) if stats is None else stats))
+        return Outputs(out, lse, None, stats)
 
-    return run
+    return Kernel(run)
 
 
-def plan_backward(problem: Problem) -> Backward:
+def plan_backward(problem: Problem) -> Kernel[Backward]:
     heads = problem.heads if problem.gradient_per_head else problem.kv_heads
 
     def run(saved: Saved) -> Grads:
@@ -115,9 +115,8 @@ def plan_backward(problem: Problem) -> Backward:
         d_out = saved.d_out.new_empty(saved.d_out.shape).copy_(saved.d_out)
         deltas = (d_out.float() * saved.out).sum(-1).transpose(1, 2)
         deltas = (deltas if saved.d_lse is None else deltas - saved.d_lse).contiguous()
-        offsets, excesses = (
-            compact(saved.peaks) if problem.functions and problem.functions.score else (compact(saved.lse), None)
-        )
+        stats = saved.softmax_stats
+        offsets, excesses = (compact(saved.lse), None) if stats is None else compact(stats)
         rows = flex.Rows(offsets, excesses, deltas)
         dq = q.new_empty(q.shape)
         dk, dv = (x.new_empty(*x.shape[:2], heads, x.shape[3]) for x in (k, v))
@@ -126,4 +125,4 @@ def plan_backward(problem: Problem) -> Backward:
         start(flex.flex_dq, start.tiles.dq, *map(_operand, (d_out, dq)), rows)
         return Grads(dq, dk, dv)
 
-    return run
+    return Kernel(run)

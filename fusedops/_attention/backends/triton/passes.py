@@ -9,7 +9,7 @@ from ...._runtime.arithmetic import ceil_div, power_of_two
 from ...._runtime.triton_launch import Launch
 from ...adapters import compact
 from ...adapters.modifiers import draw_seed, sink_gradient
-from ...call import Backward, Call, Forward, Grads, Outputs, Saved
+from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...latent import JOINED, ROTARY_DIM
 from ...mask import FULL
 from ...problem import Problem
@@ -33,7 +33,7 @@ def _splits(problem: Problem, programs: int) -> int:
     return max(min(wanted, problem.max_kv_len // _LEAST_SPLIT), 1)
 
 
-def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
+def plan_forward(problem: Problem, tile: Tile | None = None) -> Kernel[Forward]:
     tile, decoding = tile or _required(problem).forward, problem.max_q_len <= _FEW_QUERIES
     together = problem.heads // problem.kv_heads if decoding else 1
     rows = max(problem.max_q_len, 1) * together
@@ -70,12 +70,12 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Forward:
         launch(*results, *coefficients, *arguments.tensors(call, seed), *numbers)
         if splits > 1:
             combine(out, lse, results[:1], results[1:], splits, count, problem.q_len, problem.heads)
-        return out, lse, seed
+        return Outputs(out, lse, seed)
 
-    return run
+    return Kernel(run)
 
 
-def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
+def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Kernel[Backward]:
     tiles, device, constants = tiles or _required(problem), problem.device.torch_index, arguments.constants(problem)
     sequences, bias = problem.sequences or problem.batch, problem.bias
     heads = problem.heads if problem.gradient_per_head else problem.kv_heads
@@ -127,4 +127,4 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Backward:
         d_bias = None if d_bias is None or bias is None else d_bias.to(bias.dtype)
         return Grads(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_sinks)
 
-    return run
+    return Kernel(run)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ...._attention.cache.step import Places, Rotary
 from ...._attention.offsets import as_indices, check_integers
-from ....fmha.attn_bias._base import check_at_least
+from ...._attention.validate import check_at_least, check_rank
 from ....layers import _backends
-from ..._sequences import check_rank
 
 __all__ = ["apply_rotary"]
 

@@ -102,7 +102,7 @@ _EITHER_WAY = {"gradient2": "dv", "sums1": "k_sums", "sums2": "v_sums"}
 _OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "gradient1": "dk", **_EITHER_WAY}
 _OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
 _WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
-_WITH_PEAKS = {"offsets": "peaks", "excesses": "peak_sums"}
+_WITH_PEAKS = {"offsets": "row_max", "excesses": "log_row_sum"}
 
 
 class Layouts(NamedTuple):
@@ -186,7 +186,7 @@ def _order(problem: Problem, tiles: BackwardTiles, heads: int, heads_per_job: in
     )
 
 
-def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.Kernel, heads: int, heads_per_job: int) -> Jobs:
+def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.LoadedKernel, heads: int, heads_per_job: int) -> Jobs:
     packed, ordered = problem.packing is not None, _is_ordered(tiles, problem.deterministic)
     whole_heads, fixed_rows = tiles.fused_dq == DQ_IN_PLACE, 64 * tiles.groups
     # Sections put jobs that wait for each other far apart, besides putting long ones first.

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 
 from ....._runtime import launch, params, torch_private
 from ....._runtime.arithmetic import ceil_div
@@ -16,12 +15,11 @@ from ....._runtime.compiler import Variant
 from ....._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ....adapters import compact
 from ....adapters.modifiers import sink_gradient
-from ....call import Backward, Call, Grads, Saved
-from ....plans.buckets import Resizable, rounded
+from ....call import Backward, Call, Grads, Kernel, Saved
+from ....plans.buckets import rounded
 from ....problem import Problem
-from ....strides import Strides
 from .. import modifiers
-from ..operands import ELEMENTS, Strided
+from ..operands import ELEMENTS, Strided, readable
 from ..schedule import keys_ahead
 from . import workspace
 from .buffers import BiasGradient, Gradients, Scratch
@@ -197,14 +195,6 @@ def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds
     return Scratch(uninitialized, zeroed)
 
 
-def _readable(x: Tensor) -> tuple[Tensor, Strides]:
-    batch, row, head, column = strides = x.stride()
-    if column == 1 and not (batch | row | head) % 8 and not x.data_ptr() % 16:
-        return x, strides
-    copy = x.new_empty(x.shape).copy_(x)
-    return copy, copy.stride()
-
-
 class _Kernels:
     """All that neighbours share."""
 
@@ -257,7 +247,7 @@ class _Backward:
     def __call__(self, saved: Saved) -> Grads:
         kernels, gradients, layouts = self._kernels, self._gradients, self._last_layouts
         q, k, v, _, given, _ = saved.call
-        (out, out_strides), (d_out, d_out_strides) = _readable(saved.out), _readable(saved.d_out)
+        (out, out_strides), (d_out, d_out_strides) = readable(saved.out), readable(saved.d_out)
         if (out_strides, d_out_strides) != (layouts.out, layouts.d_out):
             layouts = self._last_layouts = layouts._replace(out=out_strides, d_out=d_out_strides)
         lse, d_lse = compact(saved.lse), None if saved.d_lse is None else compact(saved.d_lse)
@@ -281,8 +271,8 @@ class _Backward:
         if kernels.reads_modifiers:
             held = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
             held["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
-            if given.functions is not None and given.functions.score is not None:
-                held["peaks"], held["peak_sums"] = compact(saved.peaks)
+            if saved.softmax_stats is not None:
+                held["row_max"], held["log_row_sum"] = compact(saved.softmax_stats)
             addresses |= launch.addresses_of(held)
         kernels.launch(saved.call, addresses, layouts)
 
@@ -295,7 +285,7 @@ class _Backward:
         return Grads(dq, dk, dv, d_bias, d_sinks)
 
 
-def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Backward:
+def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Kernel[Backward]:
     bounds = rounded(problem)
     in_rounds = None if tiles else workspace.for_stored_scores(bounds)
     if in_rounds is not None:
@@ -303,4 +293,4 @@ def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Back
     tiles = tiles or passes_for(bounds)
     if tiles[0].fused_dq == DQ_SUMMED:
         in_rounds = workspace.for_sums(bounds)
-    return Resizable.of(functools.partial(_Backward, _Kernels(bounds, tiles, in_rounds)), problem)
+    return Kernel.resizable(functools.partial(_Backward, _Kernels(bounds, tiles, in_rounds)), problem)

@@ -9,7 +9,7 @@ from ....._runtime.arithmetic import ceil_div
 from ....adapters import Adapter
 from ....call import Call
 from ....functions import partial_count
-from ....functions.records import Blocks, Function, Functions
+from ....functions.records import Blocks, Functions
 from ....functions.tracing import trace
 from ....mask import FULL
 from ....problem import Problem
@@ -47,8 +47,7 @@ class BooleanBias(Adapter):
             return visible if band.right is None else visible & (key <= query + (shift + band.right))
 
         self._sizes = sizes
-        mask = Function.of(trace(mask_mod, torch.bool, like.device), sizes)
-        self._functions = Functions.of(None, mask, Blocks(), sizes, heads_first=False)
+        self._functions = Functions(None, trace(mask_mod, torch.bool, like.device), Blocks()).lowered(sizes)
         modifiers = problem.modifiers._replace(bias=None, functions=self._functions.signature)
         self.inner = problem._replace(band=FULL, modifiers=modifiers)
 

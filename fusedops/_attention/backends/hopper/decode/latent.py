@@ -13,10 +13,10 @@ from ....._runtime.arithmetic import ceil_div
 from ....._runtime.compiler import Variant
 from ....._runtime.device import HOPPER
 from ....._runtime.params import TENSOR_MAP, fields
-from ....call import Call, Forward, Outputs
+from ....call import Call, Forward, Kernel, Outputs
 from ....latent import JOINED, ROTARY_DIM, VALUE_DIM
 from ....mask import PAGED_GAPPY
-from ....plans.buckets import Resizable, rounded
+from ....plans.buckets import rounded
 from ....problem import Problem
 from .. import check_sequences
 from ..operands import ELEMENTS, map_layout
@@ -69,7 +69,7 @@ def _fit(page_rows: int, kernel: launch.Launch, problem: Problem) -> None:
     kernel.set_maps({"values": values, "rotary": map_layout((*shape, ROTARY_DIM), k.strides, packed, page_rows, 64)})
 
 
-def plan(problem: Problem) -> Forward:
+def plan(problem: Problem) -> Kernel[Forward]:
     device, sequences = problem.device.ordinal, problem.sequences or problem.batch
     rows = max(problem.max_q_len, 1) * (problem.heads // problem.kv_heads)
     row_blocks = ceil_div(rows, _ROWS)
@@ -102,6 +102,6 @@ def plan(problem: Problem) -> Forward:
         start(stream, addresses, problem)
         if merge is not None:
             merge(stream, addresses, problem)
-        return out, lse, None
+        return Outputs(out, lse)
 
-    return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)
+    return Kernel.resizable(lambda neighbour: functools.partial(run, neighbour), problem)

@@ -12,9 +12,9 @@ from ....._runtime import launch, params, torch_private
 from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ....._runtime.compiler import Variant
 from ....._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
-from ....call import Call, Forward, Outputs
+from ....call import Call, Forward, Kernel, Outputs
 from ....mask import PACKED, PAGED, PAGED_GAPPY, Sequences
-from ....plans.buckets import Resizable, rounded
+from ....plans.buckets import rounded
 from ....problem import Problem
 from .. import check_sequences, modifiers
 from ..check_sequences import SequenceCheck
@@ -227,7 +227,7 @@ def allocate(
     return out, lse, partials, addresses
 
 
-def plan(problem: Problem) -> Forward:
+def plan(problem: Problem) -> Kernel[Forward]:
     device, processors = problem.device.ordinal, problem.device.multiprocessors
     sequences = problem.sequences or problem.batch
     rows = max(problem.max_q_len, 1) * (problem.heads // problem.kv_heads)
@@ -267,6 +267,6 @@ def plan(problem: Problem) -> Forward:
         start(stream, addresses, problem)
         if merge is not None:
             merge(stream, addresses, problem)
-        return out, lse, None
+        return Outputs(out, lse)
 
-    return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)
+    return Kernel.resizable(lambda neighbour: functools.partial(run, neighbour), problem)

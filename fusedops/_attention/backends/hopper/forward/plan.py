@@ -12,10 +12,10 @@ from ....._runtime.compiler import Constants, Variant
 from ....._runtime.driver import MapLayout
 from ....._runtime.params import FLOAT, INT, INT64, POINTER, TENSOR_MAP, fields
 from ....adapters.modifiers import draw_seed
-from ....call import Call, Forward, Outputs
+from ....call import Call, Forward, Kernel, Outputs
 from ....functions.records import TILE
 from ....mask import FULL
-from ....plans.buckets import Resizable, rounded
+from ....plans.buckets import rounded
 from ....problem import Problem
 from ....strides import Operand
 from .. import modifiers
@@ -54,7 +54,7 @@ _FIELDS = fields(
     key_rows=INT,
     series=SoftcapSeries,
     mask=TileMask,
-    peaks=POINTER,
+    softmax_stats=POINTER,
     out_strides=INT64 * 3,
 )
 
@@ -135,7 +135,7 @@ def _order(problem: Problem, tiles: ForwardTiles) -> Order:
     return Order.in_sections(problem, job_bytes)
 
 
-def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
+def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.LoadedKernel) -> Jobs:
     uneven = (problem.packing is not None or problem.band != FULL) and problem.max_kv_len > 256
     uneven = uneven or tiles.flags.tiled
     return Jobs(
@@ -149,7 +149,7 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.Kernel) -> Jobs:
     )
 
 
-def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
+def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]:
     bounds = rounded(problem)
     tiles = tiles or forward_tiles(bounds)
     device = problem.device.ordinal
@@ -166,7 +166,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
         arguments.mask = build_mask.arguments
         pointers += TileMask.POINTERS
     if tiles.flags.score is not None:
-        pointers += ("peaks", *captured.paths)
+        pointers += ("softmax_stats", *captured.paths)
     start = launch.Launch(
         kernel,
         arguments,
@@ -200,7 +200,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
             "out": out.data_ptr(),
             "lse": 0 if lse is None else lse.data_ptr(),
         }
-        state = None
+        state = stats = None
         if not plain:
             state = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
             held = modifiers.tensors(call.modifiers, state)
@@ -214,11 +214,11 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Forward:
                 if build_mask is not None:
                     _mask = build_mask(problem, functions, q, stream, addresses)
                 if functions.score is not None:
-                    held["peaks"] = state = q.new_empty(2, batch, heads, q_len, dtype=torch.float32)
+                    held["softmax_stats"] = stats = q.new_empty(2, batch, heads, q_len, dtype=torch.float32)
                     addresses |= captured.words(functions.score)
             addresses |= launch.addresses_of(held)
         _table = jobs.prepare(problem, mask, stream, addresses)
         start(stream, addresses, problem)
-        return out, lse, state
+        return Outputs(out, lse, state, stats)
 
-    return Resizable.of(lambda neighbour: functools.partial(run, neighbour), problem)
+    return Kernel.resizable(lambda neighbour: functools.partial(run, neighbour), problem)

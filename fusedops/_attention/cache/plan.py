@@ -1,39 +1,78 @@
-"""Attention on a cache: one step writes the new keys and describes the sequences, and the engine does the rest."""
+"""Plans a step on a cache. One launch rotates, writes the new keys and describes the sequences. Attention follows."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._attention import validate
-from .._attention.cache import pytorch as cache_pytorch
-from .._attention.cache.step import NO_SUCH_SLOT, CacheStep, Prepared, Rotary
-from .._attention.call import Call
-from .._attention.check_sequences import check_plainly
-from .._attention.mask import FULL, GAPPY, PADDED, Mask, Packing, Sequences
-from .._attention.modifiers import NO_MODIFIERS, as_number
-from .._attention.offsets import as_indices, check_integers
-from .._attention.plans import planning
-from .._attention.plans.buckets import Resizable
-from .._attention.plans.planning import ATTENTION, Plan, plan_for
-from .._runtime.derivatives import without_derivative
-from .._runtime.device_values import require
-from .._runtime.dispatch import Served
-from .._runtime.plan_cache import form
-from .._runtime.settings import scoped_names
-from .._runtime.torch_private import any_autocast_enabled
-from .._runtime.tracing import needs_operator, share_storage
-from ..fmha.attn_bias._base import check_at_least
-from ..layers import _backends
-from . import _calls
-from ._calls import Settings
-from ._sequences import Side, as_rows, cache_rows, check_rank, paged, pitch_of, spaced_pages
+from ..._runtime import triton_support
+from ..._runtime.device import describe
+from ..._runtime.device_values import require
+from ..._runtime.dispatch import Fallback, Family, Function
+from ..._runtime.plan_cache import PlanCache, form
+from ..._runtime.settings import scoped_names
+from ..._runtime.torch_private import any_autocast_enabled
+from ..._runtime.tracing import needs_operator, share_storage
+from .. import validate
+from ..call import Call, Options
+from ..check_sequences import check_plainly
+from ..mask import GAPPY, PADDED, Band, Mask, Packing, Sequences
+from ..modifiers import Modifiers
+from ..offsets import as_indices, check_integers, check_offsets, longest_bound
+from ..plans.planning import Plan, plan_for, settings_for
+from ..validate import check_at_least, check_rank
+from . import pytorch
+from .layout import as_rows, cache_rows, in_layout, pitch_of, spaced_pages
+from .step import NO_SUCH_SLOT, CacheStep, Prepared, Rotary
+
+_LAYERS = Family("layers")
+"""The launch before attention follows the overrides of the layers, as rotary embedding does."""
+_PLANS: PlanCache[_Plan] = PlanCache()
 
 
-class CacheArguments(NamedTuple):
-    """Under FlashAttention's names."""
+class Lowered(Protocol):
+    """A call of attention, as an interface has built it."""
+
+    @property
+    def call(self) -> Call: ...
+
+    @property
+    def options(self) -> Options: ...
+
+    def run(self, q: Tensor) -> tuple[Tensor, Any]:
+        """The output in the layout of the caller's `q`, and the LSE if it is needed."""
+
+
+class Attention(Protocol):
+    """What an interface says of the attention that follows the writes."""
+
+    @property
+    def band(self) -> Band: ...
+
+    @property
+    def modifiers(self) -> Modifiers: ...
+
+    @property
+    def has_order(self) -> bool:
+        """Whether a query's place matters. If not, every query is rotated as its sequence's first."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `lower` only puts the band and the modifiers beside its arguments."""
+
+    def key(self) -> Hashable:
+        """All that `check` and `lower` depend on."""
+
+    def check(self, q: Tensor, v_cache: Tensor) -> None: ...
+
+    def lower(self, q: Tensor, k: Tensor, v: Tensor, seqs: Sequences) -> Lowered: ...
+
+
+class CacheCall(NamedTuple):
+    """The arguments of a step, not yet checked. They have FlashAttention's names, which the errors use too."""
 
     q: Tensor
     k_cache: Tensor
@@ -54,7 +93,7 @@ class CacheArguments(NamedTuple):
     rotary_seqlens: Any = None
 
 
-def _check_new_keys(given: CacheArguments, sequences: int) -> None:
+def _check_new_keys(given: CacheCall, sequences: int) -> None:
     packed = given.cu_seqlens_k_new is not None
     check_rank(3 if packed else 4, k=given.k, v=given.v)
     if given.cache_seqlens is None:
@@ -73,7 +112,7 @@ def _check_new_keys(given: CacheArguments, sequences: int) -> None:
             raise ValueError(f"{name}_cache is expanded, so {name} cannot be written to it")
 
 
-def _check(given: CacheArguments, settings: Settings) -> None:
+def _check(given: CacheCall, attention: Attention) -> None:
     """All but the values of tensors, and what the engine checks."""
     q, k_cache, v_cache = given[:3]
     check_rank(4 if given.cu_seqlens_q is None else 3, q=q)
@@ -84,7 +123,7 @@ def _check(given: CacheArguments, settings: Settings) -> None:
         )
     sequences = q.shape[0]
     if given.cu_seqlens_q is not None:
-        check_integers("cu_seqlens_q", given.cu_seqlens_q)
+        check_offsets("cu_seqlens_q", given.cu_seqlens_q)
         sequences = given.cu_seqlens_q.shape[0] - 1
     for name in ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "rotary_seqlens"):
         x = getattr(given, name)
@@ -102,11 +141,10 @@ def _check(given: CacheArguments, settings: Settings) -> None:
         if given.k is None:
             raise ValueError("rotary_cos and rotary_sin need the new keys k and v")
         Rotary(given.rotary_cos, given.rotary_sin, False).check(("rotary_cos", "rotary_sin"), q)
-    if settings.qv is not None:
-        _calls.check_qv(settings.qv, q, v_cache)
+    attention.check(q, v_cache)
 
 
-def _common_length(given: CacheArguments, page_table: Tensor | None) -> Any:
+def _common_length(given: CacheCall, page_table: Tensor | None) -> Any:
     """For a `cache_seqlens` that is not a tensor."""
     capacity = given.k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
     length = capacity if given.cache_seqlens is None else given.cache_seqlens
@@ -124,12 +162,13 @@ def _rows_of(page_table: Tensor, slots: Tensor, lengths: Tensor | int) -> Tensor
     return page_table.index_select(0, slots.where(exists, 0))
 
 
-def _step(given: CacheArguments, settings: Settings, pitch: int) -> tuple[CacheStep, int]:
+def _step(given: CacheCall, attention: Attention, pitch: int) -> tuple[CacheStep, int]:
     """And the most queries of a sequence."""
     q, k, v, device = given.q, given.k, given.v, given.q.device
     q_start, max_q_len = None, q.shape[1]
     if given.cu_seqlens_q is not None:
-        q_start, _, max_q_len, _ = Side.of("q", q, given.cu_seqlens_q, given.max_seqlen_q)
+        q_start = as_indices(given.cu_seqlens_q, device)
+        max_q_len = longest_bound("max_seqlen_q", given.max_seqlen_q, q.shape[0])
         q = q.unsqueeze(0)
     if given.cu_seqlens_k_new is not None:
         k, v = k.unsqueeze(0), v.unsqueeze(0)
@@ -161,7 +200,7 @@ def _step(given: CacheArguments, settings: Settings, pitch: int) -> tuple[CacheS
         if given.rotary_cos is None
         else Rotary(given.rotary_cos, given.rotary_sin, given.rotary_interleaved),
         positions=positions,
-        queries_advance=settings.band != FULL or settings.chunk > 0,
+        queries_advance=attention.has_order,
         pitch=pitch,
     )
     return step, max_q_len
@@ -177,103 +216,101 @@ def _operands(step: CacheStep, prepared: Prepared, max_q_len: int) -> tuple[Tens
         return q, k, v, Sequences(packing, prepared.q_start, prepared.kv_start, prepared.kv_len)
     kv_start = None if step.left_padding is None else prepared.kv_start
     table = spaced_pages(step.page_table, slot_len, step.pitch)
-    queries = Side(prepared.q_start, q.shape[1], max_q_len)
-    return q, k, v, paged(queries, kv_start, prepared.kv_len, table, slot_len, filled)
+    sizes = (q.shape[1], max_q_len, slot_len, filled)
+    return q, k, v, Sequences.over_pages(prepared.q_start, kv_start, prepared.kv_len, table, *sizes)
 
 
-def _pitch(given: CacheArguments) -> int:
+def _pitch(given: CacheCall) -> int:
     return pitch_of(given.k_cache, given.v_cache, paged=given.page_table is not None)
 
 
-def _rehearsal(step: CacheStep, prepared: Prepared, max_q_len: int, settings: Settings) -> _calls.Lowered:
+def _rehearsal(step: CacheStep, prepared: Prepared, max_q_len: int, attention: Attention) -> Lowered:
     """The call that attention will get, before anything is written to the cache."""
-    cache_pytorch.describe(step, prepared)
-    return _calls.lower(*_operands(step, prepared, max_q_len), settings)
+    pytorch.describe(step, prepared)
+    return attention.lower(*_operands(step, prepared, max_q_len))
 
 
-def _check_before_writing(step: CacheStep, prepared: Prepared, max_q_len: int, settings: Settings) -> None:
+def _check_before_writing(step: CacheStep, prepared: Prepared, max_q_len: int, attention: Attention) -> None:
     """A program outlives an error on any device but a GPU, so there attention's check must come before the writes."""
-    if step.k is not None and not step.q.is_cuda:
-        call = _rehearsal(step, prepared, max_q_len, settings).call
-        assert call.mask.seqs is not None
-        check_plainly(call.mask.seqs, call.mask.band, call.k.shape[1])
+    call = _rehearsal(step, prepared, max_q_len, attention).call
+    assert call.mask.seqs is not None
+    check_plainly(call.mask.seqs, call.mask.band, call.k.shape[1])
 
 
-def _attend_watched(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
+def _attend_traced(given: CacheCall, attention: Attention) -> tuple[Tensor, Any]:
     """In plain operations and the registered operator, for a compiler or a dispatch mode."""
-    _check(given, settings)
-    step, max_q_len = _step(given, settings, _pitch(given))
+    _check(given, attention)
+    step, max_q_len = _step(given, attention, _pitch(given))
     prepared = step.allocate()
     if not torch.compiler.is_dynamo_compiling():
-        rehearsal = _rehearsal(step, prepared, max_q_len, settings)
+        rehearsal = _rehearsal(step, prepared, max_q_len, attention)
         validate.check_call(rehearsal.call, rehearsal.options)
-    _check_before_writing(step, prepared, max_q_len, settings)
-    cache_pytorch.append(step, prepared)
-    return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
+    if step.k is not None and not step.q.is_cuda:
+        _check_before_writing(step, prepared, max_q_len, attention)
+    pytorch.append(step, prepared)
+    return attention.lower(*_operands(step, prepared, max_q_len)).run(given.q)
+
+
+def _plan_append(backend: str, *_: Any) -> Function:
+    if backend == "torch":
+        return pytorch.append
+    from . import triton
+
+    return triton.Append()
 
 
 class _Plan(NamedTuple):
-    append: Served
+    append: Fallback
     pitch: int
     attention: Plan
     packing: Packing | None
-    """If the step's results are all that attention needs of the call: then a warm one makes no views."""
+    """Set if attention reads the caller's own tensors, so that a warm step needs no views of them."""
 
     @classmethod
-    def of(cls, given: CacheArguments, settings: Settings) -> _Plan:
+    def of(cls, given: CacheCall, attention: Attention) -> _Plan:
         """Attention is planned first, so that it raises before the cache is changed."""
-        _check(given, settings)
-        step, max_q_len = _step(given, settings, _pitch(given))
+        _check(given, attention)
+        step, max_q_len = _step(given, attention, _pitch(given))
         prepared = step.allocate()
-        rehearsal = _rehearsal(step, prepared, max_q_len, settings)
-        attention = plan_for(rehearsal.call, rehearsal.options)
-        tables = () if step.rotary is None else (step.rotary.cos, step.rotary.sin)
-        append = _backends.plan("append", (step.q, *tables))
-        originals = (prepared.q, step.k_cache, step.v_cache)
-        in_place = all(map(share_storage, rehearsal.call.operands, originals))
+        rehearsal = _rehearsal(step, prepared, max_q_len, attention)
+        plan = plan_for(rehearsal.call, rehearsal.options)
+        dtypes = (
+            (step.q.dtype,) if step.rotary is None else (step.q.dtype, step.rotary.cos.dtype, step.rotary.sin.dtype)
+        )
+        append = Fallback(triton_support.select(_LAYERS, describe(step.q.device), dtypes, scoped_names()), _plan_append)
+        in_place = all(map(share_storage, rehearsal.call.operands, (prepared.q, step.k_cache, step.v_cache)))
         spaced = step.page_table is not None and step.pitch != step.k_cache.shape[1]
-        plain = in_place and not (settings.chunk or settings.descales or spaced)
         seqs = rehearsal.call.mask.seqs
-        return cls(append, step.pitch, attention, seqs.packing if plain and seqs is not None else None)
+        is_direct = in_place and attention.is_plain and not spaced
+        return cls(append, step.pitch, plan, seqs.packing if is_direct and seqs is not None else None)
 
 
-def _signature(given: CacheArguments, settings: Settings) -> tuple[Any, ...]:
-    """All that the checks and the step's launch depend on."""
-    band, scale, modifiers, needs_lse, _, _, chunk, qv, descales = settings
-    forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in (*given, qv, *descales)]
-    numbers = (band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, given.rotary_interleaved)
-    environment = (scoped_names(), planning.settings_for(given.q), _backends.LAYERS.environment())
+def _signature(given: CacheCall, attention: Attention) -> tuple[Any, ...]:
+    """All that the checks, the step's launch and attention's plan depend on."""
+    forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in given]
     values_in_keys = given.k_cache.data_ptr() == given.v_cache.data_ptr()  # as in latent attention
-    return "cache", *forms, values_in_keys, numbers, environment
+    environment = (scoped_names(), settings_for(given.q), _LAYERS.environment(), any_autocast_enabled())
+    return *forms, values_in_keys, bool(given.rotary_interleaved), attention.key(), environment
 
 
-def _attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
+def attend(given: CacheCall, attention: Attention) -> tuple[Tensor, Any]:
+    """The output, and the LSE if it is needed. Nothing here is differentiable, so it needs `no_grad`."""
     if given.k is None and given.cu_seqlens_k_new is not None:  # SGLang passes it all the same
         given = given._replace(cu_seqlens_k_new=None)
-    if settings.scale is not None and type(settings.scale) is not float:
-        settings = settings._replace(scale=as_number("softmax_scale", settings.scale))
     if needs_operator(given.q, given.k_cache, given.v_cache):
-        return _attend_watched(given, settings)
-    key = _signature(given, settings)
-    plan = ATTENTION.plans.get(key) or ATTENTION.plans.add(key, _Plan.of(given, settings))
-    step, max_q_len = _step(given, settings, plan.pitch)
+        return _attend_traced(given, attention)
+    key = _signature(given, attention)
+    plan = _PLANS.get(key) or _PLANS.add(key, _Plan.of(given, attention))
+    step, max_q_len = _step(given, attention, plan.pitch)
     prepared = step.allocate()
-    _check_before_writing(step, prepared, max_q_len, settings)
+    if step.k is not None and not step.q.is_cuda:
+        _check_before_writing(step, prepared, max_q_len, attention)
     plan.append.run(step, prepared)
-    attention, packing = plan.attention.forward.run, plan.packing
-    # Autocast would change the dtypes, and a bound on packed queries is not part of the signature.
-    if type(attention) is Resizable and packing and packing.max_q_len == max_q_len and not any_autocast_enabled():
-        seqs = Sequences(packing, prepared.q_start, prepared.kv_start, prepared.kv_len, step.page_table)
-        call = Call(prepared.q, step.k_cache, step.v_cache, Mask(settings.band, seqs), settings.modifiers)
-        return _calls.in_layout(given.q, *attention(call)[:2])
-    return _calls.lower(*_operands(step, prepared, max_q_len), settings).run(given.q)
-
-
-def attend(given: CacheArguments, settings: Settings) -> tuple[Tensor, Any]:
-    """The output, and the LSE if it is needed."""
-    if not torch.is_grad_enabled():
-        return _attend(given, settings)
-    with torch.no_grad():
-        out, lse = _attend(given, settings)
-    message = "flash_attn_with_kvcache has no backward (flash_attn_func and its varlen form have one)"
-    return without_derivative(message, out, *given[:5], settings.qv), lse
+    forward, packing = plan.attention.forward, plan.packing
+    # A bound on packed queries is not part of the signature, and neither is the dtype of autocast.
+    if not forward.takes_any_view or packing is None or packing.max_q_len != max_q_len or any_autocast_enabled():
+        return attention.lower(*_operands(step, prepared, max_q_len)).run(given.q)
+    seqs = Sequences(packing, prepared.q_start, prepared.kv_start, prepared.kv_len, step.page_table)
+    call = Call(prepared.q, step.k_cache, step.v_cache, Mask(attention.band, seqs), attention.modifiers)
+    out, lse, _, _ = forward.run(call)
+    return in_layout(given.q, out, lse)
