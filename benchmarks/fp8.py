@@ -130,7 +130,7 @@ def quantising_rows() -> Iterator[Row]:
 
 def _inputs(kind: str, keys: int) -> list[Tensor]:
     if kind in _CAPTURED:
-        heads = torch.load(Path(__file__).parent.parent / "tests/fmha" / _CAPTURED[kind])
+        heads = torch.load(Path(__file__).parent.parent / "tests/data" / _CAPTURED[kind])
         q, k, v = heads[None].to("cuda", torch.bfloat16).unbind(2)
         chosen = torch.arange(keys, device="cuda") % k.shape[1]
         return [q.contiguous(), k[:, chosen], v[:, chosen]]

@@ -21,7 +21,7 @@ from .timing import Call, device_us, host_us
 _TOKENS = (1, 8, 64)
 
 
-class Sizes(NamedTuple):
+class ModelSizes(NamedTuple):
     layers: int
     width: int
     hidden: int
@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
     cached_tokens: int
 
 
-LLAMA_8B = Sizes(layers=32, width=4096, hidden=14336, heads=32, key_heads=8, cached_tokens=1024)
+LLAMA_8B = ModelSizes(layers=32, width=4096, hidden=14336, heads=32, key_heads=8, cached_tokens=1024)
 
 
 class Block(nn.Module):
@@ -38,7 +38,7 @@ class Block(nn.Module):
 
     cache: Tensor
 
-    def __init__(self, sizes: Sizes, batch: int) -> None:
+    def __init__(self, sizes: ModelSizes, batch: int) -> None:
         super().__init__()
         self.sizes = sizes
         head_size = sizes.width // sizes.heads
@@ -67,7 +67,7 @@ def contenders(model: nn.Module, x: Tensor, fp8: bool = False) -> dict[str, Call
     return {"auto": functools.partial(frozen, x), "dense": functools.partial(dense, x)}
 
 
-def decoding_step(sizes: Sizes, batch: int, device: str, dtype: torch.dtype, fp8: bool = False) -> dict[str, Call]:
+def decoding_step(sizes: ModelSizes, batch: int, device: str, dtype: torch.dtype, fp8: bool = False) -> dict[str, Call]:
     with torch.device(device):
         model = nn.Sequential(*(Block(sizes, batch).to(dtype) for _ in range(sizes.layers)))
         x = torch.randn(batch, sizes.width, dtype=dtype)

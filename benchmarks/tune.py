@@ -47,7 +47,7 @@ def _precompile(job: tuple[Case, Any]) -> None:
             cached_cubin(forward.variant(case.dtype, candidate))
         elif not isinstance(candidate, str):
             for each in candidate:
-                cached_cubin(backward_passes.variant(case.dtype, each, splits.UNSHARED, False))
+                cached_cubin(backward_passes.variant(case.dtype, each, splits.UNSPLIT, False))
 
 
 def describe(candidate: Any) -> str:

@@ -12,8 +12,7 @@ from fusedops._attention.plans import calibration, planning
 from fusedops._runtime import compiler
 from fusedops._runtime.dispatch import KernelUnavailable
 from fusedops._runtime.plan_cache import forget_plans
-
-from . import emulator
+from tests.support import emulator
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
@@ -28,7 +27,7 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
         os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # its probes and vector headers take a minute to compile
         if importlib.util.find_spec("triton"):
-            from . import triton_interpreter
+            from tests.support import triton_interpreter
 
             triton_interpreter.adapt()
 
@@ -106,10 +105,10 @@ def force_tiles(monkeypatch):
 
 
 @pytest.fixture
-def force_sharing(monkeypatch):
+def force_splits(monkeypatch):
     """Makes Hopper's backward split its jobs as given."""
     forget_plans()
-    yield lambda sharing: monkeypatch.setattr(backward, "choose_sharing", lambda *_: sharing)
+    yield lambda splits: monkeypatch.setattr(backward, "choose_splits", lambda *_: splits)
     forget_plans()
 
 

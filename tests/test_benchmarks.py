@@ -33,7 +33,7 @@ def test_jobs_go_on_after_a_fault_and_a_hang(tmp_path, capsys):
 def test_tune_names_its_candidates():
     forward = tiles.ForwardTiles(64, 64, 64, groups=3, keys=128, flags=Flags(softcap=True))
     assert "groups=3 keys=128" in tune.describe(forward) and "softcap=True" in tune.describe(forward)
-    assert tune.describe(backward_tiles.backward_passes(256, 256, short=False)).count(" + ") == 2
+    assert tune.describe(backward_tiles.passes_of(backward_tiles.Form.WIDE, 256, 256)).count(" + ") == 2
 
 
 def test_whole_models_are_timed_and_checked(monkeypatch):
@@ -74,7 +74,7 @@ def test_the_interfaces_are_compared_on_the_same_work():
 
 
 def test_the_frozen_decoding_step_is_checked_against_the_dense_one(monkeypatch):
-    sizes = frozen.Sizes(layers=2, width=32, hidden=48, heads=4, key_heads=2, cached_tokens=5)
+    sizes = frozen.ModelSizes(layers=2, width=32, hidden=48, heads=4, key_heads=2, cached_tokens=5)
     with torch.no_grad():
         calls = frozen.decoding_step(sizes, 3, "cpu", torch.float32)
         torch.testing.assert_close(calls["auto"](), calls["dense"]())

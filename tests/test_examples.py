@@ -4,13 +4,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks import report
-
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
 
 
 def test_demo_learns_as_pytorch_does():

@@ -4,11 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 SCRIPT = """
 import pathlib, sys, torch, fusedops
 from fusedops._runtime import compiler

@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch.func import functional_call
 
 import fusedops
-
-from . import transforms
-from .transforms import assert_transforms_alike, every_transform
+from tests.support import transforms
+from tests.support.transforms import assert_transforms_alike, every_transform
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*fusedops")
 

@@ -4,19 +4,19 @@
 #include "generated/wgmma.cuh"
 
 // 64 rows of a shared-memory tile as the left operand, read into registers once if there is room: all of them, or
-// the first `HeldSteps` steps of 16 columns.
-template <class TileType, int Columns, bool InRegisters, int HeldSteps = 0>
+// the first `RegisterSteps` steps of 16 columns.
+template <class TileType, int Columns, bool InRegisters, int RegisterSteps = 0>
 struct Rows {
   static constexpr int STEPS = ceil_div(Columns, 16);
-  static constexpr int HELD = InRegisters ? STEPS : HeldSteps;
+  static constexpr int STEPS_IN_REGISTERS = InRegisters ? STEPS : RegisterSteps;
   u32 tile;
-  u32 held[larger(4 * HELD, 1)];
+  u32 registers[larger(4 * STEPS_IN_REGISTERS, 1)];
 
   DEVICE explicit Rows(u32 address) : tile(address) {
-    if constexpr (HELD > 0) {
+    if constexpr (STEPS_IN_REGISTERS > 0) {
       const u32 thread = thread_here();
       UNROLL
-      for (int i = 0; i < HELD; ++i) read(held + 4 * i, thread, i);
+      for (int i = 0; i < STEPS_IN_REGISTERS; ++i) read(registers + 4 * i, thread, i);
     }
   }
 
@@ -37,8 +37,8 @@ struct Rows {
     wgmma_fence();
     UNROLL
     for (int i = 0; i < STEPS; ++i) {
-      if (i < HELD) {
-        wgmma<0>(d, held + 4 * i, OtherTile::over_columns(other, i), i > 0);
+      if (i < STEPS_IN_REGISTERS) {
+        wgmma<0>(d, registers + 4 * i, OtherTile::over_columns(other, i), i > 0);
       } else {
         wgmma<0, 0>(d, TileType::over_columns(tile, i), OtherTile::over_columns(other, i), i > 0);
       }

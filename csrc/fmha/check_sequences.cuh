@@ -1,5 +1,6 @@
 // Checks offsets, lengths and pages, as check_sequences.py defines it. The attention kernels clip those to the tensors
-// and never look back. The check rides on the small kernel that runs before or beside them: table.cu or decode/merge.cu.
+// and never look back. The check rides on the small kernel that runs before or beside them: table.cu or
+// decode/merge.cu.
 #pragma once
 #include "common/fail.cuh"
 #include "fmha/band.cuh"

@@ -66,7 +66,8 @@ DEVICE void prefetch(const Params& p) {
     prefetch_line(row + min(line + threadIdx.x / 2 % 2, DIM / 64 - 1) * 64);
 }
 
-// For word `word` of a lane's row, the signs of lane t of a quad at bits 15 - t and 31 - t. See `rotation` in formats.py.
+// For word `word` of a lane's row, the signs of lane t of a quad at bits 15 - t and 31 - t. See `rotation` in
+// formats.py.
 __host__ __device__ constexpr u32 signs_of(int word) {
   u32 signs = 0;
   for (u32 n = 0; n < 8; ++n) {

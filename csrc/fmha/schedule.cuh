@@ -104,8 +104,8 @@ DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
 // `publish(job, queue)` pushes a job in the form that the kernel wants.
 //
 // With a counter, a block takes a job only when its loader arrives on `next_job_wanted`. So no block sits on work
-// which an idle one could do, and one that starts late, because another kernel holds its multiprocessor, delays nothing.
-// The lanes look up at most `Lookahead` jobs at a time. `wait(barrier, parity)` may do other work meanwhile.
+// which an idle one could do, and one that starts late, because another kernel holds its multiprocessor, delays
+// nothing. The lanes look up at most `Lookahead` jobs at a time. `wait(barrier, parity)` may do other work meanwhile.
 template <int Lookahead, bool InRuns, class Queue, class Publish, class Wait>
 DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publish publish, Wait wait) {
   const u32 jobs = count_jobs(s);

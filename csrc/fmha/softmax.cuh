@@ -1,17 +1,17 @@
 // Online softmax over a thread's two rows, which looks for a maximum only when it has to.
 //
-// Weights are exp2(score * scale - reference), and the reference is a score of the row: its weight is 1,
-// which 16 bits hold exactly. The usual softmax (`exact`) keeps the row's maximum there. `lazy` keeps an
-// earlier one, and the tile's sums show afterwards whether that was good enough:
+// Weights are exp2(score * scale - row_max), where row_max is a score of the row: its weight is 1, which 16 bits
+// hold exactly. The usual softmax (`exact`) keeps the running maximum there. `lazy` keeps an earlier maximum, and the
+// tile's sums show afterwards whether that was good enough:
 //   sums up to `bound`          nothing more is done;
 //   sums up to FLOAT32_LIMIT    the float32 weights are still good, and `catch_up` divides by the largest;
 //   anything else               the scores are computed again and go through `exact`.
 //
-// The bound is about accuracy. A weight that dominates its row must be the reference, or its rounding adds
+// The bound is about accuracy. A weight that dominates its row must be exactly 1, or its rounding adds
 // 40% to the output's error. `choose_method` tells two kinds of warp apart:
 //   flat    most rows spread their weight over many keys, so only a weight far above the rest needs care;
-//   sharp   no weight may pass the reference. Such a warp is lazy only after a tile that would have passed.
-// Underflow needs no check: the reference never exceeds the row's largest score.
+//   sharp   no score may pass row_max. Such a warp is lazy only after a tile that would have passed.
+// Underflow needs no check: row_max never exceeds the row's largest score.
 #pragma once
 #include "common/fragment.cuh"
 
@@ -19,7 +19,7 @@ struct Scale {
   float of_row[2];
 };
 
-// Whether any row of the warp has a new reference.
+// Whether any row of the warp has a new row_max.
 DEVICE bool any_moved(const float (&factor)[2]) { return __any_sync(ALL_LANES, factor[0] != 1 || factor[1] != 1); }
 
 struct Softmax {
@@ -32,10 +32,10 @@ struct Softmax {
   static constexpr float FLAT_BOUND = 20;
   // Below the weight of a new maximum, whatever its rounding.
   static constexpr float SHARP_BOUND = 0.99f;
-  // Beyond this, the rounding of `reference` itself could push a fused multiply-add out of range.
+  // Beyond this, the rounding of `row_max` itself could push a fused multiply-add out of range.
   static constexpr float LARGE = 0x1p22f;
 
-  float reference[2] = {-INFINITY, -INFINITY};
+  float row_max[2] = {-INFINITY, -INFINITY};
   float sum[2] = {0, 0};  // over this thread's columns only
   float part[2];          // the last tile's share of it
   float bound[2];         // for `part`
@@ -43,7 +43,7 @@ struct Softmax {
   enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE };
   Method method = OPEN;
 
-  // Leaves in `factor` what earlier weights must be multiplied by, unless it returns that no reference has moved.
+  // Leaves in `factor` what earlier weights must be multiplied by, unless it returns that no row_max has moved.
   template <int N>
   DEVICE bool exact(float (&s)[N], Scale scale, float (&factor)[2]) {
     float largest[2];
@@ -51,19 +51,19 @@ struct Softmax {
     if (method == EXACT_POSITIVE) {
       UNROLL
       for (int r = 0; r < 2; ++r) largest[r] = __fmul_rn(own_positive_max(s, r), scale.of_row[r]);
-      moved = !__all_sync(ALL_LANES, largest[0] <= reference[0] & largest[1] <= reference[1]);
+      moved = !__all_sync(ALL_LANES, largest[0] <= row_max[0] & largest[1] <= row_max[1]);
     } else {
       UNROLL
       for (int r = 0; r < 2; ++r) largest[r] = __fmul_rn(own_max(s, r), scale.of_row[r]);
     }
-    float base[2] = {reference[0], reference[1]};
+    float base[2] = {row_max[0], row_max[1]};
     if (moved) {
       UNROLL
       for (int r = 0; r < 2; ++r) {
-        const float top = fmaxf(reference[r], quad_max(largest[r]));
+        const float top = fmaxf(row_max[r], quad_max(largest[r]));
         base[r] = top == -INFINITY ? 0.f : top;
-        factor[r] = fast_exp2(reference[r] - base[r]);
-        reference[r] = top;
+        factor[r] = fast_exp2(row_max[r] - base[r]);
+        row_max[r] = top;
         sum[r] *= factor[r];
       }
       if (!is_moderate()) {
@@ -78,15 +78,15 @@ struct Softmax {
     return moved;
   }
 
-  // As `exact`, for logits in base e, which is then the base of `reference` too.
+  // As `exact`, for logits in base e, which is then the base of `row_max` too.
   template <int N>
   DEVICE void natural(float (&s)[N], float (&factor)[2]) {
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(reference[r], quad_max(own_max(s, r)));
+      const float top = fmaxf(row_max[r], quad_max(own_max(s, r)));
       const float base = top == -INFINITY ? 0.f : top;
-      factor[r] = fast_exp2((reference[r] - base) * LOG2_E);
-      reference[r] = top;
+      factor[r] = fast_exp2((row_max[r] - base) * LOG2_E);
+      row_max[r] = top;
       sum[r] *= factor[r];
       UNROLL
       for (int i = 0; i < N; ++i) {
@@ -99,9 +99,9 @@ struct Softmax {
 
   template <int N>
   DEVICE void lazy(float (&s)[N], Scale scale) {
-    exponentiate(s, scale, reference);
+    exponentiate(s, scale, row_max);
   }
-  // As `lazy`, where `exponent(i)` has the reference taken off already.
+  // As `lazy`, where `exponent(i)` has row_max taken off already.
   template <int N, class Exponent>
   DEVICE void weigh(float (&s)[N], Exponent exponent) {
     UNROLL
@@ -117,14 +117,14 @@ struct Softmax {
     sum[1] += part[1];
   }
 
-  // Makes the largest of the lazy weights the reference, if it has passed the old one.
+  // Makes the largest of the lazy weights row_max, if it has passed the old one.
   template <int N>
   DEVICE void catch_up(float (&s)[N], float (&factor)[2]) {
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float raised = reference[r] + __log2f(fmaxf(quad_max(own_positive_max(s, r)), 1.f));
-      factor[r] = fast_exp2(reference[r] - raised);
-      reference[r] = raised;
+      const float raised = row_max[r] + __log2f(fmaxf(quad_max(own_positive_max(s, r)), 1.f));
+      factor[r] = fast_exp2(row_max[r] - raised);
+      row_max[r] = raised;
       sum[r] = (sum[r] + part[r]) * factor[r];
     }
     method = OPEN;
@@ -137,7 +137,7 @@ struct Softmax {
 
   // `keys` counts those so far.
   DEVICE void choose_method(int keys) {
-    const bool positive = __all_sync(ALL_LANES, fminf(reference[0], reference[1]) > 0);
+    const bool positive = __all_sync(ALL_LANES, fminf(row_max[0], row_max[1]) > 0);
     const bool moderate = is_moderate();
     bool is_lazy = moderate;
     const float inverse_root = rsqrtf(keys);
@@ -157,9 +157,7 @@ struct Softmax {
   }
 
  private:
-  DEVICE bool is_moderate() const {
-    return __all_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) < LARGE);
-  }
+  DEVICE bool is_moderate() const { return __all_sync(ALL_LANES, fmaxf(fabsf(row_max[0]), fabsf(row_max[1])) < LARGE); }
 
   template <int N>
   static DEVICE float own_max(const float (&s)[N], int r) {

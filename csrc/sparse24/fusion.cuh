@@ -39,7 +39,8 @@ struct StripPlaces {
   }
 };
 
-// A thread's share of one strip's inputs. Result 0 is the only one, or the gradient of the kept sums; 1 is that of `up`.
+// A thread's share of one strip's inputs. Result 0 is the only one, or the gradient of the kept sums; 1 is that of
+// `up`.
 struct Strip {
   uint4 kept = {}, up = {};
 

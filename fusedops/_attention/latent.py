@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 VALUE_DIM, ROTARY_DIM = 512, 64
-MOST_QUERIES = 16
-"""Of a sequence. The kernels for this only decode."""
 
 JOINED, APART = 1, 2
 """V is that view of K; or K holds only the last channels, which are the rotary ones."""

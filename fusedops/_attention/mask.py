@@ -11,6 +11,10 @@ from torch import Tensor
 PACKED, PADDED, GAPPY, PAGED, PAGED_GAPPY = KEY_LAYOUTS = ("packed", "padded", "gappy", "paged", "paged gappy")
 
 
+MOST_DECODED_QUERIES = 16
+"""A call is a decoding step if no sequence has more queries than this."""
+
+
 class Band(NamedTuple):
     """Query i of a sequence sees keys `i + shift - left` to `i + shift + right`. None is no bound."""
 

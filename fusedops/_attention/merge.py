@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.device import Device
-from .._runtime.dispatch import Function
+from .._runtime.dispatch import Runner
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import needs_operator
 from . import validate
@@ -55,7 +55,7 @@ def _kernel_takes(chunks: Sequence[Tensor], dtype: torch.dtype) -> bool:
     return fits and all(x.dtype in _KERNEL_DTYPES for x in chunks)
 
 
-def _plan_kernel(device: Device) -> Function:
+def _plan_kernel(device: Device) -> Runner:
     from .backends.triton.helpers import merge
 
     return merge

@@ -87,9 +87,9 @@ class Modifiers(NamedTuple):
         *others, functions = self
         return *((x.ndim, x.dtype) if isinstance(x, Tensor) else x for x in others), functions and functions.signature
 
-    def signature(self, heads: int, bias_gradient: bool) -> Signature:
+    def signature(self, heads: int, bias_gradient: bool) -> ModifiersSignature:
         """The bias must have its four dimensions."""
-        return Signature(
+        return ModifiersSignature(
             bias=None if self.bias is None else Bias.of(self.bias, bias_gradient),
             alibi=self.slopes is not None,
             slopes_per_sequence=self.slopes is not None and self.slopes.numel() > heads,
@@ -151,7 +151,7 @@ class Bias(NamedTuple):
         return cls(bias.dtype, needs_gradient, tuple(bias.shape), strides, bias.data_ptr() % 16 == 0)
 
 
-class Signature(NamedTuple):
+class ModifiersSignature(NamedTuple):
     """The modifiers without their tensors."""
 
     bias: Bias | None = None
@@ -159,7 +159,7 @@ class Signature(NamedTuple):
     slopes_per_sequence: bool = False
     sinks: bool = False
     softcap: float = 0.0
-    functions: records.Signature | None = None
+    functions: records.FunctionsSignature | None = None
 
     def has_only(self, *names: str) -> bool:
         """As `Modifiers.has_only`."""

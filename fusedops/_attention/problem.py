@@ -10,7 +10,7 @@ from .._runtime.device import Device
 from .functions import records
 from .latent import APART
 from .mask import FULL, PACKED, PADDED, Band, Packing
-from .modifiers import Bias, Signature
+from .modifiers import Bias, ModifiersSignature
 from .strides import Operand, Strides, broadcast_strides
 
 
@@ -60,7 +60,7 @@ class Problem(NamedTuple):
     packing: Packing | None = None
     sequences: int = 0
     """How many a packed batch has."""
-    modifiers: Signature = Signature()
+    modifiers: ModifiersSignature = ModifiersSignature()
     dropout: float = 0.0
     dropout_shard: int = 0
     needs_lse: bool = False
@@ -94,7 +94,7 @@ class Problem(NamedTuple):
         return self.modifiers.bias
 
     @property
-    def functions(self) -> records.Signature | None:
+    def functions(self) -> records.FunctionsSignature | None:
         return self.modifiers.functions
 
     def with_bias(self, bias: Bias) -> Problem:

@@ -16,18 +16,18 @@ from torch import Tensor
 
 Tensors = tuple[Any, ...]
 """Each is a tensor or None."""
-Function = Callable[[Tensors, Tensors], tuple[Tensor, ...]]
+Term = Callable[[Tensors, Tensors], tuple[Tensor, ...]]
 """Of variables, in which it is differentiable, and of constants."""
 Wanted = tuple[bool, ...]
 
 
 @dataclass(frozen=True)
 class Rule:
-    terms: Sequence[Function]
+    terms: Sequence[Term]
     """Plain, differentiable functions that add up to the floating-point results."""
-    fused: Function | None = None
+    fused: Term | None = None
     """Gives the results faster. Integer ones may follow the others."""
-    fused_pullback: Callable[[Wanted], Function] | None = None
+    fused_pullback: Callable[[Wanted], Term] | None = None
     """Makes a function from the variables and the results' gradients to the wanted variables' gradients.
 
     If there is one, it and `terms` find the results of `fused` after the constants.
@@ -60,7 +60,7 @@ def spread(values: Sequence[Any], wanted: Wanted) -> Tensors:
     return tuple(next(remaining) if want else None for want in wanted)
 
 
-def _linearized(term: Function, wanted: Wanted, variables: Tensors, constants: Tensors) -> tuple[Any, ...]:
+def _linearized(term: Term, wanted: Wanted, variables: Tensors, constants: Tensors) -> tuple[Any, ...]:
     """The term's results, and the function from their gradients to those of the wanted variables."""
 
     def of_wanted(*chosen: Tensor) -> tuple[Tensor, ...]:
@@ -70,13 +70,13 @@ def _linearized(term: Function, wanted: Wanted, variables: Tensors, constants: T
     return torch.func.vjp(of_wanted, *(x for x, want in zip(variables, wanted, strict=True) if want))
 
 
-def _pull_back(term: Function, wanted: Wanted, arguments: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
+def _pull_back(term: Term, wanted: Wanted, arguments: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
     variables, gradients = arguments[: len(wanted)], arguments[len(wanted) :]
     results, pull = _linearized(term, wanted, variables, constants)
     return pull(tuple(torch.zeros_like(x) if d is None else d for x, d in zip(results, gradients, strict=True)))
 
 
-def _push_forward(term: Function, arguments: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
+def _push_forward(term: Term, arguments: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
     """As the transpose of the pullback, because `torch.func.jvp` cannot run inside a caller's `dual_level`."""
     count = len(arguments) // 2
     variables, tangents = arguments[:count], arguments[count:]
@@ -88,7 +88,7 @@ def _push_forward(term: Function, arguments: Tensors, constants: Tensors) -> tup
 def _batched(rule: Rule, variable_dims: Tensors, constant_dims: Tensors, info: Any) -> Rule:
     """The rule over a batch. Results, and so their gradients, have the batch in dimension 0."""
 
-    def over_batch(function: Function) -> Function:
+    def over_batch(function: Term) -> Term:
         def run(variables: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
             more_variables = tuple(None if x is None else 0 for x in variables[len(variable_dims) :])
             more_constants = (0,) * (len(constants) - len(constant_dims))
@@ -97,7 +97,7 @@ def _batched(rule: Rule, variable_dims: Tensors, constant_dims: Tensors, info: A
 
         return run
 
-    def batched_pullback(wanted: Wanted) -> Function:
+    def batched_pullback(wanted: Wanted) -> Term:
         assert rule.fused_pullback is not None
         for_each = over_batch(rule.fused_pullback(wanted))
         dims = [dim for dim, want in zip(variable_dims, wanted, strict=True) if want]

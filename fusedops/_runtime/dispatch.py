@@ -12,14 +12,14 @@ import torch
 
 from . import settings, torch_private
 
-Function = Callable[..., Any]
+Runner = Callable[..., Any]
 
 
 class KernelUnavailable(RuntimeError):
     """A kernel could not be compiled, loaded or started, and has changed nothing. Another backend may still serve."""
 
 
-def borrowed(function: Function) -> Function:
+def borrowed(function: Runner) -> Runner:
     """Lets the next backend serve if another library's kernel raises, as one does that a build of PyTorch left out.
 
     `function` must not write to its arguments. Running out of memory is no fault of the kernel's, and stays an error.
@@ -132,7 +132,7 @@ class Fallback:
     def __init__(
         self,
         selection: Selection,
-        plan: Function,
+        plan: Runner,
         *arguments: Any,
         on_failure: Callable[[str, KernelUnavailable], None] = lambda name, error: None,
     ) -> None:
@@ -140,7 +140,7 @@ class Fallback:
         self._plan = plan
         self._on_failure = on_failure
         self._planned = self._plan_next(arguments)
-        self.run: Function = self._run_first
+        self.run: Runner = self._run_first
 
     @property
     def backend(self) -> str:
@@ -150,7 +150,7 @@ class Fallback:
         self._on_failure(name, error)
         self._selection.give_up(name, error)
 
-    def _plan_next(self, arguments: tuple[Any, ...]) -> tuple[str, Function]:
+    def _plan_next(self, arguments: tuple[Any, ...]) -> tuple[str, Runner]:
         while True:
             name = self._selection.require()
             try:

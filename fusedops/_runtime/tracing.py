@@ -37,7 +37,7 @@ def needs_operator(*tensors: Tensor) -> bool:
 
 
 def is_ordinary_backward(gradient: Tensor) -> bool:
-    """False if this backward pass is itself differentiated, batched or watched."""
+    """False if this backward pass is itself differentiated, batched or traced."""
     return not (torch.is_grad_enabled() or needs_operator(gradient) or is_legacy_batched(gradient))
 
 

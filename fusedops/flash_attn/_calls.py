@@ -13,7 +13,7 @@ from .._attention.cache import plan as cache
 from .._attention.cache.layout import as_rows, cache_rows, in_layout, pitch_of
 from .._attention.call import Call, Options, Quantization, Saved
 from .._attention.check_sequences import check_lengths
-from .._attention.mask import FULL, PACKED, PADDED, Band, Mask, Sequences, row_keys
+from .._attention.mask import FULL, MOST_DECODED_QUERIES, PACKED, PADDED, Band, Mask, Sequences, row_keys
 from .._attention.modifiers import NO_MODIFIERS, Modifiers, as_number
 from .._attention.offsets import packed_sequences
 from .._attention.quantization.formats import FP8
@@ -164,7 +164,7 @@ def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any, max_q_len: int) -> tuple[
         raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
     joined = torch.cat([qv.reshape(*q.shape[:-1], v.shape[-1]), q], -1)
     trains = torch.is_grad_enabled() and (joined.requires_grad or k.requires_grad or v.requires_grad)
-    if max_q_len <= latent.MOST_QUERIES and latent.has_latent_sizes(joined, v) and not (trains or is_transformed()):
+    if max_q_len <= MOST_DECODED_QUERIES and latent.has_latent_sizes(joined, v) and not (trains or is_transformed()):
         return joined, k, True
     return joined, torch.cat([v, k], -1), False
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._attention.functions import partial_count
 from .._attention.functions.blocks import lists_of
-from .._attention.functions.records import EMPTY, FULL, PARTIAL, Blocks
+from .._attention.functions.records import EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK, Blocks
 from .._runtime.device_values import require
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import is_capturing, needs_operator
@@ -46,8 +46,8 @@ def _full_name(device: Any) -> torch.device:
 def _lists(grid: Tensor, separate_full_blocks: bool) -> list[Any]:
     """The partial and the full ones."""
     if not separate_full_blocks:
-        return [*lists_of(grid != EMPTY), None, None]
-    return [*lists_of(grid == PARTIAL), *lists_of(grid == FULL)]
+        return [*lists_of(grid != EMPTY_BLOCK), None, None]
+    return [*lists_of(grid == PARTIAL_BLOCK), *lists_of(grid == FULL_BLOCK)]
 
 
 def create_block_mask(

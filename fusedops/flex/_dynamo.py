@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention.functions import opaque
-from .._attention.functions.records import Blocks, Sizes
+from .._attention.functions.records import Blocks, ScoreShape
 from .._attention.routes import block_masks
 from .._runtime.torch_private import side_effects_allowance, subgraph_operator
 from . import _functions
@@ -102,11 +102,15 @@ def attend(request: Request) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def _grid_from(mask_mod: Any, sizes: Sizes, block_size: tuple[int, int], device: torch.device, scoped: str) -> Tensor:
+def _grid_from(
+    mask_mod: Any, sizes: ScoreShape, block_size: tuple[int, int], device: torch.device, scoped: str
+) -> Tensor:
     if _is_stand_in(mask_mod):
         return block_masks.new_grid(sizes, Blocks(*block_size), device)
     return _functions.grid_from(mask_mod, tuple(sizes), Blocks(*block_size), device, scoped)  # type: ignore[arg-type]
 
 
-def grid_from(mask_mod: Mod, sizes: Sizes, block_size: tuple[int, int], device: torch.device, scoped: str) -> Tensor:
+def grid_from(
+    mask_mod: Mod, sizes: ScoreShape, block_size: tuple[int, int], device: torch.device, scoped: str
+) -> Tensor:
     return _grid_from(_captured(mask_mod, torch.bool, device), sizes, block_size, device, scoped)

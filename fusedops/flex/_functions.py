@@ -12,7 +12,16 @@ from .._attention import routes
 from .._attention.call import Call, Options
 from .._attention.functions import opaque
 from .._attention.functions.blocks import grid_of, lists_of, regridded, sorted_columns, touched_tiles
-from .._attention.functions.records import FULL, PARTIAL, TILE, Blocks, Function, Functions, Lists, Sizes
+from .._attention.functions.records import (
+    FULL_BLOCK,
+    PARTIAL_BLOCK,
+    TILE,
+    Blocks,
+    Function,
+    Functions,
+    Lists,
+    ScoreShape,
+)
 from .._attention.functions.symbols import Uncompilable
 from .._attention.functions.tracing import trace
 from .._attention.mask import NO_MASK
@@ -70,12 +79,12 @@ def in_whole_tiles(blocks: Blocks, inner: Mod | None, q_len: int, kv_len: int) -
     else:
         grid = grid_of(blocks, q_len, kv_len, blocks.partial.counts.device)
         classes = regridded(grid, blocks, q_len, kv_len, TILE)
-        tiles = Blocks(TILE, TILE, lists_of(classes == PARTIAL), lists_of(classes == FULL))
+        tiles = Blocks(TILE, TILE, lists_of(classes == PARTIAL_BLOCK), lists_of(classes == FULL_BLOCK))
 
         def has_class(wanted: int) -> Callable[..., Any]:
             return lambda batch, head, row, column: grid[(*_of_mask(grid, batch, head), row, column)] == wanted
 
-        is_partial, is_full = has_class(PARTIAL), has_class(FULL)
+        is_partial, is_full = has_class(PARTIAL_BLOCK), has_class(FULL_BLOCK)
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         block = (batch, head, query // blocks.q_size, key // blocks.kv_size)
@@ -114,6 +123,6 @@ def attend(request: Request) -> tuple[Tensor, Tensor, Any]:
     return out.contiguous().transpose(1, 2), lse, softmax_stats
 
 
-def grid_from(mask_mod: Mod, sizes: Sizes, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
+def grid_from(mask_mod: Mod, sizes: ScoreShape, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
     """The class of each block."""
     return block_masks.classify(_traced("mask_mod", mask_mod, torch.bool, device, False), sizes, blocks, device, scoped)

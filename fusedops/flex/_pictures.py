@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from .._attention.functions.blocks import regridded
-from .._attention.functions.records import EMPTY, FULL, PARTIAL, TILE, Blocks, Lists
+from .._attention.functions.records import EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK, TILE, Blocks, Lists
 from .._runtime.arithmetic import ceil_div
 from ._functions import grid_from, in_whole_tiles
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-_LETTERS = {EMPTY: "·", FULL: "█", PARTIAL: "▒"}
-_COLOURS = {EMPTY: "#f2f2f2", FULL: "#1f5fa8", PARTIAL: "#f0a830"}
+_LETTERS = {EMPTY_BLOCK: "·", FULL_BLOCK: "█", PARTIAL_BLOCK: "▒"}
+_COLOURS = {EMPTY_BLOCK: "#f2f2f2", FULL_BLOCK: "#1f5fa8", PARTIAL_BLOCK: "#f0a830"}
 
 
 def _own(counts: Tensor | None, columns: Tensor | None, batch: int, head: int) -> Lists | None:
@@ -42,7 +42,7 @@ def _tiles(block_mask: BlockMask, batch: int, head: int) -> Tensor:
 
 
 def _summary(tiles: Tensor) -> str:
-    full, partial = (int((tiles == kind).sum()) for kind in (FULL, PARTIAL))
+    full, partial = (int((tiles == kind).sum()) for kind in (FULL_BLOCK, PARTIAL_BLOCK))
     return f"{full} full, {partial} partial and {tiles.numel() - full - partial} empty tiles of {TILE} x {TILE}"
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime import triton_support
 from .._runtime.device import describe
-from .._runtime.dispatch import Fallback, Family, Function
+from .._runtime.dispatch import Fallback, Family, Runner
 from .._runtime.plan_cache import PlanCache, form
 from . import _validate
 from ._backends import pytorch
@@ -23,7 +23,7 @@ _ANY_ALPHA = 1.0
 """A plan does not depend on `alpha`."""
 
 
-def _plan_with(name: str, backend: str, *arguments: Any) -> Function:
+def _plan_with(name: str, backend: str, *arguments: Any) -> Runner:
     if backend == "torch":
         return getattr(pytorch, name)
     from ._backends import triton

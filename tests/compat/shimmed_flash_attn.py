@@ -12,8 +12,7 @@ import torch
 import fusedops
 from fusedops._attention.backends.borrowed import flash_package
 from fusedops._runtime.device import HOPPER
-
-from ..integrations.test_diffusers import flux, needs_diffusers
+from tests.support.diffusion_models import flux, needs_diffusers
 
 
 def test_the_ways_to_find_it():
@@ -49,7 +48,7 @@ def test_our_backends_do_not_borrow_it():
 def models(request, device, monkeypatch):
     """Two with the same weights, on flash attention and on `eager`."""
     transformers = pytest.importorskip("transformers")
-    from ..integrations.test_transformers import RANDOM, SMALL
+    from tests.support.tiny_settings import RANDOM, SMALL
 
     if not torch.cuda.is_available():  # transformers offers flash attention only where there is a GPU
         for name in ("is_flash_attn_2_available", "is_flash_attn_3_available"):

@@ -17,8 +17,7 @@ from xformers.ops.tree_attention import TreeAttnMetadata
 import fusedops
 from fusedops._attention.call import BOTH_PASSES
 from fusedops._attention.routes import operators
-
-from ..integrations.test_diffusers import flux, needs_diffusers, unet
+from tests.support.diffusion_models import flux, needs_diffusers, unet
 
 MASKS = [getattr(fmha.attn_bias, name) for name in fmha.attn_bias.__all__ if name.endswith(("Mask", "TensorBias"))]
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import fusedops
-
-from ..fmha.harness import EMULATED, HOPPER, Target
+from tests.support.attention import EMULATED, HOPPER, Target
 
 _TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
 

@@ -9,9 +9,8 @@ import torch
 import fusedops
 from fusedops import flash_attn as fa2
 from fusedops import flash_attn_interface as fa3
-
-from ..fmha.harness import FP16
-from . import reference
+from tests.support import flash_attn as reference
+from tests.support.attention import FP16
 
 OPTIONS = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
 VARLEN = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"

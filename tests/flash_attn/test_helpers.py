@@ -6,8 +6,7 @@ import torch
 from fusedops.flash_attn import bert_padding
 from fusedops.flash_attn.layers import rotary
 from fusedops.flash_attn.ops.triton.rotary import apply_rotary
-
-from .reference import offsets, rotated, tables
+from tests.support.flash_attn import offsets, rotated, tables
 
 
 def rotated_batch(x, cos, sin, firsts, interleaved=False):

@@ -7,10 +7,9 @@ import fusedops
 from fusedops import flash_attn as fa2
 from fusedops import flash_attn_interface as fa3
 from fusedops._runtime import triton_launch
-
-from ..fmha.harness import FP16, Target, assert_close_to_plain
-from . import reference
-from .reference import offsets, rotated
+from tests.support import flash_attn as reference
+from tests.support.attention import FP16, Target, assert_close_to_plain
+from tests.support.flash_attn import offsets, rotated
 
 CHANGED_BY_A_STEP = ("k_cache", "v_cache")
 

@@ -7,9 +7,8 @@ import torch
 
 from fusedops import flash_attn as fa2
 from fusedops._attention.adapters import GatherPages
-
-from ..fmha.harness import FP16, assert_close_to_plain
-from . import reference
+from tests.support import flash_attn as reference
+from tests.support.attention import FP16, assert_close_to_plain
 
 
 @pytest.mark.parametrize("seed", range(6))

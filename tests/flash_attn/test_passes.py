@@ -6,10 +6,9 @@ import torch
 from fusedops import flash_attn as fa2
 from fusedops import flash_attn_interface as fa3
 from fusedops.flash_attn import flash_attn_interface as private
-
-from ..fmha.harness import FP16
-from . import reference
-from .reference import offsets
+from tests.support import flash_attn as reference
+from tests.support.attention import FP16
+from tests.support.flash_attn import offsets
 
 CLOSE = {"atol": 4e-3, "rtol": 4e-3}
 

@@ -11,10 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedops import flash_attn as fa2
 from fusedops import flash_attn_interface as fa3
-
-from ..fmha.harness import FP16
-from . import reference
-from .reference import offsets
+from tests.support import flash_attn as reference
+from tests.support.attention import FP16
+from tests.support.flash_attn import offsets
 
 
 def packed_inputs(target, q_rows, kv_rows):

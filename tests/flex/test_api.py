@@ -13,17 +13,8 @@ from fusedops import create_block_mask, flex_attention
 from fusedops._attention.call import Saved
 from fusedops._attention.plans import planning
 from fusedops._attention.routes import operators
-
-from .harness import plain_flex, visible_under
-from .test_masks import causal, documents
-
-
-def inputs(device="cpu", length=70, dtype=torch.float32, heads=2):
-    return [torch.randn(2, heads, length, 16, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
-
-
-def gradients(out, leaves):
-    return out, *torch.autograd.grad(out.square().sum(), leaves)
+from tests.support.flex import gradients, inputs, plain_flex, visible_under
+from tests.support.flex_patterns import causal, documents
 
 
 @pytest.mark.parametrize("name", ["flex_attention", "create_block_mask"])

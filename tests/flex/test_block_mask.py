@@ -6,9 +6,8 @@ from torch.nn.attention import flex_attention as pytorch
 
 import fusedops
 from fusedops._attention.functions import partial_count
-
-from .harness import OWN_KERNELS, TORCH, Shape, check, on_own_kernels
-from .test_masks import PATTERNS, causal, documents
+from tests.support.flex import OWN_KERNELS, TORCH, Shape, check, on_own_kernels
+from tests.support.flex_patterns import PATTERNS, causal, documents
 
 
 @pytest.mark.parametrize("target", [TORCH, OWN_KERNELS])

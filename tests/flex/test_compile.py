@@ -7,9 +7,8 @@ from torch.nn.attention import flex_attention as pytorch
 
 import fusedops
 from fusedops import create_block_mask, flex_attention
-
-from .test_api import gradients, inputs
-from .test_masks import causal
+from tests.support.flex import gradients, inputs
+from tests.support.flex_patterns import causal
 
 
 @pytest.fixture(autouse=True)

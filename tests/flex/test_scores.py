@@ -9,10 +9,9 @@ from torch.nn.attention.flex_attention import AuxRequest
 
 import fusedops
 from fusedops._attention.routes import operators
-
-from ..fmha.harness import BF16, FP16
-from .harness import ON_GPU, Shape, check, every_target, on_own_kernels, plain_flex, visible_under
-from .test_masks import causal, small
+from tests.support.attention import BF16, FP16
+from tests.support.flex import ON_GPU, Shape, check, every_target, on_own_kernels, plain_flex, visible_under
+from tests.support.flex_patterns import causal, small
 
 
 def parameter(target, *shape, dtype=torch.float32):

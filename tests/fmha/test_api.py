@@ -8,8 +8,7 @@ from fusedops import fmha
 from fusedops import memory_efficient_attention as attention
 from fusedops.fmha import attn_bias as masks
 from fusedops.fmha import merge_training
-
-from .harness import FP16, FP64, Target, assert_close_to_plain, every_target, plain_attention
+from tests.support.attention import FP16, FP64, Target, assert_close_to_plain, every_target, plain_attention
 
 X = torch.zeros(2, 5, 4, 8)
 PACKED = masks.BlockDiagonalMask.from_seqlens([2, 3], device="cpu")

@@ -12,8 +12,7 @@ from fusedops.fmha.attn_bias import BlockDiagonalMask as Packed
 from fusedops.fmha.attn_bias import BlockDiagonalPaddedKeysMask as Padded
 from fusedops.fmha.attn_bias import PagedBlockDiagonalGappyKeysMask as PagedGappy
 from fusedops.fmha.attn_bias import PagedBlockDiagonalPaddedKeysMask as Paged
-
-from .test_conformance import MASK_CASES, build
+from tests.support.masks import MASK_CASES, build
 
 TABLE = torch.tensor([[3, 0], [1, 2]], dtype=torch.int32)
 

@@ -13,7 +13,7 @@ import torch
 from fusedops.integrations import transformers as integration
 
 pytest.importorskip("transformers")
-from . import tiny_models
+from tests.support import tiny_models
 
 integration.register()
 

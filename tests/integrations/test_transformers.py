@@ -12,18 +12,12 @@ from fusedops._attention.call import TENSORS, Options
 from fusedops._attention.routes import inquiries
 from fusedops.integrations import transformers as integration
 from fusedops.integrations.transformers import _block_masks, _compiled_masks, _masks, _patterns
+from tests.support.tiny_settings import RANDOM, SMALL
 
 transformers = pytest.importorskip("transformers")
 integration.register()
 
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 99, "initializer_range": 0.2, "pad_token_id": 0}
-RANDOM = {
-    "llama": {},
-    "mistral": {"sliding_window": 5},
-    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
-    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
-}
 
 
 def random_model(kind, device):

@@ -1,7 +1,9 @@
 """Programs and files of each release keep working. A release's folder holds what that release itself wrote:
 
-- `names.json`: each public name, with the name, kind and default of each of its parameters.
+- `names.json`, for the latest release: each public name, with the name, kind and default of each of its parameters.
 - `sparse24.pt`: saved `Sparse24Tensor`s beside their dense values.
+- `attention.pt`: the arguments of `memory_efficient_attention`, with masks and quantised tensors, beside the result.
+- `layers.pt`: how to load a 2:4 model, its state dict, the model pickled whole, an input and its result.
 - `pickles.pt`: masks, FP8 tensors and layers, pickled whole, beside their results.
 """
 
@@ -15,8 +17,11 @@ import torch
 
 import fusedops
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
-every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+def every(name):
+    paths = sorted(Path(__file__).parent.glob(f"*/{name}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
 
 
 def breaks(function, released):
@@ -40,10 +45,10 @@ def breaks(function, released):
             yield f"{name} is new and required"
 
 
-@every_release
-def test_every_name_keeps_its_arguments(release):
+@every("names.json")
+def test_every_name_keeps_its_arguments(path):
     faults = {}
-    for name, released in json.loads((release / "names.json").read_text()).items():
+    for name, released in json.loads(path.read_text()).items():
         thing = pkgutil.resolve_name(name)
         if released and (found := list(breaks(thing, released))):
             faults[name] = found
@@ -57,20 +62,44 @@ def test_a_changed_signature_is_noticed():
         assert list(breaks(changed, released))
 
 
-@every_release
-def test_sparse_tensors_open(release):
-    pairs = torch.load(release / "sparse24.pt", weights_only=True)
+@every("sparse24.pt")
+def test_sparse_tensors_open(path):
+    pairs = torch.load(path, weights_only=True)
     assert pairs
     for sparse, dense in pairs:
         assert isinstance(sparse, fusedops.Sparse24Tensor)
         assert torch.equal(sparse.to_dense(), dense)
 
 
-@every_release
-def test_pickles_open_and_give_the_same_results(release):
-    stored = torch.load(release / "pickles.pt", weights_only=False)
+@every("pickles.pt")
+def test_pickles_open_and_give_the_same_results(path):
+    stored = torch.load(path, weights_only=False)
     for arguments, result in stored["attention"]:
         torch.testing.assert_close(fusedops.memory_efficient_attention(*arguments), result)
     for layer, x, result in stored["layers"]:
         torch.testing.assert_close(layer(x), result)
     assert stored["operators"] == [fusedops.fmha.flash.FwOp, fusedops.fmha.cutlass.BwOp, fusedops.SwiGLUEagerOp]
+
+
+@every("attention.pt")
+def test_masks_and_quantised_tensors_open_and_give_the_same_results(path):
+    cases = torch.load(path, weights_only=False)
+    assert cases
+    for arguments, result in cases:
+        # The results are in bfloat16, and CPUs round their products differently.
+        one_rounding = torch.finfo(result.dtype).eps * result.abs().max().item()
+        torch.testing.assert_close(fusedops.memory_efficient_attention(*arguments), result, atol=one_rounding, rtol=0)
+
+
+@every("layers.pt")
+def test_models_and_their_state_dicts_open_and_give_the_same_results(path):
+    cases = torch.load(path, weights_only=False)
+    assert cases
+    for how, state, pickled, x, result in cases:
+        model = torch.nn.Sequential(torch.nn.Linear(136, 72), torch.nn.GELU(), torch.nn.Linear(72, 20)).to(x.dtype)
+        if how == "frozen":
+            fusedops.sparse24.load_frozen(model, state)
+        else:
+            fusedops.sparsify_linears(model).load_state_dict(state)
+        torch.testing.assert_close(model(x), result)
+        torch.testing.assert_close(pickled(x), result)

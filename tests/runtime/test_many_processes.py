@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import torch
 import fusedops
 from fusedops._attention.backends.hopper.schedule import TABLE
 from fusedops._runtime import compiler
+from tests.support import ROOT
 
 # Forking after the imports keeps eight processes cheap. Each prints the checksum of the kernel that it got.
 PROGRAM = """
@@ -49,9 +49,7 @@ def test_every_fault_of_the_cache_ends_in_the_right_kernel(nvrtc, tmp_path):
     right = str(zlib.crc32(compiler.compile_variant(TABLE)[0]))
     stages = ["killed", "full", "read-only", "together", "truncate", "together"]
     environment = os.environ | {"FUSEDOPS_CACHE_DIR": str(tmp_path)}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", PROGRAM, *stages], env=environment, cwd=Path(__file__).parents[2], text=True
-    )
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM, *stages], env=environment, cwd=ROOT, text=True)
     assert [line.split() for line in printed.splitlines()] == [
         ["0"],
         [right, "0"],

@@ -12,9 +12,7 @@ from fusedops._attention.backends.hopper import guard
 from fusedops._attention.backends.hopper.forward import fp8
 from fusedops._attention.backends.hopper.variants import variants
 from fusedops._runtime import compiler
-
-from ..fmha.test_hopper_build import EVERYTHING, with_extras
-from ..sparse24.test_build import VARIANTS as SPARSE
+from tests.support.variants import EVERYTHING, SPARSE_VARIANTS, with_extras
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +59,7 @@ FAMILIES = {
     "attention-128": lambda: variants(torch.bfloat16, 128, 128),
     "attention-256": lambda: variants(torch.bfloat16, 256, 256),
     "modifiers": lambda: [*with_extras(128, EVERYTHING), guard.variant(torch.float16, True), fp8.variant(64)],
-    "sparse24": lambda: SPARSE,
+    "sparse24": lambda: SPARSE_VARIANTS,
 }
 
 

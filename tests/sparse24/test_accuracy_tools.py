@@ -9,9 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from fusedops import sp24
-
-from . import models
-from .reference import BY_MAGNITUDE, integers, reference_mask, same
+from tests.support import sparse24_models as models
+from tests.support.sparse24 import BY_MAGNITUDE, integers, reference_mask, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weights of products")
 

@@ -3,10 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from fusedops import sp24
-
-from .reference import integers, same
-from .test_linear import by_hand, whole_number_layer
-from .test_operators import MODELS, check_activations
+from tests.support.sparse24 import by_hand, integers, same, whole_number_layer
+from tests.support.sparse24_models import MODELS, check_activations
 
 
 @pytest.fixture(autouse=True)

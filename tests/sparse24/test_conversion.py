@@ -12,9 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 import fusedops
 from fusedops import sp24
-
-from . import models
-from .reference import ALGOS, BY_MAGNITUDE, integers, reference_mask, same
+from tests.support import sparse24_models as models
+from tests.support.sparse24 import ALGOS, BY_MAGNITUDE, integers, reference_mask, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weights of products")
 

@@ -8,8 +8,7 @@ from fusedops.sparse24 import _steps
 from fusedops.sparse24._backends import pytorch
 from fusedops.sparse24._backends.hopper import product, tiles
 from fusedops.sparse24._format import ALGORITHMS
-
-from ..emulator import build
+from tests.support.emulator import build
 
 pytestmark = pytest.mark.emulated
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32

@@ -11,8 +11,7 @@ from torch import nn
 
 import fusedops
 from fusedops import sparse24
-
-from . import models
+from tests.support import sparse24_models as models
 
 FP8 = torch.float8_e4m3fn
 

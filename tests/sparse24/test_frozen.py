@@ -12,9 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from fusedops import sp24
-
-from . import models
-from .reference import ALGOS, integers, near, randn, same
+from tests.support import sparse24_models as models
+from tests.support.sparse24 import ALGOS, integers, near, randn, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weights of products")
 

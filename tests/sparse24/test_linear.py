@@ -2,26 +2,13 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import sp24
 from fusedops.sparse24 import _steps
-
-from .reference import BY_MAGNITUDE, integers, mask_of, near, randn, same
-
-
-def whole_number_layer(on, **options):
-    layer = sp24.Sparse24Linear(40, 24, device=on, dtype=torch.float16, **options)
-    for parameter in layer.parameters():
-        parameter.data = integers(*parameter.shape, on=on)
-    return layer
-
-
-def by_hand(layer, x):
-    return F.linear(x, sp24.sparsify24(layer.weight, layer.algo, layer.gradient).to_dense(), layer.bias)
+from tests.support.sparse24 import BY_MAGNITUDE, by_hand, integers, mask_of, near, randn, same, whole_number_layer
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient": "ste", "bias": False}, {"algo": "largest_notranspose"}], ids=str)

@@ -14,8 +14,7 @@ from fusedops import sparse24
 from fusedops.sparse24 import Sparse24MLP, _activations, _steps
 from fusedops.sparse24._backends import pytorch
 from fusedops.sparse24._backends.hopper import tiles
-
-from . import models
+from tests.support import sparse24_models as models
 
 FUNCTIONS = {
     "gelu": F.gelu,

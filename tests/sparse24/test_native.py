@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from fusedops import sp24
-
-from .reference import integers, near, randn, reference_mask, same
+from tests.support.sparse24 import integers, near, randn, reference_mask, same
 
 
 def test_the_fields_make_a_tensor(on):

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fusedops import sp24
-
-from .reference import BY_MAGNITUDE, integers, mask_of, near, randn, same
+from tests.support.sparse24 import BY_MAGNITUDE, integers, mask_of, near, randn, same
+from tests.support.sparse24_models import MODELS, check_activations
 
 
 @pytest.mark.parametrize(
@@ -97,27 +97,6 @@ def test_weights(on, algo):
 def test_a_frozen_matrix_passes_gradients_to_a_batch(on):
     sparse, x = sp24.sparsify24(integers(24, 16, on=on)), integers(3, 16, 5, on=on, grad=True)
     same(*(torch.autograd.grad((s @ x).sum(), x)[0] for s in (sparse, sparse.to_dense())))
-
-
-MODELS = {
-    "relu": lambda prune, x, w1, w2, w3, b: F.relu(prune(x @ w1)) @ w3,
-    "gelu with bias": lambda prune, x, w1, w2, w3, b: F.linear(F.gelu(prune(F.linear(x, w1.t(), b))), w3.t()),
-    "gated": lambda prune, x, w1, w2, w3, b: (prune(F.silu(x @ w1)) * (x @ w2)) @ w3,
-    "two uses": lambda prune, x, w1, w2, w3, b: (s := prune(x @ w1)) @ w3 + F.silu(s) @ w3,
-}
-
-
-def check_activations(on, model, run=lambda f: f):
-    shapes = ((20, 16), (16, 40), (16, 40), (40, 8), (40,))
-    leaves = [(integers(*shape, on=on) / 4).requires_grad_() for shape in shapes]
-    out = run(lambda *tensors: model(sp24.sparsify24, *tensors))(*leaves)
-    expected = model(lambda h: h * mask_of(sp24.sparsify24(h.detach())), *leaves)
-    near(out, expected)
-    incoming = randn(*out.shape, on=on)
-    grads = (torch.autograd.grad(y, leaves, incoming, materialize_grads=True) for y in (out, expected))
-    for grad, wanted in zip(*grads, strict=True):
-        assert type(grad) is torch.Tensor
-        near(grad, wanted)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -9,8 +9,7 @@ from fusedops import sp24
 from fusedops._runtime.plan_cache import forget_plans
 from fusedops.sparse24 import _plan
 from fusedops.sparse24._backends.hopper import tiles
-
-from .reference import integers, mask_of, near, randn, same
+from tests.support.sparse24 import integers, mask_of, near, randn, same
 
 
 def exact(a, b):

@@ -3,8 +3,7 @@ import torch
 
 import fusedops
 from fusedops import sp24
-
-from .reference import ALGOS, BY_MAGNITUDE, integers, mask_of, randn, reference_mask, same
+from tests.support.sparse24 import ALGOS, BY_MAGNITUDE, integers, mask_of, randn, reference_mask, same
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 

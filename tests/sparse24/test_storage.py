@@ -1,16 +1,15 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
 from fusedops import sp24
+from tests.support import DATA
+from tests.support.sparse24 import integers, mask_of, same
 
-from .reference import integers, mask_of, same
-
-VERSION_1 = Path(__file__).with_name("version_1.pt")
+VERSION_1 = DATA / "sparse24_version_1.pt"
 
 
 def saved(thing, **options):

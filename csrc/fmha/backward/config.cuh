@@ -3,37 +3,37 @@
 // A task holds some rows of two tensors fixed, 64 for each math warpgroup, and streams two others past
 // them. OVER_KEYS fixes K and V and streams Q and dO; otherwise it is the reverse. Either way:
 //
-//   X = fixed1 * stream1^T    P  = exp2(X * scale - lse)    gradient2 += P * stream2     (dV)
-//   Y = fixed2 * stream2^T    dS = P * (Y - delta)          gradient1 += dS * stream1    (dK, or dQ)
+//   X = fixed1 * stream1^T    P  = exp2(X * scale - lse)    dv       += P * stream2
+//   Y = fixed2 * stream2^T    dS = P * (Y - delta)          dk_or_dq += dS * stream1
 //
 // Up to head size 128, one launch over keys keeps both gradients and also makes dQ = dS^T * K for
 // each streamed tile. Above that the registers hold one gradient, and there is a launch for each: see also stored.cuh.
 //
-// The host defines (see hopper/backward_tiles.py):
+// The host defines (see hopper/backward/tiles.py):
 //
-//   HEAD_DIM, VALUE_DIM    the head sizes, stored in slabs of SLAB columns
-//   GROUPS                 math warpgroups
-//   STREAM_ROWS            rows of a streamed tile
-//   GRADIENT1, GRADIENT2   which gradients are kept in registers
-//   FIXED_IN_REGISTERS     how many of the two fixed operands are too
-//   HELD_STEPS             or else, how many steps of 16 columns of the first
-//   PING_PONG              groups take turns at issuing products
-//   FOLDED                 the products subtract the statistics: see folded.cuh
-//   HELD_SELECTORS         how many of the two operands that this takes are in registers
-//   SHARES_FIRST           a group shares its dS before it issues the products that read it, not after
-//   FUSED_DQ               NO_DQ;
-//                          DQ_SUMMED: one task a job, and dQ goes through shared memory into float32 sums;
-//                          DQ_IN_PLACE: a job is all the keys of a head, so it alone writes those rows of dQ
-//   IN_ROUNDS              a launch takes only some of the heads: see hopper/rounds.py
-//   SCORES                 RECOMPUTED by each launch; STORED by the one that makes dV; or LOADED, for gradient1 alone
-//   PARTS                  groups that share 64 rows of dQ, by columns
-//   ROUNDS_EARLY           the scheduler rounds finished sums: see drain.cuh
-//   SKIPS                  a group leaves out the products of a tile that it does not see
-//   ORDERED                jobs add to the sums of dQ in a fixed order
-//   SHARING                UNSHARED, or what jobs on the same keys do:
-//                          INTO_SUMS: they add to float32 sums, in no fixed order;
-//                          INTO_PARTS: each writes a head of its own, and the host adds them up
-//   BIAS_GRADIENT          0, BIAS_STORED in 16 bits, or BIAS_ADDED to float32 sums where the bias is broadcast
+//   HEAD_DIM, VALUE_DIM      the head sizes, stored in slabs of SLAB columns
+//   GROUPS                   math warpgroups, of 64 fixed rows each
+//   STREAM_ROWS              rows of a streamed tile
+//   DK_OR_DQ, DV             which gradients are kept in registers
+//   FIXED_IN_REGISTERS       how many of the two fixed operands are too
+//   REGISTER_STEPS           or else, how many steps of 16 columns of the first
+//   PING_PONG                groups take turns at issuing products
+//   STATISTICS_IN_PRODUCT    the products subtract the LSE and delta: see statistics_in_product.cuh
+//   SELECTORS_IN_REGISTERS   how many of the two operands that this takes are in registers
+//   PUBLISH_DS_FIRST         a group writes its dS to shared memory before it issues its products, not after
+//   FUSED_DQ                 NO_DQ;
+//                            DQ_SUMMED, the long form: dQ goes through shared memory into float32 sums;
+//                            DQ_IN_PLACE, the short form: a job has all the keys of a head, and writes dQ itself
+//   IN_CHUNKS                a launch takes only some of the heads: see hopper/backward/workspace.py
+//   SCORES                   RECOMPUTED by each launch; STORED by the one that makes dV; or LOADED, for dk_or_dq
+//   PARTS                    groups that share 64 rows of dQ, by columns
+//   CONVERT_DQ_EARLY         the scheduler converts finished sums to 16 bits: see dq_accumulate.cuh
+//   SKIPS                    a group leaves out the products of a tile that it does not see
+//   ORDERED                  jobs add to the sums of dQ in a fixed order
+//   SPLIT_MODE               UNSPLIT, or what jobs on the same keys do:
+//                            INTO_SUMS: they add to float32 sums, in no fixed order;
+//                            INTO_PARTS: each writes a head of its own, and the host adds them up
+//   BIAS_GRADIENT            0, BIAS_STORED in 16 bits, or BIAS_ADDED to float32 sums where the bias is broadcast
 //   FIXED_STAGES, STREAM_STAGES, OUT_STAGES, PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of
 //   fmha/modifiers.cuh
 //
@@ -48,7 +48,7 @@
 //   out.full           1: the loader, and its copy's bytes              the helpers of DQ_IN_PLACE
 //   out.empty          2: those                                         the loader
 //   statistics_ready   2: those                                         math warps
-//   scores.full        MATH_WARPS, as they share their dS               the groups that make dQ from it
+//   scores.full        MATH_WARPS, as they publish their dS             the groups that make dQ from it
 //   scores.empty       4 * DQ_TILES: their warps                        math warps
 //   sums.full          4 * PARTS: the warps that made 64 rows of dQ     one helper of DQ_SUMMED
 //   sums.empty         1: that helper                                   those warps
@@ -65,19 +65,19 @@
 #include "generated/backward_modes.cuh"
 #include "generated/function.cuh"
 
-struct ScoreRoom {
+struct DsLayout {
   int per_head, pitch, whole_blocks, most_queries;
 };
 
 struct Params {
   TensorMap fixed1, fixed2, stream1, stream2, out, bias;
-  Strided gradient1, gradient2, dq;
-  float *sums1, *sums2, *q_sums;
-  const float *offsets, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
-  const int4* folded;             // from prepare.cu, in their place
-  u32* q_partials;                // for DQ_IN_PLACE: `partial_steps` steps' dQ for each block
-  int* row_states;                // zeroed, for DQ_SUMMED: see drain.cuh
-  void* finished;                 // likewise, with room for `most_finished` blocks
+  Strided dk_or_dq, dv, dq;
+  float *dk_sums, *dv_sums, *q_sums;
+  const float *lse_log2, *deltas;  // from prepare.cu. For DQ_IN_PLACE, the LSE and its gradient or null
+  const int4* statistics_operand;  // from prepare.cu, in their place
+  u32* q_partials;                 // for DQ_IN_PLACE: `partial_steps` steps' dQ for each block
+  int* row_states;                 // zeroed, for DQ_SUMMED: see dq_accumulate.cuh
+  void* finished;                  // likewise, with room for `most_finished` blocks
   Schedule schedule;
   int q_heads, heads_per_kv;
   // Over keys, a gradient's head is shared by head_splits * row_splits jobs of heads_per_job query heads each.
@@ -85,11 +85,12 @@ struct Params {
   int most_finished, partial_steps;
   float scale, scale_log2;
   ModifierParams modifiers;
-  const float* excesses;  // from prepare.cu, with a bias. With a score function, these and the offsets are its peaks
-  i64 round;
-  int job_heads, all_job_heads;  // of a batch entry, and of the call. The schedule has those of a round
-  char* stored;  // see stored.cuh. Like `q_sums`, it is offset so that the round's heads fall in its room
-  ScoreRoom room;
+  // prepare.cu makes these under a bias. With a score function, `lse_log2` holds row_max and these log_row_sum.
+  const float* lse_corrections;
+  i64 chunk;
+  int job_heads, all_job_heads;  // of a batch entry, and of the call. The schedule has those of a head chunk
+  char* ds_buffer;               // see stored.cuh. Like `q_sums`, it is offset so that the chunk's heads fall inside it
+  DsLayout ds_layout;
   void* d_bias;
   i64 d_bias_strides[4];
   TileMask mask;
@@ -106,7 +107,7 @@ constexpr int DQ_BLOCKS = STREAM_ROWS / 64;
 constexpr int DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM;
 constexpr int DQ_TILES = DQ_BLOCKS * PARTS;
 static_assert(!FUSED_DQ || (DQ_TILES <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
-constexpr bool MAKES_DS = SCORES == STORED || (GRADIENT1 && SCORES == RECOMPUTED);
+constexpr bool MAKES_DS = SCORES == STORED || (DK_OR_DQ && SCORES == RECOMPUTED);
 static_assert(SCORES == RECOMPUTED || !(FUSED_DQ || BIAS || TILED || SCORE));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
 
@@ -118,9 +119,9 @@ using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
 using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BASE_E || !OWN_STATISTICS);
-static_assert(!SHARES_FIRST || FUSED_DQ);
-static_assert(!FOLDED || (FUSED_DQ == DQ_SUMMED && !BASE_E && !SOFTCAP && !ALIBI && !DROPOUT));
-constexpr bool LANES_COPY_STATISTICS = OVER_KEYS && SCORES != LOADED && !FOLDED;
+static_assert(!PUBLISH_DS_FIRST || FUSED_DQ);
+static_assert(!STATISTICS_IN_PRODUCT || (FUSED_DQ == DQ_SUMMED && !BASE_E && !SOFTCAP && !ALIBI && !DROPOUT));
+constexpr bool LANES_COPY_STATISTICS = OVER_KEYS && SCORES != LOADED && !STATISTICS_IN_PRODUCT;
 static_assert(!TILED || (STREAM_ROWS == MASK_TILE && !OWN_STATISTICS && !ORDERED && !BIAS && !ALIBI && !DROPOUT));
 
 struct Task {
@@ -158,13 +159,13 @@ using OutRing = Ring<OUT_STAGES, OWN_STATISTICS ? Stream2::BYTES : 0>;
 using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
 using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
-// Each streamed tile has its offsets, its deltas and, with a bias, its excesses, ordered so that one
-// load gives a thread its four of every 16. Folded statistics go by rows.
-constexpr int FOLDED_BYTES = sizeof(int4);
-constexpr int SELECTOR_BYTES = 8 * FOLDED_BYTES;
-constexpr int STATISTICS_BYTES = (FOLDED ? FOLDED_BYTES : BASE_E ? 12 : 8) * STREAM_ROWS;
+// Each streamed tile has its LSE, its deltas and, with a bias, its LSE corrections, ordered so that one
+// load gives a thread its four of every 16. With STATISTICS_IN_PRODUCT they go by rows.
+constexpr int OPERAND_ROW_BYTES = sizeof(int4);
+constexpr int SELECTOR_BYTES = 8 * OPERAND_ROW_BYTES;
+constexpr int STATISTICS_BYTES = (STATISTICS_IN_PRODUCT ? OPERAND_ROW_BYTES : BASE_E ? 12 : 8) * STREAM_ROWS;
 constexpr int DELTAS = 4 * STREAM_ROWS;
-constexpr int EXCESSES = 8 * STREAM_ROWS;
+constexpr int LSE_CORRECTIONS = 8 * STREAM_ROWS;
 DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
 
 struct Shared {
@@ -176,7 +177,7 @@ struct Shared {
   TaskQueue tasks;
   u32 all_statistics, all_ready, next_job_wanted, landing, all_step_cells, selectors;
 
-  static constexpr int SELECTORS_BYTES = (FOLDED && HELD_SELECTORS < 2) * 2 * SELECTOR_BYTES;
+  static constexpr int SELECTORS_BYTES = (STATISTICS_IN_PRODUCT && SELECTORS_IN_REGISTERS < 2) * 2 * SELECTOR_BYTES;
   static constexpr int STEP_CELL_BYTES = TILED * STREAM_STAGES * GROUPS * sizeof(StepCell);
 
   static constexpr int TILE_BYTES =

@@ -4,8 +4,8 @@
 #include "fmha/backward/config.cuh"
 #include "fmha/backward/sums.cuh"
 
-// To write whole lines, each warp passes its rows through the place where it would share its next dS, 64 columns at a
-// time. Room made only for this gains nothing.
+// To write whole lines, each warp passes its rows through the place where it would publish its next dS, 64 columns at a
+// time. A buffer of its own for this gains nothing.
 template <int First, int N>
 DEVICE void stage_columns(u16* to, i64 row_stride, int rows, u32 staging, const float (&d)[N], float scale) {
   constexpr int COUNT = N - First < 32 ? N - First : 32;
@@ -34,18 +34,18 @@ template <int N1, int N2>
 DEVICE void write_gradients(const Params& p, const Shared& shared, const volatile Task& task, int group,
                             const float (&first)[N1], const float (&second)[N2]) {
   const int own = group * 64 + warp_row(thread_here());
-  if constexpr (SHARING == INTO_SUMS) {
+  if constexpr (SPLIT_MODE == INTO_SUMS) {
     const int rows = uniform(task.rows - own);
     const int row = task.row + own;
     if (rows <= 0) return;
     const i64 head = task.batch * p.gradient_heads + task.head;
     const i64 index = head * p.schedule.kv_rows + row;
-    if constexpr (GRADIENT1) Sums<HEAD_DIM>::add(p.sums1 + index * HEAD_DIM, row, rows, first);
-    if constexpr (GRADIENT2) Sums<VALUE_DIM>::add(p.sums2 + index * VALUE_DIM, row, rows, second);
+    if constexpr (DK_OR_DQ) Sums<HEAD_DIM>::add(p.dk_sums + index * HEAD_DIM, row, rows, first);
+    if constexpr (DV) Sums<VALUE_DIM>::add(p.dv_sums + index * VALUE_DIM, row, rows, second);
   } else {
     if constexpr (FUSED_DQ) shared.scores.await_empty();
     const u32 staging = shared.scores.buffer() + group * 64 * ScoreTile::ROW_BYTES;
-    if constexpr (GRADIENT2) write_gradient(p.gradient2, task, own, staging, second, 1.f);
-    if constexpr (GRADIENT1) write_gradient(p.gradient1, task, own, staging, first, p.scale);
+    if constexpr (DV) write_gradient(p.dv, task, own, staging, second, 1.f);
+    if constexpr (DK_OR_DQ) write_gradient(p.dk_or_dq, task, own, staging, first, p.scale);
   }
 }

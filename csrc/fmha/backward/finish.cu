@@ -1,4 +1,4 @@
-// After the backward pass: scales float32 sums, and rounds them into a gradient.
+// After the backward pass: scales float32 sums, and converts them into a gradient.
 #include "common/strided.cuh"
 #include "fmha/backward/sums.cuh"
 
@@ -6,7 +6,7 @@ struct Params {
   Strided gradient;
   const float4* sums;
   const int* row_states;  // null if every row holds a sum
-  i64 first_head;         // of a round, counted over the batch
+  i64 first_head;         // of a head chunk, counted over the batch
   int heads, all_heads, rows;
   float scale;
 };
@@ -28,26 +28,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_finish(const
   await_previous_kernel();
   if (number >= p.all_heads) return;
 
-  int state = ROW_ROUNDED;
+  int state = ROW_CONVERTED;
   if (threadIdx.x < BLOCK_ROWS) {
     if (first + (int)threadIdx.x < p.rows) state = p.row_states ? p.row_states[first_index + threadIdx.x] : 1;
     states[threadIdx.x] = state;
   }
-  if (!__syncthreads_or(state != ROW_ROUNDED)) return;
-  auto state_of = [&](u32 i) { return i < BLOCK_ROWS * QUADS ? states[i / QUADS] : ROW_ROUNDED; };
+  if (!__syncthreads_or(state != ROW_CONVERTED)) return;
+  auto state_of = [&](u32 i) { return i < BLOCK_ROWS * QUADS ? states[i / QUADS] : ROW_CONVERTED; };
 
   float4 loaded[EACH] = {};
   UNROLL
   for (int n = 0; n < EACH; ++n) {
     const u32 i = n * THREADS + threadIdx.x;
-    if (state_of(i) != ROW_ROUNDED && state_of(i) != ROW_UNTOUCHED) loaded[n] = p.sums[first_index * QUADS + i];
+    if (state_of(i) != ROW_CONVERTED && state_of(i) != ROW_UNTOUCHED) loaded[n] = p.sums[first_index * QUADS + i];
   }
   u16* const head = p.gradient.at(number / p.heads, 0, number % p.heads);
   UNROLL
   for (int n = 0; n < EACH; ++n) {
     const u32 i = n * THREADS + threadIdx.x;
     const int row = first + i / QUADS;
-    const bool wanted = state_of(i) != ROW_ROUNDED;
-    Sums<DIM>::round_into(head + row * p.gradient.row_stride, row, i % QUADS, loaded[n], p.scale, wanted);
+    const bool wanted = state_of(i) != ROW_CONVERTED;
+    Sums<DIM>::convert_into(head + row * p.gradient.row_stride, row, i % QUADS, loaded[n], p.scale, wanted);
   }
 }

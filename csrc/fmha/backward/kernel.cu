@@ -1,5 +1,5 @@
 // Attention backward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
-#include "fmha/backward/drain.cuh"
+#include "fmha/backward/dq_accumulate.cuh"
 #include "fmha/backward/load.cuh"
 #include "fmha/backward/mainloop.cuh"
 #include "fmha/backward/own_statistics.cuh"
@@ -13,9 +13,9 @@ constexpr bool IN_RUNS = FUSED_DQ == DQ_SUMMED && !ORDERED && !TILED;
 DEVICE void schedule(const Params& p, Shared shared) {
   await_previous_kernel();  // everything else follows from a task, and so from this wait
   auto publish = [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); };
-  if constexpr (ROUNDS_EARLY) {
-    EarlyRounding rounding;
-    auto wait = [&](u32 barrier, int parity) { rounding.until(p, barrier, parity); };
+  if constexpr (CONVERT_DQ_EARLY) {
+    EarlyConversion conversion;
+    auto wait = [&](u32 barrier, int parity) { conversion.until(p, barrier, parity); };
     deal_jobs<1, IN_RUNS>(p.schedule, shared.tasks, shared.next_job_wanted, publish, wait);
     const TaskQueue last_task = shared.tasks.back(2);  // before the end mark
     wait(last_task.empty(), last_task.phase());
@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
     } else if constexpr (FUSED_DQ == DQ_IN_PLACE) {
       make_statistics(p, shared);
     } else if constexpr (FUSED_DQ == DQ_SUMMED) {
-      drain_dq(p, shared, warp - FIRST_HELPER);
+      accumulate_dq(p, shared, warp - FIRST_HELPER);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

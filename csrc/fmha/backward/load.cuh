@@ -1,12 +1,12 @@
 // The producer side: one warp turns jobs into tasks, and another issues their copies.
 #pragma once
-#include "fmha/backward/folded.cuh"
+#include "fmha/backward/statistics_in_product.cuh"
 #include "fmha/backward/stored.cuh"
 #include "fmha/tile_mask/unseen.cuh"
 
-// Turns a job of a round into one of the whole call, and says whether it exists: the last round may be short.
-DEVICE bool leave_round(const Params& p, Job& job) {
-  const u32 wanted = (u32)p.round * p.schedule.heads + job.head;
+// Turns a job of a head chunk into one of the whole call, and says whether it exists: the last chunk may be short.
+DEVICE bool leave_chunk(const Params& p, Job& job) {
+  const u32 wanted = (u32)p.chunk * p.schedule.heads + job.head;
   const u32 head = min(wanted, p.all_job_heads - 1u);
   job.batch = head / p.job_heads;
   job.head = head % p.job_heads;
@@ -15,7 +15,7 @@ DEVICE bool leave_round(const Params& p, Job& job) {
 
 DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
   const Schedule& s = p.schedule;
-  const bool exists = !IN_ROUNDS || leave_round(p, job);
+  const bool exists = !IN_CHUNKS || leave_chunk(p, job);
   const int fixed_len = OVER_KEYS ? job.kv_len : job.q_len;
   const int stream_len = OVER_KEYS ? job.q_len : job.kv_len;
   // Under a causal mask the first keys have the most queries, so over keys they go first.
@@ -26,7 +26,7 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
   do {
     queue.await_empty();
     volatile Task& task = const_cast<volatile Task&>(task_at(queue.buffer()));
-    const u32 head = SHARING == INTO_SUMS ? (u32)job.head / (p.head_splits * p.row_splits) : job.head;
+    const u32 head = SPLIT_MODE == INTO_SUMS ? (u32)job.head / (p.head_splits * p.row_splits) : job.head;
     const u32 q_head = (u32)job.head / p.row_splits * p.heads_per_job;
     int listed = 0;
     if constexpr (TILED) {
@@ -65,7 +65,7 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
       begin = 0;
       end = listed;
     }
-    if constexpr (SHARING != UNSHARED) {
+    if constexpr (SPLIT_MODE != UNSPLIT) {
       const int share = (u32)((TILED ? listed : tiles_before(stream_len)) + p.row_splits - 1) / p.row_splits;
       const int part = (u32)job.head % p.row_splits;
       begin = max(begin, part * share);
@@ -99,7 +99,7 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
     task.stream_start = stream_start;
     task.stream_len = stream_len;
     // Beyond the mask's declared longest, the stored blocks have run into each other.
-    if (SCORES == LOADED && begin < end && job.q_len > p.room.most_queries) __trap();
+    if (SCORES == LOADED && begin < end && job.q_len > p.ds_layout.most_queries) __trap();
     task.fixed.row = fixed.row + row;
     task.fixed.outer = fixed.outer;
     task.stream.row = stream.row;
@@ -173,7 +173,8 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   auto copy = [&](u32 barrier) {
     Stream1::load(ring.buffer(), p.stream1, barrier, row, head, outer);
     Stream2::load(ring.buffer() + Stream1::BYTES, p.stream2, barrier, row, head, outer);
-    if constexpr (FOLDED) load_folded(shared.statistics(), p.folded + first_query(), rows_left(), barrier);
+    if constexpr (STATISTICS_IN_PRODUCT)
+      load_statistics_operand(shared.statistics(), p.statistics_operand + first_query(), rows_left(), barrier);
     if constexpr (BIAS && OVER_KEYS) {
       BiasTile::load(ring.buffer() + BIAS_AT, p.bias, barrier, row, head, outer, task.row);
     }
@@ -191,7 +192,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   } else {
     ring.await_empty();
   }
-  const int bytes = StreamRing::BYTES / STREAM_STAGES + FOLDED * STATISTICS_BYTES;
+  const int bytes = StreamRing::BYTES / STREAM_STAGES + STATISTICS_IN_PRODUCT * STATISTICS_BYTES;
   landing.fill(ring.full(), bytes, has_unseen_keys, copy, zero);
   if constexpr (LANES_COPY_STATISTICS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:
@@ -205,11 +206,11 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
       if (r + 32 > STREAM_ROWS && own >= STREAM_ROWS) break;
       const u32 to = shared.statistics() + statistic_offset(own);
       const i64 from = first + min(own, rows - 1);
-      copy_float(to, p.offsets + from, own < rows);
+      copy_float(to, p.lse_log2 + from, own < rows);
       if constexpr (MAKES_DS) {
-        copy_float(to + DELTAS, (has_deltas ? p.deltas : p.offsets) + from, has_deltas && own < rows);
+        copy_float(to + DELTAS, (has_deltas ? p.deltas : p.lse_log2) + from, has_deltas && own < rows);
       }
-      if constexpr (BASE_E) copy_float(to + EXCESSES, p.excesses + from, own < rows);
+      if constexpr (BASE_E) copy_float(to + LSE_CORRECTIONS, p.lse_corrections + from, own < rows);
     }
     barrier_arrive_after_copies(ring.full());
   }

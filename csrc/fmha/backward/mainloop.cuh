@@ -2,54 +2,54 @@
 #pragma once
 #include "common/ping_pong.cuh"
 #include "fmha/backward/epilogue.cuh"
-#include "fmha/backward/folded.cuh"
+#include "fmha/backward/statistics_in_product.cuh"
 #include "fmha/backward/functions.cuh"
 #include "fmha/backward/query_gradient.cuh"
 #include "fmha/backward/stored.cuh"
 
 using MathPingPong = PingPong<GROUPS, PING_PONG>;
-using Gradient1 = float[GRADIENT1 ? HEAD_DIM / 2 : 1];
-using Gradient2 = float[GRADIENT2 ? VALUE_DIM / 2 : 1];
+using Gradient1 = float[DK_OR_DQ ? HEAD_DIM / 2 : 1];
+using Gradient2 = float[DV ? VALUE_DIM / 2 : 1];
 
 // Calls `use(i, statistic)` for each element of an accumulator. Over keys, the queries run along its
 // columns and their statistics are in shared memory; otherwise the thread holds those of its two rows.
-// Folded ones have been subtracted already.
+// With STATISTICS_IN_PRODUCT they have been subtracted already.
 template <class Use>
-DEVICE void with_statistics(u32 address, const float (&held)[2], Use use) {
+DEVICE void with_statistics(u32 address, const float (&in_registers)[2], Use use) {
   UNROLL
   for (int g = 0; g < STREAM_ROWS / 16; ++g) {
     int4 four;
-    if constexpr (OVER_KEYS && !FOLDED) four = load_shared(address + 64 * g + threadIdx.x % 4 * 16);
+    if constexpr (OVER_KEYS && !STATISTICS_IN_PRODUCT) four = load_shared(address + 64 * g + threadIdx.x % 4 * 16);
     UNROLL
     for (int i = 0; i < 8; ++i) {
-      if constexpr (FOLDED) {
+      if constexpr (STATISTICS_IN_PRODUCT) {
         use(8 * g + i, 0.f);
       } else if constexpr (OVER_KEYS) {
         use(8 * g + i, __int_as_float(i < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z)));
       } else {
-        use(8 * g + i, held[half_of(i)]);
+        use(8 * g + i, in_registers[half_of(i)]);
       }
     }
   }
 }
 
 // Those of the thread's two rows, for a pass over queries.
-struct HeldStatistics {
-  float offsets[2] = {INFINITY, INFINITY};
+struct RowStatistics {
+  float lse_log2[2] = {INFINITY, INFINITY};
   float deltas[2] = {};
-  float excesses[2] = {};
+  float lse_corrections[2] = {};
 
-  DEVICE HeldStatistics(const Params& p, const volatile Task& task, int group) {
+  DEVICE RowStatistics(const Params& p, const volatile Task& task, int group) {
     if constexpr (!OVER_KEYS) {
       const int own = group * 64 + upper_row();
       const i64 index = query_index(p, task.batch, task.head, task.row + own);
       UNROLL
       for (int r = 0; r < 2; ++r) {
         if (own + 8 * r < task.rows) {
-          offsets[r] = p.offsets[index + 8 * r];
+          lse_log2[r] = p.lse_log2[index + 8 * r];
           deltas[r] = p.deltas[index + 8 * r];
         }
-        if (BASE_E && own + 8 * r < task.rows) excesses[r] = p.excesses[index + 8 * r];
+        if (BASE_E && own + 8 * r < task.rows) lse_corrections[r] = p.lse_corrections[index + 8 * r];
       }
     }
   }
@@ -71,7 +71,7 @@ struct Step {
   const Params& p;
   Shared& shared;
   const Modifiers& modifiers;
-  const HeldStatistics& held;
+  const RowStatistics& row_statistics;
   const StoredKeys& stored;
   const MathPingPong ping_pong;
   const int tile;
@@ -89,11 +89,11 @@ struct Step {
   template <class Rows1, class Rows2>
   DEVICE void multiply_scores(Scores& x, Scores& y, const Rows1& fixed1, const Rows2& fixed2) const {
     shared.stream.await_full();
-    const Selector<OFFSET> offsets;
+    const Selector<LSE> lse_log2;
     const Selector<DELTA> deltas;
     ping_pong.await_turn();
     fixed1.template begin_times_transposed<Stream1>(x, stream1);
-    offsets.subtract_from(x, shared);
+    lse_log2.subtract_from(x, shared);
     wgmma_commit();
     functions.fetch(shared);
     if constexpr (MAKES_DS) {
@@ -104,83 +104,83 @@ struct Step {
     ping_pong.pass_turn();
     await_own_statistics();
     wgmma_wait<MAKES_DS>();
-    if constexpr (SHARES_FIRST) shared.scores.await_empty();  // while there is nothing else to do
+    if constexpr (PUBLISH_DS_FIRST) shared.scores.await_empty();  // while there is nothing else to do
     pin(x);
   }
 
-  // X becomes P. `steepness` receives softcap's derivative, or what a score function's needs.
-  DEVICE void make_weights(Packed& weights, Scores& x, Scores& steepness, float slope, const Edges& edges) const {
-    modifiers.to_scores(x, steepness, slope, tile, stream1 + BIAS_AT);
-    functions.to_scores(x, steepness);
+  // X becomes P. `d_softcap` receives softcap's derivative, or what a score function's needs.
+  DEVICE void make_weights(Packed& weights, Scores& x, Scores& d_softcap, float slope, const Edges& edges) const {
+    modifiers.to_scores(x, d_softcap, slope, tile, stream1 + BIAS_AT);
+    functions.to_scores(x, d_softcap);
     if constexpr (TILED) {
       functions.hide(x);
     } else {
       edges.apply(x, p.schedule.band, tile);
     }
-    if constexpr (SOFTCAP && !ALIBI && !BIAS) modifiers.differentiate_softcap(steepness, x);
+    if constexpr (SOFTCAP && !ALIBI && !BIAS) modifiers.differentiate_softcap(d_softcap, x);
     if constexpr (BASE_E) {
-      with_statistics(shared.statistics(), held.offsets, [&](int i, float offset) { x[i] -= offset; });
-      with_statistics(shared.statistics() + EXCESSES, held.excesses,
-                      [&](int i, float excess) { x[i] = fast_exp2(fmaf(x[i], LOG2_E, -excess)); });
+      with_statistics(shared.statistics(), row_statistics.lse_log2, [&](int i, float lse) { x[i] -= lse; });
+      with_statistics(shared.statistics() + LSE_CORRECTIONS, row_statistics.lse_corrections,
+                      [&](int i, float correction) { x[i] = fast_exp2(fmaf(x[i], LOG2_E, -correction)); });
     } else {
-      with_statistics(shared.statistics(), held.offsets,
-                      [&](int i, float offset) { x[i] = fast_exp2(fmaf(x[i], p.scale_log2, -offset)); });
+      with_statistics(shared.statistics(), row_statistics.lse_log2,
+                      [&](int i, float lse) { x[i] = fast_exp2(fmaf(x[i], p.scale_log2, -lse)); });
     }
     if constexpr (DROPOUT) modifiers.to_weights(x, tile, head);
-    if constexpr (GRADIENT2 && DROPOUT) {
+    if constexpr (DV && DROPOUT) {
       pack_kept(weights, x);
-    } else if constexpr (GRADIENT2) {
+    } else if constexpr (DV) {
       pack(weights, x);
     }
   }
 
-  // Y becomes dS. A bias is added after softcap, so its gradient is taken before the product with `steepness`.
-  DEVICE void make_score_gradients(Packed& d_scores, Scores& x, Scores& y, const Scores& steepness,
+  // Y becomes dS. A bias is added after softcap, so its gradient is taken before the product with `d_softcap`.
+  DEVICE void make_score_gradients(Packed& d_scores, Scores& x, Scores& y, const Scores& d_softcap,
                                    CapturedGradients& captured_gradients) const {
     if constexpr (SOFTCAP && !BIAS_GRADIENT) {
-      multiply(x, steepness);
+      multiply(x, d_softcap);
       pin(x);
     }
     wgmma_wait<0>();
     pin(y);
-    with_statistics(shared.statistics() + DELTAS, held.deltas, [&](int i, float delta) {
+    with_statistics(shared.statistics() + DELTAS, row_statistics.deltas, [&](int i, float delta) {
       if constexpr (DROPOUT) {
         y[i] = fabsf(x[i]) * (x[i] > 0 ? fmaf(y[i], p.modifiers.keep_scale, -delta) : -delta);
       } else {
         y[i] = x[i] * (y[i] - delta);
       }
     });
-    functions.differentiate(y, steepness, captured_gradients);
+    functions.differentiate(y, d_softcap, captured_gradients);
     if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_ADDED) modifiers.add_bias_gradient(y, tile, head);
     pack(d_scores, y);
     if constexpr (OVER_KEYS && BIAS_GRADIENT == BIAS_STORED) {
       modifiers.store_bias_gradient(d_scores, tile, head, stream1 + BIAS_AT);
     }
     if constexpr (SOFTCAP && BIAS_GRADIENT) {
-      multiply(y, steepness);
+      multiply(y, d_softcap);
       pack(d_scores, y);
     }
   }
 
   // Also makes this group's tile of the previous step's dQ, and writes it while the other two products run.
-  DEVICE void accumulate(Gradient1& gradient1, Gradient2& gradient2, const Packed& weights, const Packed& d_scores,
+  DEVICE void accumulate(Gradient1& dk_or_dq, Gradient2& dv, const Packed& weights, const Packed& d_scores,
                          PendingDQ pending) const {
     auto issue_gradients = [&] {
-      if constexpr (GRADIENT2) issue_accumulate<Stream2>(gradient2, weights, stream2);
-      if constexpr (GRADIENT1) issue_accumulate<Stream1>(gradient1, d_scores, stream1);
+      if constexpr (DV) issue_accumulate<Stream2>(dv, weights, stream2);
+      if constexpr (DK_OR_DQ) issue_accumulate<Stream1>(dk_or_dq, d_scores, stream1);
       ping_pong.pass_turn();
-      if constexpr (FUSED_DQ && !SHARES_FIRST) {
+      if constexpr (FUSED_DQ && !PUBLISH_DS_FIRST) {
         shared.scores.await_empty();
-        share_scores(shared.scores, d_scores);
+        publish_ds(shared.scores, d_scores);
       }
       if constexpr (SCORES == STORED) stored.store(p, tile, head, d_scores);
     };
     auto await_gradients = [&] {
       wgmma_wait<0>();
-      pin(gradient1);
-      pin(gradient2);
+      pin(dk_or_dq);
+      pin(dv);
     };
-    if constexpr (SHARES_FIRST) share_scores(shared.scores, d_scores);
+    if constexpr (PUBLISH_DS_FIRST) publish_ds(shared.scores, d_scores);
     ping_pong.await_turn();
     if (FUSED_DQ && pending.exists()) {
       if constexpr (FUSED_DQ) {
@@ -210,23 +210,23 @@ struct Step {
     }
     if constexpr (FUSED_DQ) {
       shared.scores.await_empty();
-      share_scores(shared.scores, Packed{});
+      publish_ds(shared.scores, Packed{});
     }
     make_dq_alone(p, shared, modifiers.task, pending);
   }
 };
 
 DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& task, int group) {
-  Gradient1 gradient1 = {};
-  Gradient2 gradient2 = {};
-  const HeldStatistics held(p, task, group);
+  Gradient1 dk_or_dq = {};
+  Gradient2 dv = {};
+  const RowStatistics row_statistics(p, task, group);
   const StoredKeys stored(p, task, group);
   const Edges edges{.diagonal = uniform(task.diagonal) + group * 64,
                     .keys = OVER_KEYS ? uniform(task.rows) - group * 64 : uniform(task.stream_len)};
 
   shared.fixed.await_full();
   const u32 own_rows = shared.fixed.buffer() + group * 64 * Fixed1::ROW_BYTES;
-  const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0), HELD_STEPS> fixed1(own_rows);
+  const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0), REGISTER_STEPS> fixed1(own_rows);
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && MAKES_DS)> fixed2(own_rows + Fixed1::BYTES);
 
   const Modifiers modifiers(p, task, group);
@@ -235,17 +235,17 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   bool is_skipped = false;  // under a tile mask, the first step never is
   each_step(p, task, [&](int tile, int head) {
     Functions functions{p, task, group, tile, head};
-    const Step step{p, shared, modifiers, held, stored, MathPingPong{group}, tile, head, functions};
+    const Step step{p, shared, modifiers, row_statistics, stored, MathPingPong{group}, tile, head, functions};
     if (SKIPS && (TILED ? is_skipped : edges.hides_all(p.schedule.band, tile))) {
       step.skip(pending);
     } else {
-      Scores x, y, steepness;
+      Scores x, y, d_softcap;
       Packed weights, d_scores;
       const float slope = modifiers.slope(head);
       step.multiply_scores(x, y, fixed1, fixed2);
-      step.make_weights(weights, x, steepness, slope, edges);
-      if constexpr (MAKES_DS) step.make_score_gradients(d_scores, x, y, steepness, captured_gradients);
-      step.accumulate(gradient1, gradient2, weights, d_scores, pending);
+      step.make_weights(weights, x, d_softcap, slope, edges);
+      if constexpr (MAKES_DS) step.make_score_gradients(d_scores, x, y, d_softcap, captured_gradients);
+      step.accumulate(dk_or_dq, dv, weights, d_scores, pending);
     }
     if constexpr (SKIPS && TILED) is_skipped = functions.skips_next;
     if constexpr (FUSED_DQ) {
@@ -258,9 +258,9 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   captured_gradients.flush(p.captured);
 
   shared.fixed.release();
-  if constexpr (DROPOUT && GRADIENT2) {
+  if constexpr (DROPOUT && DV) {
     UNROLL
-    for (int i = 0; i < VALUE_DIM / 2; ++i) gradient2[i] *= p.modifiers.keep_scale;
+    for (int i = 0; i < VALUE_DIM / 2; ++i) dv[i] *= p.modifiers.keep_scale;
   }
-  write_gradients(p, shared, task, group, gradient1, gradient2);
+  write_gradients(p, shared, task, group, dk_or_dq, dv);
 }

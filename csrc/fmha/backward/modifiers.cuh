@@ -27,16 +27,16 @@ struct Modifiers {
   }
 
   // Softcap's derivative, from its tanh. It is 0 for a hidden score.
-  static DEVICE void differentiate_softcap(Scores& steepness, const Scores& capped) {
+  static DEVICE void differentiate_softcap(Scores& d_softcap, const Scores& capped) {
     UNROLL
-    for (int i = 0; i < STREAM_ROWS / 2; ++i) steepness[i] = __saturatef(1 - capped[i] * capped[i]);
+    for (int i = 0; i < STREAM_ROWS / 2; ++i) d_softcap[i] = __saturatef(1 - capped[i] * capped[i]);
   }
 
-  // If a term is added after softcap, this leaves its derivative in `steepness`.
-  DEVICE void to_scores(Scores& x, Scores& steepness, float slope, int tile, u32 bias) const {
+  // If a term is added after softcap, this leaves its derivative in `d_softcap`.
+  DEVICE void to_scores(Scores& x, Scores& d_softcap, float slope, int tile, u32 bias) const {
     if constexpr (SOFTCAP) {
       apply_softcap(x, p.modifiers);
-      if constexpr (ALIBI || BIAS) differentiate_softcap(steepness, x);
+      if constexpr (ALIBI || BIAS) differentiate_softcap(d_softcap, x);
     }
     if constexpr (ALIBI) {
       apply_alibi(x, slope, task.alibi_diagonal + 64 * group - tile * STREAM_ROWS);

@@ -3,7 +3,7 @@
 #include "fmha/backward/config.cuh"
 
 // The loader brings each streamed tile's LSE and its gradient,
-// and they become offsets and deltas here, a row to a thread.
+// and they become base-2 LSEs and deltas here, a row to a thread.
 DEVICE void make_statistics(const Params& p, Shared shared) {
   each_task(shared.tasks, [&](const volatile Task& task) {
     each_step(p, task, [&](int, int) {
@@ -20,7 +20,7 @@ DEVICE void make_statistics(const Params& p, Shared shared) {
                        load_shared(shared.stream.buffer() + Stream1::BYTES + offset));
         }
         const float lse = load_shared_float(at);
-        store_shared(at, weight_offset(lse));
+        store_shared(at, to_lse_log2(lse));
         store_shared(at + DELTAS, isinf(lse) ? 0.f : delta);
       }
       __syncwarp();

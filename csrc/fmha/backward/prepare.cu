@@ -1,20 +1,20 @@
 // Before the backward pass over long sequences: each row's statistics, and zeros where the main kernel needs them.
 #include "common/sm80.cuh"
 #include "common/strided.cuh"
-#include "fmha/backward/excess.cuh"
+#include "fmha/backward/lse_correction.cuh"
 #include "fmha/backward/statistics.cuh"
 
 struct Params {
   Strided out, d_out;
   const float *lse, *d_lse;  // [batch, heads, rows]; d_lse may be null
-  float *offsets, *deltas;   // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
-  int4* folded;              // both, for folded.cuh; may be null
+  float *lse_log2, *deltas;  // likewise: the LSE in base 2, and rowsum(dO * O) - d_lse
+  int4* statistics_operand;  // both, for statistics_in_product.cuh; may be null
   float4* zeroed;
   i64 zeroed_quads;
   int heads, rows, head_dim;
   float scale;
-  BiasedScores scores;  // with a bias, the offsets stay in base e
-  float* excesses;
+  BiasedScores scores;  // with a bias, `lse_log2` stays in base e
+  float* lse_corrections;
 };
 #include "generated/params.cuh"
 
@@ -64,11 +64,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(cons
     for (int c = 0; c < ceil_div(CHUNKS, 4); ++c) gradient_size += (b[c].x | b[c].y | b[c].z | b[c].w) != 0;
     // The rows that a bias hides are mostly padding, which has no gradient.
     const bool matters = quad_sum(gradient_size) != 0 && lse_is_rounded(lse);
-    sum = quad_sum(matters ? p.scores.share_of_sum(batch, head, row, p.head_dim, lse) : 0);
+    sum = quad_sum(matters ? p.scores.part_of_sum(batch, head, row, p.head_dim, lse) : 0);
   }
   if (row >= p.rows || part) return;
-  p.offsets[head_start + row] = biased && !isinf(lse) ? lse : weight_offset(lse);
+  p.lse_log2[head_start + row] = biased && !isinf(lse) ? lse : to_lse_log2(lse);
   p.deltas[head_start + row] = isinf(lse) ? 0.f : delta;
-  if (p.folded) p.folded[head_start + row] = folded_statistics(lse, delta, p.scale);
-  if (biased) p.excesses[head_start + row] = excess_log2(sum, lse);
+  if (p.statistics_operand) p.statistics_operand[head_start + row] = statistics_operand(lse, delta, p.scale);
+  if (biased) p.lse_corrections[head_start + row] = lse_correction(sum, lse);
 }

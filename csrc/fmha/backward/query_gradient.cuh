@@ -1,6 +1,6 @@
 // dQ = dS^T * K within the pass over keys.
 //
-// It sums over the keys of all warpgroups, so each shares its dS. A step's dQ is then made during the
+// It sums over the keys of all warpgroups, so each publishes its dS. A step's dQ is then made during the
 // next step: nobody waits for the slowest group, and writing it out runs under that step's products.
 // It is cut into tiles of 64 rows by DQ_COLUMNS, which are dealt to the groups in rotation.
 #pragma once
@@ -10,8 +10,9 @@
 #include "fmha/backward/partial.cuh"
 #include "fmha/backward/sums.cuh"
 
-// Into a stage that is known to be empty. The fence between these stores and the product is left to the group that issues it.
-DEVICE void share_scores(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
+// Into a stage that is known to be empty. The fence between these stores and the product is left to the group that
+// issues it.
+DEVICE void publish_ds(const ScoreRing& ring, const u32 (&d_scores)[STREAM_ROWS / 4]) {
   const u32 thread = thread_here();
   stage_rows<ScoreTile>(ring.buffer(), thread / 32 - 4, thread % 32, d_scores);
   __syncwarp();

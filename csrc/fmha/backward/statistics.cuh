@@ -1,4 +1,4 @@
-// What the backward pass needs of each row: its offset, which is the LSE in base 2, and its delta, rowsum(dO * O).
+// The backward pass needs two statistics of each row: the LSE in base 2, and delta, which is rowsum(dO * O).
 #pragma once
 #include "common/element.cuh"
 
@@ -8,7 +8,7 @@ DEVICE float dot(int4 a, int4 b) {
 }
 
 // A row without keys has an LSE of -inf, or of +inf from other libraries. Its weights must be 0.
-DEVICE float weight_offset(float lse) { return lse == -INFINITY ? INFINITY : lse * LOG2_E; }
+DEVICE float to_lse_log2(float lse) { return lse == -INFINITY ? INFINITY : lse * LOG2_E; }
 
 // The first 8 bits of `x`, the next 8 and the last 8, as bfloat16, and a zero.
 DEVICE uint2 in_three_parts(float x) {
@@ -19,10 +19,11 @@ DEVICE uint2 in_three_parts(float x) {
   return {first >> 16 | second, third >> 16};
 }
 
-// What folded.cuh adds to a row's scores and to its dP. Each is also multiplied by 0, so the first is kept finite.
-DEVICE int4 folded_statistics(float lse, float delta, float scale) {
+// What statistics_in_product.cuh adds to a row's scores and to its dP. Each is also multiplied by 0, so the first is
+// kept finite.
+DEVICE int4 statistics_operand(float lse, float delta, float scale) {
   constexpr float LOWEST = -3e38f;
-  const uint2 offset = in_three_parts(isinf(lse) ? LOWEST : max_keeping_nan(-lse / scale, LOWEST));
+  const uint2 minus_lse = in_three_parts(isinf(lse) ? LOWEST : max_keeping_nan(-lse / scale, LOWEST));
   const uint2 minus_delta = in_three_parts(isinf(lse) ? 0.f : -delta);
-  return {(int)offset.x, (int)offset.y, (int)minus_delta.x, (int)minus_delta.y};
+  return {(int)minus_lse.x, (int)minus_lse.y, (int)minus_delta.x, (int)minus_delta.y};
 }

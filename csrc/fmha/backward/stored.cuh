@@ -3,9 +3,10 @@
 // A head's dS lies as [keys / 64, queries / 8, keys % 64, 8 queries]. So a register of a warp is 128 bytes in a row,
 // which `ldmatrix` reads either way round, and any run of queries on 64 keys is one copy.
 //
-// The blocks of 64 keys overlap where the band leaves them unused (hopper/score_room.py). They lie `pitch` queries
-// apart, which under a window is little more than its width. Under a causal mask, each block after the first
-// `whole_blocks` starts 64 queries later than the one before it. A load may so bring another block's scores, as hidden ones.
+// The blocks of 64 keys overlap where the band leaves them unused (hopper/backward/workspace.py). They lie `pitch`
+// queries apart, which under a window is little more than its width. Under a causal mask, each block after the first
+// `whole_blocks` starts 64 queries later than the one before it. A load may so bring another block's scores, as hidden
+// ones.
 #pragma once
 #include "common/cluster.cuh"
 #include "common/product.cuh"
@@ -24,9 +25,9 @@ DEVICE int stored_start(const volatile Task& task, u32 start) {
 // `key` is a multiple of 64, and `query` of 8.
 DEVICE char* stored_at(const Params& p, int batch, int head, int key, int query) {
   const int block = key / 64u;
-  const u32 shortened = max(block - p.room.whole_blocks, 0);
-  const u32 in_head = block * p.room.pitch - 64 / 2 * shortened * (shortened + 1) + query;
-  return p.stored + ((u64)(u32)(batch * p.q_heads + head) * (u32)p.room.per_head + in_head) * QUERY_BYTES;
+  const u32 shortened = max(block - p.ds_layout.whole_blocks, 0);
+  const u32 in_head = block * p.ds_layout.pitch - 64 / 2 * shortened * (shortened + 1) + query;
+  return p.ds_buffer + ((u64)(u32)(batch * p.q_heads + head) * (u32)p.ds_layout.per_head + in_head) * QUERY_BYTES;
 }
 
 // Where one group's keys keep their dS during a task.
@@ -46,7 +47,7 @@ struct StoredKeys {
   DEVICE void store(const Params& p, int tile, int head, const Packed& d_scores) const {
     const u32 thread = thread_here();
     const int query = tile * STREAM_ROWS;
-    char* to = first + (u64)(u32)(head * p.room.per_head + query) * QUERY_BYTES;
+    char* to = first + (u64)(u32)(head * p.ds_layout.per_head + query) * QUERY_BYTES;
     to += warp_row(thread) / 8 * MATRIX_BYTES + thread % 32 * 4;
     UNROLL
     for (int i = 0; i < STREAM_ROWS / 4; ++i) {

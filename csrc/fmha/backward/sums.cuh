@@ -8,7 +8,7 @@
 
 // What has happened to a row of the sums of dQ. Any other value means that it holds a sum.
 constexpr int ROW_UNTOUCHED = 0;
-constexpr int ROW_ROUNDED = -1;
+constexpr int ROW_CONVERTED = -1;
 
 template <int D>
 struct Sums {
@@ -46,9 +46,9 @@ struct Sums {
     });
   }
 
-  // Scales and rounds the float4 number `quad` of a row into `line`, its row of the gradient. The whole warp calls it,
-  // with neighbouring quads, and the lanes that are `wanted` write.
-  static DEVICE void round_into(u16* line, u32 row, u32 quad, float4 sums, float scale, bool wanted) {
+  // Scales and converts the float4 number `quad` of a row into `line`, its row of the gradient. The whole warp calls
+  // it, with neighbouring quads, and the lanes that are `wanted` write.
+  static DEVICE void convert_into(u16* line, u32 row, u32 quad, float4 sums, float scale, bool wanted) {
     const u32 low = pack(sums.x * scale, sums.y * scale);
     const u32 high = pack(sums.z * scale, sums.w * scale);
     const bool odd = quad % 2;

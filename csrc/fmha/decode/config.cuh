@@ -1,18 +1,18 @@
 // Decoding: few queries on a long cache.
 //
 // A head block is one key head with up to ROWS of its (token, query head) pairs, so K and V are read once.
-// The key tiles of all sequences are laid end to end and cut into equal shares, from the lengths on
-// the device. Each head block has a thread block for each share, and those of a share run side by side, so
-// that together they read whole rows of the cache. A split is the part of a sequence that lies in one share;
+// The key tiles of all sequences are laid end to end and cut into equal splits, from the lengths on
+// the device. Each head block has a thread block for each split, and those of a split run side by side, so
+// that together they read whole rows of the cache. A segment is the part of a sequence that lies in one split;
 // a sequence with several is merged afterwards.
 //
-// The host defines (see hopper/decode.py):
+// The host defines (see hopper/decode/plan.py):
 //
 //   HEAD_DIM, VALUE_DIM   the head sizes
 //   ROW_TILES             tiles of 16 rows in a head block
 //   STAGES                tiles of K and V in flight
 //   PAGED                 keys are found through a page table
-//   AT_ONCE               splits that a warp of the merge loads together
+//   AT_ONCE               segments that a warp of the merge loads together
 //   SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //
 // There are no barriers in shared memory: each thread waits for its own copies, and then for its warp or block.
@@ -31,16 +31,16 @@ struct Params {
   Strided q, k, v;
   u16* out;                                        // contiguous [batch, q_rows, heads, VALUE_DIM]
   float* lse;                                      // contiguous [batch, heads, q_rows], or null
-  float* partials;                                 // [share][continued, started][head block][ROWS][PARTIAL_FLOATS]
+  float* partials;                                 // [split][continued, started][head block][ROWS][PARTIAL_FLOATS]
   const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
-  Divisor head_blocks, shares, heads_per_kv, page_size;
+  Divisor head_blocks, splits, heads_per_kv, page_size;
   ModifierParams modifiers;
   Band band;
   int sequences, q_rows, kv_rows;
   int positions;                           // the rows of K, or of a sequence's pages
   int last_page, table_width, ends_given;  // with `ends_given`, kv_len holds where the keys end
   int heads, row_blocks;
-  int merge_blocks, least_share;  // the blocks that merge a head block, and the fewest tiles that a share is worth
+  int merge_blocks, least_split;  // the blocks that merge a head block, and the fewest tiles that a split is worth
   float scale_log2;
   int most_keys;     // of one sequence
   int check_blocks;  // the first blocks of the merge, which run `check` instead
@@ -53,8 +53,8 @@ constexpr int KEYS = 64;
 constexpr int MOST_ROW_TILES = VALUE_DIM > 256 ? 4 : 8;
 constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
 
-DEVICE float* partial_row(const Params& p, int share, bool started, int head_block, int row) {
-  return p.partials + ((((i64)share * 2 + started) * p.head_blocks.value + head_block) * ROWS + row) * PARTIAL_FLOATS;
+DEVICE float* partial_row(const Params& p, int split, bool started, int head_block, int row) {
+  return p.partials + ((((i64)split * 2 + started) * p.head_blocks.value + head_block) * ROWS + row) * PARTIAL_FLOATS;
 }
 
 // Only the largest tile of rows can leave a key head more than one head block.
@@ -83,8 +83,8 @@ DEVICE void write_result(const Params& p, int batch, int row, int head, int colu
 }
 
 // The replays of a CUDA graph may leave rows after the last sequence. One block for each key head writes those.
-DEVICE void clear_leftover_rows(const Params& p, int share, int head_block, int thread, int threads) {
-  if (!p.q_start || share != p.shares.value - 1 || row_block(p, head_block)) return;
+DEVICE void clear_leftover_rows(const Params& p, int split, int head_block, int thread, int threads) {
+  if (!p.q_start || split != p.splits.value - 1 || row_block(p, head_block)) return;
   constexpr int COLUMNS = VALUE_DIM / 4;
   const int group = p.heads_per_kv.value;
   NO_UNROLL

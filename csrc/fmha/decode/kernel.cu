@@ -1,4 +1,4 @@
-// One split at a time: tiles of K and V stream through shared memory, and each warp multiplies 16 of
+// One segment at a time: tiles of K and V stream through shared memory, and each warp multiplies 16 of
 // the head block's rows by its slice of the keys with `mma.sync`, whose small tiles waste little on few rows.
 #include "common/warp_product.cuh"
 #include "fmha/decode/load.cuh"
@@ -6,17 +6,17 @@
 
 constexpr int SLICES = WARPS / ROW_TILES;
 constexpr int SLICE_KEYS = KEYS / SLICES;
-// After a split, the stages hold each warp's sums, references and totals.
+// After a segment, the stages hold each warp's sums, row maxima and totals.
 constexpr int SUM_FLOATS = 16 * V::STEPS + 8;
-constexpr int REFERENCE = 16 * V::STEPS;
-constexpr int TOTAL = REFERENCE + 1;
+constexpr int ROW_MAX = 16 * V::STEPS;
+constexpr int TOTAL = ROW_MAX + 1;
 static_assert(SHARED_BYTES == larger(STAGES * STAGE_BYTES, WARPS * 16 * SUM_FLOATS * 4));
 
 using Scores = float[SLICE_KEYS / 2];
 using Output = float[8 * V::STEPS];
 
 // Adds up the slices of each row, and writes it or leaves it for the merge.
-DEVICE void finish(const Params& p, const Sequence& s, const Split& split, int share, int head_block,
+DEVICE void finish(const Params& p, const Sequence& s, const Segment& segment, int split, int head_block,
                    const float* sums) {
   for (int i = threadIdx.x; i < ROWS * VALUE_DIM / 4; i += THREADS) {
     const int row = i / (VALUE_DIM / 4);
@@ -24,26 +24,26 @@ DEVICE void finish(const Params& p, const Sequence& s, const Split& split, int s
     const Query query(p, head_block, row);
     if (query.token >= s.q_len) break;
     const float* own = sums + row * SUM_FLOATS;
-    const float sink = SINKS && split.begin == 0 ? p.modifiers.sinks[query.head] * LOG2_E : -INFINITY;
+    const float sink = SINKS && segment.begin == 0 ? p.modifiers.sinks[query.head] * LOG2_E : -INFINITY;
     float top = sink;
     UNROLL
-    for (int slice = 0; slice < SLICES; ++slice) top = fmaxf(top, own[slice * ROWS * SUM_FLOATS + REFERENCE]);
+    for (int slice = 0; slice < SLICES; ++slice) top = fmaxf(top, own[slice * ROWS * SUM_FLOATS + ROW_MAX]);
     const float base = top == -INFINITY ? 0.f : top;
     float total = fast_exp2(sink - base);
     float4 x{};
     UNROLL
     for (int slice = 0; slice < SLICES; ++slice) {
-      const float weight = fast_exp2(own[REFERENCE] - base);
+      const float weight = fast_exp2(own[ROW_MAX] - base);
       total += own[TOTAL] * weight;
       x = add_scaled(x, *(const float4*)(own + column), weight);
       own += ROWS * SUM_FLOATS;
     }
     x = add_scaled({}, x, total == 0 ? 0.f : __fdividef(1.f, total));
     const float lse = top + __log2f(total);
-    if (split.end - split.begin == s.tiles) {
+    if (segment.end - segment.begin == s.tiles) {
       write_result(p, s.batch, s.q_start + query.token, query.head, column, x, lse);
     } else {
-      float* to = partial_row(p, share, split.begin == 0, head_block, row);
+      float* to = partial_row(p, split, segment.begin == 0, head_block, row);
       __stcg((float4*)(to + column), x);
       if (column < 8) __stcg((float4*)(to + VALUE_DIM + column), float4{lse, lse, lse, lse});
     }
@@ -131,23 +131,23 @@ DEVICE void advance_stages(Loader& loader) {
 }
 
 // Leaves each warp's sums in `memory`.
-DEVICE void attend(const Params& p, const Sequence& s, const Split& split, int head_block, char* memory) {
+DEVICE void attend(const Params& p, const Sequence& s, const Segment& segment, int head_block, char* memory) {
   const u32 shared = shared_address(memory);
   const u32 thread = thread_here();
   const u32 warp = thread / 32;
   const u32 lane = thread % 32;
   const int slice = warp / ROW_TILES;
   const int upper = warp % ROW_TILES * 16 + lane / 4;
-  Loader loader(p, s, split, key_head(p, head_block), shared);
+  Loader loader(p, s, segment, key_head(p, head_block), shared);
   NO_UNROLL
   for (int i = 0; i < STAGES - 1; ++i) loader.next();
-  const QueryRows rows(p, s, split.sequence, head_block, upper, lane);
+  const QueryRows rows(p, s, segment.sequence, head_block, upper, lane);
 
   Output o = {};
   Softmax softmax;
   int stage = 0;
   NO_UNROLL
-  for (int tile = split.begin; tile < split.end; ++tile) {
+  for (int tile = segment.begin; tile < segment.end; ++tile) {
     advance_stages(loader);
     const u32 keys = shared + stage * STAGE_BYTES + slice * SLICE_KEYS * K::ROW_BYTES;
     Scores scores = {};
@@ -173,7 +173,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Split& split, int h
     }
     const float total = quad_sum(softmax.sum[r]);
     if (lane % 4 == 0) {
-      to[REFERENCE] = softmax.reference[r];
+      to[ROW_MAX] = softmax.row_max[r];
       to[TOTAL] = total;
     }
   }
@@ -182,16 +182,16 @@ DEVICE void attend(const Params& p, const Sequence& s, const Split& split, int h
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
-  const int share = p.head_blocks.quotient(blockIdx.x);
+  const int split = p.head_blocks.quotient(blockIdx.x);
   const int head_block = p.head_blocks.remainder(blockIdx.x);
   await_previous_kernel();
   admit_next_kernel();
   if constexpr (PAGED) prefetch_table(p);
-  each_split(p, share, [&](const Sequence& s, const Split& split) {
+  each_segment(p, split, [&](const Sequence& s, const Segment& segment) {
     if (row_block(p, head_block) && Query(p, head_block, 0).token >= s.q_len) return;
-    attend(p, s, split, head_block, memory);
-    finish(p, s, split, share, head_block, (const float*)memory);
+    attend(p, s, segment, head_block, memory);
+    finish(p, s, segment, split, head_block, (const float*)memory);
     __syncthreads();
   });
-  clear_leftover_rows(p, share, head_block, threadIdx.x, THREADS);
+  clear_leftover_rows(p, split, head_block, threadIdx.x, THREADS);
 }

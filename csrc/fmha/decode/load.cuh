@@ -1,7 +1,7 @@
-// Streams a split's tiles of K and V to shared memory. Each warp copies its own keys.
+// Streams a segment's tiles of K and V to shared memory. Each warp copies its own keys.
 #pragma once
 #include "common/tile.cuh"
-#include "fmha/decode/shares.cuh"
+#include "fmha/decode/splits.cuh"
 
 constexpr int WARPS = larger(ROW_TILES, 4);
 constexpr int THREADS = 32 * WARPS;
@@ -61,13 +61,13 @@ class Loader {
   }
 
  public:
-  DEVICE Loader(const Params& p, const Sequence& s, const Split& split, int kv_head, u32 shared)
+  DEVICE Loader(const Params& p, const Sequence& s, const Segment& segment, int kv_head, u32 shared)
       : p(p),
         s(s),
-        pages(p.pages + (i64)split.sequence * p.table_width),
+        pages(p.pages + (i64)segment.sequence * p.table_width),
         kv_head(kv_head),
-        tile(split.begin),
-        end(split.end),
+        tile(segment.begin),
+        end(segment.end),
         shared(shared) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if constexpr (PAGED) look_up();

@@ -1,6 +1,6 @@
-// Merges the splits of each sequence that spans shares, in a fixed order. A block takes one row at a
-// time, with its warps on different splits. Polling for them would be no faster than waiting for the first kernel.
-#include "fmha/decode/shares.cuh"
+// Merges the segments of each sequence that spans splits, in a fixed order. A block takes one row at a
+// time, with its warps on different segments. Polling for them would be no faster than waiting for the first kernel.
+#include "fmha/decode/splits.cuh"
 
 constexpr int WARPS = 4;
 constexpr int ROUNDS = ceil_div(VALUE_DIM, 4 * 32);  // a lane takes four columns in each
@@ -30,19 +30,19 @@ struct Merged {
     }
   }
 
-  // Adds the warp's splits. `row` is where the first share would have it, had it continued the sequence.
+  // Adds the warp's segments. `row` is where the first split would have it, had it continued the sequence.
   template <int AtOnce>
-  DEVICE void gather(const Params& p, const float* row, int splits) {
+  DEVICE void gather(const Params& p, const float* row, int segments) {
     const u32 step = p.head_blocks.value * ROWS * PARTIAL_FLOATS;
     NO_UNROLL
-    for (int first = threadIdx.x / 32; first < splits; first += WARPS * AtOnce) {
+    for (int first = threadIdx.x / 32; first < segments; first += WARPS * AtOnce) {
       float lse[AtOnce], count[AtOnce];
       float4 part[AtOnce][ROUNDS];
       UNROLL
       for (int i = 0; i < AtOnce; ++i) {
         // No load is conditional, so that all are in flight at once.
-        const int split = min(first + WARPS * i, splits - 1);
-        const float* from = row + max(2 * split, 1) * step;
+        const int segment = min(first + WARPS * i, segments - 1);
+        const float* from = row + max(2 * segment, 1) * step;
         lse[i] = __ldcg(from + VALUE_DIM);
         UNROLL
         for (int r = 0; r < ROUNDS; ++r) {
@@ -52,7 +52,7 @@ struct Merged {
       __syncwarp();
       UNROLL
       for (int i = 0; i < AtOnce; ++i) {
-        lse[i] = first + WARPS * i < splits ? lse[i] : -INFINITY;
+        lse[i] = first + WARPS * i < segments ? lse[i] : -INFINITY;
         count[i] = 1;
       }
       add(lse, count, part);
@@ -73,17 +73,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
   }
   const u32 block = blockIdx.x - p.check_blocks;
   const int job = block / p.merge_blocks;
-  const int share = p.head_blocks.quotient(job);
+  const int split = p.head_blocks.quotient(job);
   const int head_block = p.head_blocks.remainder(job);
   const int warp = threadIdx.x / 32;
   const int lane = lane_index();
-  int splits = 0;
+  int segments = 0;
   int batch;
   int q_start;
   int q_len = 0;
-  each_split(p, share, [&](const Sequence& s, const Split& split) {
-    if (split.begin == 0 && split.end < s.tiles) {
-      splits = 2 + (s.tiles - split.end - 1) / split.share_size;
+  each_segment(p, split, [&](const Sequence& s, const Segment& segment) {
+    if (segment.begin == 0 && segment.end < s.tiles) {
+      segments = 2 + (s.tiles - segment.end - 1) / segment.split_size;
       batch = s.batch;
       q_start = s.q_start;
       q_len = s.q_len;
@@ -95,13 +95,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
   for (int row = block % p.merge_blocks; row < ROWS; row += p.merge_blocks) {
     const Query query(p, head_block, row);
     if (query.token >= q_len) return;
-    const float* from = partial_row(p, share, false, head_block, row);
+    const float* from = partial_row(p, split, false, head_block, row);
     await_previous_kernel();
     Merged own, all;
-    if (splits <= WARPS) {
-      own.gather<1>(p, from, splits);
+    if (segments <= WARPS) {
+      own.gather<1>(p, from, segments);
     } else {
-      own.gather<AT_ONCE>(p, from, splits);
+      own.gather<AT_ONCE>(p, from, segments);
     }
     __syncthreads();
     UNROLL

@@ -1,4 +1,4 @@
-// Arguments and shared-memory layout of the forward kernel. The host defines (see hopper/tiles.py):
+// Arguments and shared-memory layout of the forward kernel. The host defines (see hopper/forward/tiles.py):
 //
 //   HEAD_DIM, VALUE_DIM   the head sizes, stored in slabs of SLAB columns
 //   GROUPS                math warpgroups, each with one block of 64 queries
@@ -55,7 +55,7 @@ struct Params {
   int tile_scale_strides[3], key_rows;  // for FP8_WEIGHTS: K is contiguous [batch, heads, key_rows, dim]
   SoftcapSeries series;
   TileMask mask;
-  float* softmax_stats;  // with a score function: see `Functions` in functions/records.py
+  float* softmax_stats;  // with a score function: see `Outputs` in call.py
   i64 out_strides[3];
   Captured captured;
 };

@@ -19,15 +19,15 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
     sum[r] = quad_sum(softmax.sum[r]);
     inverse[r] = sum[r] == 0 ? 0.f : __fdividef(DROPOUT ? p.modifiers.keep_scale : 1.f, sum[r]);
   }
-  auto log_sum = [](float reference, float sum) {
-    return BASE_E ? reference + __logf(sum) : (reference + __log2f(sum)) * LN_2;
+  auto log_sum = [](float row_max, float sum) {
+    return BASE_E ? row_max + __logf(sum) : (row_max + __log2f(sum)) * LN_2;
   };
   float with_sink[2];
   if constexpr (SINKS) {
     const float sink = p.modifiers.sinks[target.head];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float lse = log_sum(softmax.reference[r], sum[r]);
+      const float lse = log_sum(softmax.row_max[r], sum[r]);
       const float top = lse < sink ? sink : lse;
       with_sink[r] = sum[r] == 0 ? sink : top + __logf(1 + __expf(-fabsf(lse - sink)));
       inverse[r] = sum[r] == 0 ? 0.f : __fdividef(inverse[r], 1 + __expf(sink - lse));
@@ -39,12 +39,12 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
   const int own = lane / 4 + 8 * half;
   if (p.lse && lane % 4 < 2 && own < rows) {
     const float lse = SINKS ? (half ? with_sink[1] : with_sink[0])
-                            : log_sum(half ? softmax.reference[1] : softmax.reference[0], half ? sum[1] : sum[0]);
+                            : log_sum(half ? softmax.row_max[1] : softmax.row_max[0], half ? sum[1] : sum[0]);
     const i64 index = (i64)(target.batch * s.heads + target.head) * s.q_rows + row + own;
     p.lse[index] = lse;
     if constexpr (SCORE) {
       const float own_sum = half ? sum[1] : sum[0];
-      p.softmax_stats[index] = own_sum == 0 ? 0.f : half ? softmax.reference[1] : softmax.reference[0];
+      p.softmax_stats[index] = own_sum == 0 ? 0.f : half ? softmax.row_max[1] : softmax.row_max[0];
       p.softmax_stats[(i64)s.batch * s.heads * s.q_rows + index] = own_sum == 0 ? 0.f : __log2f(own_sum);
     }
   }

@@ -1,8 +1,9 @@
 // The main loop with both products in 8 bits: INT8 for Q and K, and FP8 for the weights and V. docs/kernels.md says why
 // it needs no exponential for each score.
 //
-// A tile's weights are relative to its own maximum, and its product with V starts from zero, since the tensor cores keep
-// only 14 bits of an FP8 sum. That product is then scaled and added in float32. Rows of ones after V give its sums too.
+// A tile's weights are relative to its own maximum, and its product with V starts from zero, since the tensor cores
+// keep only 14 bits of an FP8 sum. That product is then scaled and added in float32. Rows of ones after V give its sums
+// too.
 #pragma once
 #include "fmha/forward/modifiers.cuh"
 #include "fmha/forward/visible.cuh"
@@ -35,7 +36,7 @@ struct Fp8Mainloop {
   static constexpr u32 TOP_CODE = 126;
   static constexpr float TOP_WEIGHT_LOG2 = 8.807354922057604f;
   static constexpr int HIDDEN = -(1 << 30);
-  // By how many powers of two a tile's maximum may pass the reference before the output is rescaled.
+  // By how many powers of two a tile's maximum may pass row_max before the output is rescaled.
   static constexpr float HEADROOM = 8;
   // The columns of V in one product.
   static constexpr int COLUMNS = VALUE_DIM > 128 ? 128 : VALUE_DIM;
@@ -114,7 +115,7 @@ struct Fp8Mainloop {
     }
   }
 
-  // `share` is what the tile's weights count for, relative to the reference.
+  // `share` is what the tile's weights count for, relative to row_max.
   DEVICE void encode(Codes& codes, float (&share)[2], const Integers& x, float of_keys) {
     int top[2];
     float eighths[2], largest[2];
@@ -132,12 +133,11 @@ struct Fp8Mainloop {
       auto code = [&](int i) { return saturated_fma(top[r] - x[word / 2 * 8 + 2 * r + i], eighths[r], TOP_CODE); };
       codes[word] = __byte_perm(saturated_fma(code(1), 256, code(0)), saturated_fma(code(5), 256, code(4)), 0x5410);
     }
-    const float (&reference)[2] = softmax.reference;
-    if (__any_sync(ALL_LANES, largest[0] > reference[0] + HEADROOM | largest[1] > reference[1] + HEADROOM))
-      raise(largest);
+    const float (&row_max)[2] = softmax.row_max;
+    if (__any_sync(ALL_LANES, largest[0] > row_max[0] + HEADROOM | largest[1] > row_max[1] + HEADROOM)) raise(largest);
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      share[r] = top[r] == HIDDEN ? 0.f : fast_exp2(largest[r] - reference[r] - TOP_WEIGHT_LOG2);
+      share[r] = top[r] == HIDDEN ? 0.f : fast_exp2(largest[r] - row_max[r] - TOP_WEIGHT_LOG2);
     }
   }
 
@@ -157,8 +157,8 @@ struct Fp8Mainloop {
     float factor[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      factor[r] = largest[r] > softmax.reference[r] ? fast_exp2(softmax.reference[r] - largest[r]) : 1.f;
-      softmax.reference[r] = fmaxf(softmax.reference[r], largest[r]);
+      factor[r] = largest[r] > softmax.row_max[r] ? fast_exp2(softmax.row_max[r] - largest[r]) : 1.f;
+      softmax.row_max[r] = fmaxf(softmax.row_max[r], largest[r]);
       softmax.sum[r] *= factor[r];
     }
     UNROLL

@@ -72,7 +72,7 @@ DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u3
   ring.advance();
 }
 
-// For FP8_WEIGHTS, where `first` is a multiple of KEYS. The map of K orders its rows: see hopper/eight_bits.py.
+// For FP8_WEIGHTS, where `first` is a multiple of KEYS. The map of K orders its rows: see hopper/forward/int8.py.
 DEVICE void load_scaled_keys(const Params& p, Shared& shared, const Target& target, int first) {
   const int* strides = p.tile_scale_strides;
   const i64 index = (i64)target.batch * strides[0] + (i64)(first / KEYS) * strides[1] + target.kv_head * strides[2];

@@ -9,8 +9,8 @@
 
 using MathPingPong = PingPong<GROUPS, PING_PONG>;
 
-// A bias, a score function, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there the maximum is
-// always taken.
+// A bias, a score function, or ALiBi on the way to the diagonal, moves the largest score from tile to tile, so there
+// the maximum is always taken.
 constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
 // Always true. ptxas cannot know that, so it keeps what follows the branch after what is inside it.
@@ -38,7 +38,7 @@ struct Mainloop {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
 
-    bool moved = false;  // whether a reference did, so that `o` needs the factor
+    bool moved = false;  // whether a row_max did, so that `o` needs the factor
     NO_UNROLL
     for (int step = tiles.begin + 1; step < tiles.end; ++step) {
       Scores s;
@@ -134,7 +134,7 @@ struct Mainloop {
     }
   }
 
-  // Keeps the references if the sums allow it, and says whether they moved. K is held until then, since the scores
+  // Keeps the row maxima if the sums allow it, and says whether they moved. K is held until then, since the scores
   // may be needed again.
   DEVICE bool lazy_softmax(Scores& s, int step, float (&factor)[2]) {
     const Band& band = p.schedule.band;
@@ -171,7 +171,7 @@ struct Mainloop {
     return moved;
   }
 
-  // Takes the maximum, and says whether a reference moved. After 2, 4, 8, ... tiles the method is chosen anew.
+  // Takes the maximum, and says whether a row_max moved. After 2, 4, 8, ... tiles the method is chosen anew.
   DEVICE bool exact_softmax(Scores& s, int step, float (&factor)[2]) {
     shared.k.release();
     if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);

@@ -7,7 +7,8 @@
 constexpr float LEAST_SCALE = 1e-37f;
 
 // Adding an integer score to the bits of this float gives the float that is as much larger, without the conversion
-// instruction, which shares a unit with the exponentials. The offset is the same for a whole row, so only its LSE sees it.
+// instruction, which shares a unit with the exponentials. The offset is the same for a whole row, so only its LSE sees
+// it.
 constexpr float INTEGER_OFFSET = 0x1.8p23f;
 
 struct Modifiers {
@@ -91,16 +92,16 @@ struct Modifiers {
   // A polynomial stands in for tanh, since the special function unit is busy with the exponentials. Beyond its range
   // it outgrows tanh: a score above fails the test of the sums, and one below has too little weight to count.
   //
-  // The range must end this many powers of two above the references, or sums would fail that test too often.
+  // The range must end this many powers of two above the row maxima, or sums would fail that test too often.
   static constexpr float LEAST_HEADROOM = 7;
   // And this many below them, so that a score outside it has a weight of at most 2^-16.
   static constexpr float LEAST_DEPTH = 16;
 
-  // Called whenever the references have moved.
+  // Called whenever the row maxima have moved.
   DEVICE void update_shortcut_range(const Params& p, Softmax& softmax) {
     if constexpr (HAS_SHORTCUT && SOFTCAP) {
-      const float headroom = p.series.accurate_up_to - fmaxf(softmax.reference[0], softmax.reference[1]);
-      const float lowest = fminf(softmax.reference[0], softmax.reference[1]);
+      const float headroom = p.series.accurate_up_to - fmaxf(softmax.row_max[0], softmax.row_max[1]);
+      const float lowest = fminf(softmax.row_max[0], softmax.row_max[1]);
       series_applies =
           __all_sync(ALL_LANES, headroom >= LEAST_HEADROOM && lowest >= LEAST_DEPTH - p.series.accurate_up_to);
       if (series_applies) {
@@ -113,7 +114,7 @@ struct Modifiers {
   // Up to which sums the weights of a lazy tile are right.
   DEVICE float valid_sums(const Params& p, const Softmax& softmax, bool shortcut) const {
     if (!(SOFTCAP && shortcut)) return Softmax::FLOAT32_LIMIT;
-    return fminf(fast_exp2(p.series.accurate_up_to - fmaxf(softmax.reference[0], softmax.reference[1])),
+    return fminf(fast_exp2(p.series.accurate_up_to - fmaxf(softmax.row_max[0], softmax.row_max[1])),
                  Softmax::FLOAT32_LIMIT);
   }
 
@@ -126,14 +127,13 @@ struct Modifiers {
     if constexpr (ALIBI) {
       const float step = slope * p.scale_log2;
       const float distance = diagonal - tile * KEYS + upper_row() - 2 * (int)(thread_here() % 4);
-      const float base[2] = {fmaf(distance, step, -softmax.reference[0]),
-                             fmaf(distance + 8, step, -softmax.reference[1])};
+      const float base[2] = {fmaf(distance, step, -softmax.row_max[0]), fmaf(distance + 8, step, -softmax.row_max[1])};
       softmax.weigh(s, [&](int i) { return fmaf(s[i], p.scale_log2, fmaf(step, -column_of(i), base[half_of(i)])); });
     } else {
       softmax.weigh(s, [&](int i) {
         const float square = s[i] * s[i];
         const float factor = fmaf(fmaf(square, p.series.quintic, p.series.cubic), square, p.series.linear);
-        return fmaf(s[i], factor, -softmax.reference[half_of(i)]);
+        return fmaf(s[i], factor, -softmax.row_max[half_of(i)]);
       });
     }
   }
@@ -141,7 +141,7 @@ struct Modifiers {
   DEVICE void remove_offset(Softmax& softmax) const {
     if constexpr (INT8) {
       UNROLL
-      for (int r = 0; r < 2; ++r) softmax.reference[r] = fmaf(-INTEGER_OFFSET, scale.of_row[r], softmax.reference[r]);
+      for (int r = 0; r < 2; ++r) softmax.row_max[r] = fmaf(-INTEGER_OFFSET, scale.of_row[r], softmax.row_max[r]);
     }
   }
 

@@ -1,14 +1,14 @@
 // Latent decoding: a key of 512 + 64 channels, of which the first 512 are also the value, and so are read once.
 //
-// Shares, splits and the merge are those of decode/config.cuh, with head blocks of 64 rows. One warpgroup holds most
-// of the queries in its registers and makes the weights. Two more each hold half of the output's columns. A tile of keys comes
-// in two halves, each with a ring of its own, and the weights take the place of its last 64 channels.
+// Splits, segments and the merge are those of decode/config.cuh, with head blocks of 64 rows. One warpgroup holds most
+// of the queries in its registers and makes the weights. Two more each hold half of the output's columns. A tile of
+// keys comes in two halves, each with a ring of its own, and the weights take the place of its last 64 channels.
 //
 // The host also defines PAGE_ROWS: the keys that one copy brings, which divides the page size.
 //
 //   barrier            arrivals                                  who waits
-//   splits.full        1: the scheduler                          the loader and all math warps
-//   splits.empty       13: those                                 the scheduler
+//   segments.full      1: the scheduler                          the loader and all math warps
+//   segments.empty     13: those                                 the scheduler
 //   low, high .full    1: the loader, and its copies' bytes      the scoring warps
 //   low.empty          4: the warps of the low columns           the loader
 //   high.empty         8: those of both halves, for the weights  the loader
@@ -17,20 +17,20 @@
 #pragma once
 #include "common/ring.cuh"
 #include "common/tile.cuh"
-#include "fmha/decode/shares.cuh"
+#include "fmha/decode/splits.cuh"
 
 constexpr int HALF = VALUE_DIM / 2;
 constexpr int ROTARY_DIM = 64;
 constexpr int STAGES = 3;
-constexpr int LOW_STAGES = 2;  // the low columns are done with sooner
-constexpr int HELD_DIM = 384;  // the channels of the queries that are in registers
+constexpr int LOW_STAGES = 2;      // the low columns are done with sooner
+constexpr int REGISTER_DIM = 384;  // the channels of the queries that are in registers
 constexpr int MATH_WARPS = 12;
 
 using HalfTile = Tile<KEYS, HALF, 64>;
 using SquareTile = Tile<64, 64, 64>;  // the rotary channels of the keys, or the weights
-using QueryTile = Tile<ROWS, VALUE_DIM + ROTARY_DIM - HELD_DIM, 64>;
+using QueryTile = Tile<ROWS, VALUE_DIM + ROTARY_DIM - REGISTER_DIM, 64>;
 
-// A split, as the other warps need it.
+// A segment, as the other warps need it.
 struct Work {
   int tiles;  // -1 ends the queue
   int first_key;
@@ -47,26 +47,26 @@ struct RowFactors {
   float inverse;  // of the sum of the weights, with the last tile
 };
 
-using SplitQueue = Ring<4, sizeof(Work)>;
+using SegmentQueue = Ring<4, sizeof(Work)>;
 using LowRing = Ring<LOW_STAGES, HalfTile::BYTES>;
 using HighRing = Ring<STAGES, HalfTile::BYTES + SquareTile::BYTES>;
 
 struct Shared {
   LowRing low;
   HighRing high;
-  SplitQueue splits;
+  SegmentQueue segments;
   u32 queries, all_factors, all_weights;
 
   static constexpr int TILE_BYTES = LowRing::BYTES + HighRing::BYTES + QueryTile::BYTES;
   static constexpr int FACTOR_BYTES = STAGES * ROWS * sizeof(RowFactors);
-  static constexpr int BYTES = TILE_BYTES + FACTOR_BYTES + SplitQueue::BYTES + SplitQueue::BARRIER_BYTES +
+  static constexpr int BYTES = TILE_BYTES + FACTOR_BYTES + SegmentQueue::BYTES + SegmentQueue::BARRIER_BYTES +
                                LowRing::BARRIER_BYTES + HighRing::BARRIER_BYTES + 2 * STAGES * MBARRIER_BYTES;
 
   DEVICE explicit Shared(u32 base) {
     queries = base + LowRing::BYTES + HighRing::BYTES;
     all_factors = base + TILE_BYTES;
-    splits = {all_factors + FACTOR_BYTES, all_factors + FACTOR_BYTES + SplitQueue::BYTES};
-    low = {base, splits.barriers + SplitQueue::BARRIER_BYTES};
+    segments = {all_factors + FACTOR_BYTES, all_factors + FACTOR_BYTES + SegmentQueue::BYTES};
+    low = {base, segments.barriers + SegmentQueue::BARRIER_BYTES};
     high = {base + LowRing::BYTES, low.barriers + LowRing::BARRIER_BYTES};
     all_weights = high.barriers + HighRing::BARRIER_BYTES;
   }
@@ -82,25 +82,25 @@ struct Shared {
   DEVICE void init() const {
     low.init(4);
     high.init(8);
-    splits.init(MATH_WARPS + 1);
+    segments.init(MATH_WARPS + 1);
     if (lane_index() < 2 * STAGES) barrier_init(all_weights + lane_index() * MBARRIER_BYTES, 4);
   }
 };
 static_assert(ROWS == 64 && Shared::BYTES <= SHARED_BYTES);
 
-DEVICE u32 own_share(const Params& p) { return p.head_blocks.quotient(blockIdx.x); }
+DEVICE u32 own_split(const Params& p) { return p.head_blocks.quotient(blockIdx.x); }
 DEVICE u32 own_head_block(const Params& p) { return p.head_blocks.remainder(blockIdx.x); }
 
-// Runs `visit(work)` for each split of the block. Called by a whole warp.
+// Runs `visit(work)` for each segment of the block. Called by a whole warp.
 template <class Visit>
-DEVICE void each_work(SplitQueue& splits, Visit visit) {
+DEVICE void each_work(SegmentQueue& segments, Visit visit) {
   NO_UNROLL
   while (true) {
-    splits.await_full();
-    const volatile Work& work = work_at(splits.buffer());
+    segments.await_full();
+    const volatile Work& work = work_at(segments.buffer());
     if (uniform(work.tiles) < 0) return;
     visit(work);
     __syncwarp();
-    splits.release();
+    segments.release();
   }
 }

@@ -1,4 +1,4 @@
-// Latent decoding: a block for each share of each head block, with a producer and three math warpgroups.
+// Latent decoding: a block for each split of each head block, with a producer and three math warpgroups.
 #include "fmha/latent/load.cuh"
 #include "fmha/latent/scores.cuh"
 #include "fmha/latent/values.cuh"
@@ -30,17 +30,17 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1)
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == SCHEDULER) {
-      publish_splits(p, shared.splits);
+      publish_segments(p, shared.segments);
     } else if (warp == LOADER) {
-      load_splits(p, shared);
+      load_segments(p, shared);
     } else if (warp == CLEANER) {
-      clear_leftover_rows(p, own_share(p), own_head_block(p), lane_index(), 32);
+      clear_leftover_rows(p, own_split(p), own_head_block(p), lane_index(), 32);
     }
   } else if (warp < 8) {
     grow_registers<MATH_REGISTERS>();
-    each_work(shared.splits, [&](const volatile Work& work) { Scorer{p, shared, work}.run(); });
+    each_work(shared.segments, [&](const volatile Work& work) { Scorer{p, shared, work}.run(); });
   } else {
     grow_registers<MATH_REGISTERS>();
-    each_work(shared.splits, [&](const volatile Work& work) { sum_values(p, shared, work, warp / 4 - 2); });
+    each_work(shared.segments, [&](const volatile Work& work) { sum_values(p, shared, work, warp / 4 - 2); });
   }
 }

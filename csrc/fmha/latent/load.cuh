@@ -1,8 +1,8 @@
-// The producer side: one warp finds the block's splits, and another issues their copies.
+// The producer side: one warp finds the block's segments, and another issues their copies.
 #pragma once
 #include "fmha/latent/config.cuh"
 
-DEVICE void publish_splits(const Params& p, SplitQueue queue) {
+DEVICE void publish_segments(const Params& p, SegmentQueue queue) {
   auto push = [&](auto write) {
     queue.await_empty();
     if (lane_index() == 0) write(work_at(queue.buffer()));
@@ -10,20 +10,20 @@ DEVICE void publish_splits(const Params& p, SplitQueue queue) {
     barrier_arrive_warp(queue.full());
     queue.advance();
   };
-  each_split(p, own_share(p), [&](const Sequence& s, const Split& split) {
+  each_segment(p, own_split(p), [&](const Sequence& s, const Segment& segment) {
     if (Query(p, own_head_block(p), 0).token >= s.q_len) return;
     push([&](volatile Work& work) {
-      work.tiles = split.end - split.begin;
-      work.first_key = split.begin * KEYS;
-      work.sequence = split.sequence;
+      work.tiles = segment.end - segment.begin;
+      work.first_key = segment.begin * KEYS;
+      work.sequence = segment.sequence;
       work.batch = s.batch;
       work.q_start = s.q_start;
       work.q_len = s.q_len;
       work.kv_start = s.kv_start;
       work.high = s.high;
       work.diagonal = p.band.shift(s.q_len, s.kv_len);
-      work.is_whole = split.begin == 0 && split.end == s.tiles;
-      work.is_start = split.begin == 0;
+      work.is_whole = segment.begin == 0 && segment.end == s.tiles;
+      work.is_start = segment.begin == 0;
     });
   });
   push([](volatile Work& work) { work.tiles = -1; });
@@ -48,7 +48,7 @@ struct Coordinates {
 };
 
 // Each of the first lanes brings PAGE_ROWS keys of a tile.
-DEVICE void load_splits(const Params& p, Shared shared) {
+DEVICE void load_segments(const Params& p, Shared shared) {
   const int lane = lane_index();
   const int head = key_head(p, own_head_block(p));
   const bool copies = lane < KEYS / PAGE_ROWS;
@@ -58,7 +58,7 @@ DEVICE void load_splits(const Params& p, Shared shared) {
     if (lane == 0) barrier_expect(ring.full(), bytes);
     __syncwarp();
   };
-  each_work(shared.splits, [&](const volatile Work& work) {
+  each_work(shared.segments, [&](const volatile Work& work) {
     NO_UNROLL
     for (int tile = 0; tile < work.tiles; ++tile) {
       const Coordinates at(p, work, work.first_key + tile * KEYS + (copies ? lane * PAGE_ROWS : 0));

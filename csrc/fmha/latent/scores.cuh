@@ -11,7 +11,7 @@ struct Scorer {
   const Params& p;
   Shared& shared;
   const volatile Work& work;
-  u32 queries[HELD_DIM / 4];
+  u32 queries[REGISTER_DIM / 4];
   Softmax softmax;
 
   // A row that does not exist takes the last token's query, and is never written out.
@@ -23,9 +23,9 @@ struct Scorer {
   DEVICE void read_queries() {
     const u32 thread = thread_here();
     const int row = warp_row(thread) + thread % 32 / 2;
-    const int4* rest = (const int4*)(query_of(row) + HELD_DIM);
+    const int4* rest = (const int4*)(query_of(row) + REGISTER_DIM);
     UNROLL
-    for (int i = 0; i < (VALUE_DIM + ROTARY_DIM - HELD_DIM) / 16; ++i) {
+    for (int i = 0; i < (VALUE_DIM + ROTARY_DIM - REGISTER_DIM) / 16; ++i) {
       const int chunk = 2 * i + thread % 2;
       store_shared(shared.queries + QueryTile::offset(row, chunk), __ldg(rest + chunk));
     }
@@ -33,7 +33,7 @@ struct Scorer {
     for (int r = 0; r < 2; ++r) {
       const u32* pairs = (const u32*)query_of(upper_row() + 8 * r) + thread % 4;
       UNROLL
-      for (int i = 0; i < HELD_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
+      for (int i = 0; i < REGISTER_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
     }
     fence_async();
     __syncwarp();
@@ -41,10 +41,10 @@ struct Scorer {
 
   // Over the channels from 16 * `step`, which lie at `keys`.
   DEVICE void multiply(Scores& s, int step, u64 keys, bool accumulate) const {
-    if (step < HELD_DIM / 16) {
+    if (step < REGISTER_DIM / 16) {
       wgmma<0>(s, queries + 4 * step, keys, accumulate);
     } else {
-      wgmma<0, 0>(s, QueryTile::over_columns(shared.queries, step - HELD_DIM / 16), keys, accumulate);
+      wgmma<0, 0>(s, QueryTile::over_columns(shared.queries, step - REGISTER_DIM / 16), keys, accumulate);
     }
   }
 
@@ -75,12 +75,12 @@ struct Scorer {
   // Writes the LSE of the thread's row `r`, and returns the inverse of its sum.
   DEVICE float finish_row(int r) const {
     const float sum = quad_sum(softmax.sum[r]);
-    const float lse = softmax.reference[r] + __log2f(sum);
+    const float lse = softmax.row_max[r] + __log2f(sum);
     const int row = upper_row() + 8 * r;
     const Query query(p, own_head_block(p), row);
     if (thread_here() % 4 == 0 && query.token < work.q_len) {
       if (!work.is_whole) {
-        partial_row(p, own_share(p), work.is_start, own_head_block(p), row)[VALUE_DIM] = lse;
+        partial_row(p, own_split(p), work.is_start, own_head_block(p), row)[VALUE_DIM] = lse;
       } else if (p.lse) {
         p.lse[((i64)work.batch * p.heads + query.head) * p.q_rows + work.q_start + query.token] = lse * LN_2;
       }

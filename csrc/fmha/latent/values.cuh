@@ -21,7 +21,7 @@ DEVICE void write_columns(const Params& p, const volatile Work& work, int half, 
       for (int i = 0; i < HALF / 8; ++i)
         to[4 * i] = pack(o[4 * i + 2 * r] * inverse[r], o[4 * i + 2 * r + 1] * inverse[r]);
     } else {
-      float2* to = (float2*)(partial_row(p, own_share(p), work.is_start, own_head_block(p), row) + column);
+      float2* to = (float2*)(partial_row(p, own_split(p), work.is_start, own_head_block(p), row) + column);
       UNROLL
       for (int i = 0; i < HALF / 8; ++i) to[4 * i] = {o[4 * i + 2 * r] * inverse[r], o[4 * i + 2 * r + 1] * inverse[r]};
     }

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from ..._runtime import triton_support
-from ..._runtime.dispatch import Fallback, Function, Override, Selection
+from ..._runtime.dispatch import Fallback, Override, Runner, Selection
 from ..adapters import Adapter
 from ..call import Call
 from ..check_sequences import check_plainly
@@ -22,7 +22,7 @@ class CheckSequences(Adapter):
         if problem.packing is not None and problem.sequences:
             self.inner = problem
 
-    def _plan(self, backend: str, *_: Any) -> Function:
+    def _plan(self, backend: str, *_: Any) -> Runner:
         if backend == "torch":
             return functools.partial(check_plainly, band=self.problem.band, kv_rows=self.problem.kv_len)
         from .triton.helpers import plan_check

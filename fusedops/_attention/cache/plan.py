@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._runtime import triton_support
 from ..._runtime.device import describe
 from ..._runtime.device_values import require
-from ..._runtime.dispatch import Fallback, Family, Function
+from ..._runtime.dispatch import Fallback, Family, Runner
 from ..._runtime.plan_cache import PlanCache, form
 from ..._runtime.settings import scoped_names
 from ..._runtime.torch_private import any_autocast_enabled
@@ -251,7 +251,7 @@ def _attend_traced(given: CacheCall, attention: Attention) -> tuple[Tensor, Any]
     return attention.lower(*_operands(step, prepared, max_q_len)).run(given.q)
 
 
-def _plan_append(backend: str, *_: Any) -> Function:
+def _plan_append(backend: str, *_: Any) -> Runner:
     if backend == "torch":
         return pytorch.append
     from . import triton

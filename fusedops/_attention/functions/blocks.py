@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.arithmetic import ceil_div, power_of_two
-from .records import EMPTY, FULL, PARTIAL, TILE, Blocks, Lists
+from .records import EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK, TILE, Blocks, Lists
 
 
 def _is_listed(lists: Lists, columns: int) -> Tensor:
@@ -49,9 +49,9 @@ def grid_of(blocks: Blocks, q_len: int, kv_len: int, device: torch.device) -> Te
     """The class of each block, as uint8 `[batch or 1, heads or 1, rows, columns]`."""
     rows, columns = ceil_div(q_len, blocks.q_size), ceil_div(kv_len, blocks.kv_size)
     if blocks.partial is None:
-        return torch.full((1, 1, rows, columns), PARTIAL, dtype=torch.uint8, device=device)
+        return torch.full((1, 1, rows, columns), PARTIAL_BLOCK, dtype=torch.uint8, device=device)
     grid = torch.zeros((*blocks.partial.counts.shape, columns + 1), dtype=torch.uint8, device=device)
-    for kind, lists in ((PARTIAL, blocks.partial), (FULL, blocks.full)):
+    for kind, lists in ((PARTIAL_BLOCK, blocks.partial), (FULL_BLOCK, blocks.full)):
         if lists is not None:
             grid = grid.scatter(-1, lists.columns.where(_is_listed(lists, columns), columns).long(), kind)
     return grid[:, :, :rows, :columns]
@@ -78,8 +78,10 @@ def regridded(grid: Tensor, blocks: Blocks, q_len: int, kv_len: int, size: int) 
         by_column = _count_along(flags, -1, kv_len, blocks.kv_size, size)
         return _count_along(by_column, -2, q_len, blocks.q_size, size) > 0
 
-    return classes(touches(grid != EMPTY), ~touches(grid != FULL))
+    return classes(touches(grid != EMPTY_BLOCK), ~touches(grid != FULL_BLOCK))
 
 
 def classes(some_visible: Tensor, all_visible: Tensor) -> Tensor:
-    return some_visible.to(torch.uint8) * PARTIAL - (some_visible & all_visible).to(torch.uint8) * (PARTIAL - FULL)
+    return some_visible.to(torch.uint8) * PARTIAL_BLOCK - (some_visible & all_visible).to(torch.uint8) * (
+        PARTIAL_BLOCK - FULL_BLOCK
+    )

@@ -15,9 +15,9 @@ from .symbols import widened
 TILE = 64
 """Queries and keys of a tile, the finest unit that the kernels skip. Every block is whole tiles."""
 
-EMPTY, FULL, PARTIAL = range(3)
+EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK = range(3)
 
-Sizes = tuple[int, int, int, int]
+ScoreShape = tuple[int, int, int, int]
 """The batch, the query heads, the queries and the keys."""
 
 
@@ -49,7 +49,7 @@ class Function(NamedTuple):
     gradients: tuple[Tensor, ...] = ()
     """In the backward pass, zeros to which the gradients of the learned tensors are added. They are contiguous."""
 
-    def lowered(self, name: str, sizes: Sizes, learned: Sequence[int] = (), symbolic: bool = False) -> Function:
+    def lowered(self, name: str, sizes: ScoreShape, learned: Sequence[int] = (), symbolic: bool = False) -> Function:
         """With the program for these sizes. `learned` are the places of the tensors that need a gradient.
 
         With `symbolic`, integers and shapes may be so, and a compiled graph is then tied to their values.
@@ -135,7 +135,7 @@ class Blocks(NamedTuple):
         return [x for lists in (self.partial, self.full) if lists is not None for x in lists]
 
 
-class Signature(NamedTuple):
+class FunctionsSignature(NamedTuple):
     """The functions without their tensors and numbers."""
 
     score: Program | Opaque | None = None
@@ -158,9 +158,9 @@ class Functions(NamedTuple):
     mask: Function | None = None
     blocks: Blocks | None = None
     signature: Any = None
-    """A `Signature`, once they are lowered."""
+    """A `FunctionsSignature`, once they are lowered."""
 
-    def lowered(self, sizes: Sizes, learned: Sequence[int] = (), symbolic: bool = False) -> Functions:
+    def lowered(self, sizes: ScoreShape, learned: Sequence[int] = (), symbolic: bool = False) -> Functions:
         score = self.score and self.score.lowered("score_mod", sizes, learned, symbolic)
         mask = self.mask and self.mask.lowered("mask_mod", sizes, (), symbolic)
         blocks, masks = self.blocks, None
@@ -169,7 +169,7 @@ class Functions(NamedTuple):
             batch = sizes[0] if mask is not None and mask.program.reads("batch") else batch
             heads = sizes[1] if mask is not None and mask.program.reads("head") else heads
             masks = (batch, heads)
-        return Functions(score, mask, blocks, Signature(score and score.program, mask and mask.program, masks))
+        return Functions(score, mask, blocks, FunctionsSignature(score and score.program, mask and mask.program, masks))
 
     def opaque(self) -> dict[str, Opaque]:
         """By the argument's name: those that our kernels cannot compile."""

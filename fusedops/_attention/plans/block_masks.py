@@ -9,18 +9,18 @@ from torch import Tensor
 
 from ..backends.hopper.block_mask import classify as hopper
 from ..backends.pytorch import flex as pytorch
-from ..functions.records import Blocks, Function, Opaque, Sizes
+from ..functions.records import Blocks, Function, Opaque, ScoreShape
 from . import small_operators
 
 
-def new_grid(sizes: Sizes, blocks: Blocks, device: torch.device) -> Tensor:
+def new_grid(sizes: ScoreShape, blocks: Blocks, device: torch.device) -> Tensor:
     batch, heads, q_len, kv_len = sizes
     rows = (q_len + blocks.q_size - 1) // blocks.q_size
     columns = (kv_len + blocks.kv_size - 1) // blocks.kv_size
     return torch.empty((batch, heads, rows, columns), dtype=torch.uint8, device=device)
 
 
-def classify(mask: Function, sizes: Sizes, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
+def classify(mask: Function, sizes: ScoreShape, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
     """A function that does not read the batch or the head is evaluated for one."""
     mask = mask.lowered("mask_mod", sizes)
     program = mask.program

@@ -1,26 +1,26 @@
-"""Calls whose lengths round alike are neighbours. They share one plan's kernels, so a new length is nearly free.
+"""Length buckets: calls whose lengths round alike share one plan's kernels, so a new length costs almost nothing.
 
-A backend makes its choices from the rounded problem alone. Which neighbour came first then changes no result.
+A backend makes its choices from the bucket's bounds alone, so no result depends on which length came first.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ..mask import FULL, Packing
+from ..mask import FULL, MOST_DECODED_QUERIES, Packing
 from ..problem import Problem
 
-_FEW, _SHORT = 16, 1024
-"""Up to these, lengths stay exact and are rounded finely: decoding and the tiles of short sequences depend on them."""
+_SHORT = 1024
+"""Lengths up to this are rounded finely, because the tiles of short sequences depend on them."""
 
 
 def _length(rows: int) -> int:
-    """Never across a multiple of 64, so that neighbours have as many tiles."""
-    return rows if rows <= _FEW else rows + -rows % (16 if rows <= _SHORT else 64)
+    """Rounds up, but never across a multiple of 64, so that all lengths of a bucket have as many tiles."""
+    return rows if rows <= MOST_DECODED_QUERIES else rows + -rows % (16 if rows <= _SHORT else 64)
 
 
 def _leading_bits(count: int, bits: int) -> int:
-    """Rounded up."""
+    """Rounds `count` up to a number with so many significant bits."""
     return count + -count % (1 << max(count.bit_length() - bits, 0))
 
 
@@ -31,19 +31,19 @@ def _longest(rows: int) -> int:
 def _packed_sizes(problem: Problem, packing: Packing) -> tuple[int, int, int, int, int]:
     """The sequences, the rows of q and of k, and the longest of each. These vary together, so they round coarsely."""
     sequences, q_len = problem.sequences, problem.q_len
-    if packing.max_q_len > _FEW:
+    if packing.max_q_len > MOST_DECODED_QUERIES:
         sequences, q_len = _leading_bits(sequences, 3), _leading_bits(q_len, 5)
     return sequences, q_len, _leading_bits(problem.kv_len, 5), _longest(packing.max_q_len), _longest(packing.max_kv_len)
 
 
-def has_neighbours(problem: Problem) -> bool:
-    """A bias and scales have shapes of their own."""
+def has_buckets(problem: Problem) -> bool:
+    """A call with a bias or scales has no bucket, since those have shapes of their own."""
     return problem.modifiers.bias is None and not problem.is_quantized and not (problem.fp8_pairs or problem.int8)
 
 
-def rounded(problem: Problem) -> Problem:
-    """With bounds for its sizes. Its strides and its band are the problem's own."""
-    if not has_neighbours(problem):
+def bucket_bounds(problem: Problem) -> Problem:
+    """Returns the largest problem of its bucket. The strides and the band stay the problem's own."""
+    if not has_buckets(problem):
         return problem
     if (packing := problem.packing) is None:
         return problem._replace(q_len=_length(problem.q_len), kv_len=_length(problem.kv_len))
@@ -52,8 +52,8 @@ def rounded(problem: Problem) -> Problem:
     return problem._replace(sequences=sequences, q_len=q_len, kv_len=kv_len, packing=packing)
 
 
-def neighbourhood(problem: Problem) -> Hashable:
-    """Equal for two problems of one kind if they round alike and need the same adapters."""
+def bucket_of(problem: Problem) -> Hashable:
+    """The key is equal for two problems of one kind if they round alike and need the same adapters."""
     alignment = [
         (aligned, (batch | row | head) & 7, column) for (batch, row, head, column), aligned in problem.operands
     ]

@@ -21,10 +21,9 @@ from ..._runtime import cubin_cache
 from ..._runtime.device import Device
 from ..._runtime.settings import BACKEND_NAMES
 from ..call import HALF
+from ..mask import MOST_DECODED_QUERIES
 from ..problem import Problem
 
-MOST_DECODED = 16
-"""Queries in a sequence."""
 _MOST_SHORT = 512
 _FORMAT = 1
 _FILE_NAME = "calibration"
@@ -51,7 +50,7 @@ def regime(problem: Problem) -> str | None:
         return "float32" if problem.dtype == torch.float32 and not problem.allow_tf32 else None
     if problem.is_quantized:
         return None
-    if problem.max_q_len <= MOST_DECODED:
+    if problem.max_q_len <= MOST_DECODED_QUERIES:
         return "decoding"
     if problem.bias is not None:
         return "bias"

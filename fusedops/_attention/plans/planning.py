@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
 from ..._runtime.device import describe
-from ..._runtime.dispatch import Fallback, Family, Function, KernelUnavailable, Override, Selection
+from ..._runtime.dispatch import Fallback, Family, KernelUnavailable, Override, Runner, Selection
 from ..._runtime.plan_cache import PlanCache, form
 from ..._runtime.torch_private import deterministic, tf32_is_allowed
 from ..._runtime.tracing import share_storage
@@ -28,11 +28,11 @@ from ..adapters.operands import Dequantize, JoinKeys, LeaveOutShift
 from ..backends import BACKENDS, empty
 from ..backends.checked import CheckSequences
 from ..call import BACKWARD, FORWARD, HALF, Backward, Call, Forward, Grads, Kernel, Options, Outputs, Saved
-from ..mask import Band
+from ..mask import MOST_DECODED_QUERIES, Band
 from ..modifiers import NO_MODIFIERS
 from ..problem import Int8, Problem, Scale
 from ..strides import Operand
-from .buckets import has_neighbours, neighbourhood, rounded
+from .buckets import bucket_bounds, bucket_of, has_buckets
 from .capabilities import Backend
 from .preference import preference
 from .views import View
@@ -104,7 +104,7 @@ class Kind:
             more["int8"] = Int8(out_dtype, fp8_values=v.dtype.itemsize == 1, centred=scales.k_shift is not None)
         if self.options.keys_apart:
             more["latent"] = latent.APART
-        elif (q_len if seqs is None else seqs.packing.max_q_len) <= latent.MOST_QUERIES and latent.is_joined(q, k, v):
+        elif (q_len if seqs is None else seqs.packing.max_q_len) <= MOST_DECODED_QUERIES and latent.is_joined(q, k, v):
             more["latent"] = latent.JOINED
         operands = (Operand.of(q), Operand.of(k), Operand.of(v))
         return self._template._replace(batch=batch, q_len=q_len, kv_len=kv_len, operands=operands, band=band, **more)
@@ -148,7 +148,7 @@ class Kind:
 
         return Selection(
             lambda: f"the {'backward' if backward else 'forward'} pass of attention with {problem}",
-            preference(rounded(problem), backward and not both),
+            preference(bucket_bounds(problem), backward and not both),
             Override((op,), "op=") if op else self.override,
             objections,
         )
@@ -193,7 +193,7 @@ class PlannedPass:
     """One pass of a plan. Until a call has returned, its backend may still give way to the next."""
 
     backend: str
-    run: Function
+    run: Runner
     takes_any_view: bool = False
 
 
@@ -205,8 +205,8 @@ class Plan:
         self.problem = problem = kind.problem(call)
         self._backwards: dict[tuple[bool, bool], PlannedPass] = {}
         self._bucket: _Bucket = {}
-        if has_neighbours(problem):
-            key = (kind, neighbourhood(problem))
+        if has_buckets(problem):
+            key = (kind, bucket_of(problem))
             self._bucket = bucket if (bucket := _BUCKETS.get(key)) is not None else _BUCKETS.add(key, {})
         passes = kind.options.passes
         if passes & BACKWARD:
@@ -229,7 +229,7 @@ class Plan:
         plan_pass = _plan_forward if form is None else _plan_backward
         kernels: dict[str, Kernel[Any]] = {}
 
-        def plan(name: str, *_: Any) -> Function:
+        def plan(name: str, *_: Any) -> Runner:
             kernels[name] = plan_pass(problem, name, self.kind.override)
             return self._finished(form, kernels[name].run)
 
@@ -248,7 +248,7 @@ class Plan:
         planned = PlannedPass(fallback.backend, run_first)
         return planned
 
-    def _finished(self, form: _BackwardForm | None, run: Function) -> Function:
+    def _finished(self, form: _BackwardForm | None, run: Runner) -> Runner:
         """Gives the results the caller's layout and dtype, if they differ from the kernel's."""
         layout, dtype = self.kind.layout, self.kind.options.output_dtype
         if form is not None:

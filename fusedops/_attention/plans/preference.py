@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..mask import MOST_DECODED_QUERIES
 from ..problem import Problem
 from . import calibration
 
@@ -25,7 +26,7 @@ use_flash3 = True
 
 def _is_small_float32_training(problem: Problem) -> bool:
     """Triton's three kernels take 13 s to compile, and save a fifth of the time: under a millisecond at this size."""
-    eager_training = problem.needs_lse and not problem.traced and problem.max_q_len > calibration.MOST_DECODED
+    eager_training = problem.needs_lse and not problem.traced and problem.max_q_len > MOST_DECODED_QUERIES
     plain = problem.dtype == torch.float32 and not problem.allow_tf32 and problem.bias is None
     work = problem.batch * problem.heads * problem.q_len * problem.max_kv_len * problem.head_dim
     return eager_training and plain and not problem.cache_groups and work < 1 << 33
@@ -52,7 +53,7 @@ def usual_order(problem: Problem, backward: bool) -> tuple[str, ...]:
     untried = problem.modifiers.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
     if untried or problem.cache_groups:
         return _first("triton", _CAUTIOUS)
-    decoding = problem.max_q_len <= calibration.MOST_DECODED  # each step would be a new shape
+    decoding = problem.max_q_len <= MOST_DECODED_QUERIES  # each step would be a new shape
     return _first("cudnn", _CAUTIOUS) if device.arch in _BLACKWELL and not decoding else _CAUTIOUS
 
 

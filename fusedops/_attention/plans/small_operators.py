@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ..._runtime.device import Device
-from ..._runtime.dispatch import Fallback, Function, Override, Selection
+from ..._runtime.dispatch import Fallback, Override, Runner, Selection
 from ..._runtime.plan_cache import PlanCache
 from ..backends import BACKENDS
 from . import planning
 from .planning import ATTENTION
 
-Planners = Mapping[str, Callable[[Device], Function] | str]
+Planners = Mapping[str, Callable[[Device], Runner] | str]
 """By backend, in order of preference: the function that plans its kernel, or why it cannot take these arguments."""
 
 _PLANS: PlanCache[Fallback] = PlanCache()
@@ -35,7 +35,7 @@ def _fallback(name: str, device: torch.device, scoped: str, planners: Planners) 
         planner = planners[backend]
         return [absent] if absent else [planner] if isinstance(planner, str) else []
 
-    def plan(backend: str, *_: Any) -> Function:
+    def plan(backend: str, *_: Any) -> Runner:
         planner = planners[backend]
         assert not isinstance(planner, str)
         return planner(card)
@@ -44,7 +44,7 @@ def _fallback(name: str, device: torch.device, scoped: str, planners: Planners) 
     return Fallback(Selection(lambda: f"{name} on {card}", usual, override, objections), plan)
 
 
-def choose(name: str, key: Hashable, device: torch.device, scoped: str, planners: Callable[[], Planners]) -> Function:
+def choose(name: str, key: Hashable, device: torch.device, scoped: str, planners: Callable[[], Planners]) -> Runner:
     """The operator's function. `key` holds all else that the planners depend on, and they must capture no tensor."""
     key = (name, key, device, scoped, ATTENTION.environment())
     return (_PLANS.get(key) or _PLANS.add(key, _fallback(name, device, scoped, planners()))).run

@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..call import Call
-from ..functions.records import Sizes
+from ..functions.records import ScoreShape
 
 
 class View:
@@ -22,7 +22,7 @@ class View:
         """From the engine's layout to that of `x`."""
         return grad.transpose(1, 2)
 
-    def sizes(self, q: Tensor, k: Tensor) -> Sizes:
+    def sizes(self, q: Tensor, k: Tensor) -> ScoreShape:
         """As a score function counts them. Only this layout comes with functions."""
         batch, heads, q_len, _ = q.shape
         return batch, heads, q_len, k.shape[2]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.tracing import needs_operator
-from ..functions.records import Blocks, Function, Functions, Sizes
+from ..functions.records import Blocks, Function, Functions, ScoreShape
 from ..plans import block_masks
 from ..plans.block_masks import new_grid
 from . import report_opaque
@@ -25,7 +25,7 @@ def _run(
     tensors: Sequence[Tensor],
     integers: Sequence[int],
     reals: Sequence[float],
-    sizes: Sizes,
+    sizes: ScoreShape,
     block_size: Sequence[int],
     device: torch.device,
     scoped: str,
@@ -49,7 +49,7 @@ LIBRARY.impl(_NAME, _run, "CompositeExplicitAutograd")
 torch.library.register_fake(_NAME, _shapes, lib=LIBRARY)
 
 
-def classify(mask: Function, sizes: Sizes, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
+def classify(mask: Function, sizes: ScoreShape, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
     """The class of each block, as uint8 `[batch, heads, rows, columns]`."""
     report_opaque(Functions(mask=mask), scoped)
     if not mask.text or not (needs_operator(*mask.tensors) or device.type == "meta"):

@@ -17,7 +17,7 @@ from ..._attention.routes import END_TO_END, HEADS_FIRST
 from ..._runtime.tracing import needs_operator
 from ...fmha._sdpa import refuse_context_parallel
 from . import _block_masks, _compiled_masks, _masks, _models
-from ._compiled_masks import Sizes
+from ._compiled_masks import MaskSizes
 from ._lowering import block_mask_of, lower, refusal, with_documents
 from ._masks import StructuredMask
 from ._models import NAME
@@ -110,7 +110,7 @@ def _attention(
         if block_mask is not None and _block_masks.takes(block_mask, query, key, value):
             return _block_masks.attend(query, key, value, block_mask, scaling, softcap), None
     shape = (batch, q_len, heads, value_shape[3])
-    sizes = Sizes(batch, q_len, key_shape[2], query.dtype, query.device, head_size)
+    sizes = MaskSizes(batch, q_len, key_shape[2], query.dtype, query.device, head_size)
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     mask, bias = lower(module, attention_mask, causal, sliding_window, sizes, options)
 

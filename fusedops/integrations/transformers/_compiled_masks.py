@@ -22,7 +22,7 @@ from . import _block_masks
 from ._patterns import Spans
 
 
-class Sizes(NamedTuple):
+class MaskSizes(NamedTuple):
     batch: int
     q_len: int
     kv_len: int
@@ -100,14 +100,14 @@ def mark_documents(additive: Tensor | None, options: dict[str, Any]) -> None:
         additive.has_documents = True  # type: ignore[attr-defined]
 
 
-def suits(additive: Tensor, sizes: Sizes) -> bool:
+def suits(additive: Tensor, sizes: MaskSizes) -> bool:
     batch, length = sizes.batch, sizes.q_len
     if not getattr(additive, "has_documents", False) or additive.shape != (batch, 1, length, sizes.kv_len):
         return False
     return sizes.dtype.itemsize == 2 and sizes.head_size <= 256 and batch * length <= _MOST_TOKENS
 
 
-def suits_tiles(additive: Tensor, sizes: Sizes) -> bool:
+def suits_tiles(additive: Tensor, sizes: MaskSizes) -> bool:
     large = sizes.q_len * sizes.kv_len >= _block_masks.LEAST_SCORES
     return getattr(additive, "only_hides", False) and large and sizes.dtype.itemsize == 2 and sizes.head_size <= 256
 

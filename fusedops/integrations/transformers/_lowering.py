@@ -12,7 +12,7 @@ from ..._attention.offsets import packed_sequences
 from ..._runtime.device_values import require
 from ..._runtime.tracing import can_read
 from . import _compiled_masks, _documents
-from ._compiled_masks import Sizes
+from ._compiled_masks import MaskSizes
 from ._masks import StructuredMask, as_structured
 from ._models import NAME
 
@@ -31,7 +31,7 @@ def _declared(causal: bool, window: int | tuple[int, int] | None) -> Mask:
     return Mask(Band(left, 0 if causal else right, bottom_right=True))
 
 
-def _by_documents(mask: Mask, position_ids: Any, sizes: Sizes) -> Mask:
+def _by_documents(mask: Mask, position_ids: Any, sizes: MaskSizes) -> Mask:
     """A dense batch cut into its documents, for a call without a mask tensor."""
     batch, length = sizes.batch, sizes.q_len
     if sizes.kv_len != length or not _documents.fits(position_ids, batch, length):
@@ -76,19 +76,19 @@ def block_mask_of(given: Tensor | None, options: dict[str, Any]) -> Any:
     return given.block_mask if isinstance(given, StructuredMask) else None
 
 
-def _structure_of(given: StructuredMask, sizes: Sizes) -> Mask | None:
+def _structure_of(given: StructuredMask, sizes: MaskSizes) -> Mask | None:
     fits = given.shape == (sizes.batch, 1, sizes.q_len, sizes.kv_len) and given.device == sizes.device
     return given.structure if fits else None
 
 
-def _packed(band: Band, sizes: Sizes, options: dict[str, Any]) -> Mask:
+def _packed(band: Band, sizes: MaskSizes, options: dict[str, Any]) -> Mask:
     q_rows, kv_rows = sizes.batch * sizes.q_len, sizes.batch * sizes.kv_len
     q_offsets, kv_offsets = options["cu_seq_lens_q"], options["cu_seq_lens_k"]
     max_q_len, max_kv_len = options.get("max_length_q"), options.get("max_length_k")
     return Mask(band, packed_sequences(q_offsets, kv_offsets, q_rows, kv_rows, max_q_len, max_kv_len, sizes.device))
 
 
-def _with_position_bias(mask: Mask, bias: Tensor | None, term: Tensor, sizes: Sizes) -> tuple[Mask, Tensor]:
+def _with_position_bias(mask: Mask, bias: Tensor | None, term: Tensor, sizes: MaskSizes) -> tuple[Mask, Tensor]:
     """Only the causal band can go with a bias, so any other joins it."""
     band = mask.band.simplified(sizes.q_len, sizes.kv_len)
     if band not in (FULL, CAUSAL):
@@ -102,7 +102,7 @@ def _with_position_bias(mask: Mask, bias: Tensor | None, term: Tensor, sizes: Si
 
 
 def lower(
-    module: torch.nn.Module, given: Tensor | None, causal: bool, window: Any, sizes: Sizes, options: dict[str, Any]
+    module: torch.nn.Module, given: Tensor | None, causal: bool, window: Any, sizes: MaskSizes, options: dict[str, Any]
 ) -> tuple[Mask, Tensor | None]:
     """The mask and the bias. `given` is from `with_documents`. `causal` and `window` are the module's own."""
     position_bias = options.get("position_bias")

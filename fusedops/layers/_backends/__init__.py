@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._attention.cache import pytorch as cache_pytorch
 from ..._runtime import triton_support
 from ..._runtime.device import describe
-from ..._runtime.dispatch import Fallback, Family, Function, Selection
+from ..._runtime.dispatch import Fallback, Family, Runner, Selection
 from ..._runtime.plan_cache import PlanCache
 from ..._runtime.settings import scoped_names
 from ..._runtime.tracing import needs_operator
@@ -21,7 +21,7 @@ LAYERS = Family("layers")
 _plans: PlanCache[Fallback] = PlanCache()
 
 
-def _function(backend: str, name: str) -> Function:
+def _function(backend: str, name: str) -> Runner:
     modules: tuple[ModuleType, ...] = (pytorch, cache_pytorch)
     if backend == "triton":
         from ..._attention.cache import triton as cache_triton

@@ -14,20 +14,12 @@ from ...._runtime.compiler import Variant
 from ...._runtime.params import INT, POINTER, fields
 from ...mask import PAGED, PAGED_GAPPY, Mask
 from ...problem import Problem
-from . import check_sequences
+from . import check_sequences, tuning
 from .check_sequences import SequenceCheck
 from .operands import NO_BOUND, BandBounds
 
 _TABLE_ROW_INTS = 8
 _TABLE_THREADS = 1024
-
-_L2_BUDGET = 24 << 20
-
-_LEAST_WAVES = 3
-"""With fewer jobs for each block, dealing equal jobs in advance loses little even on a busy card."""
-_LEAST_CLAIMS = 24
-"""For each block, so that the last claims end close together."""
-_TINY_JOB_ROWS, _LONG_JOB_ROWS = 128, 2048
 
 
 class Order(NamedTuple):
@@ -40,7 +32,7 @@ class Order(NamedTuple):
     @classmethod
     def in_sections(cls, problem: Problem, tile_bytes: int) -> Order:
         """Each has as many jobs as stream half of L2."""
-        return cls(_L2_BUDGET // max(tile_bytes, 1024), 3 * problem.device.multiprocessors)
+        return cls(tuning.L2_SECTION_BYTES // max(tile_bytes, 1024), 3 * problem.device.multiprocessors)
 
 
 def keys_ahead(problem: Problem) -> int:
@@ -123,8 +115,8 @@ class Jobs:
     """The jobs of one launch: for each of `heads`, the tiles of every sequence's queries or keys.
 
     `tile_rows` of 0 makes each sequence one job. `uneven` jobs are long and unequal, so each is claimed as late as
-    can be. `ordered` jobs wait for earlier ones, which must then belong to a running block. `problem` is
-    rounded, and `prepare` takes any of its neighbours.
+    can be. `ordered` jobs wait for earlier ones, which must then belong to a running block. `problem` has
+    the bounds of a length bucket, and `prepare` takes any problem in that bucket.
     """
 
     POINTERS = ("schedule.table", "schedule.counter")
@@ -181,11 +173,15 @@ class Jobs:
 
         waves = self.most // problem.device.multiprocessors
         streamed = problem.max_q_len if over_keys else problem.max_kv_len
-        self._counters = job_counters.of(kernel) if uneven or ordered or waves >= _LEAST_WAVES else None
-        tiny = _mean_streamed(problem, over_keys) <= _TINY_JOB_ROWS and not (uneven or ordered)
-        self.schedule.jobs_per_claim = min(waves // _LEAST_CLAIMS + 1, 32) if tiny else 1
-        self.schedule.claim_ahead = 2 if uneven or streamed >= _LONG_JOB_ROWS else NO_BOUND
-        self.schedule.claims_first = ordered or (streamed >= _LONG_JOB_ROWS and waves >= _LEAST_WAVES)
+        self._counters = (
+            job_counters.of(kernel) if uneven or ordered or waves >= tuning.LEAST_WAVES_FOR_A_COUNTER else None
+        )
+        tiny = _mean_streamed(problem, over_keys) <= tuning.TINY_JOB_ROWS and not (uneven or ordered)
+        self.schedule.jobs_per_claim = min(waves // tuning.LEAST_CLAIMS + 1, 32) if tiny else 1
+        self.schedule.claim_ahead = 2 if uneven or streamed >= tuning.LONG_JOB_ROWS else NO_BOUND
+        self.schedule.claims_first = ordered or (
+            streamed >= tuning.LONG_JOB_ROWS and waves >= tuning.LEAST_WAVES_FOR_A_COUNTER
+        )
 
     def prepare(self, problem: Problem, mask: Mask, stream: int, addresses: dict[str, int]) -> Tensor | None:
         """Adds the table and the counter to `addresses`. The result must be held until the launch is queued."""

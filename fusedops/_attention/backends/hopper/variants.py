@@ -9,7 +9,7 @@ from . import modifiers, schedule
 from .backward import passes as backward_passes
 from .backward import plan as backward
 from .backward import tiles as backward_tiles
-from .backward.splits import INTO_PARTS, INTO_SUMS, UNSHARED
+from .backward.splits import INTO_PARTS, INTO_SUMS, UNSPLIT
 from .decode import plan as decode
 from .forward import plan as forward
 from .forward import tiles
@@ -22,13 +22,7 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
-    for sharing, deterministic in [(UNSHARED, False), (INTO_SUMS, False), (UNSHARED, True), (INTO_PARTS, True)]:
-        passes = [
-            each
-            for short in (False, True)
-            for each in backward_tiles.backward_passes(head_dim, value_dim, short, deterministic=deterministic)
-        ]
-        if max(head_dim, value_dim) > 128:
-            passes += backward_tiles.passes_with_stored_scores(head_dim, value_dim)
-        found += [backward_passes.variant(dtype, each, sharing, deterministic) for each in passes]
+    for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:
+        passes = backward_tiles.possible_passes(head_dim, value_dim, deterministic=deterministic)
+        found += [backward_passes.variant(dtype, each, split_mode, deterministic) for each in passes]
     return list(dict.fromkeys(found))

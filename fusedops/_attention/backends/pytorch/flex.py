@@ -16,7 +16,7 @@ from ...._runtime.torch_private import without_autocast
 from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...functions import evaluation
 from ...functions.blocks import classes, grid_of
-from ...functions.records import EMPTY, FULL, PARTIAL, Blocks, Function, Functions, Sizes
+from ...functions.records import EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK, Blocks, Function, Functions, ScoreShape
 from ...problem import Problem
 
 _SCORES_AT_ONCE = {"cpu": 1 << 20}
@@ -32,11 +32,11 @@ class _Chunk(NamedTuple):
 
 def _seen(functions: Functions, classes: Tensor, places: list[Tensor]) -> Tensor:
     if functions.mask is None:
-        return classes != EMPTY
+        return classes != EMPTY_BLOCK
     visible, in_range = evaluation.visible(functions.mask, places)
     if in_range is not None:
-        require((in_range | (classes != PARTIAL)).all(), evaluation.OUT_OF_RANGE)
-    return (classes == FULL) | ((classes == PARTIAL) & visible)
+        require((in_range | (classes != PARTIAL_BLOCK)).all(), evaluation.OUT_OF_RANGE)
+    return (classes == FULL_BLOCK) | ((classes == PARTIAL_BLOCK) & visible)
 
 
 def _chunks(q: Tensor, k: Tensor, functions: Functions, may_read: bool, span: range | None = None) -> Iterator[_Chunk]:
@@ -162,7 +162,7 @@ def plan_backward(problem: Problem) -> Kernel[Backward]:
 _CLASSIFIED_AT_ONCE = 1 << 23
 
 
-def classify(grid: Tensor, function: Function, sizes: Sizes, blocks: Blocks) -> None:
+def classify(grid: Tensor, function: Function, sizes: ScoreShape, blocks: Blocks) -> None:
     batch, heads, rows, columns = grid.shape
     _, _, q_len, kv_len = sizes
     q_size, kv_size = min(blocks.q_size, q_len), min(blocks.kv_size, kv_len)

@@ -169,13 +169,13 @@ def backward(saved: Saved, settings: Settings) -> Grads:
         if renormalize:
             # A row of finfo.min has an LSE that lost log(sum), so its weights would add up to the
             # number of keys. A sum too small to come from rounding is right, under a merged LSE.
-            excess = sum(
+            weight_sum = sum(
                 (s.sub_(lse).exp_().sum(-1, keepdim=True) for *_, s in tiles.scores(queries, rows)),
                 torch.zeros_like(lse),
             )
-            from_rounding = (lse.abs() >= ROUNDED_LSE) & (excess.log() > -lse.abs() * torch.finfo(lse.dtype).eps)
-            excess = excess.where(from_rounding, 1)
-            d_out, delta = d_out / excess, delta / excess
+            from_rounding = (lse.abs() >= ROUNDED_LSE) & (weight_sum.log() > -lse.abs() * torch.finfo(lse.dtype).eps)
+            weight_sum = weight_sum.where(from_rounding, 1)
+            d_out, delta = d_out / weight_sum, delta / weight_sum
 
         d_queries = torch.zeros_like(queries)
         for keys, key_tile, values, capped, s in tiles.scores(queries, rows):

@@ -18,7 +18,7 @@ NO_BOUND = 1 << 28
 LAYOUTS = {None: 0, PACKED: 1, PADDED: 2, GAPPY: 2, PAGED: 3, PAGED_GAPPY: 4}
 
 
-class Sizes(NamedTuple):
+class KernelSizes(NamedTuple):
     heads: int
     group: int
     q_rows: int
@@ -49,7 +49,7 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
     left, right = band_bounds(problem)
     page = 0 if problem.packing is None else problem.packing.page_size
     key_positions = page * problem.table_width or problem.kv_len
-    sizes = Sizes(
+    sizes = KernelSizes(
         heads=problem.heads,
         group=problem.heads // problem.kv_heads,
         q_rows=problem.q_len,
@@ -69,7 +69,7 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
         in_chunks(q.strides, problem.dtype),
         *(x.strides if problem.cache_groups else in_chunks(x.strides, problem.dtype) for x in (k, v)),
         None if problem.bias is None else problem.bias.strides,
-        Sizes(*opaque(sizes)),
+        KernelSizes(*opaque(sizes)),
         problem.scale,
         problem.modifiers.softcap or None,
         # Always 64 bits wide; the kernels keep the low 32 of the value.

@@ -14,7 +14,7 @@ from ...adapters import compact
 from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...functions.blocks import grid_of, lists_of
 from ...functions.lowering import Program
-from ...functions.records import EMPTY, FULL, Blocks, Functions
+from ...functions.records import EMPTY_BLOCK, FULL_BLOCK, Blocks, Functions
 from ...problem import Problem
 from . import arguments, function_source
 from .kernels import flex, records
@@ -30,7 +30,7 @@ def _walk(grid: Tensor | None, blocks: Blocks | None, over_keys: bool) -> flex.W
         return None
     grid = grid.mT if over_keys else grid
     batch, heads, rows, width = grid.shape
-    full, listed = grid == FULL, grid != EMPTY
+    full, listed = grid == FULL_BLOCK, grid != EMPTY_BLOCK
     order = lists_of(full.to(torch.uint8) + listed).columns
     steps = (heads * rows * (batch > 1), rows * (heads > 1))
     sizes = [min(size, 1 << 28) for size in (blocks.q_size, blocks.kv_size)]
@@ -73,7 +73,7 @@ class _Launcher:
             tile = tile._replace(rows=math.gcd(tile.rows, blocks.q_size), keys=math.gcd(tile.keys, blocks.kv_size))
         tiles = ceil_div(problem.kv_len, tile.keys) if together else ceil_div(problem.q_len, tile.rows)
         group = problem.heads // problem.kv_heads
-        sizes = flex.Sizes(*opaque((problem.heads, group, problem.q_len, problem.kv_len, tiles)))
+        sizes = flex.FlexSizes(*opaque((problem.heads, group, problem.q_len, problem.kv_len, tiles)))
         numbers = (
             _walk(self._grid, blocks, together > 0),
             sizes,
@@ -116,8 +116,8 @@ def plan_backward(problem: Problem) -> Kernel[Backward]:
         deltas = (d_out.float() * saved.out).sum(-1).transpose(1, 2)
         deltas = (deltas if saved.d_lse is None else deltas - saved.d_lse).contiguous()
         stats = saved.softmax_stats
-        offsets, excesses = (compact(saved.lse), None) if stats is None else compact(stats)
-        rows = flex.Rows(offsets, excesses, deltas)
+        row_maxima, log_row_sums = (compact(saved.lse), None) if stats is None else compact(stats)
+        rows = flex.Rows(row_maxima, log_row_sums, deltas)
         dq = q.new_empty(q.shape)
         dk, dv = (x.new_empty(*x.shape[:2], heads, x.shape[3]) for x in (k, v))
         # The pass over queries adds to the captured gradients, so it runs only once the other is known to compile.

@@ -11,14 +11,14 @@ from ...adapters import compact
 from ...adapters.modifiers import draw_seed, sink_gradient
 from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...latent import JOINED, ROTARY_DIM
-from ...mask import FULL
+from ...mask import FULL, MOST_DECODED_QUERIES
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
 from . import arguments
 from .kernels import backward, forward, records, small
 from .tiles import Tile, Tiles, tiles_for
 
-_FEW_QUERIES, _LEAST_SPLIT, _PROGRAMS_PER_PROCESSOR = 16, 256, 2
+_LEAST_SPLIT, _PROGRAMS_PER_PROCESSOR = 256, 2
 _NO_COEFFICIENTS = [records.Operand(None, None)] * 2
 
 
@@ -34,7 +34,7 @@ def _splits(problem: Problem, programs: int) -> int:
 
 
 def plan_forward(problem: Problem, tile: Tile | None = None) -> Kernel[Forward]:
-    tile, decoding = tile or _required(problem).forward, problem.max_q_len <= _FEW_QUERIES
+    tile, decoding = tile or _required(problem).forward, problem.max_q_len <= MOST_DECODED_QUERIES
     together = problem.heads // problem.kv_heads if decoding else 1
     rows = max(problem.max_q_len, 1) * together
     if decoding:
@@ -114,15 +114,15 @@ def plan_backward(problem: Problem, tiles: Tiles | None = None) -> Kernel[Backwa
             lse.new_zeros(lse.shape) if problem.modifiers.sinks else lse.new_empty(lse.shape),
         )
         dk, dv = (new_gradient(q, (*x.shape[:2], heads, x.shape[3]), dtype=key_dtype) for x in (k, v))
-        excesses = None if bias is None or bias.dtype == torch.bool else lse.new_empty(lse.shape)
+        lse_corrections = None if bias is None or bias.dtype == torch.bool else lse.new_empty(lse.shape)
         d_bias = None
         if bias is not None and bias_shape is not None:
             d_bias = new_bias(q, bias_shape, dtype=torch.float32 if summed else bias.dtype)
         inputs = arguments.tensors(saved.call, saved.seed if problem.dropout else None)
-        over_queries(dq, d_bias, deltas, excesses, out, d_out, lse, d_lse, *inputs, *dq_numbers)
+        over_queries(dq, d_bias, deltas, lse_corrections, out, d_out, lse, d_lse, *inputs, *dq_numbers)
         targets = [(dk, dv)] if tiles.dv is None else [(dk, None), (None, dv)]
         for (launch, numbers), own in zip(over_keys, targets, strict=True):
-            launch(*own, deltas, excesses, d_out, lse, *inputs, *numbers)
+            launch(*own, deltas, lse_corrections, d_out, lse, *inputs, *numbers)
         d_sinks = None if sinks is None else sink_gradient(sinks, lse, deltas)
         d_bias = None if d_bias is None or bias is None else d_bias.to(bias.dtype)
         return Grads(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_sinks)

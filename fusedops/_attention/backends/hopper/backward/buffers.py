@@ -15,7 +15,7 @@ from ....mask import FULL
 from ....problem import Problem
 from ....strides import Operand, broadcast_strides
 from .. import modifiers
-from .splits import INTO_SUMS, Sharing
+from .splits import INTO_SUMS, Splits
 from .workspace import gradient_heads
 
 
@@ -30,12 +30,12 @@ def _uninitialized(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 class Gradients:
     """Allocates dq, dk and dv: side by side along the heads if the inputs are views of one tensor."""
 
-    def __init__(self, problem: Problem, sharing: Sharing) -> None:
+    def __init__(self, problem: Problem, splits: Splits) -> None:
         q_shape, *others = problem.shapes
         self.shapes = [q_shape, *((batch, rows, gradient_heads(problem), dim) for batch, rows, _, dim in others)]
         self._heads = [shape[2] for shape in self.shapes]
         # Keys that belong to no sequence, or that no query sees, are in no job.
-        self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and sharing.mode != INTO_SUMS
+        self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and splits.mode != INTO_SUMS
         self._whole = None
         if (
             problem.shared_gradients
@@ -45,7 +45,7 @@ class Gradients:
         ):
             self._whole = (*q_shape[:2], sum(self._heads), problem.head_dim)
         self.strides = [Operand.contiguous(self._whole or shape).strides for shape in self.shapes]
-        self._parts = sharing.parts
+        self._parts = splits.parts
         if self._parts > 1:
             self.strides[1:] = [Operand.contiguous(self._in_parts(shape)).strides for shape in self.shapes[1:]]
 

@@ -16,20 +16,16 @@ from ....call import Call
 from ....mask import FULL
 from ....problem import Problem
 from ....strides import Strides
-from .. import modifiers
+from .. import modifiers, tuning
 from ..block_mask import tile_mask
 from ..block_mask.tile_mask import TileMask
 from ..function_source import score_header, with_captured
 from ..modifiers import ModifierParams
 from ..operands import ELEMENTS, Strided, map_layout
 from ..schedule import Jobs, Order, Schedule
-from .splits import INTO_PARTS, INTO_SUMS, UNSHARED, Sharing
+from .splits import INTO_PARTS, INTO_SUMS, UNSPLIT, Splits
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, LOADED, NO_DQ, RECOMPUTED, STORED, BackwardTiles
-from .workspace import Rounds, ScoreRoom, gradient_heads
-
-_LEAST_RUNS, _LONGEST_RUN = 8, 4
-"""Of a head's tiles. Coarser runs stray too far from taking the longest job first."""
-_MOST_WAVES_IN_ONE_SECTION = 5
+from .workspace import DsLayout, HeadChunks, gradient_heads
 
 _MODES = params.enumeration(
     "generated/backward_modes.cuh",
@@ -39,7 +35,7 @@ _MODES = params.enumeration(
     RECOMPUTED=RECOMPUTED,
     STORED=STORED,
     LOADED=LOADED,
-    UNSHARED=UNSHARED,
+    UNSPLIT=UNSPLIT,
     INTO_SUMS=INTO_SUMS,
     INTO_PARTS=INTO_PARTS,
     BIAS_STORED=modifiers.STORED,
@@ -54,15 +50,15 @@ _FIELDS = fields(
     stream2=TENSOR_MAP,
     out=TENSOR_MAP,
     bias=TENSOR_MAP,
-    gradient1=Strided,
-    gradient2=Strided,
+    dk_or_dq=Strided,
+    dv=Strided,
     dq=Strided,
-    sums1=POINTER,
-    sums2=POINTER,
+    dk_sums=POINTER,
+    dv_sums=POINTER,
     q_sums=POINTER,
-    offsets=POINTER,
+    lse_log2=POINTER,
     deltas=POINTER,
-    folded=POINTER,
+    statistics_operand=POINTER,
     q_partials=POINTER,
     row_states=POINTER,
     finished=POINTER,
@@ -78,12 +74,12 @@ _FIELDS = fields(
     scale=FLOAT,
     scale_log2=FLOAT,
     modifiers=ModifierParams,
-    excesses=POINTER,
-    round=INT64,
+    lse_corrections=POINTER,
+    chunk=INT64,
     job_heads=INT,
     all_job_heads=INT,
-    stored=POINTER,
-    room=ScoreRoom,
+    ds_buffer=POINTER,
+    ds_layout=DsLayout,
     d_bias=POINTER,
     d_bias_strides=INT64 * 4,
     mask=TileMask,
@@ -91,18 +87,28 @@ _FIELDS = fields(
 
 
 _POINTERS = (
-    *("gradient1.data", "gradient2.data", "dq.data"),
-    *("sums1", "sums2", "q_sums", "offsets", "deltas", "folded", "q_partials", "row_states", "finished"),
+    *("dk_or_dq.data", "dv.data", "dq.data"),
+    *(
+        "dk_sums",
+        "dv_sums",
+        "q_sums",
+        "lse_log2",
+        "deltas",
+        "statistics_operand",
+        "q_partials",
+        "row_states",
+        "finished",
+    ),
     *Jobs.POINTERS,
 )
-_MODIFIER_POINTERS = ("excesses", "d_bias", *ModifierParams.POINTERS)
+_MODIFIER_POINTERS = ("lse_corrections", "d_bias", *ModifierParams.POINTERS)
 
 # Which tensor plays each of the kernel's roles.
-_EITHER_WAY = {"gradient2": "dv", "sums1": "k_sums", "sums2": "v_sums"}
-_OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "gradient1": "dk", **_EITHER_WAY}
-_OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "gradient1": "dq", **_EITHER_WAY}
-_WITH_OWN_STATISTICS = {"offsets": "lse", "deltas": "d_lse", **_OVER_KEYS}
-_WITH_PEAKS = {"offsets": "row_max", "excesses": "log_row_sum"}
+_EITHER_WAY = {"dv": "dv", "dk_sums": "k_sums", "dv_sums": "v_sums"}
+_OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "dk_or_dq": "dk", **_EITHER_WAY}
+_OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "dk_or_dq": "dq", **_EITHER_WAY}
+_WITH_OWN_STATISTICS = {"lse_log2": "lse", "deltas": "d_lse", **_OVER_KEYS}
+_WITH_SOFTMAX_STATS = {"lse_log2": "row_max", "lse_corrections": "log_row_sum"}
 
 
 class Layouts(NamedTuple):
@@ -122,42 +128,42 @@ def query_blocks(problem: Problem) -> int:
     return problem.batch * problem.heads * (problem.q_len // 64 + problem.sequences + 1)
 
 
-def partial_steps(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
+def partial_steps(problem: Problem, tiles: BackwardTiles, splits: Splits) -> int:
     """The steps of the longest job, if its dQ must wait for a further tile of keys."""
     if tiles.fused_dq != DQ_IN_PLACE or problem.max_kv_len <= 64 * tiles.groups:
         return 0
-    heads_per_job = problem.heads // (gradient_heads(problem) * sharing.head_splits)
-    return heads_per_job * ceil_div(ceil_div(problem.max_q_len, tiles.stream_rows), sharing.row_splits)
+    heads_per_job = problem.heads // (gradient_heads(problem) * splits.head_splits)
+    return heads_per_job * ceil_div(ceil_div(problem.max_q_len, tiles.stream_rows), splits.row_splits)
 
 
-def partial_words(problem: Problem, tiles: BackwardTiles, sharing: Sharing) -> int:
-    """The room for those steps in every block: see `csrc/fmha/backward/partial.cuh`."""
+def partial_words(problem: Problem, tiles: BackwardTiles, splits: Splits) -> int:
+    """Returns the workspace for those steps in every block: see `csrc/fmha/backward/partial.cuh`."""
     blocks = problem.device.multiprocessors
     if problem.packing is None:
-        blocks = min(blocks, problem.batch * gradient_heads(problem) * sharing.head_splits * sharing.row_splits)
+        blocks = min(blocks, problem.batch * gradient_heads(problem) * splits.head_splits * splits.row_splits)
     columns = 64 if tiles.parts > 1 else problem.head_dim
     dq_tiles = tiles.stream_rows // 64 * tiles.parts
-    return blocks * partial_steps(problem, tiles, sharing) * dq_tiles * 128 * (columns // 4 + 1)
+    return blocks * partial_steps(problem, tiles, splits) * dq_tiles * 128 * (columns // 4 + 1)
 
 
 def _is_ordered(tiles: BackwardTiles, deterministic: bool) -> bool:
     return deterministic and tiles.fused_dq == DQ_SUMMED
 
 
-def rounds_early(tiles: BackwardTiles, deterministic: bool) -> bool:
-    return tiles.rounds_early and not deterministic and tiles.fused_dq == DQ_SUMMED
+def convert_dq_early(tiles: BackwardTiles, deterministic: bool) -> bool:
+    return tiles.convert_dq_early and not deterministic and tiles.fused_dq == DQ_SUMMED
 
 
 @functools.cache
 def variant(
-    dtype: torch.dtype, tiles: BackwardTiles, sharing: int, deterministic: bool, in_rounds: bool = False
+    dtype: torch.dtype, tiles: BackwardTiles, split_mode: int, deterministic: bool, in_chunks: bool = False
 ) -> Variant:
     constants: Constants = (
         ("ELEMENT", ELEMENTS[dtype]),
-        ("SHARING", sharing if tiles.over_keys else UNSHARED),
+        ("SPLIT_MODE", split_mode if tiles.over_keys else UNSPLIT),
         ("ORDERED", _is_ordered(tiles, deterministic)),
-        ("IN_ROUNDS", in_rounds or tiles.scores != RECOMPUTED),
-        *tiles._replace(rounds_early=rounds_early(tiles, deterministic)).constants(),
+        ("IN_CHUNKS", in_chunks or tiles.scores != RECOMPUTED),
+        *tiles._replace(convert_dq_early=convert_dq_early(tiles, deterministic)).constants(),
     )
     captured, function = score_header(tiles.flags.score, backward=True)
     headers = (params.header(with_captured(_FIELDS, captured)), _MODES, function)
@@ -165,24 +171,24 @@ def variant(
 
 
 def _order(problem: Problem, tiles: BackwardTiles, heads: int, heads_per_job: int) -> Order:
-    """Of unequal jobs. A head's jobs must start close together, to find each other's rows and sums in L2."""
+    """Orders unequal jobs. A head's jobs must start close together, to find each other's rows and sums in L2."""
     fixed_rows = 64 * tiles.groups
     row_bytes = 2 * (problem.head_dim + problem.value_dim) + (4 * problem.head_dim if tiles.fused_dq else 0)
     tiles_per_head = ceil_div(max(problem.max_kv_len if tiles.over_keys else problem.max_q_len, 1), fixed_rows)
     if _is_ordered(tiles, problem.deterministic):
         # In a section of few heads, short jobs start beside the long ones and wait for their turn behind them.
         jobs = problem.batch * heads * tiles_per_head
-        largest_section = _MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors
+        largest_section = tuning.MOST_WAVES_IN_ONE_SECTION * problem.device.multiprocessors
         if problem.band != FULL and jobs <= largest_section:
             return Order(section_tiles=largest_section)
         return Order.in_sections(problem, fixed_rows * row_bytes // 2)
     if tiles.flags.tiled:
         return Order.in_sections(problem, fixed_rows * row_bytes)
-    longest_run = _LONGEST_RUN if tiles.fused_dq == DQ_SUMMED else 1  # see `IN_RUNS` in the kernel
+    longest_run = tuning.LONGEST_RUN if tiles.fused_dq == DQ_SUMMED else 1  # see `IN_RUNS` in the kernel
     # The longest job takes twice the mean, so two waves even out the finish. They are rounded to whole heads.
     return Order.in_sections(problem, 2 * fixed_rows * row_bytes)._replace(
         last_section_tiles=2 * problem.device.multiprocessors + (tiles_per_head - 1) // 2,
-        run_tiles=min(heads_per_job, ceil_div(tiles_per_head, _LEAST_RUNS), longest_run),
+        run_tiles=min(heads_per_job, ceil_div(tiles_per_head, tuning.LEAST_RUNS), longest_run),
     )
 
 
@@ -231,27 +237,27 @@ def _maps(tiles: BackwardTiles, layouts: Layouts, roles: dict[str, str]) -> dict
 def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layouts: Layouts) -> None:
     arguments = main.arguments
     arguments.schedule.fit(layouts.problem)
-    arguments.gradient1.set(layouts.dk if tiles.over_keys else layouts.dq)
-    arguments.gradient2.set(layouts.dv)
+    arguments.dk_or_dq.set(layouts.dk if tiles.over_keys else layouts.dq)
+    arguments.dv.set(layouts.dv)
     arguments.dq.set(layouts.dq)
     arguments.d_bias_strides = layouts.d_bias
     main.set_maps(_maps(tiles, layouts, roles))
 
 
 class Pass:
-    """For a rounded problem. A call gives the layouts of any of its neighbours."""
+    """One launch, planned for the bounds of a length bucket. A call gives the layouts of any problem in that bucket."""
 
-    def __init__(self, problem: Problem, tiles: BackwardTiles, sharing: Sharing, rounds: Rounds | None) -> None:
-        compiled = variant(problem.dtype, tiles, sharing.mode, problem.deterministic, rounds is not None)
+    def __init__(self, problem: Problem, tiles: BackwardTiles, splits: Splits, chunks: HeadChunks | None) -> None:
+        compiled = variant(problem.dtype, tiles, splits.mode, problem.deterministic, chunks is not None)
         kernel = launch.load(compiled, problem.device.ordinal)
         own_statistics = tiles.fused_dq == DQ_IN_PLACE
         roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
         heads = gradient_heads(problem) if tiles.over_keys else problem.heads
-        splits = sharing if tiles.over_keys else Sharing()
-        launched = problem if rounds is None else rounds.one_of(problem)
-        jobs_per_head = splits.head_splits * splits.row_splits
+        own_splits = splits if tiles.over_keys else Splits()
+        launched = problem if chunks is None else chunks.one_of(problem)
+        jobs_per_head = own_splits.head_splits * own_splits.row_splits
         launched_heads = gradient_heads(launched) if tiles.over_keys else launched.heads
-        heads_per_job = problem.heads // (heads * splits.head_splits)
+        heads_per_job = problem.heads // (heads * own_splits.head_splits)
         self._jobs = _jobs(launched, tiles, kernel, launched_heads * jobs_per_head, heads_per_job)
         self._captured = score_header(tiles.flags.score, backward=True)[0]
         arguments = with_captured(_FIELDS, self._captured)(
@@ -260,20 +266,20 @@ class Pass:
             heads_per_kv=problem.heads // problem.kv_heads,
             gradient_heads=heads,
             heads_per_job=heads_per_job,
-            head_splits=splits.head_splits,
-            row_splits=splits.row_splits,
+            head_splits=own_splits.head_splits,
+            row_splits=own_splits.row_splits,
             most_finished=query_blocks(launched),
-            partial_steps=partial_steps(problem, tiles, sharing),
+            partial_steps=partial_steps(problem, tiles, splits),
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),
             modifiers=ModifierParams.of(problem),
         )
         pointers = (*_POINTERS, *(_MODIFIER_POINTERS if tiles.flags.per_score else ()), *self._captured.paths)
-        if rounds is not None:
+        if chunks is not None:
             arguments.job_heads = heads * jobs_per_head
             arguments.all_job_heads = problem.batch * heads * jobs_per_head
-            arguments.room = ScoreRoom.of(problem)
-            pointers += ("stored", "round")
+            arguments.ds_layout = DsLayout.of(problem)
+            pointers += ("ds_buffer", "chunk")
         self._build_mask = None
         if tiles.flags.tiled:
             self._build_mask = tile_mask.Builder(problem, tiles.groups, tiles.over_keys)
@@ -285,7 +291,7 @@ class Pass:
             blocks=min(self._jobs.most, problem.device.multiprocessors),
             threads=128 * (tiles.groups + 1),
             pointers=pointers,
-            sources=roles if tiles.flags.score is None else roles | _WITH_PEAKS,
+            sources=roles if tiles.flags.score is None else roles | _WITH_SOFTMAX_STATS,
             dependent=problem.packing is not None or not own_statistics,
             fit=functools.partial(_fit, tiles, roles),
         )

@@ -16,17 +16,17 @@ from ....._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ....adapters import compact
 from ....adapters.modifiers import sink_gradient
 from ....call import Backward, Call, Grads, Kernel, Saved
-from ....plans.buckets import rounded
+from ....plans.buckets import bucket_bounds
 from ....problem import Problem
 from .. import modifiers
 from ..operands import ELEMENTS, Strided, readable
 from ..schedule import keys_ahead
 from . import workspace
 from .buffers import BiasGradient, Gradients, Scratch
-from .passes import Layouts, Pass, partial_words, query_blocks, rounds_early
-from .splits import INTO_SUMS, Sharing, choose_sharing
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, passes_for, passes_with_stored_scores
-from .workspace import Rounds, ScoreRoom, gradient_heads
+from .passes import Layouts, Pass, convert_dq_early, partial_words, query_blocks
+from .splits import INTO_SUMS, Splits, choose_splits
+from .tiles import DQ_IN_PLACE, DQ_SUMMED, STORED, BackwardTiles, Form, passes_of, possible_forms, suits_the_short_form
+from .workspace import DsLayout, HeadChunks, gradient_heads
 
 _BLOCK_ROWS, _BLOCK_THREADS = 64, 256
 _ADDRESSES = 1 << 64
@@ -75,9 +75,9 @@ class _PrepareParams(C.Structure):
         d_out=Strided,
         lse=POINTER,
         d_lse=POINTER,
-        offsets=POINTER,
+        lse_log2=POINTER,
         deltas=POINTER,
-        folded=POINTER,
+        statistics_operand=POINTER,
         zeroed=POINTER,
         zeroed_quads=INT64,
         heads=INT,
@@ -85,7 +85,7 @@ class _PrepareParams(C.Structure):
         head_dim=INT,
         scale=FLOAT,
         scores=_BiasedScores,
-        excesses=POINTER,
+        lse_corrections=POINTER,
     )
 
 
@@ -128,7 +128,7 @@ def _fit_prepare(prepare: launch.Launch, layouts: Layouts) -> None:
 
 
 def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
-    pointers = ("out.data", "d_out.data", "lse", "d_lse", "offsets", "deltas", "folded", "zeroed")
+    pointers = ("out.data", "d_out.data", "lse", "d_lse", "lse_log2", "deltas", "statistics_operand", "zeroed")
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
         _PrepareParams(
@@ -139,7 +139,7 @@ def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
             scores=_BiasedScores.of(problem),
         ),
         threads=_BLOCK_THREADS,
-        pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "excesses"),
+        pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "lse_corrections"),
         fit=_fit_prepare,
     )
 
@@ -151,11 +151,11 @@ def _fit_finish(gradient: str, launched_heads: int, finish: launch.Launch, layou
     finish.set_blocks(launched_heads * ceil_div(rows, _BLOCK_ROWS))
 
 
-def _finish(problem: Problem, name: str, in_rounds: Rounds | None = None) -> launch.Launch:
-    """Rounds the sums of "q", "k" or "v" into its gradient."""
+def _finish(problem: Problem, name: str, chunks: HeadChunks | None = None) -> launch.Launch:
+    """Converts the sums of "q", "k" or "v" into its gradient."""
     heads = problem.heads if name == "q" else gradient_heads(problem)
     dim, scale = (problem.value_dim, 1) if name == "v" else (problem.head_dim, problem.scale)
-    optional = ("row_states",) * (name == "q") + ("first_head",) * (in_rounds is not None)
+    optional = ("row_states",) * (name == "q") + ("first_head",) * (chunks is not None)
     return launch.Launch(
         launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
         _FinishParams(heads=heads, all_heads=problem.batch * heads, scale=scale),
@@ -163,64 +163,64 @@ def _finish(problem: Problem, name: str, in_rounds: Rounds | None = None) -> lau
         pointers=("gradient.data", "sums", *optional),
         sources={"gradient": f"d{name}", "sums": f"{name}_sums"},
         dependent=True,
-        fit=functools.partial(_fit_finish, f"d{name}", problem.batch * heads if in_rounds is None else in_rounds.heads),
+        fit=functools.partial(_fit_finish, f"d{name}", problem.batch * heads if chunks is None else chunks.heads),
     )
 
 
 def _finished_words(launched: Problem) -> int:
-    """Of one round's list of finished blocks."""
+    """Returns the size of one head chunk's list of finished blocks."""
     return 4 * (query_blocks(launched) + 1)
 
 
-def _scratch(problem: Problem, tiles: BackwardTiles, sharing: Sharing, in_rounds: Rounds) -> Scratch:
-    q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, sharing).shapes)
+def _scratch(problem: Problem, tiles: BackwardTiles, splits: Splits, chunks: HeadChunks) -> Scratch:
+    q_size, k_size, v_size = (math.prod(shape) for shape in Gradients(problem, splits).shapes)
     rows = q_size // problem.head_dim
     statistics = rows * _needs_statistics(problem, tiles)
     uninitialized = {
-        "offsets": statistics,
+        "lse_log2": statistics,
         "deltas": statistics,
-        "folded": 4 * rows * tiles.folded,
-        "excesses": statistics * (problem.bias is not None),
-        "q_partials": partial_words(problem, tiles, sharing),
-        "q_sums": in_rounds.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),
-        "stored": in_rounds.heads * ScoreRoom.of(problem).head_bytes // 4 if tiles.scores == STORED else 0,
+        "statistics_operand": 4 * rows * tiles.statistics_in_product,
+        "lse_corrections": statistics * (problem.bias is not None),
+        "q_partials": partial_words(problem, tiles, splits),
+        "q_sums": chunks.heads * problem.q_len * problem.head_dim * (tiles.fused_dq == DQ_SUMMED),
+        "ds_buffer": chunks.heads * DsLayout.of(problem).head_bytes // 4 if tiles.scores == STORED else 0,
     }
-    lists = in_rounds.how_many * rounds_early(tiles, problem.deterministic)
+    lists = chunks.how_many * convert_dq_early(tiles, problem.deterministic)
     zeroed = {
-        "k_sums": k_size * (sharing.mode == INTO_SUMS),
-        "v_sums": v_size * (sharing.mode == INTO_SUMS),
+        "k_sums": k_size * (splits.mode == INTO_SUMS),
+        "v_sums": v_size * (splits.mode == INTO_SUMS),
         "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
-        "finished": lists * _finished_words(in_rounds.one_of(problem)),
+        "finished": lists * _finished_words(chunks.one_of(problem)),
     }
     return Scratch(uninitialized, zeroed)
 
 
 class _Kernels:
-    """All that neighbours share."""
+    """The launches and their settings, which do not change within a length bucket."""
 
-    def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles], in_rounds: Rounds | None) -> None:
+    def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles], chunks: HeadChunks | None) -> None:
         first = tiles[0]
-        launched = bounds if in_rounds is None else in_rounds.one_of(bounds)
-        self.sharing = choose_sharing(bounds, launched, first)
-        self.scratch = _scratch(bounds, first, self.sharing, in_rounds or Rounds.single(bounds))
+        launched = bounds if chunks is None else chunks.one_of(bounds)
+        self.splits = choose_splits(bounds, launched, first)
+        self.scratch = _scratch(bounds, first, self.splits, chunks or HeadChunks.single(bounds))
         self.bias_gradient = BiasGradient(bounds)
         self.reads_modifiers = first.flags.per_score
-        self._rounds, self._finished_bytes = in_rounds, 4 * _finished_words(launched)
-        self._score_bytes = ScoreRoom.of(bounds).head_bytes
+        self._chunks, self._finished_bytes = chunks, 4 * _finished_words(launched)
+        self._score_bytes = DsLayout.of(bounds).head_bytes
         self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
-        self._passes = [Pass(bounds, each, self.sharing, in_rounds) for each in tiles]
-        self._finish_dq = _finish(bounds, "q", in_rounds) if first.fused_dq == DQ_SUMMED else None
-        self._finishes = [_finish(bounds, name) for name in "kv"] if self.sharing.mode == INTO_SUMS else []
+        self._passes = [Pass(bounds, each, self.splits, chunks) for each in tiles]
+        self._finish_dq = _finish(bounds, "q", chunks) if first.fused_dq == DQ_SUMMED else None
+        self._finishes = [_finish(bounds, name) for name in "kv"] if self.splits.mode == INTO_SUMS else []
 
-    def _each_round(self, in_rounds: Rounds, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
-        """The kernels index by the heads of the whole call, so each room is moved back by those of earlier rounds."""
-        for number in range(in_rounds.how_many):
-            first_head = number * in_rounds.heads
+    def _each_chunk(self, chunks: HeadChunks, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
+        """The kernels index by the heads of the whole call, so each buffer is moved back by the earlier chunks."""
+        for number in range(chunks.how_many):
+            first_head = number * chunks.heads
             yield addresses | {
-                "round": number,
+                "chunk": number,
                 "first_head": first_head,
                 "q_sums": (addresses["q_sums"] - 4 * first_head * problem.q_len * problem.head_dim) % _ADDRESSES,
-                "stored": (addresses["stored"] - first_head * self._score_bytes) % _ADDRESSES,
+                "ds_buffer": (addresses["ds_buffer"] - first_head * self._score_bytes) % _ADDRESSES,
                 "finished": addresses["finished"] + number * self._finished_bytes,
             }
 
@@ -228,7 +228,7 @@ class _Kernels:
         stream = torch_private.current_stream(layouts.problem.device.ordinal)
         if self.prepare is not None:
             self.prepare(stream, addresses, layouts)
-        for own in [addresses] if self._rounds is None else self._each_round(self._rounds, addresses, layouts.problem):
+        for own in [addresses] if self._chunks is None else self._each_chunk(self._chunks, addresses, layouts.problem):
             for main_pass in self._passes:
                 main_pass(stream, call, own, layouts)
             if self._finish_dq is not None:
@@ -240,7 +240,7 @@ class _Kernels:
 class _Backward:
     def __init__(self, kernels: _Kernels, problem: Problem) -> None:
         self._kernels = kernels
-        self._gradients = Gradients(problem, kernels.sharing)
+        self._gradients = Gradients(problem, kernels.splits)
         dq, dk, dv = self._gradients.strides
         self._last_layouts = Layouts(problem, (), (), dq, dk, dv, kernels.bias_gradient.strides)
 
@@ -269,11 +269,11 @@ class _Backward:
         }
         d_bias = d_sinks = None
         if kernels.reads_modifiers:
-            held = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
-            held["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
+            alive = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
+            alive["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
             if saved.softmax_stats is not None:
-                held["row_max"], held["log_row_sum"] = compact(saved.softmax_stats)
-            addresses |= launch.addresses_of(held)
+                alive["row_max"], alive["log_row_sum"] = compact(saved.softmax_stats)
+            addresses |= launch.addresses_of(alive)
         kernels.launch(saved.call, addresses, layouts)
 
         if given.sinks is not None and buffer is not None:
@@ -285,12 +285,21 @@ class _Backward:
         return Grads(dq, dk, dv, d_bias, d_sinks)
 
 
+def passes_for(problem: Problem) -> tuple[tuple[BackwardTiles, ...], HeadChunks | None]:
+    """Chooses the form. The stored one comes with the head chunks that fit its dS buffer."""
+    arguments = (problem.head_dim, problem.value_dim, modifiers.Flags.of(problem, backward=True), problem.deterministic)
+    forms = possible_forms(*arguments)
+    if Form.STORED in forms and (chunks := workspace.for_stored_scores(problem)) is not None:
+        return passes_of(Form.STORED, *arguments), chunks
+    return passes_of(
+        Form.SHORT if Form.SHORT in forms and suits_the_short_form(problem) else forms[0], *arguments
+    ), None
+
+
 def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Kernel[Backward]:
-    bounds = rounded(problem)
-    in_rounds = None if tiles else workspace.for_stored_scores(bounds)
-    if in_rounds is not None:
-        tiles = passes_with_stored_scores(bounds.head_dim, bounds.value_dim, modifiers.Flags.of(bounds, backward=True))
-    tiles = tiles or passes_for(bounds)
+    """`tiles` replaces the choice of `passes_for`, for tuning."""
+    bounds = bucket_bounds(problem)
+    tiles, chunks = (tiles, None) if tiles else passes_for(bounds)
     if tiles[0].fused_dq == DQ_SUMMED:
-        in_rounds = workspace.for_sums(bounds)
-    return Kernel.resizable(functools.partial(_Backward, _Kernels(bounds, tiles, in_rounds)), problem)
+        chunks = workspace.for_sums(bounds)
+    return Kernel.resizable(functools.partial(_Backward, _Kernels(bounds, tiles, chunks)), problem)

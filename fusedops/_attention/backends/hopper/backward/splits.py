@@ -1,4 +1,4 @@
-"""How many jobs of the backward pass share the work on one tile of dK and dV.
+"""Chooses over how many jobs the backward pass splits the work on one tile of dK and dV.
 
 A job that takes all the query heads of its group sums them in registers, which costs no memory and no further launch.
 Work is counted in rows of queries that pass one tile of keys.
@@ -12,21 +12,17 @@ from typing import NamedTuple
 from ....._runtime.arithmetic import ceil_div
 from ....mask import FULL, GAPPY
 from ....problem import Problem
+from .. import tuning
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
-from .workspace import MOST_BYTES, gradient_heads
+from .workspace import gradient_heads
 
-UNSHARED, INTO_SUMS, INTO_PARTS = range(3)
-
-_SUMMING_ROWS = 512
-"""Summing costs two more launches, about the time of this many rows."""
-_LEAST_SPLITS = 4
-"""Summing costs about the same for two jobs as for four."""
+UNSPLIT, INTO_SUMS, INTO_PARTS = range(3)
 
 
-class Sharing(NamedTuple):
+class Splits(NamedTuple):
     head_splits: int = 1
     row_splits: int = 1
-    mode: int = UNSHARED
+    mode: int = UNSPLIT
 
     @property
     def parts(self) -> int:
@@ -35,13 +31,13 @@ class Sharing(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """Of one launch, if nothing is split."""
+    """The work of one launch, if nothing is split."""
 
     group: int
     mean_job: float
     longest_job: int
     fair_share: float
-    """Of one multiprocessor."""
+    """Each multiprocessor would get this much if the work were spread evenly."""
 
     @classmethod
     def of(cls, problem: Problem, tiles: BackwardTiles) -> _Work:
@@ -69,7 +65,7 @@ class _Work(NamedTuple):
 
     def is_delayed_by(self, rows: int) -> bool:
         """Whether a multiprocessor with so many rows would end later than a launch with split jobs."""
-        return rows > 1.25 * self.fair_share + _SUMMING_ROWS
+        return rows > 1.25 * self.fair_share + tuning.SUMMING_ROWS
 
 
 def _jobs_drift_apart(problem: Problem, work: _Work) -> bool:
@@ -79,8 +75,8 @@ def _jobs_drift_apart(problem: Problem, work: _Work) -> bool:
     """
     left, right, _ = problem.band
     if left is not None and right is not None and left + right < problem.max_q_len:
-        return work.group >= 4 and work.mean_job >= 2500
-    return work.group >= 6 and work.mean_job >= 6000
+        return work.group >= tuning.DRIFTING_GROUP_IN_A_WINDOW and work.mean_job >= tuning.DRIFTING_JOB_ROWS_IN_A_WINDOW
+    return work.group >= tuning.DRIFTING_GROUP and work.mean_job >= tuning.DRIFTING_JOB_ROWS
 
 
 def _last_wave_is_thin(problem: Problem, work: _Work) -> bool:
@@ -94,19 +90,21 @@ def _sums_bytes(problem: Problem) -> int:
     return 4 * problem.batch * problem.kv_len * gradient_heads(problem) * (problem.head_dim + problem.value_dim)
 
 
-def choose_sharing(problem: Problem, launched: Problem, tiles: BackwardTiles) -> Sharing:
+def choose_splits(problem: Problem, launched: Problem, tiles: BackwardTiles) -> Splits:
     """Splits a group's query heads, and then the queries, until the longest job no longer sets the time.
 
-    The long form also splits heads where that is merely faster, if the sums fit the room of a round.
-    `launched` has the sizes of one round.
+    The long form also splits heads where that is merely faster, if the sums fit the workspace.
+    `launched` has the sizes of one head chunk.
     """
     work = _Work.of(launched, tiles)
     for_balance = work.longest_job / max(work.fair_share / 2, 256) if work.is_delayed_by(work.longest_job) else 1
 
     wanted = for_balance
-    may_choose = tiles.fused_dq == DQ_SUMMED and not tiles.flags.tiled and _sums_bytes(problem) <= MOST_BYTES
+    may_choose = (
+        tiles.fused_dq == DQ_SUMMED and not tiles.flags.tiled and _sums_bytes(problem) <= tuning.MOST_WORKSPACE_BYTES
+    )
     if may_choose and (_jobs_drift_apart(launched, work) or _last_wave_is_thin(launched, work)):
-        wanted = max(wanted, work.group / 2, _LEAST_SPLITS)
+        wanted = max(wanted, work.group / 2, tuning.LEAST_HEAD_SPLITS)
     masks = problem.functions and problem.functions.masks
     if masks is not None and masks[1] > 1:  # heads with different tile masks visit different queries
         wanted = work.group
@@ -115,6 +113,6 @@ def choose_sharing(problem: Problem, launched: Problem, tiles: BackwardTiles) ->
     row_splits = min(max(round(for_balance / head_splits / 2), 1), 64)
     if head_splits * row_splits == 1:
         keys_overlap = problem.packing is not None and problem.packing.layout == GAPPY
-        return Sharing(mode=INTO_SUMS if keys_overlap else UNSHARED)
+        return Splits(mode=INTO_SUMS if keys_overlap else UNSPLIT)
     # Admitting the jobs to the sums one after the other took twice as long as keeping their parts.
-    return Sharing(head_splits, row_splits, INTO_PARTS if problem.deterministic else INTO_SUMS)
+    return Splits(head_splits, row_splits, INTO_PARTS if problem.deterministic else INTO_SUMS)

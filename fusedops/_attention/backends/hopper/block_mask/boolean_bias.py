@@ -13,9 +13,7 @@ from ....functions.records import Blocks, Functions
 from ....functions.tracing import trace
 from ....mask import FULL
 from ....problem import Problem
-
-_LEAST_SCORES, _LEAST_QUERIES = 1 << 20, 64
-"""Of a head. Below these, the launches that build the mask cost more than it saves."""
+from .. import tuning
 
 
 def _gains(problem: Problem) -> bool:
@@ -28,7 +26,11 @@ def _gains(problem: Problem) -> bool:
     masks = (problem.batch if bias.strides[0] else 1) * (problem.heads if bias.strides[1] else 1)
     bits = masks * problem.q_len * problem.kv_len
     fits = all(bias.strides[2:]) or ceil_div(bits, 8) <= partial_count.CHEAP_BYTES
-    return fits and problem.q_len >= _LEAST_QUERIES and problem.q_len * problem.kv_len >= _LEAST_SCORES
+    return (
+        fits
+        and problem.q_len >= tuning.LEAST_QUERIES_FOR_TILES
+        and problem.q_len * problem.kv_len >= tuning.LEAST_SCORES_FOR_TILES
+    )
 
 
 class BooleanBias(Adapter):

@@ -13,7 +13,7 @@ from ....._runtime.compiler import Variant
 from ....._runtime.device import Device
 from ....._runtime.params import INT, INT64, POINTER, fields
 from ....functions.lowering import Program
-from ....functions.records import Blocks, Function, Sizes
+from ....functions.records import Blocks, Function, ScoreShape
 from ..function_source import mask_header, with_captured
 
 _WARPS = 8
@@ -28,7 +28,7 @@ def variant(program: Program) -> Variant:
     return Variant("fmha/tile_mask/classify.cu", "fusedops_mask_classify", (("OVER_KEYS", False),), headers)
 
 
-def _fit(start: launch.Launch, call: tuple[torch.Size, Sizes, tuple[int, int]]) -> None:
+def _fit(start: launch.Launch, call: tuple[torch.Size, ScoreShape, tuple[int, int]]) -> None:
     shape, sizes, block_size = call
     arguments = start.arguments
     arguments.blocks = shape.numel()
@@ -38,7 +38,7 @@ def _fit(start: launch.Launch, call: tuple[torch.Size, Sizes, tuple[int, int]]) 
     start.set_blocks(ceil_div(shape.numel(), _WARPS))
 
 
-def plan(program: Program, device: Device) -> Callable[[Tensor, Function, Sizes, Blocks], None]:
+def plan(program: Program, device: Device) -> Callable[[Tensor, Function, ScoreShape, Blocks], None]:
     """A function that fills a grid."""
     captured = mask_header(program)[0]
     start = launch.Launch(
@@ -49,7 +49,7 @@ def plan(program: Program, device: Device) -> Callable[[Tensor, Function, Sizes,
         fit=_fit,
     )
 
-    def run(grid: Tensor, function: Function, sizes: Sizes, blocks: Blocks) -> None:
+    def run(grid: Tensor, function: Function, sizes: ScoreShape, blocks: Blocks) -> None:
         addresses = captured.words(function) | {"classes": grid.data_ptr()}
         start(torch_private.current_stream(device.ordinal), addresses, (grid.shape, sizes, blocks[:2]))
 

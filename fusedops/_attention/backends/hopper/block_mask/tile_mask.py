@@ -116,7 +116,7 @@ def _steps(batch: int, heads: int) -> tuple[int, int]:
 
 
 class Builder:
-    """For one pass over a rounded problem. `step_tiles` is given for the forward kernel, whose lists are sorted."""
+    """Builds the mask for one pass of a length bucket. The forward kernel gives `step_tiles`, to get sorted lists."""
 
     def __init__(self, problem: Problem, groups: int, over_keys: bool, step_tiles: int = 0) -> None:
         signature, device = problem.functions, problem.device.ordinal

@@ -1,4 +1,4 @@
-"""Plans and launches `csrc/fmha/latent/`, with the shares and the merge of `decode.py`."""
+"""Plans and launches `csrc/fmha/latent/`, with the splits and the merge of `plan.py`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ....._runtime.params import TENSOR_MAP, fields
 from ....call import Call, Forward, Kernel, Outputs
 from ....latent import JOINED, ROTARY_DIM, VALUE_DIM
 from ....mask import PAGED_GAPPY
-from ....plans.buckets import rounded
+from ....plans.buckets import bucket_bounds
 from ....problem import Problem
 from .. import check_sequences
 from ..operands import ELEMENTS, map_layout
@@ -74,17 +74,17 @@ def plan(problem: Problem) -> Kernel[Forward]:
     rows = max(problem.max_q_len, 1) * (problem.heads // problem.kv_heads)
     row_blocks = ceil_div(rows, _ROWS)
     head_blocks = problem.kv_heads * row_blocks
-    tiles = ceil_div(rounded(problem).max_kv_len, _KEYS)
-    shares = decode.count_shares(problem.device.multiprocessors // head_blocks, sequences, tiles)
+    tiles = ceil_div(bucket_bounds(problem).max_kv_len, _KEYS)
+    splits = decode.count_splits(problem.device.multiprocessors // head_blocks, sequences, tiles)
     merge_blocks = min(rows, _MERGE_BLOCKS)
 
-    arguments = decode.arguments_for(_Params, problem, shares, row_blocks, merge_blocks)
+    arguments = decode.arguments_for(_Params, problem, splits, row_blocks, merge_blocks)
     page_size = problem.packing.page_size if problem.packing is not None and problem.table_width else 0
     decoding, merging = variants(problem.dtype, page_size)
     start = launch.Launch(
         launch.load(decoding, device),
         arguments,
-        blocks=shares * head_blocks,
+        blocks=splits * head_blocks,
         threads=_THREADS,
         pointers=(*decode.POINTERS, "q.data"),
         dependent=True,
@@ -95,7 +95,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
 
     def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out, lse, _partials, addresses = decode.allocate(problem, q, shares, head_blocks * _ROWS)
+        out, lse, _partials, addresses = decode.allocate(problem, q, splits, head_blocks * _ROWS)
         addresses |= {"q": q.data_ptr(), "values": v.data_ptr(), "rotary": k.data_ptr() + rotary_offset}
         addresses |= decode.sequence_addresses(seqs)
         stream = torch_private.current_stream(device)
@@ -104,4 +104,4 @@ def plan(problem: Problem) -> Kernel[Forward]:
             merge(stream, addresses, problem)
         return Outputs(out, lse)
 
-    return Kernel.resizable(lambda neighbour: functools.partial(run, neighbour), problem)
+    return Kernel.resizable(lambda member: functools.partial(run, member), problem)

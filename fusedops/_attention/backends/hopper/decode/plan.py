@@ -13,19 +13,16 @@ from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ....._runtime.compiler import Variant
 from ....._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
 from ....call import Call, Forward, Kernel, Outputs
-from ....mask import PACKED, PAGED, PAGED_GAPPY, Sequences
-from ....plans.buckets import rounded
+from ....mask import MOST_DECODED_QUERIES, PACKED, PAGED, PAGED_GAPPY, Sequences
+from ....plans.buckets import bucket_bounds
 from ....problem import Problem
-from .. import check_sequences, modifiers
+from .. import check_sequences, modifiers, tuning
 from ..check_sequences import SequenceCheck
 from ..modifiers import Flags, ModifierParams
 from ..operands import ELEMENTS, BandBounds, Strided
 from ..schedule import key_positions, most_keys
 
-_MOST_QUERIES, _LEAST_KEYS = 16, 192
-_KEYS, _LEAST_SHARE, _MERGE_BLOCKS, _MERGE_THREADS = 64, 2, 8, 128
-_STAGES = 3
-"""More in flight gains nothing."""
+_KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
 POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 _DENSE_BATCH = dict.fromkeys(("q_start", "kv_start", "kv_len", "pages"), 0)
 
@@ -51,7 +48,7 @@ class Params(C.Structure):
         kv_len=POINTER,
         pages=POINTER,
         head_blocks=_Divisor,
-        shares=_Divisor,
+        splits=_Divisor,
         heads_per_kv=_Divisor,
         page_size=_Divisor,
         modifiers=ModifierParams,
@@ -66,7 +63,7 @@ class Params(C.Structure):
         heads=INT,
         row_blocks=INT,
         merge_blocks=INT,
-        least_share=INT,
+        least_split=INT,
         scale_log2=FLOAT,
         most_keys=INT,
         check_blocks=INT,
@@ -75,12 +72,12 @@ class Params(C.Structure):
 
 
 def suits(problem: Problem) -> bool:
-    problem = rounded(problem)
-    if problem.max_q_len > _MOST_QUERIES or problem.bias is not None or problem.dropout or problem.functions:
+    problem = bucket_bounds(problem)
+    if problem.max_q_len > MOST_DECODED_QUERIES or problem.bias is not None or problem.dropout or problem.functions:
         return False
     if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
         return False
-    return problem.max_kv_len >= _LEAST_KEYS or problem.table_width > 0
+    return problem.max_kv_len >= tuning.LEAST_DECODED_KEYS or problem.table_width > 0
 
 
 def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int, sequences_each: float) -> int:
@@ -97,12 +94,12 @@ def variants(
     row_tiles: int,
     page_size: int,
     flags: Flags,
-    many_splits: bool = False,
+    many_segments: bool = False,
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
     stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
-    at_once = 16 // ceil_div(value_dim, 128) if many_splits else 4
+    at_once = 16 // ceil_div(value_dim, 128) if many_segments else 4
     common = (
         ("ELEMENT", ELEMENTS[dtype]),
         ("VALUE_DIM", value_dim),
@@ -111,8 +108,8 @@ def variants(
     )
     own = (
         ("HEAD_DIM", head_dim),
-        ("STAGES", _STAGES),
-        ("SHARED_BYTES", max(_STAGES * stage, sums)),
+        ("STAGES", tuning.DECODING_STAGES),
+        ("SHARED_BYTES", max(tuning.DECODING_STAGES * stage, sums)),
     )
     headers = (params.header(Params), check_sequences.HEADER)
     return (
@@ -121,9 +118,9 @@ def variants(
     )
 
 
-def count_shares(room: int, sequences: int, tiles: int) -> int:
-    """A few fewer than there is room for, if sequences of equal length then start where shares do."""
-    most = max(min(room, sequences * tiles // _LEAST_SHARE), 1)
+def count_splits(resident_blocks: int, sequences: int, tiles: int) -> int:
+    """Leaves a few blocks idle if sequences of equal length then start where splits do."""
+    most = max(min(resident_blocks, sequences * tiles // tuning.LEAST_SPLIT_TILES), 1)
     even = (
         n
         for n in range(most, most * 7 // 8, -1)
@@ -137,11 +134,11 @@ def _page_size(problem: Problem) -> int:
 
 
 def arguments_for(
-    kind: type[C.Structure], problem: Problem, shares: int, row_blocks: int, merge_blocks: int
+    kind: type[C.Structure], problem: Problem, splits: int, row_blocks: int, merge_blocks: int
 ) -> C.Structure:
     return kind(
         head_blocks=_Divisor.of(problem.kv_heads * row_blocks),
-        shares=_Divisor.of(shares),
+        splits=_Divisor.of(splits),
         heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
         page_size=_Divisor.of(_page_size(problem)),
         modifiers=ModifierParams.of(problem),
@@ -152,7 +149,7 @@ def arguments_for(
         heads=problem.heads,
         row_blocks=row_blocks,
         merge_blocks=merge_blocks,
-        least_share=_LEAST_SHARE,
+        least_split=tuning.LEAST_SPLIT_TILES,
         scale_log2=modifiers.scale_log2(problem),
         check_blocks=check_sequences.count_blocks(problem, _MERGE_THREADS),
         check=SequenceCheck.of(problem),
@@ -197,7 +194,7 @@ def _fit_merge(kernel: launch.Launch, problem: Problem) -> None:
 def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch | None:
     """It is None if there are neither splits to merge nor lengths to check."""
     blocks = (
-        arguments.check_blocks + (arguments.shares.value - 1) * arguments.head_blocks.value * arguments.merge_blocks
+        arguments.check_blocks + (arguments.splits.value - 1) * arguments.head_blocks.value * arguments.merge_blocks
     )
     if not blocks:
         return None
@@ -213,12 +210,12 @@ def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launc
 
 
 def allocate(
-    problem: Problem, q: Tensor, shares: int, rows: int
+    problem: Problem, q: Tensor, splits: int, rows: int
 ) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, int]]:
     """The output, the LSE, the splits' results for `rows` of all head blocks, and the addresses of the three."""
     out = q.new_empty(problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse = q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32) if problem.needs_lse else None
-    partials = q.new_empty(shares * 2 * rows * (problem.value_dim + 8), dtype=torch.float32) if shares > 1 else None
+    partials = q.new_empty(splits * 2 * rows * (problem.value_dim + 8), dtype=torch.float32) if splits > 1 else None
     addresses = {
         "out": out.data_ptr(),
         "lse": 0 if lse is None else lse.data_ptr(),
@@ -236,18 +233,18 @@ def plan(problem: Problem) -> Kernel[Forward]:
     head_blocks = problem.kv_heads * row_blocks
     sizes = (problem.head_dim, problem.value_dim, row_tiles)
     resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
-    shares = count_shares(resident // head_blocks, sequences, ceil_div(rounded(problem).max_kv_len, _KEYS))
+    splits = count_splits(resident // head_blocks, sequences, ceil_div(bucket_bounds(problem).max_kv_len, _KEYS))
     merge_blocks = min(rows, _MERGE_BLOCKS)
 
-    arguments = arguments_for(Params, problem, shares, row_blocks, merge_blocks)
+    arguments = arguments_for(Params, problem, splits, row_blocks, merge_blocks)
     page_size = 0 if problem.packing is None else problem.packing.page_size
     flags = Flags.of(problem, False)
-    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, shares > 16 * sequences)
+    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences)
     plain = flags == modifiers.PLAIN
     start = launch.Launch(
         launch.load(decoding, device),
         arguments,
-        blocks=shares * head_blocks,
+        blocks=splits * head_blocks,
         threads=32 * max(row_tiles, 4),
         pointers=(*POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
         dependent=True,
@@ -257,16 +254,16 @@ def plan(problem: Problem) -> Kernel[Forward]:
 
     def run(problem: Problem, call: Call) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out, lse, _partials, addresses = allocate(problem, q, shares, head_blocks * 16 * row_tiles)
+        out, lse, _partials, addresses = allocate(problem, q, splits, head_blocks * 16 * row_tiles)
         addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
         addresses |= sequence_addresses(seqs)
         if not plain:
-            held = modifiers.tensors(call.modifiers, None)
-            addresses |= launch.addresses_of(held)
+            alive = modifiers.tensors(call.modifiers, None)
+            addresses |= launch.addresses_of(alive)
         stream = torch_private.current_stream(device)
         start(stream, addresses, problem)
         if merge is not None:
             merge(stream, addresses, problem)
         return Outputs(out, lse)
 
-    return Kernel.resizable(lambda neighbour: functools.partial(run, neighbour), problem)
+    return Kernel.resizable(lambda member: functools.partial(run, member), problem)

@@ -20,13 +20,11 @@ from ....call import Call
 from ....problem import Problem
 from ....quantization.formats import scales_by_row
 from ....strides import Operand
+from .. import tuning
 from ..operands import Strided
 from ..schedule import Schedule
 
 _THREADS, _AT_ONCE = 256, 4
-_LEAST_EARLY_BYTES = 4 << 20
-_LEAST_READERS, _MORE_READERS = {64: 0, 128: 64, 256: 256}, 800
-"""How many queries must see a key before the forward kernel has time to widen any of V, and how many more for all."""
 
 
 class Widening(C.Structure):
@@ -84,8 +82,9 @@ def _early_heads(problem: Problem, schedule: Schedule) -> int:
     readers = group * problem.q_len * len(middle) // problem.kv_len
     early = max(
         ceil_div(max(problem.device.multiprocessors, schedule.section_tiles), schedule.tiles * group),
-        _LEAST_EARLY_BYTES // (problem.kv_len * problem.value_dim),
-        all_heads - all_heads * (readers - _LEAST_READERS[problem.value_dim]) // _MORE_READERS,
+        tuning.LEAST_WIDENED_AHEAD_BYTES // (problem.kv_len * problem.value_dim),
+        all_heads
+        - all_heads * (readers - tuning.LEAST_READERS_TO_WIDEN[problem.value_dim]) // tuning.MORE_READERS_TO_WIDEN_ALL,
     )
     return min(early if early < problem.kv_heads else round_up(early, problem.kv_heads), all_heads)
 

@@ -15,10 +15,10 @@ from ....adapters.modifiers import draw_seed
 from ....call import Call, Forward, Kernel, Outputs
 from ....functions.records import TILE
 from ....mask import FULL
-from ....plans.buckets import rounded
+from ....plans.buckets import bucket_bounds
 from ....problem import Problem
 from ....strides import Operand
-from .. import modifiers
+from .. import modifiers, tuning
 from ..block_mask import tile_mask
 from ..block_mask.tile_mask import TileMask
 from ..function_source import Captured, score_header, with_captured
@@ -61,7 +61,6 @@ _FIELDS = fields(
 
 _POINTERS = ("out", "lse", *Jobs.POINTERS)
 _OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "pages", "q_scales", "k_scales", "v_tile_scales")
-_MOST_SHORT_KEYS = 768
 
 
 @functools.cache
@@ -125,9 +124,13 @@ def _fit(tiles: ForwardTiles, start: launch.Launch, problem: Problem) -> None:
 
 
 def _order(problem: Problem, tiles: ForwardTiles) -> Order:
-    """Of unequal jobs. Short sequences wait for memory, so a head's jobs start together and read its keys once."""
+    """Orders unequal jobs. Short sequences wait for memory, so a head's jobs start together and read its keys once."""
     # FP8's values are widened just ahead of the sections.
-    if problem.packing is None and problem.kv_len <= _MOST_SHORT_KEYS and not (tiles.flags.tiled or tiles.fp8):
+    if (
+        problem.packing is None
+        and problem.kv_len <= tuning.MOST_KEYS_HEAD_BY_HEAD
+        and not (tiles.flags.tiled or tiles.fp8)
+    ):
         return Order(last_section_tiles=problem.device.multiprocessors)
     group = problem.heads // problem.kv_heads
     job_bytes = 64 * tiles.groups * 2 * (problem.head_dim + problem.value_dim) // group
@@ -150,7 +153,7 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.LoadedKernel) ->
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]:
-    bounds = rounded(problem)
+    bounds = bucket_bounds(problem)
     tiles = tiles or forward_tiles(bounds)
     device = problem.device.ordinal
     kernel = launch.load(variant(problem.dtype, tiles), device)
@@ -203,22 +206,22 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         state = stats = None
         if not plain:
             state = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
-            held = modifiers.tensors(call.modifiers, state)
-            held["pages"] = None if mask.seqs is None else mask.seqs.page_table
-            held["q_scales"], held["k_scales"], held["v_tile_scales"] = (
+            alive = modifiers.tensors(call.modifiers, state)
+            alive["pages"] = None if mask.seqs is None else mask.seqs.page_table
+            alive["q_scales"], alive["k_scales"], alive["v_tile_scales"] = (
                 (None, None, None) if scales is None else scales[:3]
             )
             if widen is not None:
-                held |= widen(call, stream)
+                alive |= widen(call, stream)
             if (functions := call.modifiers.functions) is not None:
                 if build_mask is not None:
                     _mask = build_mask(problem, functions, q, stream, addresses)
                 if functions.score is not None:
-                    held["softmax_stats"] = stats = q.new_empty(2, batch, heads, q_len, dtype=torch.float32)
+                    alive["softmax_stats"] = stats = q.new_empty(2, batch, heads, q_len, dtype=torch.float32)
                     addresses |= captured.words(functions.score)
-            addresses |= launch.addresses_of(held)
+            addresses |= launch.addresses_of(alive)
         _table = jobs.prepare(problem, mask, stream, addresses)
         start(stream, addresses, problem)
         return Outputs(out, lse, state, stats)
 
-    return Kernel.resizable(lambda neighbour: functools.partial(run, neighbour), problem)
+    return Kernel.resizable(lambda member: functools.partial(run, member), problem)

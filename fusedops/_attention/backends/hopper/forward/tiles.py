@@ -1,4 +1,7 @@
-"""The tile shapes of the forward pass, and the table that picks them. `benchmarks.tune` measures the candidates."""
+"""The tile shapes of the forward pass, and the table that picks them.
+
+The costs were measured on an H200 with `python -m benchmarks.tune`.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from ....._runtime.device import HOPPER
 from ....functions.lowering import Program
 from ....mask import FULL, PAGED_GAPPY, Band
 from ....problem import Problem
+from .. import tuning
 from ..modifiers import PLAIN, Flags
 from ..tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, registers, row_bytes, slab_for
 
@@ -112,7 +116,6 @@ _FORWARD_OPTIONS_WITH_SCORE_FUNCTION: dict[int, tuple[_Option, ...]] = {
     256: (_Option(1.0, 2, 64, q_stages=1),),
 }
 
-_JOB_OVERHEAD_KEYS = 96
 _LONGEST = 1 << 30
 
 
@@ -145,7 +148,7 @@ def forward_candidates(
 
 
 class _Workload(NamedTuple):
-    """All that the choice of forward tiles depends on. Neighbouring lengths share one."""
+    """The choice of forward tiles depends on this alone. Close lengths have the same workload."""
 
     head_dim: int
     value_dim: int
@@ -185,7 +188,7 @@ class _Workload(NamedTuple):
         """An estimate, in scores for each multiprocessor, of what padding and the last wave of jobs cost."""
         # A wider tile wastes more on the band's edges.
         edges = 0 if self.band == FULL else tiles.keys
-        job = tiles.groups * (round_up(self.keys, tiles.keys) + edges + _JOB_OVERHEAD_KEYS)
+        job = tiles.groups * (round_up(self.keys, tiles.keys) + edges + tuning.JOB_OVERHEAD_KEYS)
         full, blocks_left = divmod(self.query_blocks, tiles.groups)
         jobs = full + bool(blocks_left)
         # Groups without rows move on to the next job, which wins back part of their time.

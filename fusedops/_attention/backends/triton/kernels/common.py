@@ -1,7 +1,7 @@
 """What the kernels share: sequences, and tiles of rows.
 
 Triton would compile a kernel anew whenever an integer became 1 or a multiple of 16. So `sizes` and the
-strides, which count 16 bytes, arrive as `4 * value + 2`. `sizes` is the `Sizes` of `arguments.py`.
+strides, which count 16 bytes, arrive as `4 * value + 2`. `sizes` is the `KernelSizes` of `arguments.py`.
 """
 
 import triton

@@ -11,7 +11,7 @@ import triton.language as tl
 from .common import LOG2_E, load, rows_at, size, span, store
 
 
-class Sizes(NamedTuple):
+class FlexSizes(NamedTuple):
     heads: Any
     group: Any
     """The query heads of a key head."""
@@ -47,9 +47,9 @@ class Place(NamedTuple):
 class Rows(NamedTuple):
     """What the backward pass needs of each query, each as `[batch, heads, queries]`."""
 
-    offsets: Any
-    excesses: Any
-    """A weight is exp(score - offset) / 2^excess. This is None if there is no score function."""
+    row_maxima: Any
+    log_row_sums: Any
+    """A weight is exp(score - row_max) / 2^log_row_sum. Without a score function this is None and row_max the LSE."""
     deltas: Any
 
 
@@ -117,7 +117,7 @@ def _without_unseen(keys, visible):
 
 @triton.jit
 def flex_forward(
-    q, k, v, out, lse, peaks, peak_sums, walk, sizes, scale, score, mask,
+    q, k, v, out, lse, row_maxima, log_row_sums, walk, sizes, scale, score, mask,
     SCORE: tl.constexpr, MASK: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -125,7 +125,7 @@ def flex_forward(
     q_len, kv_len, kv_head = size(sizes.q_len), size(sizes.kv_len), head // size(sizes.group)
     i = tile * ROWS + tl.arange(0, ROWS)
     query = _tile(q, batch, tile * ROWS, head, q_len, ROWS, DIM)
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
+    row_max = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     sums = tl.zeros((ROWS, max(triton.next_power_of_2(VALUE_DIM), 16)), tl.float32)
     row, each, full_end, end = _steps(walk, batch, head, tile * ROWS, kv_len, KEYS)
@@ -136,11 +136,11 @@ def flex_forward(
             visible = _visible(place, sizes, mask, MASK, partial)
             key = _tile(k, batch, first, kv_head, kv_len, KEYS, DIM)
             logits = _logits(tl.dot(query, key.T, input_precision=PRECISION) * scale, visible, place, score, SCORE)
-            higher = tl.maximum(peak, tl.max(logits, 1))
+            higher = tl.maximum(row_max, tl.max(logits, 1))
             base = tl.where(higher == float("-inf"), 0.0, higher)
             weights = tl.exp2((logits - base[:, None]) * LOG2_E)
-            factor = tl.exp2((peak - base) * LOG2_E)
-            peak, total = higher, total * factor + tl.sum(weights, 1)
+            factor = tl.exp2((row_max - base) * LOG2_E)
+            row_max, total = higher, total * factor + tl.sum(weights, 1)
             value = _tile(v, batch, first, kv_head, kv_len, KEYS, VALUE_DIM)
             value = _without_unseen(value, visible) if partial else value
             sums = tl.dot(weights.to(value.dtype), value, sums * factor[:, None], input_precision=PRECISION)
@@ -150,10 +150,10 @@ def flex_forward(
     sums = tl.where(empty[:, None], 0.0, sums / total[:, None])
     store(rows_at(out, batch, tile * ROWS, head, ROWS), sums.to(query.dtype), i < q_len, VALUE_DIM)
     index = (tl.cast(batch, tl.int64) * size(sizes.heads) + head) * q_len + i
-    tl.store(lse + index, peak + tl.log(total), i < q_len)
+    tl.store(lse + index, row_max + tl.log(total), i < q_len)
     if SCORE is not None:
-        tl.store(peaks + index, tl.where(empty, 0.0, peak), i < q_len)
-        tl.store(peak_sums + index, tl.log2(total), i < q_len)
+        tl.store(row_maxima + index, tl.where(empty, 0.0, row_max), i < q_len)
+        tl.store(log_row_sums + index, tl.log2(total), i < q_len)
 
 
 @triton.jit
@@ -163,11 +163,13 @@ def _weights_and_gradients(
 ):  # fmt: skip
     index = (tl.cast(place.batch, tl.int64) * size(sizes.heads) + place.head) * size(sizes.q_len) + place.query
     live = place.query < size(sizes.q_len)
-    offset = tl.load(rows.offsets + index, live, 0.0)
+    row_max = tl.load(rows.row_maxima + index, live, 0.0)
     scores = tl.dot(query, key.T, input_precision=PRECISION) * scale
-    exponent = (_logits(scores, visible, place, score, SCORE) - tl.where(offset == float("-inf"), 0.0, offset)) * LOG2_E
+    exponent = (
+        _logits(scores, visible, place, score, SCORE) - tl.where(row_max == float("-inf"), 0.0, row_max)
+    ) * LOG2_E
     if SCORE is not None:
-        exponent -= tl.load(rows.excesses + index, live, 0.0)
+        exponent -= tl.load(rows.log_row_sums + index, live, 0.0)
     weights = tl.where(visible, tl.exp2(exponent), 0.0)
     d_weights = tl.dot(d_out, value.T, input_precision=PRECISION)
     d_scores = tl.where(visible, weights * (d_weights - tl.load(rows.deltas + index, live, 0.0)), 0.0)

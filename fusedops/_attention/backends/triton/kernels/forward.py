@@ -109,9 +109,9 @@ def attention_forward(
     last = tl.minimum(last, seq.queries - 1)
     visible = c.visible_range(first + seq.shift, last + seq.shift, size(sizes.left), size(sizes.right), seq.keys, KEYS)
     end = tl.cdiv(visible.high, KEYS)
-    share = tl.cdiv(tl.maximum(end - visible.low // KEYS, 0), splits)
-    begin = visible.low // KEYS + split * share
-    tiles = c.split_edges(begin, tl.minimum(begin + share, end), visible)
+    split_tiles = tl.cdiv(tl.maximum(end - visible.low // KEYS, 0), splits)
+    begin = visible.low // KEYS + split * split_tiles
+    tiles = c.split_edges(begin, tl.minimum(begin + split_tiles, end), visible)
 
     real = i < seq.queries
     row = (tl.cast(seq.batch, tl.int64) * heads + head) * q_rows + seq.q_first + i

@@ -29,17 +29,17 @@ def head_slope(slopes, seq, head, sizes):
 def logits(s, i, j, live, seq, head, modifiers):
     """The logits of queries `i` and keys `j`, and the derivative of softcap. `live` guards the bias."""
     s *= modifiers.scale
-    steepness = 1.0
+    d_softcap = 1.0
     if modifiers.softcap is not None:
         capped = _tanh(s * (1 / modifiers.softcap))
         s = capped * modifiers.softcap
-        steepness = 1 - capped * capped
+        d_softcap = 1 - capped * capped
     if modifiers.slope is not None:
         s -= modifiers.slope * tl.abs((i + (seq.keys - seq.queries)).to(tl.float32) - j.to(tl.float32))
     if modifiers.bias.start is not None:
         term = tl.load(bias_at(modifiers.bias, seq.batch, head, i, j), live, 0)
         s = tl.where(term, s, -float("inf")) if term.dtype == tl.int1 else s + term.to(tl.float32)
-    return s, steepness
+    return s, d_softcap
 
 
 @triton.jit

@@ -1,0 +1,75 @@
+"""The measured thresholds of the Hopper attention kernels. They change speed and memory, and no result's meaning.
+
+All were measured on an H200. Each group names the suites of `python -m benchmarks` that show a change to it. The tile
+shapes are in `forward/tiles.py` and `backward/tiles.py`, and `docs/tuning.md` lists the designs that were slower.
+"""
+
+# How jobs are ordered and dealt: the suites `long`, `varied`, `packed` and `busy`.
+
+L2_SECTION_BYTES = 24 << 20
+"""The jobs of one section stream this many bytes, which is half of L2."""
+LEAST_WAVES_FOR_A_COUNTER = 3
+"""With fewer jobs for each block, dealing equal jobs in advance loses little even on a busy card."""
+LEAST_CLAIMS = 24
+"""A block claims jobs at least this often, so that the last claims end close together."""
+TINY_JOB_ROWS = 128
+"""Jobs that stream at most this many rows are claimed several at a time."""
+LONG_JOB_ROWS = 2048
+"""Jobs that stream at least this many rows are claimed as late as can be."""
+
+# The forward pass: the suites `vision`, `varied` and `fp8`.
+
+MOST_KEYS_HEAD_BY_HEAD = 768
+"""Up to this many keys the forward pass waits for memory, so the jobs of a head start together."""
+JOB_OVERHEAD_KEYS = 96
+"""Starting and ending a job takes as long as this many keys."""
+LEAST_WIDENED_AHEAD_BYTES = 4 << 20
+"""A kernel of its own widens at least this much of FP8 values, for the first jobs."""
+LEAST_READERS_TO_WIDEN = {64: 0, 128: 64, 256: 256}
+"""By head size, this many queries must see a key before the forward kernel has time to widen any values itself."""
+MORE_READERS_TO_WIDEN_ALL = 800
+"""With this many more, it widens all of the rest."""
+
+# Decoding: the suites `decode` and `latent`.
+
+LEAST_DECODED_KEYS = 192
+"""With fewer keys and no pages, the forward kernel is faster than the decoding one."""
+LEAST_SPLIT_TILES = 2
+"""A split is worth its merge from this many key tiles."""
+DECODING_STAGES = 3
+"""More tiles in flight gain nothing."""
+
+# The forms of the backward pass: the suites `vision`, `packed` and `sweep`.
+
+MOST_SHORT_KEYS = 256
+"""The short form serves up to this many keys."""
+MOST_SHORT_KEYS_OF_MANY_HEADS, MANY_HEADS_WAVES = 384, 3
+"""Its jobs are whole heads, so it serves more keys only if the heads make this many waves."""
+MOST_SHORT_PACKED_QUERIES = 1024
+"""In a packed batch every block keeps the longest sequence's dQ in memory, so the short form limits its queries."""
+MOST_WORKSPACE_BYTES = 560 << 20
+"""This holds the dS of two causal heads of 16384 tokens, which fill the card."""
+LAUNCH_ROWS = 400
+"""The gaps around a launch take as long as streaming this many rows."""
+STORED_MARGIN_OVER_7_PRODUCTS, STORED_MARGIN_OVER_8_PRODUCTS = 0.72, 0.85
+"""The stored form must beat the wide one's estimate by these factors, since it also sends dS through memory."""
+
+# The order and the splits of backward jobs: the suites `varied`, `long` and `deterministic`.
+
+LEAST_RUNS, LONGEST_RUN = 8, 4
+"""A head's tiles start in runs. Coarser runs stray too far from taking the longest job first."""
+MOST_WAVES_IN_ONE_SECTION = 5
+"""In deterministic mode, a banded call of up to this many waves forms one section."""
+SUMMING_ROWS = 512
+"""Summing split jobs costs two more launches, which take about as long as streaming this many rows."""
+LEAST_HEAD_SPLITS = 4
+"""Summing costs about the same for two jobs as for four."""
+DRIFTING_GROUP, DRIFTING_JOB_ROWS = 6, 6000
+"""From this many query heads for a key head and this many streamed rows, unsplit jobs miss each other in L2."""
+DRIFTING_GROUP_IN_A_WINDOW, DRIFTING_JOB_ROWS_IN_A_WINDOW = 4, 2500
+"""Under a window that happens sooner."""
+
+# Boolean masks: the suite `flex-more`.
+
+LEAST_SCORES_FOR_TILES, LEAST_QUERIES_FOR_TILES = 1 << 20, 64
+"""If a head has fewer scores or queries, the launches that turn a mask into tiles cost more than they save."""

@@ -1,0 +1,117 @@
+"""The tile table compiles cleanly. NVRTC needs no GPU."""
+
+import os
+import re
+
+import pytest
+import torch
+
+from fusedops._attention.backends.hopper import guard
+from fusedops._attention.backends.hopper.backward import passes as backward_passes
+from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
+from fusedops._attention.backends.hopper.decode import latent
+from fusedops._attention.backends.hopper.decode import plan as decode
+from fusedops._attention.backends.hopper.forward import fp8, tiles
+from fusedops._attention.backends.hopper.forward import plan as forward
+from fusedops._attention.backends.hopper.modifiers import ADDED, Flags
+from fusedops._attention.backends.hopper.variants import variants
+from fusedops._attention.functions.records import Function
+from fusedops._attention.functions.tracing import trace
+from fusedops._runtime import compiler
+from tests.support.attention import BF16, FP16, FP32
+from tests.support.variants import EVERYTHING, with_extras
+
+# The largest size of each row of the table and each slab width, and some that end inside a slab.
+SIZES = [(dim, dim) for dim in (8, 32, 40, 64, 80, 96, 120, 128, 160, 192, 224, 256)] + [
+    (192, 128),
+    (64, 128),
+    (256, 24),
+    (40, 256),
+]
+USUAL_SIZES = [(40, 40), (64, 64), (128, 128), (192, 192), (256, 256), (192, 128)]
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_no_spill_and_no_serialised_wgmma(nvrtc, sizes):
+    if sizes not in USUAL_SIZES and not os.environ.get("COMPILE_ALL_SIZES"):
+        pytest.skip("slow; set COMPILE_ALL_SIZES=1 after a change to a kernel")
+    faults = {}
+    for variant in variants(FP16 if SIZES.index(sizes) % 2 else BF16, *sizes):
+        cubin, report = compiler.compile_variant(variant)
+        assert cubin.startswith(b"\x7fELF")
+        # Each decoding warp holds 16 rows of Q and of the output, which at head size 256 takes every register.
+        room = 16 if variant.entry == "fusedops_fmha_decode" else 0
+        # A scheduler that rounds dQ puts a few words of a job aside. The deterministic kernels have no such work.
+        room = 32 if dict(variant.constants).get("CONVERT_DQ_EARLY") else room
+        spills = [size for size in re.findall(r"(\d+) bytes stack", report) if int(size) > room]
+        if found := spills + re.findall(r"C75\d\d|warning", report):
+            faults[str(variant)] = found
+    assert not faults
+
+
+MOST_SPILLED_BYTES = {1: 64, 2: 192}
+"""With at most one modifier, and with more."""
+
+
+def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
+    plain = next(iter(tiles.forward_candidates(64, 128)))
+    for variant in (
+        *with_extras(128, EVERYTHING),
+        *with_extras(40, Flags(bias=True, bias_gradient=ADDED)),
+        *(forward.variant(BF16, plain._replace(**change)) for change in ({"fp8": True}, {"page_rows": 16})),
+        forward.variant(BF16, plain._replace(page_rows=16, late_start=True)),
+        *(
+            forward.variant(BF16, next(iter(tiles.forward_candidates(dim, dim, flags, causal=True))))
+            for dim in (64, 128)
+            for flags in (Flags(softcap=True), Flags(alibi=True))
+        ),
+        *decode.variants(FP16, 40, 24, 8, 16, Flags(True, True, True)),
+        guard.variant(FP16, True),
+        fp8.variant(64),
+    ):
+        _, report = compiler.compile_variant(variant)
+        assert not re.findall(r"C75\d\d|warning", report), variant
+        modifiers = sum(bool(dict(variant.constants).get(name)) for name in ("SOFTCAP", "ALIBI", "BIAS", "DROPOUT"))
+        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1 + (modifiers > 1)], variant
+
+
+def with_functions(dim, score_mod=None):
+    sizes = (2, 16, 8192, 8192)
+    program = score_mod and Function.of(trace(score_mod, FP32, torch.device("cpu")), sizes).program
+    return with_extras(dim, Flags(tiled=True, score=program))
+
+
+def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgmma(nvrtc):
+    table = torch.zeros(16, 257)
+    for variant in (
+        *with_functions(128),
+        *with_functions(64, lambda s, b, h, q, k: s + table[h, (k - q).clamp(-128, 128) + 128]),
+        *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
+        forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
+        *latent.variants(BF16, 64),
+        backward_passes.variant(BF16, backward_tiles.backward_passes(128, 128, False)[0], 0, False, chunks=True),
+    ):
+        _, report = compiler.compile_variant(variant)
+        assert not re.findall(r"C75\d\d|warning", report), variant
+        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1], variant
+
+
+def test_every_head_size_fits_with_extras():
+    for dim in range(8, 257, 8):
+        decoding = [decode.variants(BF16, dim, dim, rows, 0, Flags())[0] for rows in (1, 8)]
+        for each in (
+            *with_extras(dim, EVERYTHING),
+            *with_extras(dim, Flags(dropout=True)),
+            *with_extras(dim, Flags(softcap=True)),
+            *with_functions(dim),
+            *decoding,
+        ):
+            assert dict(each.constants)["SHARED_BYTES"] <= 227 << 10
+
+
+def test_every_head_size_fits_in_shared_memory():
+    for head_dim in range(8, 257, 8):
+        for value_dim in range(8, 257, 8):
+            assert all(
+                dict(each.constants).get("SHARED_BYTES", 0) <= 227 << 10 for each in variants(BF16, head_dim, value_dim)
+            )
