@@ -8,28 +8,9 @@ import torch
 import fusedops
 from fusedops import memory_efficient_attention as attention
 from fusedops.fmha import attn_bias as masks
-from tests.support.attention import FP16, assert_close_to_plain, every_target, plain_attention
+from tests.support.attention import FP16, every_target
 
 Padded = masks.BlockDiagonalPaddedKeysMask
-
-
-@every_target
-@pytest.mark.parametrize("queries, padding", [(1, 16), (1, 256), (70, 256)])
-def test_a_length_past_the_padding_never_reaches_a_neighbour(target, queries, padding):
-    mask = Padded.from_seqlens([queries] * 2, padding, [padding, 3], device=target.device)
-    q, k, v = target.inputs(1, 2 * queries, 2 * padding, 2, 64, FP16)
-    v[:, padding:] = 1000
-    target.passes(q, k, v, mask)
-    mask.k_seqinfo.seqlen += 1
-    with fusedops.backend(target.backend):
-        if target == ("torch", "cpu"):
-            with pytest.raises((ValueError, RuntimeError), match="padding"):
-                attention(q, k, v, mask)
-            return
-        out = attention(q, k, v, mask)
-    own = (q[:, :queries], k[:, :padding], v[:, :padding])
-    exact, plain = (plain_attention(*(x.to(dtype) for x in own))[0] for dtype in (torch.float64, FP16))
-    assert_close_to_plain("out", out[:, :queries], exact, plain, 2)
 
 
 @every_target

@@ -98,8 +98,14 @@ def test_the_rest_of_a_real_flash_attn_stays_reachable_and_transformers_may_come
     assert not done.returncode, done.stderr
 
 
+@pytest.mark.parametrize("version, found", [("2", "True False"), ("3", "False True")])
+def test_one_version_of_flash_attn_alone(tmp_path, version, found):
+    script = "from importlib.util import find_spec as f; print(bool(f('flash_attn')), bool(f('flash_attn_interface')))"
+    assert run_script(tmp_path, script, options=["--with", f"flash_attn_{version}"]) == found
+
+
 def test_an_unknown_name_installs_nothing():
-    with pytest.raises(ValueError, match="there is no shim 'flash'; the known ones are xformers, flash_attn, sdpa"):
+    with pytest.raises(ValueError, match="there is no shim 'flash'; the known ones are xformers, flash_attn_2, "):
         compat.install("sdpa", "flash")
     assert not compat._installed
 

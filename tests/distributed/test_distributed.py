@@ -70,6 +70,45 @@ def dtensors():
         attention(by_length, by_length, by_length)
 
 
+def dropout_on_dtensors():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    ranks = dist.get_world_size()
+    q, v = torch.zeros(ranks, 32, 1, 32), torch.eye(32)[None, :, None].repeat(ranks, 1, 1, 1)
+    q, v = (distribute_tensor(x, init_device_mesh("cpu", (ranks,)), [Shard(0)]) for x in (q, v))
+    patterns = attention(q, q, v, p=0.5).full_tensor() > 0
+    assert all(0.4 < (a == b).float().mean() < 0.6 for a, b in itertools.combinations(patterns, 2))
+
+
+def flex_on_dtensors():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    def score_mod(s, b, h, q, k):
+        return s + table[h] * (q - k) * (b + 1)
+
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    *whole, table = leaves((2, 4, 9, 8), (2, 4, 9, 8), (2, 4, 9, 8), (4,))
+    mask = fusedops.create_block_mask(lambda b, h, q, k: q + h >= k - b, 2, 4, 9, 9, "cpu")
+    expected = fusedops.flex_attention(*whole, score_mod, mask)
+    wanted = torch.autograd.grad(expected.square().sum(), [*whole, table])
+    for placements in ([Shard(1), Shard(1)], [Shard(0), Shard(1)]):
+        sharded = [distribute_tensor(x.detach(), mesh, placements).requires_grad_() for x in whole]
+        out = fusedops.flex_attention(*sharded, score_mod, mask).full_tensor()
+        *grads, d_table = torch.autograd.grad(out.square().sum(), [*sharded, table])
+        assert_close([out, *(grad.full_tensor() for grad in grads), d_table], [expected, *wanted])
+
+
+def pytorchs_context_parallel():
+    from torch.distributed.tensor import init_device_mesh
+    from torch.distributed.tensor.experimental import context_parallel
+
+    q = torch.randn(1, 2, 16, 8)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    with context_parallel(mesh, buffers=[q], buffer_seq_dims=[2]), pytest.raises(NotImplementedError, match="fusedops"):
+        fusedops.scaled_dot_product_attention(q, q, q)
+    assert fusedops.scaled_dot_product_attention(q, q, q).shape == q.shape
+
+
 class Block(nn.Module):
     """Attention, a 2:4 layer and both indexing operators."""
 
@@ -140,7 +179,8 @@ def worker(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
-    for check in (context_parallelism, dtensors, data_parallelism, sharded_sparse_layers):
+    on_dtensors = (dtensors, dropout_on_dtensors, flex_on_dtensors, pytorchs_context_parallel)
+    for check in (context_parallelism, *on_dtensors, data_parallelism, sharded_sparse_layers):
         torch.manual_seed(0)
         check()
     dist.barrier()

@@ -3,6 +3,7 @@
 import functools
 import inspect
 
+import numpy
 import pytest
 import torch
 
@@ -172,3 +173,21 @@ def test_hints_change_nothing():
 def test_errors_name_the_argument(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(torch.randn(2, 4, 2, 8))
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, numpy.array, list])
+def test_a_window_of_any_sequence_type(kind):
+    q = torch.randn(1, 9, 1, 8)
+    for interface in (fa2, fa3):
+        expected = interface.flash_attn_func(q, q, q, window_size=(2, 1))
+        assert torch.equal(interface.flash_attn_func(q, q, q, window_size=kind([2, 1])), expected)
+
+
+def test_fp8_inputs_may_require_a_gradient_until_one_is_taken(device):
+    q = torch.randn(1, 9, 1, 64, device=device).to(torch.float8_e4m3fn)
+    descales = {f"{name}_descale": torch.rand(1, 1, device=device) for name in "qkv"}
+    expected = fa3.flash_attn_func(q, q, q, **descales)
+    out = fa3.flash_attn_func(q.requires_grad_(), q, q, **descales)
+    assert torch.equal(out, expected)
+    with pytest.raises(NotImplementedError, match="backward"):
+        out.sum().backward()

@@ -93,3 +93,10 @@ def test_unpadding_and_padding(device):
     documents = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]], device=device)
     _, indices, cu_seqlens, longest = bert_padding.unpad_input_for_concatenated_sequences(x, documents)
     assert (indices.tolist(), cu_seqlens.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_rotation_in_plain_pytorch(interleaved):
+    x, (cos, sin) = torch.randn(2, 4, 3, 24), tables(4, 8, torch.float32, "cpu")
+    expected = rotated_batch(x, cos, sin, [0, 0], interleaved)
+    torch.testing.assert_close(rotary.apply_rotary_emb_torch(x, cos, sin, interleaved), expected)

@@ -220,6 +220,45 @@ def test_a_cuda_graph_follows_the_lengths():
         check(arguments, lambda **_: graph.replay() or results)
 
 
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("new", [0, 1])
+def test_an_idle_row_writes_nothing_and_gives_zeros(target, new, paged):
+    """transformers pads a batch with a length of -1 and pages of -1."""
+    pages = PAGES | {"page_table": [[4, 0, 2], [-1, -1, -1]]} if paged else {}
+    arguments = step(target, new=new, pairs=16 * new, cache_seqlens=[3, -1], **pages)
+    by_row = ("q", "k", "v", "cache_seqlens", "page_table")
+    alone = {name: x[:1] if name in by_row else x.clone() for name, x in arguments.items()}
+    expected = fa3.flash_attn_with_kvcache(**alone)
+    out = fa3.flash_attn_with_kvcache(**arguments)
+    torch.testing.assert_close(out, torch.cat([expected, torch.zeros_like(expected)]))
+    assert all(torch.equal(arguments[name], alone[name]) for name in CHANGED_BY_A_STEP)
+
+
+def test_offsets_of_absent_new_keys_are_ignored(device):
+    arguments = step(Target("", device), new=0)
+    with_offsets = fa3.flash_attn_with_kvcache(**arguments, cu_seqlens_k_new=offsets([1, 1]).to(device))
+    assert torch.equal(with_offsets, fa3.flash_attn_with_kvcache(**arguments))
+
+
+@pytest.mark.gpu
+def test_pinned_lengths_are_read_at_the_time_of_the_call():
+    arguments = step(Target("", "cuda"), new=0)
+    expected = fa3.flash_attn_with_kvcache(**arguments)
+    lengths = arguments["cache_seqlens"] = arguments["cache_seqlens"].cpu().pin_memory()
+    fa3.flash_attn_with_kvcache(**arguments)
+    torch.cuda._sleep(50_000_000)
+    out = fa3.flash_attn_with_kvcache(**arguments)
+    lengths += 9
+    assert torch.equal(out, expected)
+
+
+def test_values_that_were_a_view_of_the_keys_may_stop_being_one(target):
+    q, a, b = (target.randn(1, rows, 1, 576, dtype=FP16) for rows in (1, 32, 32))
+    for values in (a, b, a):
+        with fusedops.backend(target.backend, "torch"):
+            check({"q": q, "k_cache": a, "v_cache": values[..., :512]})
+
+
 def test_a_gradient_is_refused():
     arguments = step(Target("", "cpu"))
     arguments["q"].requires_grad_()
@@ -237,6 +276,8 @@ def test_a_gradient_is_refused():
         ({"cache_leftpad": [0, 8]}, "between cache_leftpad and"),
         ({"cache_batch_idx": [0, 2]}, "cache_batch_idx names"),
         ({**PAGES, "page_table": [[0, 9], [1, 2]]}, "block_table.* a page outside"),
+        ({**PAGES, "page_table": [[9, 1], [2, 3]]}, "block_table.* a page outside"),
+        ({**PAGES, "page_table": [[-1, 1], [2, 3]]}, "block_table.* a page outside"),
         ({"slots": 1}, "k_cache holds 1 sequences"),
         ({"pairs": 33}, "rotary_cos and rotary_sin must both be"),
         ({"pairs": 8, "rotary_seqlens": [64, 0]}, "outside the rotary tables"),

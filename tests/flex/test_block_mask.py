@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn.attention import flex_attention as pytorch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
 from fusedops._attention.functions import partial_count
@@ -66,3 +67,35 @@ def test_pytorchs_kernels_take_our_mask():
     mask = fusedops.create_block_mask(causal, None, None, 300, 300)
     outs = [run(q, q, q, block_mask=mask) for run in (torch.compile(pytorch.flex_attention), fusedops.flex_attention)]
     torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), q)) for out in outs), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(
+    "blocks, count, name",
+    [([9, 0], 2, "indices"), ([-5, 0], 2, "indices"), ([1, 0], 5, "counts"), ([1, 0], -2, "counts")],
+)
+def test_lists_with_bad_values_are_refused(blocks, count, name):
+    with pytest.raises(ValueError, match=name):
+        fusedops.flex.block_mask_from_lists(torch.tensor([[[blocks]]]), torch.tensor([[[count]]]), seq_lengths=(9, 256))
+
+
+def test_few_small_blocks_need_no_grid_of_all_blocks():
+    largest = 0
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            nonlocal largest
+            result = function(*arguments, **options or {})
+            largest = max(largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    length, rows = 4096, 1024
+    q, blocks = torch.randn(1, 1, length, 8), torch.randint(rows, (1, 1, rows, 1))
+    mask = fusedops.flex.block_mask_from_lists(blocks, seq_lengths=(length, length), BLOCK_SIZE=4)
+    with Watch():
+        out = fusedops.flex_attention(q, q, q, block_mask=mask)
+    assert largest <= q.numel()
+    queries = q.view(rows, 4, 8)
+    keys = queries[blocks.flatten()]
+    torch.testing.assert_close(
+        out.view(rows, 4, 8), torch.nn.functional.scaled_dot_product_attention(queries, keys, keys)
+    )

@@ -118,3 +118,16 @@ def test_a_cuda_graph_sees_new_documents_and_tables(backend):
                 x.detach().copy_(new.detach())
             graph.replay()
             torch.testing.assert_close(replayed, step(), atol=2e-2, rtol=2e-2)
+
+
+def test_a_float_that_follows_the_length_does_not_recompile():
+    def attend(q):
+        weight = 1 / q.shape[2]
+        return flex_attention(q, q, q, lambda s, b, h, i, j: s * (j * weight) + j / q.shape[2])
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, fullgraph=True, backend=counter, dynamic=True)
+    for length in (40, 50, 60):
+        q = torch.randn(2, 3, length, 8)
+        torch.testing.assert_close(compiled(q), attend(q))
+    assert counter.frame_count == 1

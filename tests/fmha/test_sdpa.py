@@ -45,3 +45,15 @@ def test_bad_shapes(shape, words):
 def test_a_scale_is_not_lost_in_silence():
     with pytest.raises(TypeError, match="ScaledTensors"):
         scaled_dot_product_attention(*quantize_fp8(*torch.ones(3, 1, 2, 4, 16)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_float32_keeps_its_accuracy_where_tf32_is_allowed(monkeypatch, with_mask):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    leaves = [torch.randn(2, 4, 300, 64, device="cuda", requires_grad=True) for _ in range(3)]
+    mask = torch.randn(300, 300, device="cuda") > -1 if with_mask else None
+    out = scaled_dot_product_attention(*leaves, mask)
+    exact = F.scaled_dot_product_attention(*(x.double() for x in leaves), mask).float()
+    results = [(each, torch.autograd.grad(each.square().sum(), leaves)) for each in (out, exact)]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)

@@ -51,3 +51,27 @@ def test_eight_bits(target, monkeypatch):
         expected = layer(x).float()
         layer.set_processor(AttnProcessor(eight_bits=True))
         assert 0.005 < (layer(x) - expected).norm() / expected.norm() < 0.06
+
+
+@needs_diffusers
+@pytest.mark.parametrize("name", ["SanaLinearAttnProcessor2_0", "HunyuanAttnProcessor2_0"])
+def test_a_processor_that_computes_something_else_stays(name):
+    from diffusers.models import attention_processor
+
+    layer = attention_processor.Attention(16, heads=2, dim_head=8, processor=getattr(attention_processor, name)())
+    x = torch.randn(1, 9, 16)
+    expected = layer(x)
+    with pytest.warns(UserWarning, match=name):
+        layer.set_processor(AttnProcessor())
+    assert torch.equal(layer(x), expected)
+
+
+@needs_diffusers
+def test_ip_adapters():
+    from diffusers.models.attention_processor import Attention
+
+    # Loading an adapter makes a new processor of the same class for each layer that it leaves alone.
+    assert type(AttnProcessor(eight_bits=True))().eight_bits and not type(AttnProcessor())().eight_bits
+    x = torch.randn(1, 9, 16)
+    with pytest.raises(NotImplementedError, match="set it first"):
+        Attention(16, heads=2, dim_head=8, processor=AttnProcessor())(x, (x, [x]))

@@ -17,8 +17,6 @@ from tests.support.tiny_settings import RANDOM, SMALL
 transformers = pytest.importorskip("transformers")
 integration.register()
 
-SMALL |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 99, "initializer_range": 0.2, "pad_token_id": 0}
-
 
 def random_model(kind, device):
     config = transformers.AutoConfig.for_model(kind, **SMALL, **RANDOM[kind])
@@ -378,3 +376,61 @@ def test_a_marked_mask_that_is_edited_is_read_again():
     additive[..., 1] = 0.5
     with pytest.raises(RuntimeError, match="changed its attention_mask in place"):
         integration._attention(torch.nn.Module(), q, k, k, additive)
+
+
+def tiny_encoder(kind):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    own = {"electra": {"embedding_size": 32}, "qwen2": {"num_key_value_heads": 1}, "modernbert": {"pad_token_id": 0}}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=99, initializer_range=0.2, **sizes, **own.get(kind, {}))
+    return transformers.AutoModel.from_config(config, attn_implementation="fusedops").eval()
+
+
+@pytest.mark.parametrize("kind", ["electra", "roberta", "gpt2", "qwen2"])
+@pytest.mark.parametrize("positions", [[0, 0, 1, 1, 2, 2], [3, 1, 0, 2, 5, 4], [2, 3, 4, 5, 0, 0], [1] * 6], ids=str)
+@pytest.mark.parametrize("padded", [0, 1])
+def test_positions_that_are_no_documents_separate_nothing(kind, positions, padded):
+    real = torch.arange(6) < torch.tensor([[6], [6 - padded]])
+    inputs = {"input_ids": torch.randint(3, 99, (2, 6)), "position_ids": torch.tensor([positions] * 2)}
+    assert_same_results(tiny_encoder(kind), real, attention_mask=real.long(), **inputs)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "modernbert"])
+@pytest.mark.parametrize("padded", [0, 4])
+def test_each_row_has_its_own_documents(kind, padded):
+    model, lengths = tiny_encoder(kind), [7, 1, 12]
+    tokens = torch.randint(3, 99, (2, 20 + padded))
+    packed = [place for length in lengths for place in range(length)] + [0] * padded
+    positions = torch.tensor([packed, [place // 2 for place in range(20 + padded)]])
+    mask = {"attention_mask": (torch.arange(20 + padded) < torch.tensor([[20], [99]])).long()} if padded else {}
+    out = model(tokens, position_ids=positions, **mask)[0]
+    model.set_attn_implementation("eager")
+    documents = [model(each[None])[0][0] for each in tokens[0, :20].split(lengths)]
+    other_row = model(tokens[1:], position_ids=positions[1:], attention_mask=torch.ones_like(tokens[1:]))[0][0]
+    torch.testing.assert_close((out[0, :20], out[1]), (torch.cat(documents), other_row), atol=1e-4, rtol=1e-4)
+
+
+def test_a_document_longer_than_its_stated_bound_is_an_error():
+    starts = torch.tensor([0, 3, 14], dtype=torch.int32)
+    packing = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 5, "max_length_k": 11}
+    with pytest.raises(ValueError, match="max_length_q"):
+        random_model("llama", "cpu")(torch.randint(1, 99, (1, 14)), use_cache=False, **packing)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "fusedops"])
+def test_gemma_3_with_an_image(implementation):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SMALL | {"sliding_window": 5},
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=98,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=implementation).eval()
+    tokens = torch.tensor([[5, 6, 98, 98, 98, 98, 7, 8, 9]])
+    inputs = {"input_ids": tokens, "token_type_ids": (tokens == 98).long(), "pixel_values": torch.randn(1, 3, 8, 8)}
+    generation = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
+    results = []
+    for each in (implementation, "eager"):
+        model.set_attn_implementation(each)
+        results.append((model(**inputs).logits, model.generate(**inputs, **generation)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

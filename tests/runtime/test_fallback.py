@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fusedops
-from fusedops._runtime import dispatch, triton_launch
+from fusedops._runtime import dispatch, torch_private, triton_launch, triton_support
+from fusedops._runtime.device import Device
 from fusedops._runtime.plan_cache import forget_plans
 
 pytest.importorskip("triton")
@@ -47,3 +48,32 @@ def test_the_next_backend_serves(monkeypatch, recwarn, operator):
     torch.testing.assert_close(result_and_gradient("triton", "torch"), result_and_gradient("torch"))
     (warning,) = (str(each.message) for each in recwarn if each.category is RuntimeWarning)
     assert "torch serves instead of triton" in warning and "NotADirectoryError" in warning
+
+
+def test_a_pytorch_without_flash_attention_is_served_by_the_next_backend(card, monkeypatch):
+    def absent(*_, **__):
+        raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
+
+    card(Device("cuda", 0, "A100", 80, 108))
+    monkeypatch.setattr(torch_private, "flash_attention", absent)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    x = torch.randn(1, 7, 2, 16).half()
+    with fusedops.backend("torch"):
+        expected = attention(x)
+    with fusedops.backend("flash2", "torch"):
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+        with pytest.warns(RuntimeWarning, match="torch serves instead of flash2"):
+            assert torch.equal(attention(x), expected)
+
+
+@pytest.mark.parametrize("operator", [index_add, select, swiglu, attention, merge])
+def test_without_sources_triton_is_declined(monkeypatch, operator):
+    x = torch.randn(1, 7, 24)
+    expected = operator(x)
+    forget_plans()
+    monkeypatch.setattr(triton_support, "_lacks_sources", lambda: True)
+    with fusedops.backend("triton", "torch"):
+        assert torch.equal(operator(x), expected)
+    with fusedops.backend("triton"), pytest.raises(ValueError, match="Python sources"):
+        operator(x)
+    forget_plans()

@@ -133,6 +133,7 @@ def shrunk(settings):
 
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 99, "initializer_range": 0.2, "pad_token_id": 0}
 
 
 RANDOM = {

@@ -13,7 +13,7 @@ def adapt():
     keep_broadcast_conditions_boolean()
     interpret_libdevice()
     patch_the_language_once_a_launch()
-    leave_out_unread_overflow_checks()
+    keep_assertions()
 
 
 def keep_broadcast_conditions_boolean():
@@ -57,7 +57,7 @@ def patch_the_language_once_a_launch():
     interpreter.GridExecutor.__call__ = launch_afresh
 
 
-def leave_out_unread_overflow_checks():
-    """The interpreter computes them for every integer operation, but asserts them only in debug mode."""
+def keep_assertions():
+    """The interpreter heeds `device_assert` only in debug mode. Its checks of every integer operation stay off."""
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)

@@ -13,10 +13,13 @@ import fusedops
 from fusedops._attention.backends.triton import helpers, tiles
 from fusedops._attention.cache import triton as cache_triton
 from fusedops._attention.cache.step import CacheStep, Rotary
+from fusedops._attention.call import Options
 from fusedops._attention.plans import planning
+from fusedops._attention.routes import inquiries
 from fusedops._runtime import triton_launch, triton_support
 from fusedops._runtime.device import Device
 from fusedops.flash_attn.layers.rotary import apply_rotary_emb
+from fusedops.fmha._lowering import lower
 from fusedops.indexing._backends import triton as indexing
 
 
@@ -75,6 +78,15 @@ def paged_decoding():
     )
 
 
+def checking():
+    kind, table = fusedops.fmha.attn_bias, torch.arange(4).int()[None]
+    q = torch.zeros(1, 64, 1, 16)
+    paged = kind.PagedBlockDiagonalPaddedKeysMask.from_seqlens([64], [64], table, 16)
+    for mask in (paged, kind.BlockDiagonalMask.from_seqlens([9, 55])):
+        call = lower(q, q, q, mask)
+        helpers.plan_check(inquiries.problem_of(call, Options()))(call.mask.seqs)
+
+
 def flexible():
     q, table = (
         torch.zeros(1, 2, 200, 128, dtype=torch.bfloat16, requires_grad=True),
@@ -125,6 +137,7 @@ def main(backend, arch, *flags):
         if "--indexing" in flags:
             indexing_and_layers()
             rotary_and_appending()
+            checking()
 
 
 if __name__ == "__main__":

@@ -88,7 +88,8 @@ def recorded(function: Callable[..., Any], dtype: torch.dtype, device: torch.dev
         with no_grad:
             return call_on_scalars(function, dtype, *scalars)
 
-    module = make_fx(noticing)(*stand_ins(dtype, device))
+    keeps_detach = {torch.ops.aten.detach.default: lambda _: NotImplemented}  # by default it becomes a plain alias
+    module = make_fx(noticing, keeps_detach)(*stand_ins(dtype, device))
     if no_grad.noticed and torch.is_grad_enabled() and dtype != torch.bool:
         return unrecorded(function, dtype, cause)
     graph, names = module.graph, []

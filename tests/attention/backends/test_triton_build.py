@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_parts"}
 OTHERS = {"invert", "add", "add_backward", "sum_rows", "select", "select_backward", "gate", "rope"}
-OTHERS |= {"elect", "mark", "clear", "scatter", "rotate", "append"}
+OTHERS |= {"elect", "mark", "clear", "scatter", "rotate", "append", "check_sequences"}
 
 
 @pytest.mark.parametrize("arch", ["80", "86", "90", "100", "120", "gfx942"])

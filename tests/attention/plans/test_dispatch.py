@@ -253,3 +253,29 @@ def test_flash3_takes_a_gappy_paged_cache_with_many_queries(explain):
     mask = masks.PagedBlockDiagonalGappyKeysMask.from_seqlens([256, 256], [3, 20], [100, 200], table, 16, device="meta")
     assert explain("H100", 512, 1024, mask=mask, op=(fmha.flash3.FwOp, None)).forward == "hopper"
     assert explain("H100", 512, 1024, mask=mask).forward == "hopper"
+
+
+def _flex_loss(q):
+    return fusedops.flex_attention(q, q, q, lambda s, *_: s * 2).sum()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: _flex_loss(x),
+        lambda x: torch.func.grad(_flex_loss)(x),
+        lambda x: torch.vmap(_flex_loss)(x[None]),
+        lambda x: torch.func.jvp(_flex_loss, (x,), (x,)),
+        lambda x: torch.func.grad(lambda x: attention(x, x, x).sum())(x),
+        lambda x: torch.func.jvp(lambda x: attention(x, x, x), (x,), (x,)),
+        lambda x: fusedops.create_block_mask(lambda b, h, q, k: q >= k, None, None, 9, 9, "cpu"),
+        lambda x: fusedops.quantize_int8(x, x, x),
+        lambda x: fusedops.quantize_fp8(x, x, x),
+        lambda x: fusedops.flash_attn.flash_attn_with_kvcache(x, x, x),
+    ],
+)
+def test_a_forced_backend_binds_on_every_route(call):
+    x = torch.randn(1, 2, 2, 64).half()
+    call(x)
+    with fusedops.backend("hopper"), pytest.raises(ValueError, match="hopper"):
+        call(x)

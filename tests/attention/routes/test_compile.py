@@ -252,6 +252,7 @@ def test_cuda_graph_draws_dropout_anew(target):
 @every_gpu_target
 def test_threads_and_streams(target):
     sets, mask = [target.inputs(2, 900, 900, 8, 64, FP16) for _ in range(4)], masks.LowerTriangularMask()
+    target.passes(*sets[0], mask)
     results = {}
 
     def work(i):

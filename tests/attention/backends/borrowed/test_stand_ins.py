@@ -55,7 +55,13 @@ def ck_backward(
     *grads, d_bias = Kernel(q, k, v, sequences, ck_window(kind, size), scale, bias, p, seed + offset).backward(
         grad, out, lse
     )
-    return *grads, d_bias if bias is not None and bias.requires_grad else torch.empty(0)
+    if bias is None or not bias.requires_grad:
+        return *grads, torch.empty(0)
+    # The operator gives the gradient the strides of the bias, and writes one head after the other.
+    d_biases = torch.empty_strided(bias.shape, bias.stride(), dtype=bias.dtype)
+    for entry, head, row in itertools.product(*map(range, bias.shape[:3])):
+        d_biases[entry, head, row] = d_bias[entry, head, row]
+    return *grads, d_biases
 
 
 def flash_package():
@@ -101,10 +107,12 @@ def test_ck_bands_with_grouped_heads(amd, name):
     assert len(got) == 5
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 43, 51), (51,)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 43, 51), (1, 3, 43, 51), (1, 3, 43, 64), (51,)], ids=str)
 def test_ck_bias(amd, shape):
     bias = CK.randn(*shape, dtype=FP16).requires_grad_()
-    assert len(check(CK, *CK.inputs(2, 43, 51, 3, 32, FP16), BANDS["causal"].add_bias(bias))) == 6
+    inputs = CK.inputs(2, 43, shape[-1], 3, 32, FP16)
+    assert len(check(CK, *inputs, BANDS["causal"].add_bias(bias))) == 6
+    assert len(check(CK, *inputs, bias)) == 6
 
 
 def test_ck_packed(amd):
