@@ -226,3 +226,6 @@ def raw_environment_reader(names: Sequence[str]) -> Callable[[], tuple[Any, ...]
     get = os.environ.get if raw is None else raw.get
     first, second, third = (name if raw is None else os.environ.encodekey(name) for name in names)
     return lambda: (get(first), get(second), get(third))
+
+
+is_view = torch.Tensor._is_view

@@ -96,6 +96,27 @@ def test_transformers_separates_packed_documents_and_decodes(models, device, cal
     assert len(calls) == 6
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("use_cuda_graph", [None, True])
+def test_continuous_batching_with_requests_that_end_at_different_steps(models, device, use_cuda_graph):
+    import transformers
+
+    if device != "cuda":
+        pytest.skip("transformers takes its decoding path only on a GPU")
+    ours, eager = models("llama")
+    prompts = [torch.randint(9, 99, (length,)).tolist() for length in (3, 40, 17, 300, 8)]
+    settings = transformers.GenerationConfig(max_new_tokens=30, eos_token_id=list(range(1, 9)), pad_token_id=0)
+    # By default the cache takes most of the card, which other tests share.
+    batching = transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=512, use_cuda_graph=use_cuda_graph)
+    outputs = list(ours.generate_batch(prompts, settings, batching).values())
+    assert len(outputs) == len(prompts) and len({len(each.generated_tokens) for each in outputs}) > 2
+    for each in outputs:
+        tokens, start = torch.tensor(each.prompt_ids + each.generated_tokens, device=device), len(each.prompt_ids)
+        logits = eager(tokens[None]).logits[0, start - 1 : -1].float()
+        chosen = logits.gather(1, tokens[start:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < 0.03  # rounding may decide between two nearly equal tokens
+
+
 @needs_diffusers
 @pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_3", "_flash_varlen_3"])
 def test_diffusers(device, backend, calls, monkeypatch):

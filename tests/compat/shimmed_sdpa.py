@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import fusedops
-from fusedops._runtime.device import HOPPER
+from fusedops._attention.routes import inquiries
 from fusedops.compat import _sdpa
 
 PYTORCHS = torch._C._nn.scaled_dot_product_attention
@@ -19,7 +19,7 @@ PYTORCHS = torch._C._nn.scaled_dot_product_attention
 @pytest.fixture
 def on_hopper(monkeypatch):
     """Where every call is large enough to be ours."""
-    monkeypatch.setattr(_sdpa, "describe", lambda _: HOPPER)
+    monkeypatch.setattr(inquiries, "is_available", lambda *_: True)
     monkeypatch.setattr(_sdpa, "_LEAST_WORK", 1)
 
 
@@ -33,7 +33,7 @@ def test_only_large_calls_on_hopper_are_ours(monkeypatch):
         return _sdpa._is_ours(x, x, x, None, False)
 
     assert not is_ours(8, 16, 2048, 64)
-    monkeypatch.setattr(_sdpa, "describe", lambda _: HOPPER)
+    monkeypatch.setattr(inquiries, "is_available", lambda *_: True)
     assert is_ours(8, 16, 2048, 64) and is_ours(256, 12, 197, 64)
     assert not (is_ours(1, 12, 197, 64) or is_ours(8, 1, 4096, 512) or is_ours(8, 16, 2048, 64, dtype=torch.float64))
     with sdpa_kernel(SDPBackend.MATH):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private import direct_apply
+from ..._runtime.torch_private import direct_apply, is_view
 from ..._runtime.tracing import is_ordinary_backward
 from ..call import INDICES, Call, Saved
 from ..functions.records import Functions
@@ -56,6 +56,8 @@ class Attention(torch.autograd.Function):
         ctx: Any, plan: Plan, call: Call, view: View | None, *differentiable: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         out, lse, dropout_state, softmax_stats = plan.forward.run(call)
+        if is_view(out):  # autograd would refuse to let the caller write to it
+            out = out.detach()
         q, k, v, (band, seqs), modifiers, _ = call
         others: list[Tensor | None] = [] if seqs is None else [*map(_watchable, seqs.indices)]
         numbers = functions = None

@@ -63,7 +63,8 @@ class _Attention:
         return call.with_functions(self._functions.with_tensors((*captured, *others)))
 
     def _forward(self, variables: Tensors, constants: Tensors) -> tuple[Any, ...]:
-        return tuple(operators.forward_with(constants[-1], self._call(variables, constants), self._options))
+        out, *others = operators.forward_with(constants[-1], self._call(variables, constants), self._options)
+        return out.detach(), *others  # forward mode fails on a result that is a view
 
     def _gradients(self, saved: Saved, bias_gradient: bool, learned: tuple[int, ...] = ()) -> Grads:
         options = self._options._replace(passes=BACKWARD, bias_gradient=bias_gradient, learned=learned)

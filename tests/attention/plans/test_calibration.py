@@ -8,6 +8,7 @@ import torch
 import fusedops
 from fusedops import calibrate
 from fusedops._attention.backends import BACKENDS
+from fusedops._attention.call import Kernel, Outputs
 from fusedops._attention.plans import calibration
 from fusedops._attention.plans.calibration import Finding
 from fusedops._runtime.device import Device
@@ -84,7 +85,9 @@ def test_a_trial_checks_both_passes(card, monkeypatch):
         assert trial.run("torch", False).is_right and trial.run("torch", True).is_right
         assert trial.run("hopper", False) is None
     forget_plans()
-    monkeypatch.setitem(BACKENDS["torch"].__dict__, "plan_forward", lambda _: lambda call: (call.q, None, None))
+    monkeypatch.setitem(
+        BACKENDS["torch"].__dict__, "plan_forward", lambda _: Kernel(lambda call: Outputs(call.q, None))
+    )
     assert not trial.run("torch", False).is_right
 
 

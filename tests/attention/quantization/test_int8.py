@@ -182,7 +182,7 @@ def test_the_quantising_kernel_agrees_with_plain_operations(target, dim, flags):
         FP16 if flags % 2 else BF16
     )
     with fusedops.backend("hopper"):
-        (got,) = fusedops._attention.quantize.quantize([x.transpose(1, 2)], [flags])
+        (got,) = fusedops._attention.quantization.quantize.quantize([x.transpose(1, 2)], [flags])
     wanted = formats.quantize_plainly(x.transpose(1, 2), form)
     torch.testing.assert_close(got[1:], wanted[1:], atol=1e-5, rtol=1e-5)
     codes = got.codes.float(), wanted.codes.float()

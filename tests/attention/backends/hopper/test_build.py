@@ -15,7 +15,6 @@ from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.forward import plan as forward
 from fusedops._attention.backends.hopper.modifiers import ADDED, Flags
 from fusedops._attention.backends.hopper.variants import variants
-from fusedops._attention.functions.records import Function
 from fusedops._attention.functions.tracing import trace
 from fusedops._runtime import compiler
 from tests.support.attention import BF16, FP16, FP32
@@ -77,7 +76,7 @@ def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
 
 def with_functions(dim, score_mod=None):
     sizes = (2, 16, 8192, 8192)
-    program = score_mod and Function.of(trace(score_mod, FP32, torch.device("cpu")), sizes).program
+    program = score_mod and trace(score_mod, FP32, torch.device("cpu")).lowered("score_mod", sizes).program
     return with_extras(dim, Flags(tiled=True, score=program))
 
 
