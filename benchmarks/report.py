@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from . import floors, reference, results
@@ -11,90 +11,93 @@ from .results import Row
 
 PAGES = [
     Path(__file__).parent.parent / name
-    for name in ("docs/performance.md", "docs/backends.md", "docs/api.md", "README.md")
+    for name in ("benchmarks/README.md", "docs/performance.md", "docs/backends.md", "docs/api.md", "README.md")
 ]
-_SUMMARISED = (
-    "models",
-    "compiled",
-    "diffusers",
-    "long",
-    "sharp",
-    "busy",
-    "vision",
-    "packed",
-    "sweep",
-    "varied",
-    "deterministic",
-    "host",
-    "fresh",
-    "interfaces",
-    "kvcache",
-    "cpu",
-    "extras",
-    "modifiers",
-    "triton-long",
-    "triton-vision",
-    "flex",
-    "flex-more",
-    "decode",
-    "latent",
-    "fp8",
-    "eight-bits",
-    "sparse24",
-    "fused",
-    "frozen",
-    "indexing",
-    "scatter",
+_BEST_OF_THREE = "FlashAttention-3 and -2, cuDNN"
+_FLEX = "PyTorch's compiled FlexAttention"
+_PEERS = [
+    ("1k to 16k tokens", _BEST_OF_THREE, "long", "forward", "backward"),
+    ("Vision models", _BEST_OF_THREE, "vision", "forward", "backward"),
+    ("Other lengths and shapes", _BEST_OF_THREE, "varied", "forward", "backward"),
+    ("Packed sequences and windows", "FlashAttention-3 and -2", "packed", "forward", "backward"),
+    ("Sharp attention", "FlashAttention-3", "sharp", "forward"),
+    ("Training beside another stream's kernel", "FlashAttention-3, cuDNN, cuBLAS", "busy", "both"),
+    ("A bias, dropout or float32", "cuDNN, FlashAttention-2, CUTLASS", "extras", "forward", "backward"),
+    ("Mask functions", _FLEX, "flex", "forward", "backward"),
+    ("Score functions", _FLEX, "flex", "score"),
+    ("The `triton` backend, 1k to 16k tokens", "FlashAttention-2", "triton-long", "forward", "backward"),
+    ("Decoding", f"{_BEST_OF_THREE}, xFormers", "decode", "full"),
+    ("A step on a cache", "FlashAttention-3", "kvcache", "step"),
+    ("The host time of that step", "FlashAttention-3", "kvcache", "host"),
+    ("Attention in 8 bits", "cuDNN's FP8", "fp8", "forward"),
+    ("The host time of a small call", "PyTorch, xFormers", "host", "forward", "both"),
+    ("The host time of a new length", "FlashAttention-2, xFormers", "fresh", "host"),
+    ("Attention on a CPU", "PyTorch", "cpu", "forward", "backward"),
+    ("2:4 pruning", "xFormers", "sparse24", "prune"),
+    ("A 2:4 product", "cuSPARSELt, after its search", "sparse24", "product"),
+    ("Training a 2:4 MLP", "PyTorch's dense MLP", "fused", "weights"),
+    ("A frozen 2:4 layer, up to 64 tokens", "PyTorch's dense layer", "frozen", "product"),
+    ("Indexing, both passes", "xFormers", "indexing", "both"),
+]
+"""Each line has a title, what the ratio is taken against, a suite and its directions."""
+_YARDSTICKS = [
+    ("Softcap, ALiBi or sinks", "our kernel without them", "modifiers", "forward", "backward"),
+    ("A causal mask function", "our built-in causal mask", "flex", "built-in"),
+    ("A deterministic backward pass", "our usual one", "deterministic", "backward"),
+    ("A paged cache", "our kernel on an unpaged one", "decode", "paged"),
+    ("`eight_bits=True`, quantising included", "our 16-bit kernel", "eight-bits", "unmasked"),
+    ("Latent decoding, 16 heads", "a copy of the cache's bytes", "latent", "memory"),
+    ("Latent decoding, 128 heads", "a chosen rate of 550 TFLOP/s", "latent", "arithmetic"),
+]
+_MODEL_SUITES = ("models", "compiled", "diffusers")
+_HEADLINE_MODELS = (
+    "Llama 1B, training, 8192 packed",
+    "Llama 1B, training, 2x4096",
+    "Gemma-3 1B, training, 2x4096",
+    "ViT-L, training, 64 images",
+    "Llama 1B, generate, 1x512",
 )
-_WITHOUT_FLOORS = ("sweep", "varied", "flex-more")
-"""Of the other suites, the summary shows only the parts that have a floor."""
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines))
 
 
-def _summary() -> str:
+def _summaries(suite: str) -> dict[str, floors.Summary]:
+    return {each.direction: each for each in floors.summaries(suite, results.load(suite)[1])}
+
+
+def _floors() -> str:
     lines = []
-    for suite in _SUMMARISED:
-        for each in floors.summaries(suite, results.load(suite)[1]):
-            floor = ""
-            if each.floor is None and suite not in _WITHOUT_FLOORS:
-                continue
-            if each.floor is not None:
-                worst = f" ({each.floor[1]:.2f})" if each.floor[1] else ""
-                floor = f"{each.floor[0]:.2f}{worst}{'' if each.met else ', **missed**'}"
-            automatic = "" if each.worst_automatic is None else f"{each.worst_automatic:.2f}"
-            lines.append((f"{suite}, {each.direction}", f"{each.mean:.2f}", f"{each.worst:.2f}", floor, automatic))
+    for (suite, direction), (mean, worst) in floors.FLOORS.items():
+        each = _summaries(suite)[direction]
+        floor = f"{mean:.2f}" + (f" ({worst:.2f})" if worst else "") + ("" if each.met else ", **missed**")
+        automatic = "" if each.worst_automatic is None else f"{each.worst_automatic:.2f}"
+        lines.append((f"{suite}, {direction}", f"{each.mean:.2f}", f"{each.worst:.2f}", floor, automatic))
     return _table(("Suite", "Geometric mean", "Worst row", "Floor (worst row)", "Worst with default dispatch"), lines)
 
 
-def _headline() -> str:
-    titles = {
-        "long": "1k to 16k tokens",
-        "vision": "vision models",
-        "packed": "packed sequences and windows",
-        "extras": "a bias, dropout or float32",
-        "flex": "any mask, against PyTorch's FlexAttention",
-    }
-    lines = (
-        [
-            title,
-            *(
-                f"{each.mean:.2f} ({each.worst:.2f})"
-                for each in floors.summaries(suite, results.load(suite)[1])
-                if each.direction in ("forward", "backward")
-            ),
-        ]
-        for suite, title in titles.items()
-    )
-    return _table(("Shapes", "Forward", "Backward"), lines)
+def _card(suite: str) -> str:
+    """Returns the short name of the device that the suite ran on."""
+    device = results.load(suite)[0]["device"]
+    return str(device.split()[1]) if device.startswith("NVIDIA") else "CPU"
 
 
-def _models_headline() -> str:
-    rows = [row for suite in ("models", "compiled", "diffusers") for row in results.load(suite)[1]]
-    lines = ((row.case, f"{row.ours / 1e3:.0f}", f"{row.us['sdpa'] / row.ours:.2f}") for row in rows)
-    return _table(("Step", "Milliseconds", "Against `sdpa`"), lines)
+def _comparisons(comparisons: Sequence[Sequence[str]]) -> str:
+    lines = []
+    for title, against, suite, *directions in comparisons:
+        for direction in directions:
+            each = _summaries(suite)[direction]
+            calls = f"{title}: {direction.replace('both', 'both passes')}" if len(directions) > 1 else title
+            lines.append((calls, against, f"{each.mean:.2f}", f"{each.worst:.2f}", _card(suite), f"`{suite}`"))
+    return _table(("Calls", "Against", "Mean", "Worst", "On", "Suite"), lines)
+
+
+def _models(only: Sequence[str] | None = None) -> str:
+    rows = {row.case: (row, _card(suite)) for suite in _MODEL_SUITES for row in results.load(suite)[1]}
+    chosen = (rows[case] for case in only or rows)
+    lines = ((row.case, f"{row.ours / 1e3:.0f}", f"{row.us['sdpa'] / row.ours:.2f}", card) for row, card in chosen)
+    return _table(("Step", "Milliseconds", "Against `sdpa`", "On"), lines)
 
 
 def _by_column(row: Row) -> dict[str, str]:
@@ -134,7 +137,13 @@ def _suite(suite: str, *directions: str) -> str:
     return f"<details><summary>{title}</summary>\n\n{source}\n\n{table}\n\n</details>"
 
 
-_OVERVIEWS = {"summary": _summary, "headline": _headline, "models-headline": _models_headline}
+_OVERVIEWS: dict[str, Callable[[], str]] = {
+    "floors": _floors,
+    "peers": lambda: _comparisons(_PEERS),
+    "yardsticks": lambda: _comparisons(_YARDSTICKS),
+    "all-models": _models,
+    "headline-models": lambda: _models(_HEADLINE_MODELS),
+}
 
 
 def render(page: str) -> str:

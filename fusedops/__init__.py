@@ -52,7 +52,7 @@ from .sparse24 import (
     sparsify_linears,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 AttentionMask = AttentionBias
 

@@ -4,6 +4,8 @@ import ast
 import graphlib
 import importlib.util
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -57,6 +59,50 @@ def test_imports_run_one_way():
         if family(imported) not in MAY_IMPORT[family(module)] | {family(module)}
     ]
     assert not wrong
+
+
+INTERFACES = [
+    module
+    for module in FILES
+    if family(module)
+    in ("fmha", "flex", "flash_attn", "flash_attn_interface", "integrations", "distributed", "compat", "tree_attention")
+]
+ENGINE_INSIDES = tuple(f"fusedops._attention.{name}" for name in ("plans", "backends", "adapters"))
+OWN_ROUTE = re.compile(r"\.arch\b|get_device_capability|\bHOPPER\b|\bdescribe\(|\bplan_for\(")
+
+
+def test_interfaces_leave_backends_and_cards_to_the_engine():
+    assert "fusedops.flex._functions" in INTERFACES
+    assert not [(module, each) for module in INTERFACES for each in imports(module) if each.startswith(ENGINE_INSIDES)]
+    assert not [module for module in INTERFACES if OWN_ROUTE.search(FILES[module].read_text())]
+    assert OWN_ROUTE.search(FILES["fusedops._attention.plans.preference"].read_text())
+
+
+def test_flex_has_no_autograd_node_or_attention_operator_of_its_own():
+    sources = [path.read_text() for module, path in FILES.items() if family(module) == "flex"]
+    assert sources and not [text for text in sources if re.search(r"autograd\.Function|torch\.library", text)]
+
+
+def test_importing_installs_no_import_hook():
+    program = "import sys, torch; hooks = list(sys.meta_path); import fusedops; assert sys.meta_path == hooks"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_tests_share_code_only_through_support():
+    sources = [path.read_text() for path in (ROOT / "tests").rglob("*.py")]
+    imported = {found for text in sources for found in re.findall(r"(?m)^ *from (tests\.\w+|\.+\w*)", text)}
+    assert imported == {"tests.support"}
+
+
+def test_the_links_of_the_docs_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
 
 
 def test_there_is_no_import_cycle():

@@ -1,4 +1,4 @@
-"""Which backend should run, among those that can. The sm90 rows follow docs/performance.md."""
+"""Which backend should run, among those that can. The sm90 rows follow benchmarks/README.md."""
 
 from __future__ import annotations
 

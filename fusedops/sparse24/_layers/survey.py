@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import collections
-import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -61,18 +61,33 @@ def _place(weight: Tensor) -> object:
     return weight.device, weight.data_ptr()
 
 
+def _children_read_in(method: Callable[..., Any]) -> Iterator[str]:
+    """Yields each `name` for which the method's source computes with `name.weight`."""
+    try:
+        # An indented method parses as the body of an `if`, whatever its strings hold.
+        source = inspect.getsource(method)
+        tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
+    except (OSError, SyntaxError):  # it has no source, or is a lambda within a longer statement
+        return
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    for node, parent in parents.items():
+        match node, parent:
+            case _, ast.Attribute(attr=looked_at) if looked_at in _ONLY_LOOKS:
+                pass
+            case _, ast.Call(func=ast.Name(id="isinstance")):
+                pass
+            case ast.Attribute(attr="weight", value=ast.Attribute(attr=name) | ast.Name(id=name)), _:
+                yield name
+
+
 @functools.cache
 def _children_read_directly(parent: type[nn.Module]) -> frozenset[str]:
-    """Each `name` for which a forward method computes with `name.weight`, as Mamba's does."""
-    names = set()
+    """Returns the children whose weight a forward method uses without calling them, as Mamba's does."""
+    names: set[str] = set()
     for title, method in inspect.getmembers(parent, inspect.isfunction):
         # A pruned layer's hook makes the encoder layer call it.
         if "forward" in title and method is not nn.TransformerEncoderLayer.forward:
-            words = [instruction.argval for instruction in dis.get_instructions(inspect.unwrap(method))]
-            for name, word, following, after in zip(words, words[1:], words[2:], [*words[3:], None], strict=False):
-                in_isinstance = after == "Tensor"
-                if word == "weight" and following not in _ONLY_LOOKS and not in_isinstance:
-                    names.add(name)
+            names.update(_children_read_in(method))
     return frozenset(names)
 
 

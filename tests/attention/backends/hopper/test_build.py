@@ -88,7 +88,9 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
         forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
         *latent.variants(BF16, 64),
-        backward_passes.variant(BF16, backward_tiles.backward_passes(128, 128, False)[0], 0, False, chunks=True),
+        backward_passes.variant(
+            BF16, backward_tiles.passes_of(backward_tiles.Form.LONG, 128, 128)[0], 0, False, in_chunks=True
+        ),
     ):
         _, report = compiler.compile_variant(variant)
         assert not re.findall(r"C75\d\d|warning", report), variant
