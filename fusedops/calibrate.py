@@ -120,7 +120,7 @@ _MARGIN = 1.03
 
 
 class _Result(NamedTuple):
-    """Of one regime and pass. The backends are in their usual order."""
+    """The result of one regime and pass. The backends are in their usual order."""
 
     key: str
     timings: dict[str, Timing]

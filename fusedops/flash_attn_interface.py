@@ -187,7 +187,7 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """As `fusedops.flash_attn.flash_attn_with_kvcache`, with packed queries and new keys, and FP8.
+    """Acts as `fusedops.flash_attn.flash_attn_with_kvcache`, and also takes packed queries and new keys, and FP8.
 
     Args:
         cu_seqlens_q: Makes `q` packed, as `cu_seqlens_k_new` does `k` and `v`.

@@ -6,7 +6,7 @@ struct Divisor {
   u64 inverse;  // (2^64 - 1) / value
   u32 value;
 
-  // For n below 2^32 - 1.
+  // This is exact for n below 2^32 - 1.
   DEVICE u32 quotient(u32 n) const {
     const u64 high = (n + 1) * (inverse >> 32);
     const u64 low = (n + 1) * (inverse & 0xffffffff);

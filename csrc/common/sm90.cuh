@@ -37,7 +37,7 @@ DEVICE void barrier_wait(u32 bar, int parity) {
                "r"(parity)
                : "memory");
 }
-// Whether that wait would return at once.
+// Says whether that wait would return at once.
 DEVICE bool barrier_test(u32 bar, int parity) {
   u32 passed;
   asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"

@@ -12,7 +12,7 @@ struct Tile {
   static constexpr int SLAB_BYTES = Rows * ROW_BYTES;
   static constexpr int BYTES = SLABS * SLAB_BYTES;
 
-  // Where the 16-byte chunk `chunk` of a row lies.
+  // Returns where the 16-byte chunk `chunk` of a row lies.
   static DEVICE u32 offset(u32 row, u32 chunk) {
     return chunk / ROW_CHUNKS * SLAB_BYTES + row * ROW_BYTES + (chunk ^ row * ROW_BYTES / 128) % ROW_CHUNKS * 16;
   }
@@ -24,7 +24,7 @@ struct Tile {
     }
   }
 
-  // From a packed map (see hopper/operands.py): `zeros` rows of zeros, and then the tensor's rows from `row`.
+  // Loads from a packed map (see hopper/operands.py) `zeros` rows of zeros, and then the tensor's rows from `row`.
   static DEVICE void load_after_zeros(u32 tile, const TensorMap& map, u32 bar, int zeros, int head, int row) {
     UNROLL
     for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, s * SlabColumns, -zeros, head, row, 0);

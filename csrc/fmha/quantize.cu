@@ -66,7 +66,7 @@ DEVICE void prefetch(const Params& p) {
     prefetch_line(row + min(line + threadIdx.x / 2 % 2, DIM / 64 - 1) * 64);
 }
 
-// For word `word` of a lane's row, the signs of lane t of a quad at bits 15 - t and 31 - t. See `rotation` in
+// For word `word` of a lane's row, the signs of lane t of a quad lie at bits 15 - t and 31 - t. See `rotation` in
 // formats.py.
 __host__ __device__ constexpr u32 signs_of(int word) {
   u32 signs = 0;
@@ -192,7 +192,7 @@ DEVICE int largest_in_tile(const Values& x) {
   return __reduce_max_sync(ALL_LANES, of_warps[threadIdx.x % WARPS]);
 }
 
-// In the two lowest bytes.
+// The result is in the two lowest bytes.
 DEVICE u32 encode(float low, float high, float inverse) {
   if constexpr (INTEGER) {
     constexpr float ROUNDER = 0x1.8p23f;

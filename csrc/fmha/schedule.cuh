@@ -30,7 +30,7 @@ struct Job {
   int q_start, q_len, kv_start, kv_len, keys_after;
 };
 
-// Where a sequence's row 0 lies in a tensor map (see hopper/operands.py). A packed sequence ends
+// Says where a sequence's row 0 lies in a tensor map (see hopper/operands.py). A packed sequence ends
 // where the map's row dimension does, so TMA clips at its end as it does for a dense one.
 struct Origin {
   int row, outer;

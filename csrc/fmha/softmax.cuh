@@ -39,7 +39,7 @@ struct Softmax {
   float sum[2] = {0, 0};  // over this thread's columns only
   float part[2];          // the last tile's share of it
   float bound[2];         // for `part`
-  // What the whole warp does with the next tile. The last two await `choose_method`.
+  // These say what the whole warp does with the next tile. The last two await `choose_method`.
   enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE };
   Method method = OPEN;
 

@@ -1,4 +1,4 @@
-// Where a block's values and metadata lie within a packed square. `_format.py` describes the layout.
+// Says where a block's values and metadata lie within a packed square. `_format.py` describes the layout.
 #pragma once
 #include "sparse24/block.cuh"
 
@@ -10,7 +10,7 @@ struct alignas(4 * ELEMENT_BYTES) Kept {
   u32 words[ELEMENT_BYTES];
 };
 
-// In units of Kept.
+// This counts in units of Kept.
 DEVICE u32 kept_index(u32 row, u32 column, u32 r) {
   return column / 8 * 1024 + row * 64 + r * 8 + (column % 8 ^ r / 2 * 2);
 }

@@ -69,7 +69,7 @@ class Call(NamedTuple):
         return Call(self.q, self.k, self.v, self.mask, self.modifiers.replacing(functions=functions), self.quantization)
 
     def tensors(self) -> list[Any]:
-        """In the order of `TENSORS`, with None for an absent one, and then those of its functions."""
+        """Returns the tensors in the order of `TENSORS`, with None for an absent one, and then those of its functions."""
         seqs, functions = self.mask.seqs, self.modifiers.functions
         indices = (None,) * len(INDICES) if seqs is None else seqs.indices
         scales = (None,) * len(SCALES) if self.quantization is None else self.quantization
@@ -149,7 +149,7 @@ class Outputs(NamedTuple):
     dropout_state: Tensor | None = None
     """Two int64."""
     softmax_stats: Tensor | None = None
-    """Only with a score function: `[2, batch, heads, q_len]`, which are `row_max` and `log_row_sum`.
+    """A score function adds `[2, batch, heads, q_len]`, which are `row_max` and `log_row_sum`.
 
     The second is the base-2 logarithm of the row's sum of weights, relative to the first. Both are 0 for a row that
     sees nothing. Their sum, the LSE, would lose the second under a huge score.
@@ -185,7 +185,7 @@ class Grads(NamedTuple):
     bias: Tensor | None = None
     sinks: Tensor | None = None
     captured: tuple[Tensor | None, ...] = ()
-    """For each tensor of the score function. It is None for one that is not learned."""
+    """Each tensor of the score function has an entry. It is None for one that is not learned."""
 
 
 Backward = Callable[[Saved], Grads]
@@ -207,5 +207,5 @@ class Kernel(Generic[Run]):
 
     @classmethod
     def resizable(cls, resize: Callable[[Problem], Run], problem: Problem) -> Kernel[Run]:
-        """For a kernel that takes its sizes and strides from the problem alone."""
+        """Wraps a kernel that takes its sizes and strides from the problem alone."""
         return cls(resize(problem), resize, takes_any_view=True)

@@ -110,7 +110,7 @@ class Sequences(NamedTuple):
     kv_start: Tensor
     """Ignored for PAGED. For PAGED_GAPPY, a logical position."""
     kv_len: Tensor | None = None
-    """None for PACKED. For PAGED_GAPPY, the logical end."""
+    """This is None for PACKED, and the logical end for PAGED_GAPPY."""
     page_table: Tensor | None = None
 
     @classmethod
@@ -172,7 +172,7 @@ class Sequences(NamedTuple):
         return self.q_start.numel() - 1
 
     def key(self) -> Hashable:
-        """All that a plan may depend on."""
+        """Returns all that a plan may depend on."""
         packing, q_start, kv_start, kv_len, page_table = self
         spans = kv_len is None or kv_len.shape
         return packing, q_start.shape, kv_start.shape, spans, page_table is None or page_table.shape
@@ -198,7 +198,7 @@ NO_MASK = Mask()
 
 
 class RowKeys(NamedTuple):
-    """For each packed query: its sequence, its place in it, and the keys `first` to `end` that it sees."""
+    """Gives each packed query its sequence, its place in it, and the keys `first` to `end` that it sees."""
 
     sequence: Tensor
     position: Tensor

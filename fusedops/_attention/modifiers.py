@@ -43,7 +43,7 @@ class Modifiers(NamedTuple):
 
     @classmethod
     def from_keywords(cls, softcap: Any = None, alibi_slopes: Any = None, sinks: Any = None) -> Modifiers:
-        """From the public functions' arguments. A bias comes with the mask."""
+        """Builds the record from the public functions' arguments. A bias comes with the mask."""
         if softcap is None and alibi_slopes is None and sinks is None:
             return NO_MODIFIERS
         for name, x in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
@@ -78,7 +78,7 @@ class Modifiers(NamedTuple):
         return not any(isinstance(value, Tensor) or value for value in others)
 
     def key(self) -> Hashable:
-        """All that a plan may depend on."""
+        """Returns all that a plan may depend on."""
         *others, functions = self
         return *(form(x) if isinstance(x, Tensor) else x for x in others), functions and functions.signature
 
@@ -128,7 +128,7 @@ class Modifiers(NamedTuple):
 
 
 AXES = {"bias": Axes(-4, -3), "slopes": Axes(-2, -1), "sinks": Axes(None, -1)}
-"""For each field that is a tensor."""
+"""Each field that is a tensor has an entry."""
 LEARNED = ("bias", "sinks")
 """Those that get a gradient, as they follow q, k and v in `Grads`."""
 NO_MODIFIERS = Modifiers()
@@ -142,7 +142,7 @@ class Bias(NamedTuple):
     shape: tuple[int, ...] = (1, 1, 1, 1)
     """Batch, heads, queries and keys, each full or 1."""
     strides: Strides = (0, 0, 0, 0)
-    """Zero where the size is 1."""
+    """A stride is zero where the size is 1."""
     aligned: bool = True
 
     @classmethod
@@ -162,11 +162,11 @@ class ModifiersSignature(NamedTuple):
     functions: records.FunctionsSignature | None = None
 
     def has_only(self, *names: str) -> bool:
-        """As `Modifiers.has_only`."""
+        """Answers as `Modifiers.has_only` does."""
         return not any(value for name, value in self._asdict().items() if name not in names)
 
     def features(self) -> dict[str, bool]:
-        """By the names in `capabilities.Feature`."""
+        """Says which features it uses, by their names in `capabilities.Feature`."""
         return {
             "BIAS": self.bias is not None,
             "SOFTCAP": self.softcap > 0,

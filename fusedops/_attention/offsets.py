@@ -56,7 +56,9 @@ def longest_bound(name: str, given: Any, rows: int) -> int:
 def packed_sequences(
     q_offsets: Any, kv_offsets: Any, q_rows: int, kv_rows: int, max_q_len: Any, max_kv_len: Any, device: torch.device
 ) -> Sequences:
-    """From what FlashAttention calls `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
+    """Builds sequences from what FlashAttention calls `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and
+    `max_seqlen_k`.
+    """
     check_offsets("cu_seqlens_q", q_offsets)
     q_start = kv_start = as_indices(q_offsets, device)
     if kv_offsets is not q_offsets:

@@ -30,7 +30,7 @@ class Scale(NamedTuple):
         return broadcast_strides(self, (self.rows * self.heads, self.heads, 1))
 
     def row_strides(self, problem: Problem, rows: int) -> Strides:
-        """After `scales_by_row`."""
+        """Returns the strides of a scale that has been through `scales_by_row`."""
         return (Scale(1, rows, self.heads) if problem.packing is not None and self.sequences > 1 else self).strides
 
 

@@ -77,7 +77,7 @@ def _pull_back(term: Term, wanted: Wanted, arguments: Tensors, constants: Tensor
 
 
 def _push_forward(term: Term, arguments: Tensors, constants: Tensors) -> tuple[Tensor, ...]:
-    """As the transpose of the pullback, because `torch.func.jvp` cannot run inside a caller's `dual_level`."""
+    """Transposes the pullback, because `torch.func.jvp` cannot run inside a caller's `dual_level`."""
     count = len(arguments) // 2
     variables, tangents = arguments[:count], arguments[count:]
     results, pull = _linearized(term, tuple(x is not None for x in tangents), variables, constants)

@@ -21,7 +21,7 @@ class Device(NamedTuple):
 
     @property
     def torch_index(self) -> int:
-        """As `Tensor.get_device` gives it."""
+        """Returns the index as `Tensor.get_device` gives it."""
         return self.ordinal if self.kind in ("cuda", "rocm") else -1
 
     @property

@@ -33,7 +33,7 @@ def require(condition: Tensor, message: str) -> None:
 
 
 _ALIGNMENT = 4
-"""In elements. Triton compiles anew for a pointer that is not on a 16-byte boundary."""
+"""This counts elements. Triton compiles anew for a pointer that is not on a 16-byte boundary."""
 
 
 def send(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

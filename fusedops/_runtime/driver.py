@@ -75,7 +75,7 @@ class MapLayout:
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, without the first dimension's."""
+    """These count bytes, and leave out the first dimension."""
     box: tuple[int, ...]
     itemsize: int = 2
 

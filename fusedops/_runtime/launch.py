@@ -153,7 +153,7 @@ class Launch:
                     self._launch(stream, addresses)
 
     def _stays_in_context(self) -> bool:
-        """For a thread whose context is not the kernel's: whether it can launch without a switch and back."""
+        """Says whether a thread whose context is not the kernel's can launch without a switch and back."""
         if self._scratch.value is not None:
             # Another context on the same device is a green one, whose share of the card the kernel must keep to.
             return driver.current_device() == self._kernel.device

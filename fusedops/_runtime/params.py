@@ -45,7 +45,7 @@ def _walk(structure: Any, prefix: str = "", start: int = 0) -> Iterator[tuple[st
 
 @functools.cache
 def offsets(structure: type[C.Structure]) -> dict[str, int]:
-    """By path, such as "schedule.table"."""
+    """Returns each field's offset by its path, such as "schedule.table"."""
     return {path: offset for path, offset, _ in _walk(structure)}
 
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def form(x: Tensor) -> Hashable:
-    """All that a plan may depend on in a tensor."""
+    """Returns all that a plan may depend on in a tensor."""
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
 
 

@@ -16,7 +16,7 @@ BACKEND_NAMES = {
     "indexing": ("triton", "torch"),
     "layers": ("triton", "torch"),
 }
-"""By operator family."""
+"""Each operator family has these backends."""
 
 KNOWN = tuple(dict.fromkeys(name for names in BACKEND_NAMES.values() for name in names))
 

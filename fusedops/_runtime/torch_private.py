@@ -102,7 +102,7 @@ def base(x: Tensor) -> Tensor:
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """All that would run around a call of it."""
+    """Returns all the hooks that would run around a call of the module."""
     everywhere = torch.nn.modules.module
     tables = (
         *(module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks),

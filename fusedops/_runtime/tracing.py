@@ -42,7 +42,7 @@ def is_ordinary_backward(gradient: Tensor) -> bool:
 
 
 def refuse_forward_mode(operator: str) -> None:
-    """For a registered operator, which would drop tangents. Our own functions call it with those turned off."""
+    """Raises in a registered operator, which would drop tangents. Our own functions call it with those turned off."""
     if in_forward_mode() and forward_gradients_enabled():
         raise NotImplementedError(
             f"{operator} has no forward-mode derivative in an exported or traced graph; differentiate the model itself"

@@ -57,7 +57,7 @@ class Launch:
         return current_stream(self._device) if warm else None
 
     def again(self, stream: int, arguments: tuple[Any, ...]) -> None:
-        """Also takes addresses in place of tensors, which saves a call to the driver for each."""
+        """It also takes addresses in place of tensors, which saves a call to the driver for each."""
         run, handles, last = self._compiled
         run(self._programs, 1, 1, stream, *handles, *arguments, *last)
 

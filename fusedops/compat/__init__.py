@@ -16,7 +16,7 @@ _SHIMS = {
     "sdpa": ((), _sdpa.install),
     "flex": ((), _flex.install),
 }
-"""For each name: the packages that it replaces, and the function that installs it."""
+"""Each name has the packages that it replaces, and the function that installs it."""
 _GROUPS = {"flash_attn": ("flash_attn_2", "flash_attn_3")}
 _installed: list[str] = []
 

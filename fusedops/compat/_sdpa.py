@@ -19,8 +19,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LARGEST_HEAD = 256
 _LEAST_WORK = 1 << 30
-"""In products of a query's channel with a key's. A smaller call takes less time on the GPU than on the host, where
-PyTorch's is quicker."""
+"""A call with fewer products of channels than this is launch-bound, and PyTorch launches it sooner."""
 _TILE_ROWS = 64
 """Fewer queries cost as much as this many, since reading the keys takes the time."""
 

@@ -45,7 +45,7 @@ _CHECKPOINTING = ("checkpoint", "get_optimal_checkpoint_policy", "list_operators
 
 @functools.cache
 def get_python_lib() -> torch.library.Library:
-    """For users' own operators, under `torch.ops.xformers_python`."""
+    """Returns the library for users' own operators, under `torch.ops.xformers_python`."""
     return torch.library.Library("xformers_python", "FRAGMENT")
 
 

@@ -49,7 +49,7 @@ def _pass_on(tensors: Sequence[Tensor], group: Group, tag: int) -> Callable[[], 
 def _steps(
     k: Tensor, v: Tensor, causal: bool, balanced: bool, group: Group
 ) -> Iterator[tuple[slice, slice, Any, Tensor, Tensor]]:
-    """For each rank's keys in turn: the rows that see them, which of them, under what mask, and those keys.
+    """Yields a step for each rank's keys: the rows that see them, which of them, under what mask, and those keys.
 
     Under a causal mask and the balanced layout, each step but the first is half the work. All rows see an earlier
     rank's first run and none its second; a later rank's two runs are seen by this rank's second. With one run to a

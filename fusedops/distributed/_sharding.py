@@ -16,7 +16,7 @@ Group = dist.ProcessGroup | None
 def checked_shards(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, modifiers: Modifiers
 ) -> tuple[Tensor, ...]:
-    """After autocast. A bad argument must raise before anything is sent."""
+    """Returns the operands after autocast. A bad argument must raise before anything is sent."""
     validate.check_types(query=query, key=key, value=value)
     call = routes.make_call(query, key, value, NO_MASK, modifiers)
     if call.quantization is not None:

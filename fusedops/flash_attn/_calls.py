@@ -1,4 +1,4 @@
-"""From FlashAttention's arguments to a call of the engine, and back."""
+"""Translates FlashAttention's arguments into a call of the engine, and its results back."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Settings(NamedTuple):
     chunk: int = 0
     qv: Tensor | None = None
     descales: tuple[Tensor | None, ...] = ()
-    """Of q, k and v."""
+    """These belong to q, k and v."""
 
     # The rest is what a step on a cache asks of them: see `cache.plan.Attention`.
 

@@ -1,4 +1,4 @@
-"""From FlashAttention's ways of placing sequences to the engine's `Sequences`, all on the device."""
+"""Translates FlashAttention's ways of placing sequences into the engine's `Sequences`, all on the device."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def paged(
 def paged_by_offsets(
     queries: Side, offsets: Any, used: Any, left_padding: Any, page_table: Any, page_size: int, pitch: int
 ) -> Sequences:
-    """For a varlen call with a page table, whose `cu_seqlens_k` gives only the lengths."""
+    """Builds the sequences of a varlen call with a page table, whose `cu_seqlens_k` gives only the lengths."""
     device = queries.starts.device
     check_integers("block_table", page_table, ndim=2, entries=queries.size)
     if used is None:

@@ -1,4 +1,4 @@
-"""Between padded batches and packed rows. Finding the rows takes a sync."""
+"""Converts between padded batches and packed rows. Finding the rows takes a sync."""
 
 from __future__ import annotations
 

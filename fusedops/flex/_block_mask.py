@@ -39,7 +39,7 @@ def _block_sizes(size: Any) -> tuple[int, int]:
 
 
 def _full_name(device: Any) -> torch.device:
-    """With its index."""
+    """Returns the device with its index."""
     return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True) or "cpu").device
 
 

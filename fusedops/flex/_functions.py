@@ -1,4 +1,4 @@
-"""From the user's functions and blocks to a call of the engine."""
+"""Builds a call of the engine from the user's functions and blocks."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def in_whole_tiles(blocks: Blocks, inner: Mod | None, q_len: int, kv_len: int) -
 
 
 def call_of(request: Request) -> tuple[Call, Options]:
-    """In the layout `routes.HEADS_FIRST`. Without any function or block, every backend can serve it."""
+    """The call has the layout `routes.HEADS_FIRST`. Without any function or block, every backend can serve it."""
     query, key, value, score_mod, mask_mod, blocks, scale, scoped = request
     if blocks is not None and (blocks.q_size % TILE or blocks.kv_size % TILE):
         blocks, mask_mod = in_whole_tiles(blocks, mask_mod, query.shape[2], key.shape[2])
@@ -111,7 +111,7 @@ def call_of(request: Request) -> tuple[Call, Options]:
 
 
 def heads_come_first(query: Tensor) -> bool:
-    """In memory, before the length."""
+    """Says whether the heads come before the length in memory."""
     return bool(query.stride(1) >= query.stride(2))
 
 

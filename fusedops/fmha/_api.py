@@ -149,7 +149,7 @@ def memory_efficient_attention_partial(
 
 
 def _canonical_lse(lse: Tensor, q: Tensor, mask: Mask) -> Tensor:
-    """Also takes the padded forms that other libraries' forward passes return."""
+    """It also takes the padded forms that other libraries' forward passes return."""
     heads, q_len, seqs = tuple(q.shape[2:-1]) or (1,), q.shape[1], mask.seqs
     lse = lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
     if lse.shape[:-1] == (q.shape[0], *heads) and lse.shape[-1] >= q_len:

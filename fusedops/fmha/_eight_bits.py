@@ -20,7 +20,10 @@ _HEAD_SIZES = (64, 128, 256)
 _LEAST_PAIRS_PER_ROW = 640
 """The visible scores for each quantised row, from which the kernel wins back the quantising."""
 _LEAST_WORK = 1 << 35
-"""In products of channels. A smaller call takes less time on the GPU than its further launches take on the host."""
+"""This counts products of channels.
+
+A smaller call takes less time on the GPU than its further launches take on the host.
+"""
 
 
 def _gains(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
@@ -37,7 +40,7 @@ def _gains(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: Any) -> Tensor | None:
-    """On `[batch, length, heads, dim]`. It gives None for a call that should stay in 16 bits."""
+    """Attends over `[batch, length, heads, dim]`. It gives None for a call that should stay in 16 bits."""
     q, k, v = routes.make_call(query, key, value, NO_MASK).operands
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if trains or is_transformed() or (scale is not None and not 1e-30 < as_number("scale", scale) < 1e30):

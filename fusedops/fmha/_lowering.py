@@ -1,4 +1,4 @@
-"""From xFormers' arguments to the engine's records."""
+"""Translates xFormers' arguments into the engine's records."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .attn_bias._base import materialized
 
 
 def is_causal_bias(x: object) -> bool:
-    """By name, because importing `torch.nn.attention.bias` takes seconds."""
+    """Checks by name, because importing `torch.nn.attention.bias` takes seconds."""
     return type(x).__name__ == "CausalBias" and type(x).__module__ == "torch.nn.attention.bias"
 
 

@@ -82,7 +82,7 @@ def _attend_exactly(call: Call, p: float, scale: Any, view: View | None = None) 
 
 
 def _folded(x: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """With one batch dimension."""
+    """Returns the tensor with one batch dimension."""
     return (
         x
         if x.shape[:-3] == batch and x.ndim == 4

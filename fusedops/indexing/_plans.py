@@ -1,4 +1,4 @@
-"""For each form of arguments: checks them once, chooses the backend, and remembers the function to call."""
+"""Checks each form of arguments once, chooses the backend, and remembers the function to call."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ _aten = torch.ops.aten
 class Activation(NamedTuple):
     function: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
-    """From the result's gradient and the input."""
+    """This takes the result's gradient and the input."""
 
 
 ACTIVATIONS = {
@@ -31,7 +31,7 @@ ACTIVATIONS = {
 }
 
 NUMBERS = {name: number for number, name in enumerate(("", *ACTIVATIONS))}
-"""As the kernels know them."""
+"""The kernels know the activations by these numbers."""
 HEADER = params.enumeration(
     "generated/activations.cuh", **{name.upper() or "NO_ACTIVATION": number for name, number in NUMBERS.items()}
 )
@@ -43,7 +43,7 @@ def activated(x: Tensor, activation: str, up: Tensor | None) -> Tensor:
 
 
 def gradients(d_out: Tensor, x: Tensor, activation: str, up: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Of `activated`, for `x` and `up`."""
+    """Returns the gradients of `activated` for `x` and `up`."""
     function, backward = ACTIVATIONS[activation]
     if up is None:
         return backward(d_out, x), None

@@ -15,7 +15,7 @@ from . import _storage, _validate
 from ._packed import Packed
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
-"""By ATen operator. `_aten.py` fills it."""
+"""Each ATen operator has a handler. `_aten.py` fills it."""
 
 _FIELDS = ["packed", "meta", "packed_t", "meta_t", "_masks"]
 

@@ -32,7 +32,10 @@ def _check_shapes(q: Tensor, spec_k: Tensor, cache_k: Tensor, cache_v: Tensor, b
 
 
 def _end_to_end(x: Tensor) -> Tensor:
-    """In a batch of one. Expanded heads stay expanded, even if the rest must be copied."""
+    """Lays the sequences end to end in a batch of one.
+
+    Expanded heads stay expanded, even if the rest must be copied.
+    """
     own = x[(slice(None),) * 2 + tuple(slice(None if stride else 1) for stride in x.stride()[2:])]
     return own.flatten(0, 1)[None].expand(1, -1, *x.shape[2:])
 

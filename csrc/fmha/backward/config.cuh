@@ -227,7 +227,7 @@ static_assert(Shared::BYTES <= SHARED_BYTES);
 DEVICE int window_before(const Band& band) { return OVER_KEYS ? band.right : band.left; }
 DEVICE int window_after(const Band& band) { return OVER_KEYS ? band.left : band.right; }
 
-// Where a query's row lies in the [batch, heads, rows] arrays.
+// Returns where a query's row lies in the [batch, heads, rows] arrays.
 DEVICE i64 query_index(const Params& p, int batch, int head, int row) {
   return (i64)(batch * p.q_heads + head) * p.schedule.q_rows + row;
 }

@@ -198,7 +198,7 @@ struct Step {
     shared.stream.release();
   }
 
-  // In place of all the above, for a group that sees nothing of the tile.
+  // This replaces all the above for a group that sees nothing of the tile.
   DEVICE void skip(PendingDQ pending) const {
     shared.stream.await_full();
     functions.fetch(shared);

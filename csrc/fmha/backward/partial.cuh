@@ -7,7 +7,7 @@
 
 template <int N>
 struct Partial {
-  // For a warpgroup: the values of all its threads, two words at a time, and then their scales.
+  // A warpgroup stores the values of all its threads, two words at a time, and then their scales.
   static constexpr int WORDS = WARPGROUP_THREADS * (N / 2 + 1);
   // The scale is the largest size, cut to bfloat16, so a value may be 1% above it.
   static constexpr float STEPS = 32000;

@@ -15,7 +15,7 @@ constexpr u32 TWO_HALVES = 0x3f003f00;  // in bfloat16
 // Two columns of the left operand, by their place among four such pairs.
 DEVICE u32 selector_pair(Statistic statistic, u32 place) { return place % 4 / 2 == statistic ? TWO_HALVES : 0; }
 
-// Of unswizzled rows of 16 bytes, in groups of eight that lie `group_stride` apart.
+// Describes unswizzled rows of 16 bytes, in groups of eight that lie `group_stride` apart.
 DEVICE u64 repeating_descriptor(u32 address, u32 group_stride) { return address >> 4 | (u64)(group_stride / 16) << 32; }
 
 // compute-sanitizer does not know that the operands repeat, and stops the kernel unless each would fit at its full

@@ -30,7 +30,7 @@ DEVICE char* stored_at(const Params& p, int batch, int head, int key, int query)
   return p.ds_buffer + ((u64)(u32)(batch * p.q_heads + head) * (u32)p.ds_layout.per_head + in_head) * QUERY_BYTES;
 }
 
-// Where one group's keys keep their dS during a task.
+// Says where one group's keys keep their dS during a task.
 struct StoredKeys {
   char* first;  // of the task's first head, and the sequence's first query
   int queries;
@@ -76,7 +76,7 @@ DEVICE void load_stored(const Params& p, StreamRing& ring, const volatile Task& 
   ring.advance();
 }
 
-// With the fixed rows along the rows.
+// The result's rows are the fixed rows.
 DEVICE void read_square(Packed& d_scores, u32 square) {
   const u32 thread = thread_here();
   const u32 eight_rows = warp_row(thread) / 8 + thread / 8 % 2;

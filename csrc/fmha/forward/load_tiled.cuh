@@ -102,7 +102,7 @@ struct TiledLoader {
     }
   }
 
-  // In the order of load_jobs().
+  // This follows the order of load_jobs().
   DEVICE void run() {
     NO_UNROLL
     for (;; shared.jobs.release()) {

@@ -110,7 +110,7 @@ struct Mainloop {
     pin(s);
   }
 
-  // For when the registers cannot hold the weights beside the next scores.
+  // This serves when the registers cannot hold the weights beside the next scores.
   DEVICE void multiply_in_series(Scores& s, const Weights& weights, int step) {
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());

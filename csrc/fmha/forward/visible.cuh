@@ -2,7 +2,7 @@
 #pragma once
 #include "fmha/forward/products.cuh"
 
-// In the order of the visit.
+// Tiles are numbered in the order of the visit.
 DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
   const int first = max(e.diagonal + block * 64 - band.left, 0);
   const int end = min(e.diagonal + min(block * 64 + 64, e.rows) + band.right, e.keys);

@@ -41,7 +41,7 @@ struct Work {
 };
 DEVICE volatile Work& work_at(u32 address) { return *(volatile Work*)__cvta_shared_to_generic(address); }
 
-// What the scoring warps say of a row with each tile.
+// The scoring warps say this of a row with each tile.
 struct RowFactors {
   float shrink;   // for the output so far
   float inverse;  // of the sum of the weights, with the last tile

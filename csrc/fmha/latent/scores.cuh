@@ -48,7 +48,7 @@ struct Scorer {
     }
   }
 
-  // In the order in which the channels arrive. The rotary ones follow the high half in its stage.
+  // The steps follow the order in which the channels arrive. The rotary ones follow the high half in its stage.
   DEVICE void issue_scores(Scores& s) const {
     constexpr int LOW_STEPS = HALF / 16;
     shared.high.await_full();

@@ -1,4 +1,4 @@
-// From lists of blocks to cells and bits. `splits` blocks share each tile of queries of each mask.
+// Turns lists of blocks into cells and bits. `splits` blocks share each tile of queries of each mask.
 //
 // The host defines GROUPS and OVER_KEYS as for the attention kernel. Without HAS_FUNCTION, a partial block is full.
 #include "common/sm80.cuh"

@@ -1,4 +1,4 @@
-// From cells to the list of each job. One warp takes a job.
+// Turns cells into the list of each job. One warp takes a job.
 //
 // The host defines GROUPS and OVER_KEYS as for the attention kernel, and STEP_TILES, the entries of one of its steps.
 // If SORTED, the tiles that only the first groups see come first and those of the last groups last. Each group then

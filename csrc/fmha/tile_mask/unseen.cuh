@@ -4,7 +4,7 @@
 #include "common/sm90.cuh"
 #include "fmha/tile_mask/layout.cuh"
 
-// Of the 64 rows from `first`. The swizzle keeps a row's chunks within the row.
+// This covers the 64 rows from `first`. The swizzle keeps a row's chunks within the row.
 template <class TileType>
 DEVICE void zero_unseen_rows(u32 tile, int first, u64 seen) {
   const u32 lane = thread_here() % 32;

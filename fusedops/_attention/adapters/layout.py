@@ -1,4 +1,4 @@
-"""Between the caller's layout and the one that backends see.
+"""Converts between the caller's layout and the one that backends see.
 
 Backends get q, k and v as `[batch, length, heads, dim]`, with K and V no longer expanded over the
 heads that share them, and a bias of four dimensions, each full or 1.

@@ -14,7 +14,7 @@ from .base import Adapter
 
 
 def _real(call: Call, name: str, head_dim: int) -> Tensor:
-    """Without the keys' shift."""
+    """Returns the real values, without the keys' shift."""
     x = getattr(call, name)
     scale = None if call.quantization is None else getattr(call.quantization, name)
     if x.dtype == torch.int32:

@@ -41,7 +41,7 @@ def spaced_pages(page_table: Tensor, page_size: int, pitch: int) -> Tensor:
 
 
 def in_layout(q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
-    """From sequences laid end to end to the layout of the caller's `q`."""
+    """Converts from sequences laid end to end to the layout of the caller's `q`."""
     if q.ndim == 3:
         return out.squeeze(0), None if lse is None else lse.squeeze(0)
     batch, length, heads, _ = q.shape

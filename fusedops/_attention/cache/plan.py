@@ -64,7 +64,7 @@ class Attention(Protocol):
         """Whether `lower` only puts the band and the modifiers beside its arguments."""
 
     def key(self) -> Hashable:
-        """All that `check` and `lower` depend on."""
+        """Returns all that `check` and `lower` depend on."""
 
     def check(self, q: Tensor, v_cache: Tensor) -> None: ...
 
@@ -145,7 +145,7 @@ def _check(given: CacheCall, attention: Attention) -> None:
 
 
 def _common_length(given: CacheCall, page_table: Tensor | None) -> Any:
-    """For a `cache_seqlens` that is not a tensor."""
+    """Checks and returns a `cache_seqlens` that is not a tensor."""
     capacity = given.k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
     length = capacity if given.cache_seqlens is None else given.cache_seqlens
     check_at_least("cache_seqlens", length, 0)
@@ -163,7 +163,7 @@ def _rows_of(page_table: Tensor, slots: Tensor, lengths: Tensor | int) -> Tensor
 
 
 def _step(given: CacheCall, attention: Attention, pitch: int) -> tuple[CacheStep, int]:
-    """And the most queries of a sequence."""
+    """Returns the step, and the most queries of a sequence."""
     q, k, v, device = given.q, given.k, given.v, given.q.device
     q_start, max_q_len = None, q.shape[1]
     if given.cu_seqlens_q is not None:
@@ -207,7 +207,7 @@ def _step(given: CacheCall, attention: Attention, pitch: int) -> tuple[CacheStep
 
 
 def _operands(step: CacheStep, prepared: Prepared, max_q_len: int) -> tuple[Tensor, Tensor, Tensor, Sequences]:
-    """As the engine takes them."""
+    """Returns q, k, v and the sequences as the engine takes them."""
     q, k, v = as_rows(prepared.q), cache_rows(step.k_cache, step.pitch), cache_rows(step.v_cache, step.pitch)
     slot_len, filled = step.k_cache.shape[1], step.q_start is None
     if step.page_table is None:
@@ -238,7 +238,7 @@ def _check_before_writing(step: CacheStep, prepared: Prepared, max_q_len: int, a
 
 
 def _attend_traced(given: CacheCall, attention: Attention) -> tuple[Tensor, Any]:
-    """In plain operations and the registered operator, for a compiler or a dispatch mode."""
+    """Runs the step in plain operations and the registered operator, for a compiler or a dispatch mode."""
     _check(given, attention)
     step, max_q_len = _step(given, attention, _pitch(given))
     prepared = step.allocate()
@@ -264,7 +264,7 @@ class _Plan(NamedTuple):
     pitch: int
     attention: Plan
     packing: Packing | None
-    """Set if attention reads the caller's own tensors, so that a warm step needs no views of them."""
+    """This is set if attention reads the caller's own tensors, so that a warm step needs no views of them."""
 
     @classmethod
     def of(cls, given: CacheCall, attention: Attention) -> _Plan:
@@ -286,7 +286,7 @@ class _Plan(NamedTuple):
 
 
 def _signature(given: CacheCall, attention: Attention) -> tuple[Any, ...]:
-    """All that the checks, the step's launch and attention's plan depend on."""
+    """Returns all that the checks, the step's launch and attention's plan depend on."""
     forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in given]
     values_in_keys = given.k_cache.data_ptr() == given.v_cache.data_ptr()  # as in latent attention
     environment = (scoped_names(), settings_for(given.q), _LAYERS.environment(), any_autocast_enabled())

@@ -17,7 +17,7 @@ class _Tokens(NamedTuple):
 
     sequence: Tensor
     number: Tensor
-    """Within its sequence."""
+    """This is the token's number within its sequence."""
     real: Tensor
 
     @classmethod

@@ -35,7 +35,7 @@ class Rotary(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Where the tokens of a tensor `[batch, length, heads, dim]` stand."""
+    """Says where the tokens of a tensor `[batch, length, heads, dim]` stand."""
 
     first: Tensor | int
     """The position of each sequence's first token."""
@@ -62,7 +62,10 @@ class CacheStep(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     lengths: Tensor | int
-    """Before the step, left padding included. A negative one marks an idle sequence, which writes and sees nothing."""
+    """These are the lengths before the step, left padding included.
+
+    A negative one marks an idle sequence, which writes and sees nothing.
+    """
     slots: Tensor | None
     left_padding: Tensor | None
     page_table: Tensor | None
@@ -71,7 +74,7 @@ class CacheStep(NamedTuple):
     """The offsets of `q` and of `k`, if they are packed."""
     rotary: Rotary | None
     positions: Tensor | None
-    """Of each sequence's first new token, in place of `lengths`."""
+    """If given, these are the positions of each sequence's first new token, in place of `lengths`."""
     queries_advance: bool
     """If not, every query is rotated as its sequence's first."""
     pitch: int

@@ -127,7 +127,7 @@ def rotate(x: Tensor, rotary: Rotary, places: Places, backwards: bool, inplace: 
 
 
 class Append:
-    """For steps that agree in everything but their addresses and their lengths."""
+    """Launches the appending kernel for steps that agree in everything but their addresses and their lengths."""
 
     _launch: Launch | None = None
 

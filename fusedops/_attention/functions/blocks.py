@@ -1,4 +1,4 @@
-"""Between lists of blocks and a grid of their classes, in plain operations on any device."""
+"""Converts between lists of blocks and a grid of their classes, in plain operations on any device."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def touched_tiles(blocks: Blocks, q_len: int, kv_len: int) -> Tensor:
     rows, tile_rows, tile_columns = ceil_div(q_len, blocks.q_size), ceil_div(q_len, TILE), ceil_div(kv_len, TILE)
 
     def tiles_of(block: Tensor, size: int, length: int) -> Tensor:
-        """With a further dimension, which repeats the last tile of a block that touches fewer than the most."""
+        """The result has a further dimension, which repeats the last tile of a block that touches fewer than the most."""
         first = block.long()[..., None] * size
         steps = torch.arange(ceil_div(min(size, length) - 1, TILE) + 1, device=device)
         return (first // TILE + steps).minimum(((first + size).clamp_max(length) - 1) // TILE)

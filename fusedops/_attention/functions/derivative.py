@@ -19,12 +19,12 @@ class Derivative(NamedTuple):
     """The program's, and then more. The node "gradient" is that of the program's result."""
     of_score: int
     of_loads: dict[int, int]
-    """For each load from a learned tensor, the node of its gradient."""
+    """This maps each load from a learned tensor to the node of its gradient."""
 
 
 class _Rules(Builder):
     def _slope(self, place: int) -> int:
-        """Of a function of one operand."""
+        """Returns the node of the derivative of a function of one operand."""
         node, apply = self.nodes[place], self.apply
         x = node.operands[0]
 

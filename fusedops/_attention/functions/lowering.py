@@ -22,7 +22,7 @@ _OVERHANG = 512
 
 
 class Form(NamedTuple):
-    """Of a captured tensor."""
+    """Describes a captured tensor."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -43,9 +43,9 @@ class Program:
     nodes: Nodes
     result: int
     in_range: int | None
-    """For a mask: the node that is false where an index is out of range. A score becomes NaN there."""
+    """In a mask, this node is false where an index is out of range. A score becomes NaN there."""
     dtypes: tuple[torch.dtype, ...]
-    """Of the captured tensors."""
+    """These are the dtypes of the captured tensors."""
     learned: tuple[int, ...]
     """Which of them need a gradient."""
     wide: frozenset[int]

@@ -21,7 +21,7 @@ class Node(NamedTuple):
     source: int | float = 0
     """Which captured tensor or number it reads, or the value of a constant."""
     dim: int = 0
-    """For a size."""
+    """A "size" node reads this dimension."""
 
 
 Nodes = tuple[Node, ...]
@@ -89,7 +89,7 @@ def _node(line: str) -> Node:
 
 @functools.lru_cache(1024)
 def parse(text: str) -> Nodes:
-    """Without the lines that the result does not need. The result comes last."""
+    """Returns the nodes that the result needs. The result comes last."""
     *nodes, result = map(_node, text.split(";"))
     places = {old: new for new, old in enumerate(needed_for(nodes, result.operands))}
     return tuple(nodes[old]._replace(operands=tuple(places[each] for each in nodes[old].operands)) for old in places)

@@ -45,12 +45,13 @@ class Function(NamedTuple):
     program: Any = None
     """A `Program` once the function is lowered, or `Opaque` from the start."""
     on_scalars: Callable[..., Any] | None = None
-    """For an opaque one. It takes the list of its tensors first."""
+    """An opaque function runs as this. It takes the list of its tensors first."""
     gradients: tuple[Tensor, ...] = ()
     """In the backward pass, zeros to which the gradients of the learned tensors are added. They are contiguous."""
 
     def lowered(self, name: str, sizes: ScoreShape, learned: Sequence[int] = (), symbolic: bool = False) -> Function:
-        """With the program for these sizes. `learned` are the places of the tensors that need a gradient.
+        """Returns the function with the program for these sizes. `learned` are the places of the tensors that need a
+        gradient.
 
         With `symbolic`, integers and shapes may be so, and a compiled graph is then tied to their values.
         """
@@ -70,7 +71,7 @@ class Function(NamedTuple):
         return Function(self.text, self.tensors, integers, self.reals, program)
 
     def shifted(self, first_batch: int, first_head: int) -> Function:
-        """For a shard whose entry 0 and head 0 have these numbers in the whole."""
+        """Returns the function for a shard whose entry 0 and head 0 have these numbers in the whole."""
         if (on_scalars := self.on_scalars) is not None:
 
             def on_shard(captured: Sequence[Tensor], *scalars: Tensor) -> Any:
@@ -93,12 +94,12 @@ class Function(NamedTuple):
         return self._replace(gradients=tuple(x.new_zeros(x.shape, dtype=widened(x.dtype)) for x in self.learned))
 
     def spread_gradients(self) -> tuple[Tensor | None, ...]:
-        """For each of `tensors`: its gradient in its own dtype, or None."""
+        """Returns the gradient of each of `tensors` in its own dtype, or None."""
         by_place = dict(zip(self.program.learned, self.gradients, strict=True))
         return tuple(by_place[place].to(x.dtype) if place in by_place else None for place, x in enumerate(self.tensors))
 
     def widened(self) -> Function:
-        """With learned tensors in which autograd sums as precisely as the kernels do."""
+        """Returns the function with learned tensors in which autograd sums as precisely as the kernels do."""
         if isinstance(self.program, Opaque):
             return self
         return self.with_learned([x.detach().to(widened(x.dtype)) for x in self.learned])
@@ -113,7 +114,10 @@ class Lists(NamedTuple):
     counts: Tensor
     """`[batch or 1, heads or 1, rows]`."""
     columns: Tensor
-    """With a last dimension more. What lies past a count is not read, and a column out of range is ignored."""
+    """This has one more dimension than `counts`.
+
+    What lies past a count is not read, and a column out of range is ignored.
+    """
 
 
 class Blocks(NamedTuple):
@@ -122,7 +126,7 @@ class Blocks(NamedTuple):
     q_size: int = TILE
     kv_size: int = TILE
     partial: Lists | None = None
-    """Where the mask function decides."""
+    """In these blocks the mask function decides."""
     full: Lists | None = None
 
     @classmethod
@@ -141,7 +145,7 @@ class FunctionsSignature(NamedTuple):
     score: Program | Opaque | None = None
     mask: Program | Opaque | None = None
     masks: tuple[int, int] | None = None
-    """With blocks: how many different masks there are over the batch, and over the heads."""
+    """With blocks, this counts the different masks over the batch, and over the heads."""
 
     @property
     def learns(self) -> bool:
@@ -172,7 +176,7 @@ class Functions(NamedTuple):
         return Functions(score, mask, blocks, FunctionsSignature(score and score.program, mask and mask.program, masks))
 
     def opaque(self) -> dict[str, Opaque]:
-        """By the argument's name: those that our kernels cannot compile."""
+        """Returns the functions that our kernels cannot compile, by their argument's name."""
         named = (("score_mod", self.score), ("mask_mod", self.mask))
         return {name: each.program for name, each in named if each is not None and isinstance(each.program, Opaque)}
 

@@ -125,7 +125,7 @@ class Record:
         raise Uncompilable("an operand that is not a scalar")
 
     def convert(self, x: Any, dtype: torch.dtype) -> Symbol:
-        """As type promotion does, which rounds nothing to 16 bits."""
+        """Converts as type promotion does, which rounds nothing to 16 bits."""
         if not isinstance(x, Symbol):
             return self.number(x, dtype)
         if x.dtype == dtype:
@@ -324,7 +324,7 @@ class Symbol(_Traced):
         return self.record.under_grad_mode(Symbol(self.record, self.line, self.dtype))
 
     def assign(self, value: Any) -> Symbol:
-        """In place, as for a tensor: every name for it sees the change."""
+        """Changes the symbol in place, so that every name for it sees the change, as for a tensor."""
         if not isinstance(value, Symbol) or not torch.can_cast(value.dtype, self.dtype):
             raise Uncompilable(f"an operation in place on {self.dtype} whose result does not fit it")
         if self.is_shared or self.record.is_without_autograd():

@@ -255,7 +255,7 @@ def _to(record: Record, x: Any, *arguments: Any, **options: Any) -> Symbol:
 
 
 def _type(record: Record, x: Any, dtype: Any, non_blocking: bool = False) -> Symbol:
-    """Also takes a tensor type, or its name."""
+    """It also takes a tensor type, or its name."""
     if not _is_dtype(dtype):
         name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", "")
         dtype = _TENSOR_TYPES.get(name.rpartition(".")[2], dtype)

@@ -1,1 +1,1 @@
-"""From a call to its planned kernels: which backend serves, and the caches that make a warm call cheap."""
+"""Chooses a call's backend and plans its kernels. Caches make a warm call cheap."""

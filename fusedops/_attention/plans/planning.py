@@ -165,7 +165,7 @@ def _forward_route(backend: Backend, problem: Problem) -> tuple[Backend, Steps]:
 
 
 def _either_pass(problem: Problem) -> Problem:
-    """Without what may differ between the plan of a forward pass and that of its backward."""
+    """Removes what may differ between the plan of a forward pass and that of its backward."""
     bias = problem.bias and problem.bias._replace(needs_gradient=False, strides=(), aligned=True)
     return problem._replace(operands=(), forced=False, modifiers=problem.modifiers._replace(bias=bias))
 
@@ -351,7 +351,10 @@ def kind_of(call: Call, options: Options) -> Kind:
 
 
 def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
-    """With a `view`, that of `view.inputs(call)`. The key holds everything that validation and planning read."""
+    """Returns the plan of the call, or with a `view` that of `view.inputs(call)`.
+
+    The key holds everything that validation and planning read.
+    """
     q, k, v, (band, seqs), modifiers, quantization = call
     try:
         settings, k_address, v_address = settings_for(q), k.data_ptr(), v.data_ptr()

@@ -18,7 +18,7 @@ from . import planning
 from .planning import ATTENTION
 
 Planners = Mapping[str, Callable[[Device], Runner] | str]
-"""By backend, in order of preference: the function that plans its kernel, or why it cannot take these arguments."""
+"""Each backend, in order of preference, maps to the function that plans its kernel, or to why it cannot serve."""
 
 _PLANS: PlanCache[Fallback] = PlanCache()
 

@@ -19,11 +19,11 @@ class View:
         return x.transpose(1, 2)
 
     def gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        """From the engine's layout to that of `x`."""
+        """Converts a gradient from the engine's layout to that of `x`."""
         return grad.transpose(1, 2)
 
     def sizes(self, q: Tensor, k: Tensor) -> ScoreShape:
-        """As a score function counts them. Only this layout comes with functions."""
+        """Returns the sizes as a score function counts them. Only this layout comes with functions."""
         batch, heads, q_len, _ = q.shape
         return batch, heads, q_len, k.shape[2]
 

@@ -91,7 +91,7 @@ class Format(enum.IntFlag):
     BY_TILE = 16
     """The codes then lie head by head, padded to whole tiles."""
     TRANSPOSED = 32
-    """With BY_TILE: each channel's codes lie together."""
+    """With BY_TILE, this lays each channel's codes together."""
 
 
 class Quantized(NamedTuple):
@@ -102,7 +102,7 @@ class Quantized(NamedTuple):
 
 
 def tile_strides(shape: tuple[int, ...], transposed: bool) -> tuple[int, int, int, int]:
-    """Of codes with a scale for each tile."""
+    """Returns the strides of codes with a scale for each tile."""
     _, length, heads, dim = shape
     padded = (length + SCALE_TILE - 1) // SCALE_TILE * SCALE_TILE
     row_stride, channel_stride = (1, padded) if transposed else (dim, 1)

@@ -79,7 +79,7 @@ def quantize(tensors: Sequence[Tensor], flags: Sequence[int]) -> list[Quantized]
 
 
 def int8_formats(rotate: bool, centre: bool, fp8_product: bool) -> list[int]:
-    """For q, k and, with `fp8_product`, v."""
+    """Returns the formats of q, k and, with `fp8_product`, v."""
     both = _INTEGER + _ROTATED * rotate
     of_keys = both + _CENTRED * centre
     return [both + _BY_ROW, *([of_keys + _BY_TILE, _BY_TILE + _TRANSPOSED] if fp8_product else [of_keys])]

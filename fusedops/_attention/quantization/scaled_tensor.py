@@ -63,7 +63,7 @@ def selected(scale: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def indexed(scale: Tensor, shape: Sequence[int], indices: Sequence[Tensor | None]) -> Tensor:
-    """As `x[indices]`, where None stands for a whole dimension."""
+    """Returns the scale of `x[indices]`, where None stands for a whole dimension."""
     sizes: list[int] = []
     for index in indices:
         count = index.ndim if index is not None and index.dtype == torch.bool else 1

@@ -164,7 +164,10 @@ def _results(outputs: Outputs) -> Results:
 
 
 def forward_alone(call: Call, options: Options) -> Outputs:
-    """For a caller who runs the backward pass by hand, and so needs the LSE and the dropout state. Needs `no_grad`."""
+    """Serves a caller who runs the backward pass by hand, and so needs the LSE and the dropout state.
+
+    Needs `no_grad`.
+    """
     options = options._replace(passes=BOTH_PASSES if options.p else FORWARD, needs_lse=True)
     if not needs_operator(*call.operands):
         return plan_for(call, options).forward.run(call)

@@ -33,7 +33,7 @@ class _Kept(NamedTuple):
     numbers: tuple[float, ...] | None
     """Of the modifiers, if there are any."""
     functions: Functions | None
-    """Without their tensors."""
+    """Their tensors are left out, because autograd saves those."""
     dropout_state: Tensor | None
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, others: list[Any]) -> Call:

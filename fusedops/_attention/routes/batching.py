@@ -15,7 +15,7 @@ from ..modifiers import AXES, LEARNED
 from . import operators
 
 Dims = dict[str, int | None]
-"""By the names in `TENSORS`: where each tensor has the samples."""
+"""This gives each tensor's dimension of samples, by the names in `TENSORS`."""
 
 
 class _Folding:

@@ -69,7 +69,7 @@ def flatten(call: Call, options: Options) -> tuple[Any, ...]:
 
 
 def with_gaps(values: Sequence[Any], present: int) -> list[Any]:
-    """From a value for each tensor that was passed, to one for each of `Call.flatten`'s."""
+    """Spreads a value for each tensor that was passed over all the places of `Call.flatten`."""
     remaining = iter(values)
     return [next(remaining) if present >> place & 1 else None for place in range(len(TENSORS))] + list(remaining)
 
@@ -82,14 +82,14 @@ def unflatten(arguments: Sequence[Any]) -> tuple[Call, Options]:
 
 
 def unflatten_saved(arguments: Sequence[Any]) -> tuple[Saved, Options]:
-    """From the arguments of the backward operator."""
+    """Rebuilds both from the arguments of the backward operator."""
     count = len(Saved._fields) - 1
     call, options = unflatten(arguments[count:])
     return Saved(call, *arguments[:count]), options
 
 
 def _packed_strides(x: Tensor) -> Tensor:
-    """As `contiguous`, but also for dimensions of size 1, which compiled code asserts too."""
+    """Acts as `contiguous`, but also on dimensions of size 1, which compiled code asserts too."""
     return x.contiguous().view(-1).view(x.shape)
 
 
@@ -209,7 +209,10 @@ def backward(saved: Saved, options: Options) -> Grads:
 
 
 def _visible_pairs(call: Call) -> int:
-    """Over all heads. Lengths on the device are read, or, where there are none to read, taken to be equal."""
+    """Counts the visible pairs over all heads.
+
+    Lengths on the device are read, or, where there are none to read, taken to be equal.
+    """
     (band, seqs), (batch, q_len, *heads, _) = call.mask, call.q.shape
     kv_len = call.k.shape[1]
     if seqs is None:
@@ -233,7 +236,7 @@ def _forward_flops(draw: Tensor | None, *arguments: Any) -> int:
 
 
 def _backward_flops(*arguments: Any) -> int:
-    """As PyTorch counts its own: the scores again, and then two gradients for each of the two products."""
+    """Counts as PyTorch does: the scores again, and then two gradients for each of the two products."""
     saved, _ = unflatten_saved(arguments)
     head_dim, value_dim = _head_sizes(saved.call)
     return 2 * _visible_pairs(saved.call) * (3 * head_dim + 2 * value_dim)

@@ -16,7 +16,7 @@ _WINDOWS = (3, 128, 300)
 
 
 def _random_lengths(draw: random.Random, count: int, total: int, most: int) -> list[int]:
-    """From 1 to `most`. Equal lengths are made uneven by moving rows between neighbours."""
+    """Draws lengths from 1 to `most`. Equal lengths are made uneven by moving rows between neighbours."""
     lengths = [total // count] * count
     for a, b in itertools.pairwise(range(count)):
         moved = draw.randint(0, max(min(lengths[a] - 1, most - lengths[b]), 0))
@@ -123,7 +123,10 @@ def ref_attention_bmhk(q: Tensor, k: Tensor, v: Tensor, attn_bias: Any, scale: f
 
 
 def pack_kv_cache(cache_k: Tensor, cache_v: Tensor, kv_seqlens: list[int], BLOCK_N: int) -> tuple[Tensor, ...]:
-    """From caches `[batch, length, heads, dim]`, a table of pages of `BLOCK_N` rows, and both caches in those pages."""
+    """Cuts caches `[batch, length, heads, dim]` into pages of `BLOCK_N` rows.
+
+    Returns the page table and both caches.
+    """
     pages = [-(-length // BLOCK_N) for length in kv_seqlens]
     first = torch.tensor([0, *itertools.accumulate(pages[:-1])])
     table = first[:, None] + torch.arange(-(-cache_k.shape[1] // BLOCK_N))

@@ -1,1 +1,1 @@
-"""Of FlashAttention's layers, rotary embedding."""
+"""This has only the rotary embedding of FlashAttention's layers."""

@@ -1,1 +1,1 @@
-"""Of FlashAttention's other operators, rotary embedding."""
+"""This has only the rotary embedding of FlashAttention's other operators."""

@@ -86,7 +86,7 @@ class BlockDiagonalMask(_SegmentedMask):
         tensors_k: Sequence[Tensor],
         tensors_v: Sequence[Tensor] | None = None,
     ) -> tuple[Self, Tensor, Tensor, Tensor | None]:
-        """As `from_tensor_list`, with separate lengths for the keys."""
+        """Acts as `from_tensor_list`, with separate lengths for the keys."""
         q_lengths, q = _concatenate("tensors_q", tensors_q)
         kv_lengths, k = _concatenate("tensors_k", tensors_k)
         batch_sizes = [tensor.shape[0] for tensor in tensors_q]

@@ -1,4 +1,4 @@
-"""Where each sequence lies among the rows of a packed tensor, on the host and on the device."""
+"""Records where each sequence lies among the rows of a packed tensor, on the host and on the device."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def add(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, al
 
 
 def added(input: Tensor, index: Tensor, source: Tensor, scaling: Tensor | None, alpha: float) -> Tensor:
-    """As `add`, into a new tensor. This and the functions below can be differentiated and batched."""
+    """Acts as `add`, but returns a new tensor. This and the functions below can be differentiated and batched."""
     dtype = work_dtype(input, source, scaling)
     updates = source.to(dtype, copy=True) * (alpha if scaling is None else alpha * scaling.to(dtype))
     return input.to(dtype).index_add(0, index, updates).to(input.dtype)

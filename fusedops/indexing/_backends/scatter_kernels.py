@@ -24,7 +24,7 @@ def elect(leaders, repeated, index, index_stride, rows, length, POSITIONS: tl.co
 
 @triton.jit
 def _place(target, leader, rows, length):
-    """Of a row's sums. There is room for `min(rows, length)`."""
+    """Returns the place of a row's sums. There is room for `min(rows, length)`."""
     return tl.where(rows < length, target, leader)
 
 

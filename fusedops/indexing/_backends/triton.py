@@ -77,7 +77,7 @@ class _Inverter:
 
 
 def _inverter(indices: Sequence[Tensor], rows: Sequence[int]) -> _Inverter | None:
-    """None if the indices are short enough to be searched on the spot."""
+    """Returns None if the indices are short enough to be searched on the spot."""
     return _Inverter(indices, rows) if max(index.shape[0] for index in indices) > kernels.SEARCH.value else None
 
 

@@ -52,7 +52,7 @@ def _wrap_once() -> None:
 
 @functools.cache
 def _refused_in(module_name: str) -> frozenset[str]:
-    """Also those that the model's own eager function names."""
+    """Returns the refused keywords, with those that the model's own eager function names."""
     eager = getattr(sys.modules.get(module_name), "eager_attention_forward", None)
     named = () if eager is None else inspect.signature(eager).parameters
     return frozenset({*_REFUSED, *named} - {"position_bias"})

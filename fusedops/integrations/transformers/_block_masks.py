@@ -19,7 +19,10 @@ LEAST_SCORES, _LEAST_QUERIES, _LARGEST_HEAD = 1 << 20, 64, 256
 
 
 def block_mask(batch: int, q_length: int, kv_length: int, q_offset: int, options: dict[str, Any]) -> Any:
-    """From the arguments of transformers' mask interface. It is None where a dense mask serves better."""
+    """Builds a block mask from the arguments of transformers' mask interface.
+
+    It is None where a dense mask serves better.
+    """
     from transformers import masking_utils
 
     if q_length < _LEAST_QUERIES or q_length * kv_length < LEAST_SCORES:

@@ -67,7 +67,7 @@ def causal_step(batch: int, keys: int, position: Tensor, padding: Tensor | None,
 
 
 def by_key_head(additive: Tensor | None, key: Tensor) -> Mask | None:
-    """For a marked mask: its structure if each key head of `[batch, heads, length, size]` is a sequence."""
+    """Returns a marked mask's structure if each key head of `[batch, heads, length, size]` is a sequence."""
     batch, heads, capacity, _ = key.shape
     if additive is None or not getattr(additive, "has_runs", False) or additive.shape != (batch, 1, 1, capacity):
         return None
@@ -119,7 +119,7 @@ def visible(additive: Tensor) -> Tensor:
 
 
 def structure(additive: Tensor) -> Mask:
-    """For the batch laid end to end."""
+    """Returns the mask for the batch laid end to end."""
     batch, _, length, _ = additive.shape
     seen, places = additive[:, 0] == 0, torch.arange(length, device=additive.device)
     starts = torch.nn.functional.pad(~seen.diagonal(-1, 1, 2), (1, 0), value=True)

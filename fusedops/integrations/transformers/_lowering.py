@@ -1,4 +1,4 @@
-"""From all that a transformers model says about visibility in one attention call, to a mask and a bias."""
+"""Turns all that a transformers model says about visibility in one attention call into a mask and a bias."""
 
 from __future__ import annotations
 

@@ -29,11 +29,14 @@ class StructuredMask(Tensor):
     structure: Mask | None
     dense: Callable[[], Tensor]
     block_mask: Any = None
-    """In place of a structure, for `flex_attention`."""
+    """`flex_attention` takes this where there is no structure."""
     separated: Callable[[Tensor], Tensor | None] | None = None
-    """From `position_ids`: the mask that also separates their documents, or None if this one will do."""
+    """This takes `position_ids`, and returns the mask that also separates their documents, or None if this one will do.
+    """
     by_key_head: Callable[[int], Mask] | None = None
-    """For a step of decoding: the structure if each of so many key heads is a sequence, as a cache holds them."""
+    """In a step of decoding, this gives the structure if each of so many key heads is a sequence, as a cache holds
+    them.
+    """
 
     __torch_function__ = torch_private.no_torch_function
 
@@ -187,7 +190,7 @@ class _Separator:
 
 
 def _by_key_head(pattern: Pattern, spans: Spans, diagonal: int, device: torch.device) -> Callable[[int], Mask] | None:
-    """For one query, on key `diagonal`."""
+    """The call has one query, which stands on key `diagonal`."""
     if pattern.groups or pattern.positions:
         return None
     left, right, _ = pattern.band

@@ -20,7 +20,7 @@ from ..._runtime.device_values import index_tensors
 
 
 def intervals(chunks: Iterable[Tensor]) -> tuple[Tensor, Tensor] | None:
-    """From `[batch, some rows, keys]` at a time: each row's first key and end, if it sees one unbroken run."""
+    """Reads chunks `[batch, some rows, keys]`, and returns each row's first key and end if it sees one unbroken run."""
     found = []
     for visible in chunks:
         octets = visible.to(torch.uint8)
@@ -84,7 +84,7 @@ def recognize(first: Tensor, end: Tensor, keys: int, device: torch.device) -> Ma
 
 
 Groups = Callable[[int], Tensor]
-"""For the positions up to a length: a number for each, `[batch, length]`. Only equal numbers see each other."""
+"""This gives each position up to a length a number, as `[batch, length]`. Only equal numbers see each other."""
 
 
 class Pattern(NamedTuple):
@@ -129,7 +129,7 @@ def _by_positions(function: Any, position_ids: Tensor) -> Pattern | None:
 
 @functools.cache
 def _readers() -> dict[tuple[CodeType, tuple[str, ...]], Callable[..., Pattern | None]]:
-    """By a mask function's code and the names that it captures: its pattern, from the captured values."""
+    """Maps a mask function's code and captured names to a function that reads its pattern from the captured values."""
     from transformers import masking_utils
 
     nothing: Any = None
@@ -148,7 +148,7 @@ def _readers() -> dict[tuple[CodeType, tuple[str, ...]], Callable[..., Pattern |
 
 
 def pattern_of(function: Any) -> Pattern | None:
-    """None unless it is made of transformers' own parts."""
+    """Returns None unless it is made of transformers' own parts."""
     code = getattr(function, "__code__", None)
     reader = code and _readers().get((code, code.co_freevars))
     return reader(*(cell.cell_contents for cell in function.__closure__ or ())) if reader else None
@@ -163,7 +163,7 @@ class Spans(NamedTuple):
 
     @classmethod
     def of(cls, padding: Tensor | None, batch: int, kv_offset: int, keys: int) -> Spans | None:
-        """None if some entry has a hole. Reading the padding is a sync."""
+        """Returns None if some entry has a hole. Reading the padding is a sync."""
         if padding is None:
             return cls([0] * batch, [keys] * batch, keys)
         if padding.ndim != 2 or len(padding) != batch:
@@ -183,7 +183,7 @@ class Spans(NamedTuple):
         return not any(self.starts) and min(self.ends) == self.keys
 
     def sequences(self, rows: int, device: torch.device, copies: int = 1) -> Sequences:
-        """For entries of `rows` queries, laid end to end. Each is there `copies` times in a row."""
+        """Lays entries of `rows` queries end to end. Each is there `copies` times in a row."""
         runs = [run for run in zip(self.starts, self.ends, strict=True) for _ in range(copies)]
         count = len(runs)
         q_start = [number * rows for number in range(count + 1)]
@@ -206,7 +206,7 @@ def _aligned(band: Band, spans: Spans, rows: int, diagonal: int) -> Band | None:
 def structure_of(
     pattern: Pattern, spans: Spans, rows: int, q_offset: int, kv_offset: int, device: torch.device
 ) -> Mask | None:
-    """None if sequences and a band cannot express it."""
+    """Returns None if sequences and a band cannot express it."""
     if not any(spans.ends):
         return None
     if not (pattern.groups or pattern.positions) and (

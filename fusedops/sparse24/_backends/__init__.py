@@ -13,10 +13,10 @@ from . import cusparselt, hopper, pytorch
 
 class Backend(Protocol):
     PLANNERS: dict[str, Callable[..., Callable[..., Any]]]
-    """By step. Each takes the device and the step's arguments."""
+    """Each step has a planner. Each takes the device and the step's arguments."""
 
     def objections(self, step: str, device: Device, dtype: torch.dtype) -> list[str]: ...
 
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cusparselt": cusparselt, "torch": pytorch}
-"""In order of preference."""
+"""They are in order of preference."""

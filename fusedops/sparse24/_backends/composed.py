@@ -19,7 +19,8 @@ from .._format import ABSENT, MOST_UNROUNDED_TOKENS, strips_shape
 Run = Callable[..., Any]
 
 _TO_STRIPS = (4, 0, 6, 2, 1, 5, 3)
-"""From tokens as (strip, half, pair, element) and hidden units as (strip, half, row), to the order of the registers."""
+"""This reorders tokens as (strip, half, pair, element) and hidden units as (strip, half, row) to the registers' order.
+"""
 _FROM_STRIPS = tuple(map(_TO_STRIPS.index, range(7)))
 
 

@@ -22,7 +22,7 @@ from .._format import SQUARE
 from . import packing
 
 _compressed = WeakTensorKeyDictionary()
-"""For values that will never change: their compressed form, by the stream that made it."""
+"""This keeps the compressed form of values that will never change, by the stream that made it."""
 
 
 def keep_compressed(*values: Tensor) -> None:

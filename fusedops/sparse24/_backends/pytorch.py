@@ -97,7 +97,7 @@ def _swizzled(values: Tensor) -> Tensor:
 
 
 def meta_of(nibbles: Tensor) -> Tensor:
-    """From those of a matrix of whole squares, `[rows, groups]`."""
+    """Packs the nibbles of a matrix of whole squares, `[rows, groups]`."""
     down, across, _ = shape = meta_shape(len(nibbles), 4 * nibbles.shape[1])
     octets = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).reshape(down, 8, 2, 8, across, 4, 2)
     return octets.permute(0, 4, 1, 3, 5, 2, 6).reshape(shape)

@@ -23,7 +23,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class _InputSquares:
-    """For each layer that was called, the sum over tokens of each input channel's square."""
+    """Sums each input channel's square over the tokens, for each layer that was called."""
 
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}

@@ -45,7 +45,7 @@ def choose(survey: Survey, where: Where | None) -> tuple[dict[str, Any], list[st
 
 
 def warn_of_surprises(survey: Survey, meant: list[str]) -> None:
-    """On behalf of the caller's caller."""
+    """Warns on behalf of the caller's caller."""
     report = survey.report(meant)
     if any(entry.reason for entry in report):
         warnings.warn(str(report), stacklevel=3)

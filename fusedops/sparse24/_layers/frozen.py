@@ -45,7 +45,7 @@ def pack_as_fp8(matrix: Tensor) -> Weight:
 
 @torch.inference_mode(False)
 def room_for(matrix: Tensor, fp8: bool) -> Weight:
-    """Like the result of `pack`, for a load to fill."""
+    """Allocates a weight like the result of `pack`, for a load to fill."""
     meta = matrix.new_empty(meta_shape(*matrix.shape), dtype=torch.uint8)
     if fp8:
         return Weight(meta.new_empty(codes_shape(*matrix.shape)), meta, matrix.new_empty(len(matrix)))
@@ -176,7 +176,7 @@ class FrozenLayer(nn.Module):
         return objection
 
     def _stored_weight(self, own: dict[str, Tensor], prefix: str, assign: bool) -> Weight:
-        """On the device and in the dtype in which this layer will keep it."""
+        """Returns the weight on the device and in the dtype in which this layer will keep it."""
         key = prefix + "weight"
         device = own[key].device if assign else self._values.device
         dtype = None if assign else self._like.dtype

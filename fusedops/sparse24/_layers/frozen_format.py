@@ -36,7 +36,7 @@ def fields(fp8: bool) -> tuple[str, ...]:
 
 
 def is_fp8(state: Mapping[str, Tensor], prefix: str) -> bool:
-    """For entries to which there is no objection."""
+    """The entries must have passed their check."""
     return state[prefix + "weight"].dtype == FP8
 
 

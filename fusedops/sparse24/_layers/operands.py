@@ -14,7 +14,7 @@ from .._tensor import Sparse24Tensor
 
 
 def oriented(layer: nn.Module, x: Tensor) -> Tensor:
-    """From the layout of a linear layer's weight to `[out, in]`, and back. A `Conv1D` has `[in, out]`."""
+    """Converts a linear layer's weight to `[out, in]`, and back. A `Conv1D` has `[in, out]`."""
     return x if isinstance(layer, nn.Linear) else x.t()
 
 

@@ -55,7 +55,7 @@ def check_model(model: object) -> None:
 
 
 def _place(weight: Tensor) -> object:
-    """Equal for tied weights."""
+    """The result is equal for tied weights."""
     if weight.is_meta or type(weight) is not nn.Parameter or not weight.numel():
         return id(weight)
     return weight.device, weight.data_ptr()

@@ -76,7 +76,7 @@ def pruned_for(
     fixed_both_ways: bool,
     scoped: str,
 ) -> Packed:
-    """In the dtype of `x`. The mask is chosen before `weight` is rounded to it."""
+    """Returns the pruned weight in the dtype of `x`. The mask is chosen before `weight` is rounded to it."""
     if held is None:
         pruned = pack(weight.detach(), algo, fixed, fixed_both_ways, scoped)
     else:

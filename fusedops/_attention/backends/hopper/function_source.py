@@ -48,7 +48,7 @@ class Captured:
         return self._word(f"size{tensor}_{dim}", lambda function: function.tensors[tensor].shape[dim])
 
     def stride(self, tensor: int, dim: int) -> str:
-        """In bytes."""
+        """Returns the stride in bytes."""
         assert self._program is not None
         itemsize = self._program.dtypes[tensor].itemsize
         return self._word(f"stride{tensor}_{dim}", lambda function: function.tensors[tensor].stride(dim) * itemsize)
@@ -179,7 +179,7 @@ _ACCURATE = (
 )
 
 _INSTRUCTIONS = dict.fromkeys(_LIBRARY, 10) | {"pow": 80, "mod": 10, "floordiv": 10}
-"""Roughly, where an operation takes more than one."""
+"""These are rough counts, for the operations that take more than one."""
 _MOST_UNROLLED = 200
 
 

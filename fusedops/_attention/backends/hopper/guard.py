@@ -106,5 +106,5 @@ class _Guard(Adapter):
 
 
 GuardValues = functools.partial(_Guard, with_k=False)
-"""For the forward kernel, which selects the scores that the bias hides and so needs no clean K."""
+"""This serves the forward kernel, which selects the scores that the bias hides and so needs no clean K."""
 GuardKeysAndValues = functools.partial(_Guard, with_k=True)

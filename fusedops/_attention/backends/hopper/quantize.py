@@ -86,7 +86,10 @@ def _fit(form: Format, step: int, start: launch.Launch, layout: tuple[tuple[int,
 def plan(
     kinds: Sequence[tuple[torch.dtype, int]], forms: Sequence[Format], device: Device
 ) -> Callable[[Sequence[Tensor], Sequence[Format]], list[Quantized]]:
-    """For tensors of these dtypes and head sizes. A centre is found first, so that its kernel hides under the next."""
+    """Plans for tensors of these dtypes and head sizes.
+
+    A centre is found first, so that its kernel hides under the next.
+    """
     steps = [(place, step) for place, form in enumerate(forms) for step in steps_of(form)]
     steps.sort(key=lambda each: each[1] != FIND_CENTRE)
     launches = [

@@ -40,7 +40,10 @@ def _seen(functions: Functions, classes: Tensor, places: list[Tensor]) -> Tensor
 
 
 def _chunks(q: Tensor, k: Tensor, functions: Functions, may_read: bool, span: range | None = None) -> Iterator[_Chunk]:
-    """Of the rows in `span`, or of all. Where reading the blocks costs no sync, a chunk leaves out its empty ones."""
+    """Yields the chunks of the rows in `span`, or of all.
+
+    Where reading the blocks costs no sync, a chunk leaves out its empty ones.
+    """
     (batch, q_len, heads, _), kv_len, device, blocks = q.shape, k.shape[1], q.device, functions.blocks
     at_once = _SCORES_AT_ONCE.get(device.type, _SCORES_AT_ONCE_ELSEWHERE)
     step = max(at_once // max(batch * heads * kv_len, 1), 16)
@@ -123,7 +126,10 @@ def plan_forward(problem: Problem) -> Kernel[Forward]:
 def _chunk_gradients(
     operands: list[Tensor], score_mod: Function | None, chunk: _Chunk, scale: float, d_results: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, ...]:
-    """Of q, k and v, and then of the learned tensors. `torch.func` works inside an operator, where autograd is off."""
+    """Returns the gradients of q, k and v, and then of the learned tensors.
+
+    `torch.func` works inside an operator, where autograd is off.
+    """
     learned = () if score_mod is None else score_mod.program.learned
 
     def results(q: Tensor, k: Tensor, v: Tensor, *captured: Tensor) -> tuple[Tensor, Tensor]:

@@ -66,7 +66,7 @@ class _Slots:
         return whole[None, :-1]
 
     def steps(self) -> Iterator[tuple[int, Tensor, Tensor, Modifiers]]:
-        """For each step: its number, the rows of K for each slot, which of them each query sees, and that as a bias."""
+        """Yields each step's number, the rows of K for each slot, which of them each query sees, and that as a bias."""
         seqs, start = self.seqs, self.seqs.key_spans()[0].long()[self.sequence, None]
         for done in range(0, self.most_keys, self.width):
             key = self.first[:, :1] + torch.arange(done, min(done + self.width, self.most_keys), device=start.device)

@@ -13,7 +13,7 @@ from ...call import Call, Grads, Saved
 from .dropout import Dropout
 
 ROUNDED_LSE = 2.0**12
-"""From here on, float32 keeps too little of the logarithm in `maximum + log(sum)`."""
+"""From this LSE on, float32 keeps too little of the logarithm in `maximum + log(sum)`."""
 
 
 class Settings(NamedTuple):
@@ -89,7 +89,7 @@ class _Tiles:
         return band.hides(self._ahead(rows, keys, band.shift(self.q_len, self.kv_len)))
 
     def scores(self, q: Tensor, rows: range) -> Iterator[tuple[range, Tensor, Tensor, Tensor | None, Tensor]]:
-        """For each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores, -inf if hidden."""
+        """Yields each tile that the band reaches: its keys, K, V, softcap's tanh, and the scores, -inf if hidden."""
         for keys in _cut(self.band.keys(rows, self.q_len, self.kv_len), self.width):
             k, v, hidden, bias = self.take(self.k, keys), self.take(self.v, keys), self._outside_band(rows, keys), None
             if self.modifiers.bias is not None:

@@ -32,7 +32,7 @@ class KernelSizes(NamedTuple):
     key_positions: int
     """The rows of K, or the positions of a paged sequence."""
     most_keys: int
-    """Of one sequence."""
+    """No sequence has more keys than this."""
     splits: int
 
 
@@ -45,7 +45,7 @@ def band_bounds(problem: Problem) -> tuple[int, ...]:
 
 
 def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
-    """From `q_strides` on."""
+    """Returns the kernels' arguments from `q_strides` on."""
     left, right = band_bounds(problem)
     page = 0 if problem.packing is None else problem.packing.page_size
     key_positions = page * problem.table_width or problem.kv_len
@@ -79,7 +79,7 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
 
 
 def tensors(call: Call, seed: Tensor | None) -> tuple[Tensor | None, ...]:
-    """From `q` to `seed`."""
+    """Returns the kernels' arguments from `q` to `seed`."""
     seqs, modifiers = call.mask.seqs, call.modifiers
     indices = (None,) * len(INDICES) if seqs is None else seqs.indices
     slopes, sinks = (None if x is None else x.float().contiguous() for x in (modifiers.slopes, modifiers.sinks))

@@ -89,7 +89,7 @@ def _table(device: Device) -> dict[int, dict[int, Tiles]]:
 
 
 def tiles_for(problem: Problem) -> Tiles | None:
-    """None if no tile of this head size fits the card."""
+    """Returns None if no tile of this head size fits the card."""
     widest, rows = max(problem.head_dim, problem.value_dim), _table(problem.device)[problem.dtype.itemsize]
     tiles = next((tiles for bound, tiles in rows.items() if widest <= bound), None)
     if tiles is not None and (problem.bias or problem.functions):  # each stage would hold a tile of what is loaded too

@@ -55,7 +55,7 @@ class _Params(C.Structure):
 
 
 class Form(NamedTuple):
-    """All that the kernel is compiled for. `dtype` is the result's."""
+    """The kernel is compiled for these. `dtype` is the result's."""
 
     dtype: torch.dtype
     tile: Tile

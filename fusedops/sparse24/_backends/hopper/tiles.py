@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
     @property
     def boxes(self) -> int:
-        """As few rounds of staging as fit, all about equally large."""
+        """Chooses as few rounds of staging as fit, all about equally large."""
         in_all, fit = (
             self.slabs * self.columns // self.box_columns,
             (HOPPER.shared_bytes - self._fixed_bytes) // (256 * self.box_columns),
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
         return self._fixed_bytes + 256 * self.box_columns * self.boxes
 
     def for_fp8(self) -> Tile:
-        """With a stage less if the larger metadata leaves no room for a box."""
+        """Returns the tile with a stage less if the larger metadata leaves no room for a box."""
         tile = self._replace(fp8=True)
         fits = tile._fixed_bytes + 256 * tile.box_columns <= HOPPER.shared_bytes
         return tile if fits else tile._replace(stages=tile.stages - 1)
@@ -108,7 +108,7 @@ def choose(rows: int, columns: int, any_width: bool, multiprocessors: int) -> Ti
 
 
 def choose_split(rows: int, tokens: int, depth: int, multiprocessors: int) -> Tile | None:
-    """For a linear layer with too few tiles to fill the card: the narrowest one that holds all the tokens."""
+    """Chooses the narrowest tile that holds all the tokens, for a linear layer with too few tiles to fill the card."""
     able = (tile for tile in SPARSE if tile.slabs == 1 and tile.parts(rows, tokens, depth, multiprocessors) > 1)
     return min(able, key=lambda tile: tile.columns, default=None)
 

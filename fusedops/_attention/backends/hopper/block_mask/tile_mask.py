@@ -106,7 +106,7 @@ def lists_variant(groups: int, over_keys: bool, step_tiles: int, is_sorted: bool
 
 
 def _offsets(**sizes: int) -> tuple[dict[str, int], int]:
-    """Of parts of one buffer, and its size."""
+    """Returns the offsets of the parts of one buffer, and its size."""
     starts = [0, *itertools.accumulate(round_up(size, 128) for size in sizes.values())]
     return dict(zip(sizes, starts, strict=False)), starts[-1]
 

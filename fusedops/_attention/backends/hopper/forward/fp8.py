@@ -74,7 +74,9 @@ class InPairs(Adapter):
 
 
 def _early_heads(problem: Problem, schedule: Schedule) -> int:
-    """Over the whole batch: the value heads of the first jobs, and those that the forward kernel has no time for."""
+    """Counts the value heads, over the whole batch, of the first jobs and those that the forward kernel has no time
+    for.
+    """
     all_heads, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
     if problem.packing is not None:
         return all_heads

@@ -67,7 +67,7 @@ def padded_keys(problem: Problem) -> int:
 
 
 def tile_maps(problem: Problem, seen: int, slab: int) -> dict[str, MapLayout]:
-    """For K and V with an FP8 product.
+    """Returns the tensor maps of K and V for an FP8 product.
 
     A thread gets the scores of columns 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, and must supply the weights of keys
     4t to 4t + 3. So K's map brings its rows in that order. It runs over all heads at once, in blocks of 16 rows.

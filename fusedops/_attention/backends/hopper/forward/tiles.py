@@ -134,7 +134,10 @@ def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option
 def forward_candidates(
     head_dim: int, value_dim: int, flags: Flags = PLAIN, causal: bool = False, usual_keys: int = _LONGEST
 ) -> dict[ForwardTiles, float]:
-    """With their costs. A later option replaces the cost of an earlier one with the same tiles."""
+    """Returns the candidates with their costs.
+
+    A later option replaces the cost of an earlier one with the same tiles.
+    """
     reverse = causal and flags.alibi and not flags.bias
     table = _forward_table(flags, reverse)
     sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
@@ -156,10 +159,10 @@ class _Workload(NamedTuple):
     band: Band
     processors: int
     heads: int
-    """Over all sequences. A packed batch counts as copies of its longest."""
+    """This counts the heads of all sequences. A packed batch counts as copies of its longest."""
     query_blocks: int
     keys: int
-    """Rounded up to 16, which divides every tile."""
+    """This is rounded up to 16, which divides every tile."""
     usual_keys: int
     """The mean over the sequences, rounded down to 1024. It is 0 for calls that keep the narrow tiles."""
 
@@ -214,7 +217,7 @@ def starts_late(problem: Problem) -> bool:
 
 
 _GROUPS_WITH_FP8_WEIGHTS = {64: 4, 128: 3, 256: 2}
-"""As many as the registers allow. One more group gains more than overlapping a group's own products would."""
+"""These are as many as the registers allow. One more group gains more than overlapping a group's own products would."""
 
 
 def with_fp8_weights(dim: int, flags: Flags = PLAIN) -> ForwardTiles:

@@ -138,7 +138,7 @@ def load_codes(words, coefficients, batch, rows, head, live, DIM: tl.constexpr, 
 
 @triton.jit
 def visible_range(first, last, before, after, length, BLOCK: tl.constexpr):
-    """For rows whose diagonals run from `first` to `last`."""
+    """Returns the range that is visible to rows whose diagonals run from `first` to `last`."""
     high = tl.maximum(tl.minimum(last + after + 1, length), 0)
     return Visible(
         low=tl.maximum(first - before, 0),

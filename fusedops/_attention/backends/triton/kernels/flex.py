@@ -18,11 +18,11 @@ class FlexSizes(NamedTuple):
     q_len: Any
     kv_len: Any
     tiles: Any
-    """Of the rows that a program holds fixed."""
+    """This counts the tiles of the rows that a program holds fixed."""
 
 
 class Walk(NamedTuple):
-    """For each fixed block of each mask, the streamed blocks: the full ones, and then the partial ones."""
+    """Lists the streamed blocks for each fixed block of each mask: the full ones, and then the partial ones."""
 
     full: Any
     listed: Any

@@ -12,7 +12,7 @@ def number(value, dtype: tl.constexpr):
 
 @triton.jit
 def whole(parts):
-    """From the three parts of `function_source._in_parts`."""
+    """Joins the three parts of `function_source._in_parts`."""
     high, middle, low = tl.cast(parts[0] >> 2, tl.int64), tl.cast(parts[1] >> 2, tl.int64), parts[2] >> 2
     return (high << 44) + (middle << 22) + low
 

@@ -62,7 +62,7 @@ class Modifiers(NamedTuple):
 
 class Dropout(NamedTuple):
     seeds: Any
-    """None without dropout."""
+    """This is None without dropout."""
     drop_below: Any
     keep_scale: Any
 
