@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -66,10 +67,10 @@ class Call(NamedTuple):
         return Call(self.q, self.k, self.v, self.mask, self.modifiers.replacing(bias=bias), self.quantization)
 
     def with_functions(self, functions: Functions | None) -> Call:
-        return Call(self.q, self.k, self.v, self.mask, self.modifiers.replacing(functions=functions), self.quantization)
+        return Call(self.q, self.k, self.v, self.mask, Modifiers(*self.modifiers[:-1], functions), self.quantization)
 
     def tensors(self) -> list[Any]:
-        """Returns the tensors in the order of `TENSORS`, with None for an absent one, and then those of its functions."""
+        """Returns the tensors in the order of `TENSORS`, with None for an absent one, and then its functions' own."""
         seqs, functions = self.mask.seqs, self.modifiers.functions
         indices = (None,) * len(INDICES) if seqs is None else seqs.indices
         scales = (None,) * len(SCALES) if self.quantization is None else self.quantization
@@ -155,6 +156,9 @@ class Outputs(NamedTuple):
     sees nothing. Their sum, the LSE, would lose the second under a huge score.
     """
 
+
+outputs_of: Callable[[tuple[Tensor, Any, Any, Any]], Outputs] = functools.partial(tuple.__new__, Outputs)
+"""Acts as `Outputs._make`, but without the Python frame, which is a few percent of a warm call."""
 
 Forward = Callable[[Call], Outputs]
 

@@ -74,7 +74,7 @@ def _bound(side: Any) -> int | None:
 
 
 def band_of(causal: bool, window_size: Any) -> Band:
-    if not isinstance(window_size, (tuple, list)) and hasattr(window_size, "tolist"):  # a tensor or an array
+    if type(window_size) is not tuple and hasattr(window_size, "tolist"):  # a tensor or an array
         window_size = window_size.tolist()
     if window_size == (-1, -1):
         return _CAUSAL if causal else FULL
@@ -197,9 +197,19 @@ def lower(
     return Lowered(call, options, out_scale, None, (q, k, v) if is_scaled else ())
 
 
+def _needs_gradient(given: cache.CacheCall, settings: Settings) -> bool:
+    """Asking is quicker than entering `no_grad`."""
+    if settings.qv is not None or settings.modifiers is not NO_MODIFIERS or settings.descales:
+        return True
+    for x in given[:7]:  # noqa: SIM110 (a generator would take twice as long)
+        if x is not None and getattr(x, "requires_grad", False):
+            return True
+    return False
+
+
 def step_on_cache(given: cache.CacheCall, settings: Settings) -> tuple[Tensor, Any]:
     """The output, and the LSE if it is needed."""
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() and _needs_gradient(given, settings)):
         return cache.attend(given, settings)
     with torch.no_grad():
         out, lse = cache.attend(given, settings)

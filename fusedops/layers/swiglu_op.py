@@ -80,9 +80,7 @@ def _gate(both: Tensor) -> Tensor:
 def swiglu_packed(
     x: Tensor, w1w2: Tensor, b1b2: Tensor | None, w3: Tensor, b3: Tensor | None, *, op: SwiGLUOp | None = None
 ) -> Tensor:
-    """Takes `w1w2` as `[2, hidden, in]` and `b1b2` as `[2, hidden]`, and runs one product and one gate kernel before
-    `w3`.
-    """
+    """`w1w2` is `[2, hidden, in]` and `b1b2` is `[2, hidden]`. One product and one gate kernel come before `w3`."""
     inner, hidden, outer = _sizes(x, w3)
     _check_shapes(w1w2=(w1w2, (2, hidden, inner)), b1b2=(b1b2, (2, hidden)), b3=(b3, (outer,)))
     return F.linear(_gate(F.linear(x, w1w2.flatten(0, 1), None if b1b2 is None else b1b2.flatten())), w3, b3)

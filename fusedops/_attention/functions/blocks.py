@@ -29,7 +29,7 @@ def touched_tiles(blocks: Blocks, q_len: int, kv_len: int) -> Tensor:
     rows, tile_rows, tile_columns = ceil_div(q_len, blocks.q_size), ceil_div(q_len, TILE), ceil_div(kv_len, TILE)
 
     def tiles_of(block: Tensor, size: int, length: int) -> Tensor:
-        """The result has a further dimension, which repeats the last tile of a block that touches fewer than the most."""
+        """Adds a dimension, which repeats the last tile of a block that touches fewer than the most."""
         first = block.long()[..., None] * size
         steps = torch.arange(ceil_div(min(size, length) - 1, TILE) + 1, device=device)
         return (first // TILE + steps).minimum(((first + size).clamp_max(length) - 1) // TILE)

@@ -54,8 +54,12 @@ class Program:
     """The captured integers that divide something, and are positive."""
     far: bool
 
+    @functools.cached_property
+    def _operations(self) -> frozenset[str]:
+        return frozenset(node.operation for node in self.nodes)
+
     def reads(self, position: str) -> bool:
-        return any(node.operation == position for node in self.nodes)
+        return position in self._operations
 
     def looks_up_pairs(self) -> bool:
         """Whether it indexes a tensor by the query and the key together, as a table of blocks is."""

@@ -50,8 +50,7 @@ class Function(NamedTuple):
     """In the backward pass, zeros to which the gradients of the learned tensors are added. They are contiguous."""
 
     def lowered(self, name: str, sizes: ScoreShape, learned: Sequence[int] = (), symbolic: bool = False) -> Function:
-        """Returns the function with the program for these sizes. `learned` are the places of the tensors that need a
-        gradient.
+        """Adds the program for these sizes. `learned` are the places of the tensors that need a gradient.
 
         With `symbolic`, integers and shapes may be so, and a compiled graph is then tied to their values.
         """

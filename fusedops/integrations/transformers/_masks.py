@@ -31,12 +31,9 @@ class StructuredMask(Tensor):
     block_mask: Any = None
     """`flex_attention` takes this where there is no structure."""
     separated: Callable[[Tensor], Tensor | None] | None = None
-    """This takes `position_ids`, and returns the mask that also separates their documents, or None if this one will do.
-    """
+    """Given `position_ids`, this returns a mask that also separates their documents, or None if this one does."""
     by_key_head: Callable[[int], Mask] | None = None
-    """In a step of decoding, this gives the structure if each of so many key heads is a sequence, as a cache holds
-    them.
-    """
+    """In a step of decoding, this gives the structure in which each of so many key heads is a sequence."""
 
     __torch_function__ = torch_private.no_torch_function
 

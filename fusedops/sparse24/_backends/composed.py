@@ -19,8 +19,7 @@ from .._format import ABSENT, MOST_UNROUNDED_TOKENS, strips_shape
 Run = Callable[..., Any]
 
 _TO_STRIPS = (4, 0, 6, 2, 1, 5, 3)
-"""This reorders tokens as (strip, half, pair, element) and hidden units as (strip, half, row) to the registers' order.
-"""
+"""This puts tokens (strip, half, pair, element) and hidden units (strip, half, row) in the registers' order."""
 _FROM_STRIPS = tuple(map(_TO_STRIPS.index, range(7)))
 
 

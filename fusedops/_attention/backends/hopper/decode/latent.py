@@ -13,7 +13,7 @@ from ....._runtime.arithmetic import ceil_div
 from ....._runtime.compiler import Variant
 from ....._runtime.device import HOPPER
 from ....._runtime.params import TENSOR_MAP, fields
-from ....call import Call, Forward, Kernel, Outputs
+from ....call import Call, Forward, Kernel, Outputs, outputs_of
 from ....latent import JOINED, ROTARY_DIM, VALUE_DIM
 from ....mask import PAGED_GAPPY
 from ....plans.buckets import bucket_bounds
@@ -102,6 +102,6 @@ def plan(problem: Problem) -> Kernel[Forward]:
         start(stream, addresses, problem)
         if merge is not None:
             merge(stream, addresses, problem)
-        return Outputs(out, lse)
+        return outputs_of((out, lse, None, None))
 
     return Kernel.resizable(lambda member: functools.partial(run, member), problem)

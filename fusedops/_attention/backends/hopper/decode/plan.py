@@ -12,7 +12,7 @@ from ....._runtime import launch, params, torch_private
 from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ....._runtime.compiler import Variant
 from ....._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
-from ....call import Call, Forward, Kernel, Outputs
+from ....call import Call, Forward, Kernel, Outputs, outputs_of
 from ....mask import MOST_DECODED_QUERIES, PACKED, PAGED, PAGED_GAPPY, Sequences
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
@@ -264,6 +264,6 @@ def plan(problem: Problem) -> Kernel[Forward]:
         start(stream, addresses, problem)
         if merge is not None:
             merge(stream, addresses, problem)
-        return Outputs(out, lse)
+        return outputs_of((out, lse, None, None))
 
     return Kernel.resizable(lambda member: functools.partial(run, member), problem)

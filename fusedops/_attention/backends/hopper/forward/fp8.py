@@ -74,9 +74,7 @@ class InPairs(Adapter):
 
 
 def _early_heads(problem: Problem, schedule: Schedule) -> int:
-    """Counts the value heads, over the whole batch, of the first jobs and those that the forward kernel has no time
-    for.
-    """
+    """Counts the batch's value heads that the first jobs need, or that the forward kernel has no time for."""
     all_heads, group = problem.batch * problem.kv_heads, problem.heads // problem.kv_heads
     if problem.packing is not None:
         return all_heads

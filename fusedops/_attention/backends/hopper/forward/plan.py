@@ -12,7 +12,7 @@ from ....._runtime.compiler import Constants, Variant
 from ....._runtime.driver import MapLayout
 from ....._runtime.params import FLOAT, INT, INT64, POINTER, TENSOR_MAP, fields
 from ....adapters.modifiers import draw_seed
-from ....call import Call, Forward, Kernel, Outputs
+from ....call import Call, Forward, Kernel, Outputs, outputs_of
 from ....functions.records import TILE
 from ....mask import FULL
 from ....plans.buckets import bucket_bounds
@@ -222,6 +222,6 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
             addresses |= launch.addresses_of(alive)
         _table = jobs.prepare(problem, mask, stream, addresses)
         start(stream, addresses, problem)
-        return Outputs(out, lse, state, stats)
+        return outputs_of((out, lse, state, stats))
 
     return Kernel.resizable(lambda member: functools.partial(run, member), problem)
