@@ -1,6 +1,9 @@
+import contextlib
+import gc
 import importlib.util
 import os
 
+import filelock
 import pytest
 import torch
 from hypothesis import settings
@@ -81,6 +84,17 @@ def emulation(request, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def share_the_card(request, tmp_path_factory):
+    """Large tests take turns. A worker returns its memory after one, where PyTorch would keep it for good."""
+    lock = filelock.FileLock(tmp_path_factory.getbasetemp().parent / "large.lock")
+    with lock if request.node.get_closest_marker("large") else contextlib.nullcontext():
+        yield
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -209,7 +209,8 @@ class RowKeys(NamedTuple):
 def row_keys(seqs: Sequences, band: Band, rows: Tensor) -> RowKeys:
     """Computed on the device, with no sync. A row past the last sequence sees nothing."""
     q_start, kv_len = seqs.q_start.long(), seqs.key_spans()[1].long()
-    sequence = torch.searchsorted(q_start[1:], rows, right=True).clamp_max(len(kv_len) - 1)
+    # Inductor 2.11 cannot search a slice, so this searches the first offset too.
+    sequence = (torch.searchsorted(q_start, rows, right=True) - 1).clamp(0, len(kv_len) - 1)
     position = rows - q_start[sequence]
     end = torch.where(rows < q_start[-1], kv_len[sequence], 0)
     diagonal = position + (kv_len - q_start.diff())[sequence] if band.bottom_right else position

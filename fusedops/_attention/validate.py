@@ -152,7 +152,7 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor, keys_apart: bool) -> None:
 
     if q.ndim not in _LAYOUTS or not q.ndim == k.ndim == v.ndim:
         raise fail(f"query, key and value must all have the same layout, one of {', '.join(_LAYOUTS.values())}")
-    if q.shape[-1] != k.shape[-1] + keys_apart * v.shape[-1] and not _is_cache(q, k, v):
+    if q.shape[-1] != k.shape[-1] + (v.shape[-1] if keys_apart else 0) and not _is_cache(q, k, v):
         raise fail("query and key have different head sizes")
     if k.shape[2:-1] != v.shape[2:-1]:
         raise fail("key and value have different numbers of heads")

@@ -97,6 +97,7 @@ def test_gradcheck_through_partial_and_merge(mask):
 def test_parts_merge_into_the_whole(target):
     q, k, v = target.inputs(2, 70, 500, 2, 64, FP16)
     d_out, spans = target.randn(*q.shape, dtype=FP16), (slice(0, 100), slice(100, 100), slice(100, 500))
+    target.passes(q, k, v)
 
     def run(function, dtype):
         leaves = [x.to(dtype).requires_grad_() for x in (q, k, v)]

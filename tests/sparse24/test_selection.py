@@ -55,6 +55,7 @@ def test_kernels_write_the_same_bytes_as_plain_pytorch(algo, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_a_matrix_beyond_four_gigabytes():
     x = torch.ones(66_000, 32_896, dtype=torch.float16, device="cuda")
     x[-4:, -4:] = torch.arange(16).view(4, 4)

@@ -210,12 +210,20 @@ def masked_matmul(new, n):
 
 @case
 def unbind(new, n):
-    return lambda x: fusedops.stack_or_none(fusedops.unbind(x, 1), 1) * 2, [new(n, 3, 8)]
+    def call(x):
+        parts = fusedops.unbind(x, 1)
+        view = fusedops.stack_or_none(parts, 1)
+        return 2 * (torch.stack(parts, 1) if view is None else view)
+
+    return call, [new(n, 3, 8)]
 
 
 @case
 def sparse_product(new, n):
-    return lambda weight, x: torch.nn.functional.linear(x, fusedops.sparsify24(weight)), [new(8 * n, 128), new(64, 128)]
+    def call(weight, x):
+        return torch.nn.functional.linear(x, fusedops.sparsify24(weight, gradient="24dense"))
+
+    return call, [new(8 * n, 128), new(64, 128)]
 
 
 @case

@@ -42,7 +42,7 @@ def scales_by_row(scale: Tensor, mask: Mask, rows: int, of_keys: bool) -> Tensor
     """Spreads the scales of packed sequences over their rows, on the device. Others stay as they are."""
     if mask.seqs is None or len(scale) == 1:
         return scale
-    starts = (mask.seqs.kv_start if of_keys else mask.seqs.q_start)[1 : len(scale)]
+    starts = (mask.seqs.kv_start if of_keys else mask.seqs.q_start)[1 : len(scale)].clone()
     sequence = torch.searchsorted(starts, torch.arange(rows, dtype=torch.int32, device=scale.device), right=True)
     return scale[None, sequence, 0]
 

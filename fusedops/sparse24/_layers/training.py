@@ -56,7 +56,8 @@ def reuse_pruned_weights(model: nn.Module) -> Iterator[None]:
     try:
         for layer, held in zip(layers, helds, strict=True):
             if not sharded.is_sharded(layer.weight):
-                held.pruned = layer._prune_to_hold()
+                # If compiled code opens the block, Dynamo would look at the sparse tensor while it is half built.
+                held.pruned = torch.compiler.disable(layer._prune_to_hold)()
             layer._held = held
         yield
     finally:

@@ -1,5 +1,6 @@
 """Casts, in-place operations, aliases and short rows mean in a score function what they mean on PyTorch's tensors."""
 
+import functools
 import itertools
 import random
 
@@ -130,16 +131,12 @@ def test_an_out_argument_is_refused():
 
 @every_target
 def test_the_kernels_follow_casts_and_rows(target):
-    def ours(s, b, h, q, k):
-        for each in functions:
-            s = each(s * 1, b, h, q, k)
-        return s / 8
+    def chained(device):
+        functions = [function(body, device) for body in (TRACED[0], TRACED[1], *TRACED[4:7])]
+        return lambda s, *place: functools.reduce(lambda s, each: each(s * 1, *place), functions, s) / 8
 
-    functions = [function(body, target.device) for body in (TRACED[0], TRACED[1], *TRACED[4:7])]
-    over_keys = torch.vmap(ours, (0, None, None, None, 0))
-    places = [torch.arange(size, device=target.device) for size in (7, 9)]
     q, k, v = SHAPE.inputs(target, torch.float16)
-    scores = torch.vmap(over_keys, (0, None, None, 0, None))((q.double() @ k.double().mT)[0, 0] / 4, 0, 0, *places)
+    expected = one_score_at_a_time(chained("cpu"), *(x.cpu().double() for x in (q, k, v)))
     with fusedops.backend(target.backend):
-        out = fusedops.flex_attention(q, k, v, ours)
-    torch.testing.assert_close(out.double(), scores.softmax(-1) @ v.double(), atol=4e-3, rtol=4e-3)
+        out = fusedops.flex_attention(q, k, v, chained(target.device))
+    torch.testing.assert_close(out.cpu().double(), expected, atol=4e-3, rtol=4e-3)

@@ -60,6 +60,7 @@ def test_every_forward_tile_on_every_kind_of_job(force_tiles, dim, chosen):
     ids=str,
 )
 @pytest.mark.parametrize("mask", [None, CAUSAL], ids=["full", "causal"])
+@pytest.mark.large
 def test_many_jobs_for_each_block(shape, mask):
     batch, length, heads, dim = shape
     check(HOPPER, *HOPPER.inputs(batch, length, length, heads, dim), mask)
@@ -97,6 +98,7 @@ def test_tens_of_thousands_of_sequences(longest):
 
 
 @pytest.mark.parametrize("length", [128, 512])
+@pytest.mark.large
 def test_offsets_past_two_to_the_31(length):
     """Tens of gigabytes; the last batch entry lies past 2^31 elements in q, out, dq and the sums."""
     q = torch.empty(410, 10496, 4, 128, dtype=BF16, device="cuda").normal_()
@@ -106,8 +108,6 @@ def test_offsets_past_two_to_the_31(length):
     out, _, *grads = check(HOPPER, q[-1:], k[-1:], v[-1:], d_out=q[-1:])
     for part, want in zip(got, (out, *grads), strict=True):
         assert (part - want).float().norm() < 0.01 * want.float().norm()
-    del q
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,7 @@ def test_offsets_past_two_to_the_31(length):
     ],
     ids=lambda value: type(value).__name__ if not isinstance(value, (tuple, int)) else str(value),
 )
+@pytest.mark.large
 def test_deterministic_mode_repeats_bit_for_bit(shape, kv_heads, mask, deterministic):
     batch, length, heads, dim = shape
     mask = masks.BlockDiagonalCausalMask.from_seqlens(mask) if isinstance(mask, list) else mask
@@ -162,7 +163,7 @@ def test_extra_memory(length):
     statistics = 3 * 4 * d_out.numel() // 128 + 1024
     # The short form keeps one job's dQ for each block, in 17 bits an element: two heads of four tiles of 64 rows.
     waiting = torch.cuda.get_device_properties().multi_processor_count * 2 * 256 * 128 * 17 // 8
-    # The long form keeps dQ's sums and a list of finished blocks. For each row it has four words of folded statistics,
+    # The long form keeps dQ's sums and a list of finished blocks. For each row it has four words of LSE and delta,
     # and one that says how far its sums are.
     rows = d_out.numel() // 128
     sums = 4 * d_out.numel() + 5 * 4 * rows + 16 * (rows // 64 + 32 * 16 + 1)  # with a spare entry for each head

@@ -50,6 +50,7 @@ def test_two_heads_to_a_job(target, force_splits, dim, modifiers, mode):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("shape, kv_heads, mask", SPLIT_BY_CHOICE)
+@pytest.mark.large
 def test_split_heads(shape, kv_heads, mask):
     batch, length, heads, dim = shape
     check(HOPPER, *HOPPER.inputs(batch, length, length, heads, dim, kv_heads=kv_heads), mask)
