@@ -198,6 +198,13 @@ def test_a_mask_from_inference_mode_can_train():
     torch.testing.assert_close(*(torch.autograd.grad(attention(q, q, q, each).sum(), q) for each in (mask, PACKED)))
 
 
+def test_operator_classes_list_only_masks_that_xformers_has():
+    """xFormers' own tests build each listed mask by its name."""
+    listed = fmha.flash3.FwOp.SUPPORTED_ATTN_BIAS_TYPES
+    assert fmha.attn_bias.BlockDiagonalCausalMask in listed
+    assert fmha.attn_bias.BlockDiagonalLocalAttentionFromBottomRightMask not in listed
+
+
 def test_operator_classes():
     inputs = fmha.Inputs(*(torch.randn(2, 6, 8) for _ in "qkv"), p=0.5)
     assert all(not op.supports(inputs) for op in (fmha.flash.FwOp, fmha.flash3.BwOp, fmha.cutlass.FwOp, fmha.ck.FwOp))
