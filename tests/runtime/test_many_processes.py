@@ -18,6 +18,7 @@ from tests.support import ROOT
 # Forking after the imports keeps eight processes cheap. Each prints the checksum of the kernel that it got.
 PROGRAM = """
 import os, pathlib, resource, signal, sys, zlib
+import tests  # so that it loads the same NVRTC as its parent
 from fusedops._runtime import compiler
 from fusedops._attention.backends.hopper.schedule import TABLE
 
