@@ -63,6 +63,11 @@ class Modifiers(NamedTuple):
         """They come first, in the order of `AXES`."""
         return self[: len(AXES)]
 
+    @property
+    def score_tensors(self) -> tuple[Tensor, ...]:
+        """The tensors that the score function captures, if there is one."""
+        return () if self.functions is None or self.functions.score is None else self.functions.score.tensors
+
     def all_tensors(self) -> list[Tensor]:
         """Those that are present, and those of the functions."""
         present = [x for x in self.tensors if x is not None]

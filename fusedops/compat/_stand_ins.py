@@ -29,7 +29,7 @@ def refuse_if_imported(packages: Iterable[str]) -> None:
 
 def add_module(name: str, attributes: dict[str, Any], folders: list[str] | None = None) -> None:
     """With `folders` it is a package, whose other modules are imported from those."""
-    module = ModuleType(name, "Fallback by fusedops.")
+    module = ModuleType(name, "Served by fusedops.")
     module.__spec__ = ModuleSpec(name, None, origin=fusedops.__file__)
     vars(module).update(attributes, _served_by_fusedops=True)
     if folders is not None:

@@ -62,12 +62,6 @@ def make_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, modifiers: Modifiers 
     return Call(q, k, v, mask, modifiers, None)
 
 
-def _learned(modifiers: Modifiers) -> tuple[int, ...]:
-    if modifiers.functions is None or modifiers.functions.score is None:
-        return ()
-    return tuple(place for place, x in enumerate(modifiers.functions.score.tensors) if x.requires_grad)
-
-
 def make_options(
     call: Call,
     p: Any = 0.0,
@@ -89,7 +83,7 @@ def make_options(
         if q.requires_grad or k.requires_grad or v.requires_grad:
             passes = BOTH_PASSES
         if modifiers is not NO_MODIFIERS:
-            learned = _learned(modifiers)
+            learned = tuple(place for place, x in enumerate(modifiers.score_tensors) if x.requires_grad)
             bias_gradient = modifiers.bias is not None and modifiers.bias.requires_grad
             if learned or any(x is not None and x.requires_grad for x in modifiers.tensors):
                 passes = BOTH_PASSES
@@ -112,7 +106,7 @@ def attend(call: Call, options: Options, view: View | None = None) -> Results:
         if opaque:
             report_opaque(functions, options.scoped)
         call = operators.lowered(call, options, view)
-        captured = () if functions.score is None else functions.score.tensors
+        captured = modifiers.score_tensors
     plan = plan_for(call, options, view)
     if view is not None and not plan.forward.takes_any_view:
         call, view = view.inputs(call), None

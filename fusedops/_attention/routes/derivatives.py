@@ -22,15 +22,10 @@ from ..plans.planning import plan_for
 from . import operators, reference
 
 
-def _captured_count(call: Call) -> int:
-    functions = call.modifiers.functions
-    return 0 if functions is None or functions.score is None else len(functions.score.tensors)
-
-
 def _split(call: Call) -> tuple[Tensors, Tensors]:
     """The variables are `VARIABLES` and then the score function's tensors. The call's other tensors are constants."""
     tensors = call.tensors()
-    end = len(TENSORS) + _captured_count(call)
+    end = len(TENSORS) + len(call.modifiers.score_tensors)
     variables = (*tensors[: len(VARIABLES)], *tensors[len(TENSORS) : end])
     return variables, (*tensors[len(VARIABLES) : len(TENSORS)], *tensors[end:])
 
@@ -153,7 +148,7 @@ def _differentiate_operator(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None
     # An exported graph may be differentiated although it was traced without gradients, so the options cannot say.
     all_needed = operators.with_gaps(ctx.needs_input_grad[1], operators.presence(call.tensors()))
     needed = dict(zip(TENSORS, all_needed, strict=False))
-    of_captured = all_needed[len(TENSORS) :][: _captured_count(call)]
+    of_captured = all_needed[len(TENSORS) :][: len(call.modifiers.score_tensors)]
     if torch.is_grad_enabled() or any(x is not None and is_legacy_batched(x) for x in (d_out, d_lse)):
         grads = backward(saved, options, [*(bool(needed[name]) for name in GRADIENTS), *of_captured])
     else:

@@ -123,7 +123,7 @@ def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     flops.hand_over()
     call, options = unflatten(arguments)
     q, _, v = call.operands
-    value_dim = (q if v.dtype == torch.int32 else v).shape[-1]
+    _, value_dim = _head_sizes(call)
     dtype = options.output_dtype or default_output_dtype((v if q.dtype == torch.int8 else q).dtype)
     if options.heads_first:
         out = q.new_empty((q.shape[0], q.shape[2], q.shape[1], value_dim), dtype=dtype).transpose(1, 2)
@@ -138,8 +138,7 @@ def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
 def _differentiated(call: Call, options: Options) -> list[Tensor | None]:
     """The tensor that each result of the backward operator is the gradient of. The result for a None is empty."""
     modifiers = call.modifiers
-    captured = modifiers.functions.score.tensors if modifiers.functions and modifiers.functions.score else ()
-    learned = [x if place in options.learned else None for place, x in enumerate(captured)]
+    learned = [x if place in options.learned else None for place, x in enumerate(modifiers.score_tensors)]
     return [*call.operands, modifiers.bias if options.bias_gradient else None, modifiers.sinks, *learned]
 
 

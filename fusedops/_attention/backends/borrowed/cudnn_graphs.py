@@ -24,7 +24,7 @@ _LARGEST, _LARGEST_CODE = 448.0, 0x7E
 _SCALAR = (1, 1, 1, 1)
 
 
-def takes(problem: Problem) -> bool:
+def _takes_fp8(problem: Problem) -> bool:
     """It has one scale for all of Q and one for K. That of V is applied afterwards."""
     if problem.dtype != FP8 or not problem.forced or problem.device.arch != 90 or frontend.missing(problem.device):
         return False
@@ -34,7 +34,7 @@ def takes(problem: Problem) -> bool:
 
 
 @frontend.declining
-def plan(problem: Problem) -> Kernel[Forward]:
+def _plan_fp8(problem: Problem) -> Kernel[Forward]:
     graph, (out_shape, *lse_layout) = frontend.Graph(problem), frontend.layouts(problem)
     inputs = [*graph.operands(problem), *(graph.input(_SCALAR, data_type=torch.float32) for _ in range(6))]
     results = graph.graph.sdpa_fp8(
@@ -95,7 +95,7 @@ def _plan_half(problem: Problem) -> Kernel[Forward]:
 
 
 def _plan_forward(problem: Problem) -> Kernel[Forward]:
-    return (plan if problem.dtype == FP8 else _plan_half)(problem)
+    return (_plan_fp8 if problem.dtype == FP8 else _plan_half)(problem)
 
 
 @frontend.declining
@@ -143,5 +143,5 @@ BACKEND = Backend(
     ),
     cudnn.BACKEND.archs,
     frontend.missing,
-    takes,
+    _takes_fp8,
 )

@@ -1,7 +1,7 @@
 """The measured thresholds of the Hopper attention kernels. They change speed and memory, and no result's meaning.
 
-All were measured on an H200. Each group names the suites of `python -m benchmarks` that show a change to it. The tile
-shapes are in `forward/tiles.py` and `backward/tiles.py`, and `docs/tuning.md` lists the designs that were slower.
+Each group names the suites of `python -m benchmarks` that show a change to it, whose saved results are from an H200.
+The tile shapes are in `forward/tiles.py` and `backward/tiles.py`, and `docs/tuning.md` lists the slower designs.
 """
 
 # How jobs are ordered and dealt: the suites `long`, `varied`, `packed` and `busy`.

@@ -104,7 +104,7 @@ _POINTERS = (
 _MODIFIER_POINTERS = ("lse_corrections", "d_bias", *ModifierParams.POINTERS)
 
 # Which tensor plays each of the kernel's roles.
-_EITHER_WAY = {"dv": "dv", "dk_sums": "k_sums", "dv_sums": "v_sums"}
+_EITHER_WAY = {"dk_sums": "k_sums", "dv_sums": "v_sums"}
 _OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "dk_or_dq": "dk", **_EITHER_WAY}
 _OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "dk_or_dq": "dq", **_EITHER_WAY}
 _WITH_OWN_STATISTICS = {"lse_log2": "lse", "deltas": "d_lse", **_OVER_KEYS}

@@ -1,6 +1,6 @@
 """The forms of the backward pass, and the tile shapes that each one launches.
 
-The tables were measured on an H200 with `python -m benchmarks.tune`. `docs/kernels.md` explains the forms.
+`python -m benchmarks.tune` measures candidates for the tables. `docs/kernels.md` explains the forms.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The tile shapes of the forward pass, and the table that picks them.
 
-The costs were measured on an H200 with `python -m benchmarks.tune`.
+`python -m benchmarks.tune` measures the candidates.
 """
 
 from __future__ import annotations
