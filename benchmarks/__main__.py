@@ -29,7 +29,9 @@ from . import (
     latent,
     models,
     peers,
+    random_calls,
     results,
+    serving,
     sparse24,
     training,
 )
@@ -48,6 +50,8 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "extras": extras.against_peers,
     "modifiers": extras.against_plain,
     "decode": decode.rows,
+    "serving": serving.rows,
+    "serving-more": serving.more_rows,
     "latent": latent.rows,
     "fp8": fp8.times,
     "eight-bits": fp8.keyword_rows,
@@ -72,13 +76,16 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "layers": indexing.layer_rows,
     "cpu": host.on_cpu,
 }
+SEEDED_SUITES = {f"random-{name}": functools.partial(random_calls.rows, name) for name in random_calls.FAMILIES}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES))
+    names = [*SUITES, *SEEDED_SUITES]
+    parser.add_argument("suites", nargs="+", choices=names, metavar="SUITE", help=", ".join(names))
     parser.add_argument("--output", type=Path, default=results.FOLDER, help="default: benchmarks/results")
     parser.add_argument("--commit", help="the commit to record, for a copy of the code without its repository")
+    parser.add_argument("--seed", type=int, default=0, help="of the random suites")
     arguments = parser.parse_args()
     if set(arguments.suites) != {"cpu"}:
         if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
@@ -90,10 +97,11 @@ def main() -> None:
     for suite in arguments.suites:
         print(f"{suite} (microseconds)")
         rows = []
-        for row in SUITES[suite]():
+        for row in SUITES[suite]() if suite in SUITES else SEEDED_SUITES[suite](arguments.seed):
             print(row, flush=True)
             rows.append(row)
-        results.save(arguments.output, suite, results.environment(suite != "cpu", arguments.commit), rows)
+        facts = results.environment(suite != "cpu", arguments.commit)
+        results.save(arguments.output, suite, facts if suite in SUITES else facts | {"seed": arguments.seed}, rows)
         summaries += floors.summaries(suite, rows)
     print(*summaries, sep="\n")
     sys.exit(0 if all(summary.met for summary in summaries) else 1)

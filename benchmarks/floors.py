@@ -32,6 +32,13 @@ FLOORS = {
     ("modifiers", "backward"): (0.80, 0.80),
     ("decode", "full"): (1.00, 0.92),
     ("decode", "paged"): (0.91, 0.91),
+    ("serving", "step"): (1.05, 0.95),
+    ("serving-more", "FP8 decoding"): (1.6, 0.0),
+    ("serving-more", "FP8 mixed"): (1.2, 0.0),
+    ("serving-more", "pages"): (0.91, 0.91),
+    ("serving-more", "masked"): (0.85, 0.75),
+    ("serving-more", "deterministic"): (0.80, 0.80),
+    ("random-cache", "forward"): (1.10, 0.85),
     ("latent", "memory"): (0.85, 0.85),
     ("latent", "arithmetic"): (1.00, 1.00),
     ("fp8", "forward"): (1.10, 0.95),
@@ -60,6 +67,8 @@ FLOORS = {
     ("cpu", "forward"): (0.91, 0.91),
     ("cpu", "backward"): (0.91, 0.91),
 }
+BEHIND, MOST_BEHIND = 0.97, 0.1
+"""In a random suite, at most this share of the rows may be under this ratio."""
 
 
 class Summary(NamedTuple):
@@ -69,6 +78,8 @@ class Summary(NamedTuple):
     worst: float
     worst_automatic: float | None
     """With dispatch left to itself."""
+    behind: float
+    """The share of the rows under `BEHIND`."""
 
     @property
     def floor(self) -> tuple[float, float] | None:
@@ -76,7 +87,10 @@ class Summary(NamedTuple):
 
     @property
     def met(self) -> bool:
-        return self.floor is None or (self.mean >= self.floor[0] and self.worst >= self.floor[1])
+        if self.floor is None:
+            return True
+        few_behind = self.behind <= MOST_BEHIND or not self.suite.startswith("random")
+        return self.mean >= self.floor[0] and self.worst >= self.floor[1] and few_behind
 
     def __str__(self) -> str:
         floor = (
@@ -84,7 +98,8 @@ class Summary(NamedTuple):
             if self.floor is None
             else f"; floor {self.floor[0]:.2f} ({self.floor[1]:.2f}) {'met' if self.met else 'MISSED'}"
         )
-        return f"{self.suite} {self.direction}: mean {self.mean:.2f}, worst {self.worst:.2f}{floor}"
+        ratios = f"mean {self.mean:.2f}, worst {self.worst:.2f}, {self.behind:.0%} under {BEHIND}"
+        return f"{self.suite} {self.direction}: {ratios}{floor}"
 
 
 def summaries(suite: str, rows: list[Row]) -> Iterator[Summary]:
@@ -92,4 +107,5 @@ def summaries(suite: str, rows: list[Row]) -> Iterator[Summary]:
         compared = [(row, best) for row in rows if row.direction == direction and (best := row.best_peer)]
         if ratios := [best / row.ours for row, best in compared]:
             automatic = min((best / row.us["auto"] for row, best in compared if "auto" in row.us), default=None)
-            yield Summary(suite, direction, statistics.geometric_mean(ratios), min(ratios), automatic)
+            behind = sum(ratio < BEHIND for ratio in ratios) / len(ratios)
+            yield Summary(suite, direction, statistics.geometric_mean(ratios), min(ratios), automatic, behind)

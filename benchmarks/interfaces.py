@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,11 +64,8 @@ def cache_step(batch: int, cache: int, heads: int, kv_heads: int, device: str) -
 
 
 def _flash_attention_3(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, **rest: Tensor) -> Tensor:
-    """By its operator, which xFormers' wheel or its own package registers."""
-    if not peers.xformers():
-        importlib.import_module("flash_attn_3._C")
     options = {"seqused_k": rest.pop("cache_seqlens"), "is_rotary_interleaved": True, "num_splits": 0}
-    return torch.ops.flash_attn_3.fwd(q, k_cache, v_cache, k, v, softmax_scale=_DIM**-0.5, **options, **rest)[0]
+    return peers.flash3_operators().fwd(q, k_cache, v_cache, k, v, softmax_scale=_DIM**-0.5, **options, **rest)[0]
 
 
 def cache_rows() -> Iterator[Row]:

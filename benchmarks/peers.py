@@ -29,6 +29,13 @@ def xformers() -> ModuleType | None:
         return None
 
 
+def flash3_operators() -> Any:
+    """xFormers' wheel registers them, as does FlashAttention-3's own package."""
+    if not xformers():
+        importlib.import_module("flash_attn_3._C")
+    return torch.ops.flash_attn_3
+
+
 def ours(case: Case, backend: str | None) -> Attention:
     mask = case.mask(fusedops.fmha.attn_bias)
 

@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 
 import fusedops
+from fusedops._attention.backends.hopper import choice, tuning
 from fusedops._attention.backends.hopper.backward import plan as backward
 from fusedops._attention.backends.hopper.forward import plan as forward
 from fusedops._attention.plans import calibration, planning
@@ -115,6 +116,19 @@ def force_tiles(monkeypatch):
     """Makes Hopper's forward kernel take the given tiles."""
     forget_plans()
     yield lambda tiles: monkeypatch.setattr(forward, "forward_tiles", lambda _: tiles)
+    forget_plans()
+
+
+@pytest.fixture
+def ragged(monkeypatch):
+    """Makes Hopper take the ragged kernel wherever it can, and split keys however few they are."""
+    forget_plans()
+    monkeypatch.setattr(choice, "_ragged_is_faster", lambda _: True)
+    monkeypatch.setattr(choice.decode, "suits", lambda _: False)
+    for name in ("JOB_CLOCKS", "MERGE_CLOCKS", "CLOCKS_PER_PARTIAL_FLOAT"):
+        monkeypatch.setattr(tuning, name, 0.01)
+    monkeypatch.setattr(tuning, "LEAST_INVARIANT_PART_KEYS", 1)
+    yield
     forget_plans()
 
 

@@ -35,6 +35,16 @@ DEVICE int uniform(int x) {
   return first;
 }
 
+// The sum over this lane and those before it.
+DEVICE int warp_prefix_sum(int x) {
+  UNROLL
+  for (int gap = 1; gap < 32; gap *= 2) {
+    const int earlier = __shfl_up_sync(ALL_LANES, x, gap);
+    if (lane_index() >= gap) x += earlier;
+  }
+  return x;
+}
+
 // threadIdx.x, read anew, so that what derives from it is computed here and not kept in registers
 // across the enclosing loop.
 DEVICE u32 thread_here() {

@@ -14,3 +14,16 @@ DEVICE u32 widen(u16 pair, float scale) {
 DEVICE uint4 widen(u32 first, u32 second, float scale) {
   return {widen(first, scale), widen(first >> 16, scale), widen(second, scale), widen(second >> 16, scale)};
 }
+
+// Eight codes as float16, which holds them exactly.
+DEVICE int4 widen_to_float16(u32 first, u32 second) {
+  int4 wide;
+  auto four = [](u32 codes, int& low, int& high) {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+        : "=r"(low), "=r"(high)
+        : "r"(codes));
+  };
+  four(first, wide.x, wide.y);
+  four(second, wide.z, wide.w);
+  return wide;
+}

@@ -31,6 +31,19 @@ DEVICE void store_shared(u32 address, float v) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v) : "memory");
 }
 
+DEVICE int load_shared_int(u32 address) { return __float_as_int(load_shared_float(address)); }
+DEVICE void store_shared(u32 address, int v) { store_shared(address, __int_as_float(v)); }
+
+// A record of 16 bytes.
+template <class Word>
+DEVICE Word read_word(u32 address) {
+  return __builtin_bit_cast(Word, load_shared(address));
+}
+template <class Word>
+DEVICE void write_word(u32 address, Word word) {
+  store_shared(address, __builtin_bit_cast(int4, word));
+}
+
 DEVICE void load_matrices(u32* r, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -46,6 +59,21 @@ DEVICE void load_matrices_transposed(u32* r, u32 address) {
 
 DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+// Volatile, so that the load stays ahead of the product that hides its latency.
+DEVICE u32 load_early(const u32* from) {
+  u32 word;
+  asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(word) : "l"(from));
+  return word;
+}
+
+// What is read once leaves L2 first.
+DEVICE u64 cache_policy(bool is_read_once) {
+  u64 once, again;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
+  return is_read_once ? once : again;
+}
+
 // Copies one float, or writes a zero.
 DEVICE void copy_float(u32 to, const float* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0) : "memory");
@@ -56,6 +84,14 @@ DEVICE void copy_chunk(u32 to, const u16* from, int bytes, u64 policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(bytes), "l"(policy)
                : "memory");
+}
+// The same under a predicate, which takes fewer instructions.
+DEVICE void gather_chunk(u32 to, const void* from, bool present, u64 policy) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.b32 absent, %2, 0; "
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3;}" ::"r"(to),
+      "l"(from), "r"(present ? 16 : 0), "l"(policy)
+      : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

@@ -15,11 +15,11 @@ DEVICE void stage_rows(u32 tile, int warp, int lane, const u32 (&packed)[N]) {
   if constexpr (N % 4) store_matrices(tile + TileType::offset(row, N / 2 - 1), packed[N - 2], packed[N - 1]);
 }
 
-// Goes through the warp's own rows of `tile`, so that each store covers whole lines. `to` is the
-// warp's first row, and only `rows` of its rows exist. All that is staged is also read back, so the
+// Goes through the warp's own rows of `tile`, so that each store covers whole lines. `line_of(row)` is the
+// address of one of the warp's rows, and only `rows` of them exist. All that is staged is also read back, so the
 // tile may go back to TMA without a proxy fence.
-template <class TileType, int N>
-DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const u32 (&packed)[N]) {
+template <class TileType, int N, class LineOf>
+DEVICE void scatter_rows_staged(LineOf line_of, int rows, u32 tile, const u32 (&packed)[N]) {
   // One store of the warp covers DOWN rows, with ACROSS chunks of 16 bytes in each.
   constexpr int ACROSS = TileType::ROW_CHUNKS;
   constexpr int DOWN = 32 / ACROSS;
@@ -32,7 +32,7 @@ DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const
   UNROLL
   for (int r = 0; r < 16; r += DOWN) {
     const int row = r + lane / ACROSS;
-    int4* line = (int4*)(to + row * row_stride) + lane % ACROSS;
+    int4* line = (int4*)line_of(row) + lane % ACROSS;
     UNROLL
     for (int c = 0; c < CHUNKS; c += ACROSS) {
       const int4 chunk =
@@ -44,14 +44,14 @@ DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const
 }
 
 // Needs no shared memory: neighbouring lanes trade registers, so that each store covers whole sectors.
-template <int N>
-DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N], int columns = 4 * N) {
+template <int N, class LineOf>
+DEVICE void scatter_rows_direct(LineOf line_of, int rows, const u32 (&packed)[N], int columns = 4 * N) {
   const int lane = thread_here() % 32;
   const bool odd = lane % 2;
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;
-    u16* line = to + row * row_stride;
+    u16* line = line_of(row);
     UNROLL
     for (int i = 0; i < N / 4; ++i) {
       const u32 left = packed[4 * i + half];
@@ -65,4 +65,14 @@ DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&pac
       if (row < rows) ((u32*)line)[2 * N - 4 + lane % 4] = packed[N - 2 + half];
     }
   }
+}
+
+// The same two for rows at equal distances, of which `to` is the warp's first.
+template <class TileType, int N>
+DEVICE void store_rows_staged(u16* to, i64 row_stride, int rows, u32 tile, const u32 (&packed)[N]) {
+  scatter_rows_staged<TileType>([=](int row) { return to + row * row_stride; }, rows, tile, packed);
+}
+template <int N>
+DEVICE void store_rows_direct(u16* to, i64 row_stride, int rows, const u32 (&packed)[N], int columns = 4 * N) {
+  scatter_rows_direct([=](int row) { return to + row * row_stride; }, rows, packed, columns);
 }

@@ -24,12 +24,6 @@ struct Tile {
     }
   }
 
-  // Loads from a packed map (see hopper/operands.py) `zeros` rows of zeros, and then the tensor's rows from `row`.
-  static DEVICE void load_after_zeros(u32 tile, const TensorMap& map, u32 bar, int zeros, int head, int row) {
-    UNROLL
-    for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, s * SlabColumns, -zeros, head, row, 0);
-  }
-
   static DEVICE void prefetch(const TensorMap& map, int row, int head, int outer) {
     UNROLL
     for (int s = 0; s < SLABS; ++s) tma_prefetch(map, s * SlabColumns, row, head, outer);

@@ -9,3 +9,9 @@ struct Band {
   // Keys from here on are seen by no query. They are never loaded, so they may hold anything.
   DEVICE int seen_keys(int q_len, int kv_len) const { return clamp(q_len + shift(q_len, kv_len) + right, 0, kv_len); }
 };
+
+// Steps of a job.
+struct TileRange {
+  int begin, end;
+  DEVICE bool has(int t) const { return t >= begin && t < end; }
+};

@@ -15,6 +15,10 @@
 #pragma once
 #include "common/fragment.cuh"
 
+// Near the least normal float.
+constexpr float LEAST_SCALE = 1e-37f;
+
+// The maximum is taken before scaling, so these are positive.
 struct Scale {
   float of_row[2];
 };

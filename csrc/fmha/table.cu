@@ -86,12 +86,7 @@ DEVICE void write_table(const Params& p) {
     UNROLL
     for (int i = threadIdx.x; i < BUCKETS; i += 32) {
       const int own = cursor[i];
-      int sum = own;
-      UNROLL
-      for (int step = 1; step < 32; step *= 2) {
-        const int below = __shfl_up_sync(ALL_LANES, sum, step);
-        if (threadIdx.x >= step) sum += below;
-      }
+      const int sum = warp_prefix_sum(own);
       cursor[i] = total + sum - own;
       total += __shfl_sync(ALL_LANES, sum, 31);
     }

@@ -27,8 +27,8 @@ class Quantization(NamedTuple):
     q: Tensor | None
     k: Tensor
     v: Tensor | None
-    """For 8 bits, each is a scale `[batch or sequences, length or tiles, heads]`, and a 16-bit V has none. A cache of
-    FP8 codes in int32 words has its coefficient words for `k` and `v`, and nothing for `q`."""
+    """For 8 bits, each is a scale `[batch or sequences, length or tiles, heads]`, and a 16-bit Q or V has none. A
+    cache of FP8 codes in int32 words has its coefficient words for `k` and `v`, and nothing for `q`."""
     k_shift: Tensor | None = None
     """`[batch or 1, 1, heads, dim]`, added to INT8 keys."""
 

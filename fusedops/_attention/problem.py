@@ -79,6 +79,8 @@ class Problem(NamedTuple):
     scales: tuple[Scale, ...] | None = None
     fp8_pairs: bool = False
     """Each element of q and k is two FP8 numbers."""
+    fp8_cache: bool = False
+    """K and V are FP8, and `dtype` is that of 16-bit queries."""
     int8: Int8 | None = None
     latent: int = 0
     """`JOINED` or `APART`, for a call of latent decoding."""
@@ -116,7 +118,30 @@ class Problem(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return self.dtype in (torch.float8_e4m3fn, torch.int8) or self.cache_groups > 0
+        return self.has_fp8_keys or self.dtype == torch.int8 or self.cache_groups > 0
+
+    @property
+    def has_fp8_keys(self) -> bool:
+        return self.fp8_cache or self.dtype == torch.float8_e4m3fn
+
+    @property
+    def has_fp8_keys_by_head(self) -> bool:
+        """Whether K and V are FP8, with at most a scale for each sequence and head."""
+        return self.has_fp8_keys and not (self.scales and any(scale.by_row for scale in self.scales[1:]))
+
+    @property
+    def reads_fp8_cache(self) -> bool:
+        """Whether such keys lie in a cache, or meet 16-bit queries."""
+        return self.has_fp8_keys_by_head and (self.uses_cache or self.fp8_cache)
+
+    @property
+    def key_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache else self.dtype
+
+    @property
+    def page_size(self) -> int:
+        """It is 0 without pages."""
+        return 0 if self.packing is None else self.packing.page_size
 
     @property
     def is_empty(self) -> bool:
@@ -171,6 +196,8 @@ class Problem(NamedTuple):
     def __str__(self) -> str:
         q, k, v = (list(shape) for shape in self.shapes)
         parts = [f"{str(self.dtype).removeprefix('torch.')} q {q}, k {k}, v {v} on {self.device}"]
+        if self.fp8_cache:
+            parts.append("k and v in FP8")
         if self.packing is not None:
             parts.append(f"{self.sequences} {self.packing.layout} sequences")
         if self.band != FULL:

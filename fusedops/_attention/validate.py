@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import Call, Options, Quantization
-from .mask import PACKED, PADDED, PAGED, PAGED_GAPPY, Sequences
+from .call import HALF, Call, Options, Quantization
+from .mask import PACKED, PAGED, PAGED_GAPPY, Sequences
 from .modifiers import NO_MODIFIERS
 from .quantization.formats import FP8, SCALE_TILE
 
@@ -42,6 +42,11 @@ def check_at_least(name: str, value: int, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
+def check_descale(name: str, given: Any, sequences: int, kv_heads: int) -> None:
+    if not isinstance(given, Tensor) or not given.is_floating_point() or given.shape != (sequences, kv_heads):
+        raise ValueError(f"{name} must be a floating-point tensor of shape {[sequences, kv_heads]}, got {given!r:.80}")
+
+
 def check_call(call: Call, options: Options) -> None:
     check_kind(call, options)
     check_sizes(call)
@@ -61,8 +66,14 @@ def check_kind(call: Call, options: Options) -> None:
     elif q.dtype == k.dtype == torch.int8 and call.quantization is not None:
         if not v.is_floating_point() or (v.dtype.itemsize == 1 and v.dtype != FP8):
             raise TypeError(f"with INT8 query and key, value must be float8_e4m3fn or a wider float, got {v.dtype}")
+    elif k.dtype == v.dtype == FP8 and q.dtype in HALF:
+        if q.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError("query requires a gradient, but attention on an FP8 cache has no backward")
     elif not q.dtype == k.dtype == v.dtype:
-        raise ValueError(f"query, key and value must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+        raise ValueError(
+            "query, key and value must have one dtype, unless key and value are FP8 and query has 16 bits; "
+            f"got {q.dtype}, {k.dtype} and {v.dtype}"
+        )
     elif not q.is_floating_point():
         raise TypeError(f"query, key and value must have a floating-point dtype, got {q.dtype}")
     if not 0 <= options.p <= 1:
@@ -113,10 +124,10 @@ def _check_coefficients(call: Call, coefficients: Quantization) -> None:
 
 
 def _check_scales(call: Call, scales: Quantization) -> None:
-    q, k, mask, sequences = call.q, call.k, call.mask, call.sequences
-    if q.dtype not in (FP8, torch.int8):
-        raise TypeError(f"a ScaledTensor must hold float8_e4m3fn or int8, got {q.dtype}")
-    if scales.k_shift is not None and (q.dtype == FP8 or scales.k_shift.device != q.device):
+    q, k, sequences = call.q, call.k, call.sequences
+    if k.dtype not in (FP8, torch.int8):
+        raise TypeError(f"a ScaledTensor must hold float8_e4m3fn or int8, got {k.dtype}")
+    if scales.k_shift is not None and (k.dtype == FP8 or scales.k_shift.device != q.device):
         raise ValueError(f"key has a shift, which must be on {q.device} and belong to INT8 codes")
     for name, x, scale in zip(("query", "key", "value"), (q, k, k), scales[:3], strict=True):
         if scale is None:
@@ -131,10 +142,6 @@ def _check_scales(call: Call, scales: Quantization) -> None:
             )
         if scale.device != q.device:
             raise ValueError(f"the scale of {name} is on {scale.device}, but query is on {q.device}")
-        if count > 1 and x is not q and mask.seqs is not None and mask.seqs.packing.layout not in (PACKED, PADDED):
-            raise ValueError(
-                f"sequences may share the keys of this cache, so the scale of {name} cannot go by sequence"
-            )
 
 
 def check_output_dtype(output_dtype: object) -> None:

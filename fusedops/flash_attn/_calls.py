@@ -13,12 +13,13 @@ from .._attention.cache import plan as cache
 from .._attention.cache.layout import as_rows, cache_rows, in_layout, pitch_of
 from .._attention.call import Call, Options, Quantization, Saved
 from .._attention.check_sequences import check_lengths
-from .._attention.mask import FULL, MOST_DECODED_QUERIES, PACKED, PADDED, Band, Mask, Sequences, row_keys
+from .._attention.mask import FULL, MOST_DECODED_QUERIES, Band, Mask, Sequences
 from .._attention.modifiers import NO_MODIFIERS, Modifiers, as_number
 from .._attention.offsets import packed_sequences
 from .._attention.quantization.formats import FP8
 from .._attention.routes import ROWS, View
-from .._attention.validate import check_at_least, check_rank
+from .._attention.strides import without_expansion
+from .._attention.validate import check_at_least, check_descale, check_rank
 from .._runtime.derivatives import without_derivative
 from .._runtime.plan_cache import form
 from .._runtime.tracing import is_transformed
@@ -92,14 +93,9 @@ def modifiers_of(softcap: Any, alibi_slopes: Tensor | None = None) -> Modifiers:
     return Modifiers.from_keywords(softcap, alibi_slopes)
 
 
-_DESCALES = ("q_descale", "k_descale", "v_descale")
-
-
 class Lowered(NamedTuple):
     call: Call
     options: Options
-    out_scale: Tensor | None = None
-    """A descale of V for each sequence, where the engine cannot take one."""
     view: View | None = None
     """If the call holds the caller's own q, k and v."""
     detached: tuple[Tensor, ...] = ()
@@ -112,8 +108,6 @@ class Lowered(NamedTuple):
     def run(self, q: Tensor) -> tuple[Tensor, Any]:
         """The output in the layout of the caller's `q`, and the LSE if it is needed."""
         out, lse, _ = routes.attend(self.call, self.options, self.view)
-        if self.out_scale is not None:
-            out = _scaled_by_sequence(out, self.out_scale, self.call.mask)
         if self.detached:
             out = without_derivative("attention on FP8 with descales has no backward", out, *self.detached)
         return self.in_layout(q, out, lse if self.options.needs_lse else None)
@@ -122,43 +116,30 @@ class Lowered(NamedTuple):
         return (out, lse) if self.call.mask.seqs is None else in_layout(q, out, lse)
 
 
-def _scaled_by_sequence(out: Tensor, scale: Tensor, mask: Mask) -> Tensor:
-    assert mask.seqs is not None
-    rows = row_keys(mask.seqs, mask.band, torch.arange(out.shape[1], device=out.device))
-    grouped = out.unflatten(2, (scale.shape[2], -1))
-    return (grouped * scale[rows.sequence, 0, :, None, None]).flatten(2, 3).to(out.dtype)
-
-
 def _descale(name: str, given: Any, call: Call, pieces: int) -> Tensor:
     """`[sequences or 1, 1, key heads or 1]`."""
     if given is None:
         return torch.ones(1, 1, 1, device=call.q.device)
-    shape = (call.sequences // pieces, call.k.shape[2])
-    if not isinstance(given, Tensor) or not given.is_floating_point() or given.shape != shape:
-        raise ValueError(f"{name} must be a floating-point tensor of shape {list(shape)}, got {given!r:.80}")
-    if shape[0] == 1 or given.stride(0) == 0:
-        given = given[:1]
-    elif pieces > 1:
+    check_descale(name, given, call.sequences // pieces, call.k.shape[2])
+    given = without_expansion(given.detach())
+    if len(given) > 1 and pieces > 1:
         given = given.repeat_interleave(pieces, 0)
-    return given.detach()[:, None].float().contiguous()
+    return given[:, None].float().contiguous()
 
 
-def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> tuple[Call, Tensor | None]:
-    """The engine scales keys by their rows. Where sequences may share those, the queries and the output are scaled."""
-    of_q, of_k, of_v = (_descale(name, x, call, pieces) for name, x in zip(_DESCALES, descales, strict=True))
-    seqs, out_scale = call.mask.seqs, None
-    if seqs is not None and seqs.packing.layout not in (PACKED, PADDED):
-        if len(of_k) > 1:
-            of_q, of_k = of_q * of_k, of_k.new_ones(1, 1, 1)
-        if len(of_v) > 1:
-            out_scale, of_v = of_v, of_v.new_ones(1, 1, 1)
+def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> Call:
+    """Queries of 16 bits are real values, whatever their descale says."""
+    of_q = _descale("q_descale", descales[0], call, pieces) if call.q.dtype == FP8 else None
+    of_k, of_v = (
+        _descale(name, x, call, pieces) for name, x in zip(("k_descale", "v_descale"), descales[1:], strict=True)
+    )
     q, k, v = (x.detach() for x in call.operands)
-    return Call(q, k, v, call.mask, call.modifiers, Quantization(of_q, of_k, of_v)), out_scale
+    return Call(q, k, v, call.mask, call.modifiers, Quantization(of_q, of_k, of_v))
 
 
 def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any, max_q_len: int) -> tuple[Tensor, Tensor, bool]:
     """`qv @ v.T` joins the scores as further channels of q and k. Latent decoding keeps those of k apart, uncopied."""
-    if q.dtype == FP8:
+    if k.dtype == FP8:
         raise NotImplementedError("qv cannot be used with FP8, whose q and v have separate scales")
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
@@ -188,13 +169,13 @@ def lower(
         check_lengths(seqs, k.shape[1])  # the pieces could hide a fault of the whole
         whole, seqs = seqs, cut(seqs, q_used, chunk)
         pieces = seqs.size // whole.size
-    call, out_scale = routes.make_call(q, k, v, Mask(band, seqs), modifiers), None
-    is_scaled = bool(descales) and q.dtype == FP8  # FlashAttention-3 reads them for no other dtype
+    call = routes.make_call(q, k, v, Mask(band, seqs), modifiers)
+    is_scaled = bool(descales) and k.dtype == FP8  # FlashAttention-3 reads them for no other dtype
     if is_scaled:
-        call, out_scale = _quantized(call, descales, pieces)
+        call = _quantized(call, descales, pieces)
     options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
     options = options._replace(keys_apart=True) if keys_apart else options
-    return Lowered(call, options, out_scale, None, (q, k, v) if is_scaled else ())
+    return Lowered(call, options, None, (q, k, v) if is_scaled else ())
 
 
 def _needs_gradient(given: cache.CacheCall, settings: Settings) -> bool:
@@ -256,7 +237,7 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, given: Lengths, settings: Settings) 
         band, scale, modifiers, needs_lse, dropout, deterministic = settings[:6]
         call = routes.make_call(q, k, v, Mask(band, seqs), modifiers)
         options = routes.make_options(call, dropout, scale, needs_lse=needs_lse, deterministic=deterministic)
-        return Lowered(call, options, None, ROWS)
+        return Lowered(call, options, ROWS)
     is_paged = given.block_table is not None
     check_rank(4 if given.cu_seqlens_q is None else 3, q=q)
     check_rank(4 if given.cu_seqlens_k is None or is_paged else 3, k=k, v=v)

@@ -8,8 +8,6 @@
 //   PING_PONG             groups take turns at issuing products
 //   REVERSED_KEYS         tiles are visited from the diagonal backwards
 //   HAS_SHORTCUT          softcap or ALiBi can join the exponent: see forward/modifiers.cuh
-//   PAGE_ROWS             if K and V are paged: the keys that one copy brings, which divides the page size
-//   LATE_START            a window or a gap may start the keys in the middle of such a copy: see lead_of()
 //   FP8, INT8             Q and K hold pairs of such numbers. With FP8, V is widened: see widen.cuh
 //   FP8_WEIGHTS           with INT8: V is transposed FP8, and K and V have a scale for each tile. See fp8_weights.cuh
 //   PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of fmha/modifiers.cuh
@@ -45,8 +43,6 @@ struct Params {
   int heads_per_kv;
   float scale_log2;
   ModifierParams modifiers;
-  const int* pages;
-  int page_size, table_width;
   // The scales of 8 bits may be null, and a query's serves `heads_per_scale`.
   const float *q_scales, *k_scales, *v_tile_scales;
   int q_scale_strides[3], k_scale_strides[2], heads_per_scale;
@@ -90,18 +86,10 @@ struct Source {
   Origin q, kv;
 };
 struct Place {
-  int sequence, first_key, diagonal, lead;
+  int sequence, first_key, diagonal, padding;
 };  // `diagonal` is ALiBi's
-constexpr bool HAS_PLACE = ALIBI || DROPOUT || PAGE_ROWS || FP8 || INT8;
+constexpr bool HAS_PLACE = ALIBI || DROPOUT || FP8 || INT8;
 
-template <class Word>
-DEVICE Word read_word(u32 address) {
-  return __builtin_bit_cast(Word, load_shared(address));
-}
-template <class Word>
-DEVICE void write_word(u32 address, Word word) {
-  store_shared(address, __builtin_bit_cast(int4, word));
-}
 constexpr int TARGET_OFFSET = 16;
 constexpr int SOURCE_OFFSET = 32;
 constexpr int PLACE_OFFSET = 48;

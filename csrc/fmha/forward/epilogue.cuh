@@ -1,7 +1,8 @@
 // Normalises a warpgroup's 64 rows and writes them with their log-sum-exp.
 #pragma once
 #include "common/store.cuh"
-#include "fmha/forward/products.cuh"
+#include "fmha/forward/config.cuh"
+#include "fmha/products.cuh"
 #include "fmha/softmax.cuh"
 
 DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const Output& o, const Softmax& softmax) {

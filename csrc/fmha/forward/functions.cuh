@@ -1,6 +1,7 @@
 // A tile mask and a score function, as one block of 64 queries meets them.
 #pragma once
-#include "fmha/forward/products.cuh"
+#include "fmha/forward/config.cuh"
+#include "fmha/products.cuh"
 
 struct Functions {
   int block;

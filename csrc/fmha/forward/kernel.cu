@@ -1,7 +1,7 @@
 // Attention forward: persistent blocks, each with one producer warpgroup and GROUPS math warpgroups.
+#include "fmha/forward/compute.cuh"
 #include "fmha/forward/load.cuh"
 #include "fmha/forward/load_tiled.cuh"
-#include "fmha/forward/mainloop.cuh"
 #include "fmha/forward/widen.cuh"
 
 // The producer's first two warps. The others widen V for FP8.

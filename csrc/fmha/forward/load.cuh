@@ -2,14 +2,6 @@
 #pragma once
 #include "fmha/forward/config.cuh"
 
-// A copy must not cross from one page into the next, so a job's keys are counted from a multiple of PAGE_ROWS. This
-// is how many then come before the first real one, at `position`. They arrive as zeros, and their scores are hidden.
-// A copy can be clipped at only one end, so keys that one copy holds are taken where they are.
-DEVICE int lead_of(int position, int keys) {
-  const int lead = (u32)position % larger(PAGE_ROWS, 1);
-  return LATE_START && lead + keys > PAGE_ROWS ? lead : 0;
-}
-
 DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   const Schedule& s = p.schedule;
   const int row = job.tile * JOB_ROWS;
@@ -18,8 +10,7 @@ DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   const int seen = s.band.seen_keys(job.q_len, job.kv_len);
   const int first_real = clamp(diagonal - s.band.left, 0, seen);
   const int end = clamp(diagonal + rows + s.band.right, first_real, seen);
-  const int lead = first_real < end ? lead_of(job.kv_start + first_real, seen - first_real) : 0;
-  const int first = FP8_WEIGHTS && first_real < end ? (u32)first_real / KEYS * KEYS : first_real - lead;
+  const int first = FP8_WEIGHTS && first_real < end ? (u32)first_real / KEYS * KEYS : first_real;
   const int key_tiles = ceil_div(end - first, KEYS);
   write_word(address, Extent{.rows = rows, .key_tiles = key_tiles, .diagonal = diagonal - first, .keys = seen - first});
   const int kv_head = (u32)job.head / p.heads_per_kv;
@@ -28,48 +19,12 @@ DEVICE void publish_job(const Params& p, const Job& job, u32 address) {
   Source source{origin(s, job.batch, job.q_start, job.q_len), origin(s, job.batch, job.kv_start, seen)};
   source.q.row += row;
   source.kv.row += first;
-  if constexpr (LATE_START) source.kv.row = job.kv_start + first;  // a position in the sequence's pages
   write_word(address + SOURCE_OFFSET, source);
   if constexpr (HAS_PLACE) {
     const int alibi_diagonal = row + job.kv_len + job.keys_after - job.q_len - first;
-    const Place place{.sequence = job.sequence, .first_key = first, .diagonal = alibi_diagonal, .lead = lead};
+    const Place place{.sequence = job.sequence, .first_key = first, .diagonal = alibi_diagonal};
     write_word(address + PLACE_OFFSET, place);
   }
-}
-
-// Fills a stage from pages. Each copy is clipped where the keys end, as that of a packed sequence is.
-template <class TileType, class RingType>
-DEVICE void load_pages(const Params& p, RingType& ring, const TensorMap& map, u32 job, int tile) {
-  constexpr int ROWS = larger(PAGE_ROWS, 1);
-  const int keys = read_word<Extent>(job).keys;
-  const int head = read_word<Target>(job + TARGET_OFFSET).kv_head;
-  const int all = p.schedule.kv_rows;
-  const Place place = read_word<Place>(job + PLACE_OFFSET);
-  const int* pages = p.pages + (i64)place.sequence * p.table_width;
-  const u32 position = (LATE_START ? read_word<Source>(job + SOURCE_OFFSET).kv.row : 0) + tile * KEYS;
-  u32 page = position / p.page_size;
-  u32 within = position - page * p.page_size;
-  int number = __ldg(pages + page);
-  ring.await_empty();
-  barrier_expect(ring.full(), TileType::BYTES);
-  NO_UNROLL
-  for (int first = 0; first < KEYS; first += ROWS) {
-    const int count = clamp(keys - tile * KEYS - first, 0, ROWS);
-    const int row = min((u32)number * p.page_size, (u32)(all - p.page_size)) + within;
-    within += ROWS;
-    if (within == p.page_size) {
-      within = 0;
-      ++page;
-      number = __ldg(pages + min(page, p.table_width - 1));
-    }
-    const u32 to = ring.buffer() + first * TileType::ROW_BYTES;
-    if (LATE_START && tile == 0 && first == 0 && place.lead) {
-      TileType::load_after_zeros(to, map, ring.full(), place.lead, head, row + place.lead);
-    } else {
-      TileType::load(to, map, ring.full(), FAR - count, head, row + count);
-    }
-  }
-  ring.advance();
 }
 
 // For FP8_WEIGHTS, where `first` is a multiple of KEYS. The map of K orders its rows: see hopper/forward/int8.py.
@@ -114,7 +69,6 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
       const int t = tile_at(step, tiles);
       KRing& ring = shared.k;
       if constexpr (FP8_WEIGHTS) return load_scaled_keys(p, shared, target, source.kv.row + t * KEYS);
-      if constexpr (PAGE_ROWS > 0) return load_pages<KTile>(p, ring, p.k, shared.jobs.buffer(), t);
       ring.await_empty();
       barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
       KTile::load(ring.buffer(), p.k, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
@@ -128,8 +82,6 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
       const int t = tile_at(step, tiles);
       if constexpr (FP8_WEIGHTS) {
         load_transposed_values(p, shared.v, target, source.kv.row + t * KEYS);
-      } else if constexpr (PAGE_ROWS > 0) {
-        load_pages<VTile>(p, shared.v, p.v, shared.jobs.buffer(), t);
       } else {
         shared.v.load<VTile>(p.v, source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
       }

@@ -1,10 +1,8 @@
 // The modifiers as one block of 64 queries meets them.
 #pragma once
-#include "fmha/forward/products.cuh"
+#include "fmha/forward/config.cuh"
+#include "fmha/products.cuh"
 #include "fmha/softmax.cuh"
-
-// Near the least normal float.
-constexpr float LEAST_SCALE = 1e-37f;
 
 // Adding an integer score to the bits of this float gives the float that is as much larger, without the conversion
 // instruction, which shares a unit with the exponentials. The offset is the same for a whole row, so only its LSE sees
@@ -54,7 +52,7 @@ struct Modifiers {
   // Apart from their loads, so that the first product runs in between. The maximum is taken before scaling, so a
   // scale must be positive: a negative one gives its sign to the row of Q, and to the first scores `s`.
   DEVICE void combine_scales(const Params& p, const Queries& queries, Scores& s) {
-    if ((FP8 || INT8) && p.q_scales) {
+    if (p.q_scales) {
       pin(scale.of_row);
       bool negative[2];
       UNROLL
@@ -73,12 +71,9 @@ struct Modifiers {
   }
 
   DEVICE void to_floats(Scores& s, Integers& x) const {
-    if constexpr (INT8) {
-      pin(x);
-      UNROLL
-      for (int i = 0; i < KEYS / 2; ++i)
-        s[i] = __int_as_float(x[i] * signs[half_of(i)] + __float_as_int(INTEGER_OFFSET));
-    }
+    pin(x);
+    UNROLL
+    for (int i = 0; i < KEYS / 2; ++i) s[i] = __int_as_float(x[i] * signs[half_of(i)] + __float_as_int(INTEGER_OFFSET));
   }
 
   DEVICE void to_scores(Scores& s, const Params& p, int tile, u32 k_stage) const {
@@ -99,7 +94,7 @@ struct Modifiers {
 
   // Called whenever the row maxima have moved.
   DEVICE void update_shortcut_range(const Params& p, Softmax& softmax) {
-    if constexpr (HAS_SHORTCUT && SOFTCAP) {
+    if constexpr (SOFTCAP) {
       const float headroom = p.series.accurate_up_to - fmaxf(softmax.row_max[0], softmax.row_max[1]);
       const float lowest = fminf(softmax.row_max[0], softmax.row_max[1]);
       series_applies =
@@ -111,15 +106,14 @@ struct Modifiers {
     }
   }
 
-  // Up to which sums the weights of a lazy tile are right.
-  DEVICE float valid_sums(const Params& p, const Softmax& softmax, bool shortcut) const {
-    if (!(SOFTCAP && shortcut)) return Softmax::FLOAT32_LIMIT;
+  // Up to which sums the polynomial's weights are right.
+  DEVICE float valid_sums(const Params& p, const Softmax& softmax) const {
     return fminf(fast_exp2(p.series.accurate_up_to - fmaxf(softmax.row_max[0], softmax.row_max[1])),
                  Softmax::FLOAT32_LIMIT);
   }
 
   DEVICE bool allows_shortcut(const Softmax& softmax, int tile) const {
-    return HAS_SHORTCUT && softmax.method == Softmax::LAZY &&
+    return softmax.method == Softmax::LAZY &&
            (SOFTCAP ? series_applies : diagonal - tile * KEYS >= KEYS - 1);
   }
 
@@ -139,17 +133,13 @@ struct Modifiers {
   }
 
   DEVICE void remove_offset(Softmax& softmax) const {
-    if constexpr (INT8) {
-      UNROLL
-      for (int r = 0; r < 2; ++r) softmax.row_max[r] = fmaf(-INTEGER_OFFSET, scale.of_row[r], softmax.row_max[r]);
-    }
+    UNROLL
+    for (int r = 0; r < 2; ++r) softmax.row_max[r] = fmaf(-INTEGER_OFFSET, scale.of_row[r], softmax.row_max[r]);
   }
 
-  // The epilogue scales what is kept.
+  // Applies dropout. The epilogue scales what is kept.
   DEVICE void to_weights(Scores& s, const Params& p, int tile) const {
-    if constexpr (DROPOUT) {
-      each_draw<KEYS / 2>(row_words, keys.from(tile * KEYS), p.modifiers.drop_below,
-                          [&](int i, bool kept) { s[i] = kept ? s[i] : 0.f; });
-    }
+    each_draw<KEYS / 2>(row_words, keys.from(tile * KEYS), p.modifiers.drop_below,
+                        [&](int i, bool kept) { s[i] = kept ? s[i] : 0.f; });
   }
 };

@@ -1,6 +1,7 @@
 // Which tiles of keys a block of 64 queries visits, and which of their scores it hides.
 #pragma once
-#include "fmha/forward/products.cuh"
+#include "fmha/forward/config.cuh"
+#include "fmha/products.cuh"
 
 // Tiles are numbered in the order of the visit.
 DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
@@ -15,16 +16,10 @@ DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
 // The band as one block of 64 rows meets it. Only the tiles on its edges pay for masking.
 struct Edges {
   int diagonal, keys, tiles;
-  int lead;  // see lead_of()
-
-  // Ask only under `if constexpr (LATE_START)`: even a dead call changes how the kernels with modifiers compile.
-  DEVICE bool has_lead(int tile) const { return tile == 0 && lead; }
 
   DEVICE bool cut(const Band& band, int tile) const {
     const int own = diagonal - tile * KEYS;
-    const bool on_edge = (min(own + band.right + 1, keys - tile * KEYS) < KEYS) | (own + 63 > band.left);
-    if constexpr (LATE_START) return on_edge | has_lead(tile);
-    return on_edge;
+    return (min(own + band.right + 1, keys - tile * KEYS) < KEYS) | (own + 63 > band.left);
   }
 
   DEVICE void apply(Scores& s, const Band& band, int tile) const {
@@ -37,9 +32,6 @@ struct Edges {
     if (own + 63 > band.left) {
       const int begin = own + upper_row() - band.left;
       hide_before(s, begin, begin + 8, -INFINITY);
-    }
-    if constexpr (LATE_START) {
-      if (has_lead(tile)) hide_before(s, lead, lead, -INFINITY);
     }
   }
 };

@@ -2,13 +2,8 @@
 //
 // The host defines GROUPS and OVER_KEYS as for the attention kernel. Without HAS_FUNCTION, a partial block is full.
 #include "common/sm80.cuh"
+#include "fmha/tile_mask/blocks.cuh"
 #include "fmha/tile_mask/evaluate.cuh"
-
-struct BlockLists {
-  const int* counts;   // [batch or 1, heads or 1, block_rows]; may be null
-  const int* columns;  // and `width` for each
-  int width, padding;
-};
 
 struct Params {
   TileMask mask;

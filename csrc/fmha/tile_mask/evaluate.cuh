@@ -23,6 +23,6 @@ DEVICE u32 evaluate_word(const Captured& captured, const Window& w, int warp) {
     const int key = min(w.key + (OVER_KEYS ? row_of_bit(warp, i) : column_of_bit(i)), w.key_end - 1);
     if (is_visible(captured, w.batch, w.head, query, key, in_range)) word |= 1u << i;
   }
-  if (!__all_sync(ALL_LANES, in_range)) fail("mask_mod indexes a captured tensor out of range");
+  if (!in_range) fail("mask_mod indexes a captured tensor out of range");
   return word;
 }

@@ -3,7 +3,8 @@
 // That kernel holds some rows fixed, queries or keys, and streams the others past them. A tile's cell names a slot of
 // bits, one for each score, ordered as a warpgroup's accumulators hold them: thread t tests constant bits of word t.
 #pragma once
-#include "common/fragment.cuh"
+#include "common/sm80.cuh"
+#include "fmha/band.cuh"
 
 constexpr int MASK_TILE = 64;
 constexpr int SLOT_WORDS = WARPGROUP_THREADS;
@@ -17,12 +18,6 @@ constexpr int SHARED_SLOTS = 5;
 
 // A flag on an entry of a list: the tile has keys that no query sees, which may hold NaN.
 constexpr int HAS_UNSEEN_KEYS = 1 << 30;
-
-// Steps of a job.
-struct TileRange {
-  int begin, end;
-  DEVICE bool has(int t) const { return t >= begin && t < end; }
-};
 
 // One tile of fixed rows for each math warpgroup, and the streamed tiles that any of them sees.
 struct alignas(16) TileJob {
@@ -52,12 +47,8 @@ struct TileMask {
   }
   DEVICE u64* seen_in(int mask, int key_tile) const { return seen + (i64)mask * key_pitch + key_tile; }
 
-  // Volatile, so that the load stays ahead of the product that hides its latency.
   DEVICE u32 own_word(int cell) const {
-    u32 word;
-    const u32* from = bits + (i64)cell * SLOT_WORDS + thread_here() % WARPGROUP_THREADS;
-    asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(word) : "l"(from));
-    return word;
+    return load_early(bits + (i64)cell * SLOT_WORDS + thread_here() % WARPGROUP_THREADS);
   }
 };
 

@@ -27,7 +27,8 @@ class Align(Adapter):
 
     def fits(self, operand: Operand, shape: tuple[int, ...]) -> bool:
         *outer, last = operand.strides
-        return operand.aligned and last == 1 and all(stride * self.problem.dtype.itemsize % 16 == 0 for stride in outer)
+        itemsize = self.problem.key_dtype.itemsize  # no operand has narrower elements
+        return operand.aligned and last == 1 and all(stride * itemsize % 16 == 0 for stride in outer)
 
     def inputs(self, call: Call) -> Call:
         q, k, v = (

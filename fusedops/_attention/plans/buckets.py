@@ -37,8 +37,10 @@ def _packed_sizes(problem: Problem, packing: Packing) -> tuple[int, int, int, in
 
 
 def has_buckets(problem: Problem) -> bool:
-    """A call with a bias or scales has no bucket, since those have shapes of their own."""
-    return problem.modifiers.bias is None and not problem.is_quantized and not (problem.fp8_pairs or problem.int8)
+    """A call with a bias has no bucket, since that has a shape of its own. Nor has a quantised one, but for a cache."""
+    if problem.modifiers.bias is not None or problem.fp8_pairs or problem.int8:
+        return False
+    return not problem.is_quantized or problem.reads_fp8_cache
 
 
 def bucket_bounds(problem: Problem) -> Problem:
@@ -55,7 +57,8 @@ def bucket_bounds(problem: Problem) -> Problem:
 def bucket_of(problem: Problem) -> Hashable:
     """The key is equal for two problems of one kind if they round alike and need the same adapters."""
     alignment = [
-        (aligned, (batch | row | head) & 7, column) for (batch, row, head, column), aligned in problem.operands
+        (aligned, (batch | row | head) & (15 if problem.has_fp8_keys else 7), column)
+        for (batch, row, head, column), aligned in problem.operands
     ]
     packing, band = problem.packing, problem.band
     if packing is None:
@@ -64,4 +67,4 @@ def bucket_of(problem: Problem) -> Hashable:
         sizes: Hashable = (_length(problem.q_len), _length(problem.kv_len), surplus)
     else:
         sizes = (_packed_sizes(problem, packing), packing.same_lengths, packing.page_size, packing.filled)
-    return problem.batch, band, sizes, problem.modifiers, problem.latent, *alignment
+    return problem.batch, band, sizes, problem.modifiers, problem.latent, problem.scales is None, *alignment

@@ -24,7 +24,7 @@ from .. import latent, validate
 from ..adapters import adapted_backward, adapted_forward
 from ..adapters.base import Steps, inner_problem
 from ..adapters.layout import Layout, shares_key_heads
-from ..adapters.operands import Dequantize, JoinKeys, LeaveOutShift
+from ..adapters.operands import Dequantize, GatherListedPages, JoinKeys, LeaveOutShift, ScaleAroundSharedKeys
 from ..backends import BACKENDS, empty
 from ..backends.checked import CheckSequences
 from ..call import BACKWARD, FORWARD, HALF, Backward, Call, Forward, Grads, Kernel, Options, Outputs, Saved
@@ -77,6 +77,7 @@ class Kind:
             traced=options.traced,
             gradient_per_head=self.layout.expanded,
             cache_groups=0 if not cached else 1 if call.quantization else k.shape[3] - head_dim // 8,
+            fp8_cache=k.dtype == torch.float8_e4m3fn != q.dtype,
             forced=bool(options.forward_op or self.override.forced),
             allow_tf32=q.dtype == torch.float32 and not options.refuses_tf32 and tf32_is_allowed(),
             dropout_shard=options.dropout_shard,
@@ -97,7 +98,8 @@ class Kind:
         if modifiers is not NO_MODIFIERS:
             more["modifiers"] = modifiers.signature(heads, self.options.bias_gradient)
         if scales is not None and not self._template.cache_groups:
-            more["scales"] = tuple(Scale(*x.shape) for x in scales[:3] if x is not None)
+            of_q = Scale(1, 1, 1) if scales.q is None else Scale(*scales.q.shape)
+            more["scales"] = (of_q, *(Scale(*x.shape) for x in scales[1:3] if x is not None))
         if scales is not None and q.dtype == torch.int8:
             asked = self.options.output_dtype
             out_dtype = v.dtype if v.dtype.itemsize > 1 else asked if asked in HALF else torch.bfloat16
@@ -161,7 +163,7 @@ def _forward_route(backend: Backend, problem: Problem) -> tuple[Backend, Steps]:
     if not problem.is_quantized:
         return backend, ()
     takes = not problem.is_empty and backend.takes_quantized(inner_problem((LeaveOutShift,), problem))
-    return backend, (LeaveOutShift,) if takes else (LeaveOutShift, Dequantize)
+    return backend, (LeaveOutShift,) if takes else (LeaveOutShift, ScaleAroundSharedKeys, GatherListedPages, Dequantize)
 
 
 def _either_pass(problem: Problem) -> Problem:

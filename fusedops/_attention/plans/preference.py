@@ -15,6 +15,7 @@ _CAUTIOUS = ("flash2", "cutlass", "triton", "cudnn", "hopper", "flash3", "torch"
 _HOPPER = {
     "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
     "float32": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
+    "FP8 cache": ("hopper", "triton", "torch", "flash3", "flash2", "cudnn", "cutlass", "flash4"),
     "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
 }
 
@@ -35,6 +36,8 @@ def _is_small_float32_training(problem: Problem) -> bool:
 def regime(problem: Problem, backward: bool) -> str:
     if _is_small_float32_training(problem):
         return "float32"
+    if problem.reads_fp8_cache:
+        return "FP8 cache"
     return "quantized cache" if problem.cache_groups and not backward else "general"
 
 
@@ -49,6 +52,8 @@ def usual_order(problem: Problem, backward: bool) -> tuple[str, ...]:
         return _first("torch", _CAUTIOUS)
     if device.arch == 90:
         return tuple(name for name in _HOPPER[regime(problem, backward)] if use_flash3 or name != "flash3")
+    if problem.reads_fp8_cache:  # only our own backends read one in place
+        return _first("triton", _first("torch", _CAUTIOUS))
     # Nor has the flash-attn package, which `flash2` would need for these.
     untried = problem.modifiers.softcap or (backward and problem.deterministic and problem.dtype != torch.float32)
     if untried or problem.cache_groups:

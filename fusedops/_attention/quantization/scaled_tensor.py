@@ -337,7 +337,8 @@ def _shift_of_keys(call: Call) -> Tensor | None:
 
 def unwrap(call: Call) -> Call:
     """Moves the scales of the operands into the call's `quantization`."""
-    q, q_scale = _codes_and_scale("query", call.q)
+    has_real_queries = not isinstance(call.q, ScaledTensor) and call.q.dtype.itemsize > 1
+    q, q_scale = (call.q, None) if has_real_queries else _codes_and_scale("query", call.q)
     k, k_scale = _codes_and_scale("key", call.k)
     v, v_scale = _codes_and_scale("value", call.v)
     is_real = q.dtype == torch.int8 and not isinstance(call.v, ScaledTensor) and v.dtype.itemsize > 1

@@ -22,12 +22,12 @@ static float decode(Format format, uint32_t bits) {
   return (bits & 0x7f) == 0x7f ? nanf("") : 256 * halves[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
 }
 
-static uint32_t encode(float x) {
+static uint32_t encode(float x, Format format = ELEMENT_FORMAT) {
   const uint32_t bits = __float_as_uint(x);
   if (x != x) return 0x7fff;
-  return ELEMENT_FORMAT == BF16 ? (bits + 0x7fff + bits / 0x10000 % 2) >> 16 : __builtin_bit_cast(uint16_t, (_Float16)x);
+  return format == BF16 ? (bits + 0x7fff + bits / 0x10000 % 2) >> 16 : __builtin_bit_cast(uint16_t, (_Float16)x);
 }
-static uint32_t encode(float low, float high) { return encode(low) | encode(high) << 16; }
+static uint32_t encode(float low, float high, Format format = ELEMENT_FORMAT) { return encode(low, format) | encode(high, format) << 16; }
 static float2 decode_pair(uint32_t bits) { return {decode(ELEMENT_FORMAT, bits), decode(ELEMENT_FORMAT, bits >> 16)}; }
 
 // Ties go to the even code, and what is too large to the largest.

@@ -25,10 +25,12 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("tanh.approx") O(0) = tanhf(O(1));
   ON("satfinite.e4m3x2") O(0) = nearest_code(O(1)) | nearest_code(O(2)) << 8;
   ON("mad.lo.s32") O(0) = O(1) * O(2) + O(3);
+  ON("e4m3x2 %0, a") O(0) = encode(decode(E4M3, O(2)), decode(E4M3, O(2) >> 8)), O(1) = encode(decode(E4M3, O(2) >> 16), decode(E4M3, O(2) >> 24));
   ON("e4m3x2") O(0) = decode(E4M3, O(2)), O(1) = decode(E4M3, O(2) >> 8);
   ON("cvt.f32.f16 %0, a") O(0) = decode(F16, O(2)), O(1) = decode(F16, O(2) >> 16);
   ON("cvt.rn.relu") O(0) = encode(O(1) < 0 ? 0 : O(1), O(2) < 0 ? 0 : O(2));
-  ON("x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2));
+  ON("bf16x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2), BF16);
+  ON("f16x2.f32 %0, %2, %1") O(0) = encode(O(1), O(2), F16);
   ON("cvt.f32.f16 %0, %1") O(0) = decode(F16, O(1));
   ON("cvt.rn.f16.f32") O(0) = __builtin_bit_cast(uint16_t, (_Float16)O(1));
   ON("cvt.rn.bf16.f32") O(0) = O(1) != O(1) ? 0x7fff : (__float_as_uint(O(1)) + 0x7fff + (__float_as_uint(O(1)) >> 16 & 1)) >> 16;

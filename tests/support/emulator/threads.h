@@ -139,7 +139,8 @@ static bool step(unsigned warp) {
 
 // Returns the fault, if any.
 static const char* run_block(unsigned threads, uint32_t shared_bytes, void (*kernel)()) {
-  static std::vector<char> stacks(threads * STACK_BYTES);
+  static std::vector<char> stacks;
+  stacks.resize(threads * STACK_BYTES);
   static void (*body)();
   body = kernel, block = {std::vector<Thread>(threads), std::vector<Warp>(threads / 32)};
   block.shared_bytes = shared_bytes;

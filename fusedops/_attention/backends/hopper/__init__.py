@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from ... import adapters
+from ...adapters.base import Steps
+from ...adapters.operands import WidenQueries
 from ...call import HALF, Forward, Kernel
 from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from ..checked import CheckSequences
-from . import guard
+from . import choice, guard
 from .backward import plan as backward
 from .block_mask.boolean_bias import BooleanBias
 from .decode import latent
 from .decode import plan as decode
 from .forward import fp8, int8
 from .forward import plan as forward
+from .ragged import plan as ragged
 
 
 def _indices_fit(problem: Problem) -> str | None:
@@ -36,11 +40,7 @@ def _bias_fits(problem: Problem) -> str | None:
 
 
 def _cannot_read_pages(problem: Problem) -> str | None:
-    if problem.packing is None or not problem.table_width:
-        return None
-    if problem.packing.page_size % 16:
-        return f"reads pages of a multiple of 16 keys, not {problem.packing.page_size}"
-    return None
+    return "takes no dropout on pages" if problem.table_width and problem.dropout else None
 
 
 def _pages_fit(problem: Problem) -> str | None:
@@ -59,13 +59,20 @@ def _check_before_gathering(problem: Problem) -> adapters.Adapter:
 
 
 def _plan_forward(problem: Problem) -> Kernel[Forward]:
-    return (decode.plan if decode.suits(problem) else forward.plan)(problem)
+    steps, plan = _FORWARD_KERNELS[choice.kernel_for(problem)]
+    return adapters.adapted_forward(steps, plan, problem)
 
 
 _FEATURES = frozenset(Feature) - {Feature.EXTREMES}
 _RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches, rules.functions_compile)
-_STEPS = (adapters.PadHeads, adapters.Align, BooleanBias)
+_ROW_STEPS = (adapters.PadHeads, adapters.Align)
+_STEPS = (*_ROW_STEPS, BooleanBias)
 _FORWARD_STEPS = (int8.InPairs, _check_before_gathering, _GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues)
+_FORWARD_KERNELS: dict[str, tuple[Steps, Callable[[Problem], Kernel[Forward]]]] = {
+    choice.FORWARD: (_FORWARD_STEPS, forward.plan),
+    choice.DECODING: (_ROW_STEPS, decode.plan),
+    choice.RAGGED: ((WidenQueries, *_ROW_STEPS), ragged.plan),
+}
 _LAYOUTS = frozenset({Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.PAGED})
 _BANDS = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW})
 
@@ -88,16 +95,12 @@ BACKEND = Backend(
         256,
         (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
     ),
-    functools.partial(
-        adapters.adapted_forward,
-        _FORWARD_STEPS,
-        _plan_forward,
-    ),
+    _plan_forward,
     functools.partial(
         adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
     ),
     archs=(90, 90),
     checks_sequences=True,
-    takes_quantized=lambda problem: fp8.takes(problem) or int8.takes(problem),
+    takes_quantized=lambda problem: choice.reads_fp8(problem) or int8.takes(problem),
     for_latent=_LATENT,
 )

@@ -7,7 +7,7 @@ import ctypes as C
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.params import INT, POINTER, fields
 from ...check_sequences import MESSAGES
-from ...mask import PACKED, PAGED_GAPPY
+from ...mask import PACKED, PAGED, PAGED_GAPPY, Sequences
 from ...problem import Problem
 from .operands import BandBounds
 
@@ -16,6 +16,7 @@ HEADER = (
     "#pragma once\n" + "".join(f'#define {name} "{message}"\n' for name, message in MESSAGES.items()),
 )
 _MOST_BLOCKS = 64
+_DENSE_BATCH = dict.fromkeys(("q_start", "kv_start", "kv_len", "pages"), 0)
 
 
 class SequenceCheck(C.Structure):
@@ -46,7 +47,7 @@ class SequenceCheck(C.Structure):
             is_packed=packing.layout == PACKED,
             ends_given=packing.layout == PAGED_GAPPY,
             page_size=packing.page_size,
-            band=BandBounds.of(problem),
+            band=BandBounds.of(problem.band),
         )
 
     def fit(self, problem: Problem) -> None:
@@ -61,3 +62,16 @@ class SequenceCheck(C.Structure):
 def count_blocks(problem: Problem, threads: int) -> int:
     """A thread checks the lengths of a sequence, and a block checks its pages."""
     return min(problem.sequences if problem.table_width else ceil_div(problem.sequences, threads), _MOST_BLOCKS)
+
+
+def sequence_addresses(seqs: Sequences | None) -> dict[str, int]:
+    if seqs is None:
+        return _DENSE_BATCH
+    kv_start = seqs.kv_start.data_ptr()
+    return {
+        "q_start": seqs.q_start.data_ptr(),
+        "kv_start": 0 if seqs.packing.layout == PAGED else kv_start,
+        # A packed sequence ends where the next starts.
+        "kv_len": kv_start + 4 if seqs.kv_len is None else seqs.kv_len.data_ptr(),
+        "pages": 0 if seqs.page_table is None else seqs.page_table.data_ptr(),
+    }

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...._runtime.driver import MapLayout
-from ...._runtime.params import INT, INT64, POINTER, fields
-from ...problem import Problem
+from ...._runtime.params import INT, INT64, POINTER, UINT, UINT64, fields
+from ...mask import Band
 from ...strides import Strides
 
 ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -21,9 +21,17 @@ class BandBounds(C.Structure):
     _fields_ = fields(left=INT, right=INT, bottom_right=INT)
 
     @classmethod
-    def of(cls, problem: Problem) -> BandBounds:
-        left, right, bottom_right = problem.band
+    def of(cls, band: Band) -> BandBounds:
+        left, right, bottom_right = band
         return cls(NO_BOUND if left is None else left, NO_BOUND if right is None else right, bottom_right)
+
+
+class Divisor(C.Structure):
+    _fields_ = fields(inverse=UINT64, value=UINT)
+
+    @classmethod
+    def of(cls, value: int) -> Divisor:
+        return cls(((1 << 64) - 1) // value, value)
 
 
 class Strided(C.Structure):

@@ -37,7 +37,7 @@ class Order(NamedTuple):
 
 def keys_ahead(problem: Problem) -> int:
     """In a dense batch, query i sees keys up to i plus this."""
-    return BandBounds.of(problem).right + problem.band.shift(problem.q_len, problem.kv_len)
+    return BandBounds.of(problem.band).right + problem.band.shift(problem.q_len, problem.kv_len)
 
 
 class Schedule(C.Structure):
@@ -144,7 +144,7 @@ class Jobs:
             section_tiles=order.section_tiles,
             last_section_tiles=last_section,
             run_tiles=order.run_tiles,
-            band=BandBounds.of(problem),
+            band=BandBounds.of(problem.band),
         )
         self._device = job_counters.device_of(kernel.device)
         self._table = None

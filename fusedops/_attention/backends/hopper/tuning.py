@@ -39,6 +39,23 @@ LEAST_SPLIT_TILES = 2
 DECODING_STAGES = 3
 """More tiles in flight gain nothing."""
 
+# The planner's estimates, in clocks of one multiprocessor: the suites `serving` and `random`.
+
+CLOCKS_PER_COLUMN = 9 / 256
+"""64 rows take this long on a key, for each column of the key and its value."""
+LEAST_COLUMNS_COUNTED = 160
+"""Narrower heads wait for the softmax."""
+LEAST_CLOCKS_PER_COLUMN = {False: 12 / 256, True: 15 / 256}
+"""A key takes this long however few its rows are, in 16 bits and in FP8."""
+BYTES_PER_CLOCK = 13
+"""This is a multiprocessor's share of an H100's bandwidth."""
+JOB_CLOCKS = 1500
+CLOCKS_PER_PARTIAL_FLOAT = 0.25
+MERGE_CLOCKS = 3000
+LEAST_INVARIANT_PART_KEYS = 512
+"""In deterministic mode a part has at least this many keys for each 64 rows, since an unsplit job pays for it too."""
+LEAST_RAGGED_KEYS = 512
+
 # The forms of the backward pass: the suites `vision`, `packed` and `sweep`.
 
 MOST_SHORT_KEYS = 256

@@ -8,6 +8,7 @@ from typing import Any
 from ...._runtime.torch_private import without_autocast
 from ...adapters import adapted_backward, adapted_forward
 from ...adapters.modifiers import ApplySinks, draw_seed
+from ...adapters.operands import ScaleQueriesAndOutput
 from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ...plans.capabilities import Backend, Capabilities
 from ...problem import Problem
@@ -57,7 +58,7 @@ BACKEND = Backend(
     "torch",
     Capabilities(),
     Capabilities(),
-    functools.partial(adapted_forward, (ApplySinks,), _plan_forward),
+    functools.partial(adapted_forward, (ScaleQueriesAndOutput, ApplySinks), _plan_forward),
     functools.partial(adapted_backward, (ApplySinks,), _plan_backward),
-    takes_quantized=lambda problem: not (problem.scales or problem.cache_groups),
+    takes_quantized=lambda problem: problem.has_fp8_keys_by_head and problem.functions is None,
 )

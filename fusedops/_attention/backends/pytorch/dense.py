@@ -27,7 +27,7 @@ def _fused_causal(call: Call, settings: Settings) -> bool | None:
     """The fused kernel's causal flag, or None if it cannot serve."""
     q, k, v = call.operands
     bias = call.modifiers.bias
-    if not q.is_cpu or q.dtype not in _FUSED_DTYPES or not 0 < q.shape[3] == v.shape[3]:
+    if not q.is_cpu or q.dtype not in _FUSED_DTYPES or k.dtype != q.dtype or not 0 < q.shape[3] == v.shape[3]:
         return None
     if settings.dropout or settings.scale < 1e-30 or not call.modifiers.has_only("bias", "sinks"):
         return None

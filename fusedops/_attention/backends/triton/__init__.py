@@ -9,6 +9,7 @@ import torch
 from ...._runtime import settings, triton_support
 from ... import adapters
 from ...adapters.modifiers import ClearUnseenKeys
+from ...adapters.operands import WidenQueries
 from ...call import HALF, Backward, Forward, Kernel
 from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
@@ -65,7 +66,7 @@ def _tiles_fit(problem: Problem) -> str | None:
 
 
 def _interpreter_fits(problem: Problem) -> str | None:
-    if problem.dtype == torch.bfloat16 and settings.triton_is_interpreted():
+    if problem.out_dtype == torch.bfloat16 and settings.triton_is_interpreted():
         return "cannot multiply bfloat16 in Triton's interpreter"
     return None
 
@@ -74,6 +75,13 @@ def _bias_fits(problem: Problem) -> str | None:
     if problem.bias is not None and problem.bias.dtype not in (*_DTYPES, torch.bool):
         return f"does not take a bias in {problem.bias.dtype}"
     return None
+
+
+def _reads_codes(problem: Problem) -> bool:
+    if problem.has_fp8_keys_by_head:
+        is_whole_chunks = problem.head_dim % 16 == problem.value_dim % 16 == 0
+        return is_whole_chunks and problem.bias is None and problem.functions is None
+    return problem.cache_groups > 0 and problem.bias is None and problem.head_dim in _CACHE_DIMS
 
 
 _RULES = (_indices_fit, _tiles_fit, _interpreter_fits, _bias_fits, rules.functions_compile)
@@ -95,17 +103,15 @@ _LATENT = Backend(
 
 BACKEND = Backend(
     "triton",
-    Capabilities(dtypes=_DTYPES, max_head_dim=512, rules=_RULES),
+    Capabilities(dtypes=(*_DTYPES, torch.float8_e4m3fn), max_head_dim=512, rules=_RULES),
     Capabilities(
         dtypes=_DTYPES,
         max_head_dim=512,
         rules=(*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
     ),
-    functools.partial(adapters.adapted_forward, _STEPS, _plan_forward),
+    functools.partial(adapters.adapted_forward, (WidenQueries, *_STEPS), _plan_forward),
     functools.partial(adapters.adapted_backward, _STEPS, _plan_backward),
-    takes_quantized=lambda problem: (
-        problem.cache_groups > 0 and problem.bias is None and problem.head_dim in _CACHE_DIMS
-    ),
+    takes_quantized=_reads_codes,
     missing=triton_support.unavailable,
     for_latent=_LATENT,
 )

@@ -67,7 +67,7 @@ def numbers(problem: Problem, tiles: int, splits: int = 1) -> tuple[Any, ...]:
     q, k, v = problem.operands
     return (
         in_chunks(q.strides, problem.dtype),
-        *(x.strides if problem.cache_groups else in_chunks(x.strides, problem.dtype) for x in (k, v)),
+        *(x.strides if problem.cache_groups else in_chunks(x.strides, problem.key_dtype) for x in (k, v)),
         None if problem.bias is None else problem.bias.strides,
         KernelSizes(*opaque(sizes)),
         problem.scale,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...._runtime.arithmetic import ceil_div, power_of_two
-from ...._runtime.triton_launch import Launch
+from ...._runtime.triton_launch import Launch, opaque
 from ...adapters import compact
 from ...adapters.modifiers import draw_seed, sink_gradient
 from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
@@ -19,7 +19,7 @@ from .kernels import backward, forward, records, small
 from .tiles import Tile, Tiles, tiles_for
 
 _LEAST_SPLIT, _PROGRAMS_PER_PROCESSOR = 256, 2
-_NO_COEFFICIENTS = [records.Operand(None, None)] * 2
+_NO_COEFFICIENTS, _NO_SCALES = ([records.Operand(None, None)] * count for count in (2, 3))
 
 
 def _required(problem: Problem) -> Tiles:
@@ -39,6 +39,8 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Kernel[Forward]:
     rows = max(problem.max_q_len, 1) * together
     if decoding:
         tile = tile._replace(rows=min(max(power_of_two(rows), 16), tile.rows), keys=min(tile.keys, 64), warps=4)
+    if problem.fp8_cache:  # a stage holds the codes beside the widened keys
+        tile = tile._replace(stages=max(tile.stages - 1, 1))
     if problem.cache_groups:
         tile = tile._replace(keys=min(tile.keys, 32), stages=1)
     tiles = ceil_div(rows, tile.rows)
@@ -55,19 +57,28 @@ def plan_forward(problem: Problem, tile: Tile | None = None) -> Kernel[Forward]:
     combine = Launch(
         small.merge_parts, count, device, DIM=problem.value_dim, PARTS=16, ROWS=1, num_warps=2, debug=False
     )
+    head_counts = (problem.heads, problem.kv_heads, problem.kv_heads)
+    scale_strides = [
+        opaque((*scale.strides, heads // scale.heads))
+        for scale, heads in zip(problem.scales or (), head_counts, strict=False)
+    ]
 
     def run(call: Call) -> Outputs:
-        q, words = call.q, call.quantization
+        q, given = call.q, call.quantization
         if problem.latent == JOINED:
             call = call.with_operands(q, call.k[..., -ROTARY_DIM:], call.v)
         results = out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
         seed = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
         if splits > 1:
             results = lse.new_empty(splits, *out_shape), lse.new_empty(splits, *lse_shape)
-        coefficients = _NO_COEFFICIENTS
-        if words is not None and words.v is not None:
-            coefficients = [records.Operand(x, x.stride()) for x in (words.k, words.v)]
-        launch(*results, *coefficients, *arguments.tensors(call, seed), *numbers)
+        coefficients, scales = _NO_COEFFICIENTS, _NO_SCALES
+        if problem.fp8_cache:  # older cards have no FP8 type
+            call = call.with_operands(q, call.k.view(torch.uint8), call.v.view(torch.uint8))
+            if given is not None:
+                scales = [records.Operand(x, strides) for x, strides in zip(given[:3], scale_strides, strict=True)]
+        elif given is not None and given.v is not None:
+            coefficients = [records.Operand(x, x.stride()) for x in (given.k, given.v)]
+        launch(*results, *coefficients, *scales, *arguments.tensors(call, seed), *numbers)
         if splits > 1:
             combine(out, lse, results[:1], results[1:], splits, count, problem.q_len, problem.heads)
         return Outputs(out, lse, seed)

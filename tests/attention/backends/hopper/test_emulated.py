@@ -84,8 +84,8 @@ def test_a_large_bias(modified):
     "path, right, wrong",
     [
         ("fmha/forward/load.cuh", "ring.await_empty();", ""),
-        ("fmha/forward/mainloop.cuh", "shared.q.await_full();", ""),
-        ("fmha/forward/mainloop.cuh", "ping_pong.start();", ""),
+        ("fmha/forward/compute.cuh", "shared.q.await_full();", ""),
+        ("fmha/forward/compute.cuh", "ping_pong.start();", ""),
     ],
 )
 def test_the_emulator_notices_a_broken_protocol(monkeypatch, path, right, wrong):

@@ -45,11 +45,11 @@ class TileMask(C.Structure):
     POINTERS = tuple(f"mask.{name}" for name in ("cells", "bits", "seen", "lists", "visits", "unsorted", "by_work"))
 
 
-class _BlockLists(C.Structure):
+class BlockLists(C.Structure):
     _fields_ = fields(counts=POINTER, columns=POINTER, width=INT, padding=INT)
 
     @classmethod
-    def of(cls, lists: Lists | None) -> _BlockLists:
+    def of(cls, lists: Lists | None) -> BlockLists:
         return (
             cls() if lists is None else cls(lists.counts.data_ptr(), lists.columns.data_ptr(), lists.columns.shape[3])
         )
@@ -58,8 +58,8 @@ class _BlockLists(C.Structure):
 _CELL_FIELDS = fields(
     mask=TileMask,
     slots_taken=POINTER,
-    partial=_BlockLists,
-    full=_BlockLists,
+    partial=BlockLists,
+    full=BlockLists,
     list_batch_step=INT,
     list_head_step=INT,
     block_rows=INT,
@@ -84,8 +84,8 @@ class _CellArguments(NamedTuple):
     """What changes from call to call. A launch remembers the last of these, so they hold addresses and no tensor."""
 
     problem: Problem
-    partial: _BlockLists
-    full: _BlockLists
+    partial: BlockLists
+    full: BlockLists
     list_shape: tuple[int, ...] | None
     block_tiles: tuple[int, int]
     slots: int
@@ -111,7 +111,7 @@ def _offsets(**sizes: int) -> tuple[dict[str, int], int]:
     return dict(zip(sizes, starts, strict=False)), starts[-1]
 
 
-def _steps(batch: int, heads: int) -> tuple[int, int]:
+def mask_steps(batch: int, heads: int) -> tuple[int, int]:
     return heads if batch > 1 else 0, 1 if heads > 1 else 0
 
 
@@ -127,7 +127,7 @@ class Builder:
         self._query_tiles, self._key_tiles = tiles = ceil_div(problem.q_len, TILE), ceil_div(problem.kv_len, TILE)
         fixed_tiles, stream_tiles = tiles[::-1] if over_keys else tiles
         jobs, pitch, key_pitch = ceil_div(fixed_tiles, groups), stream_tiles + 1, self._key_tiles + groups
-        batch_step, head_step = _steps(batch, heads)
+        batch_step, head_step = mask_steps(batch, heads)
         self.arguments = TileMask(
             batch_step=batch_step, head_step=head_step, jobs=jobs, pitch=pitch, key_pitch=key_pitch
         )
@@ -184,7 +184,7 @@ class Builder:
         arguments.partial, arguments.full = call.partial, call.full
         if call.list_shape is not None:
             batch, heads, arguments.block_rows = call.list_shape
-            arguments.list_batch_step, arguments.list_head_step = _steps(batch, heads)
+            arguments.list_batch_step, arguments.list_head_step = mask_steps(batch, heads)
         arguments.tiles_down, arguments.tiles_across = call.block_tiles
         arguments.q_len, arguments.kv_len, arguments.slots = problem.q_len, problem.kv_len, call.slots
         rows = self._masks * self._query_tiles
@@ -205,7 +205,7 @@ class Builder:
             base = buffer.data_ptr()
             for name, offset in parts.items():
                 addresses[name] = base + offset
-        partial, full = _BlockLists.of(blocks.partial), _BlockLists.of(blocks.full)
+        partial, full = BlockLists.of(blocks.partial), BlockLists.of(blocks.full)
         list_shape = None if blocks.partial is None else blocks.partial.counts.shape
         arguments = _CellArguments(problem, partial, full, list_shape, self._tiles_of(blocks), slots)
         self._cells(stream, addresses | self._captured.words(functions.mask), arguments)

@@ -97,7 +97,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
         q, k, v, (_, seqs), _, _ = call
         out, lse, _partials, addresses = decode.allocate(problem, q, splits, head_blocks * _ROWS)
         addresses |= {"q": q.data_ptr(), "values": v.data_ptr(), "rotary": k.data_ptr() + rotary_offset}
-        addresses |= decode.sequence_addresses(seqs)
+        addresses |= check_sequences.sequence_addresses(seqs)
         stream = torch_private.current_stream(device)
         start(stream, addresses, problem)
         if merge is not None:

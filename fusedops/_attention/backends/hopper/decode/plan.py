@@ -11,28 +11,19 @@ from torch import Tensor
 from ....._runtime import launch, params, torch_private
 from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ....._runtime.compiler import Variant
-from ....._runtime.params import FLOAT, INT, POINTER, UINT, UINT64, fields
+from ....._runtime.params import FLOAT, INT, POINTER, fields
 from ....call import Call, Forward, Kernel, Outputs, outputs_of
-from ....mask import MOST_DECODED_QUERIES, PACKED, PAGED, PAGED_GAPPY, Sequences
+from ....mask import MOST_DECODED_QUERIES, PACKED, PAGED_GAPPY
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
 from .. import check_sequences, modifiers, tuning
-from ..check_sequences import SequenceCheck
+from ..check_sequences import SequenceCheck, sequence_addresses
 from ..modifiers import Flags, ModifierParams
-from ..operands import ELEMENTS, BandBounds, Strided
+from ..operands import ELEMENTS, BandBounds, Divisor, Strided
 from ..schedule import key_positions, most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
 POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
-_DENSE_BATCH = dict.fromkeys(("q_start", "kv_start", "kv_len", "pages"), 0)
-
-
-class _Divisor(C.Structure):
-    _fields_ = fields(inverse=UINT64, value=UINT)
-
-    @classmethod
-    def of(cls, value: int) -> _Divisor:
-        return cls(((1 << 64) - 1) // value, value)
 
 
 class Params(C.Structure):
@@ -47,10 +38,10 @@ class Params(C.Structure):
         kv_start=POINTER,
         kv_len=POINTER,
         pages=POINTER,
-        head_blocks=_Divisor,
-        splits=_Divisor,
-        heads_per_kv=_Divisor,
-        page_size=_Divisor,
+        head_blocks=Divisor,
+        splits=Divisor,
+        heads_per_kv=Divisor,
+        page_size=Divisor,
         modifiers=ModifierParams,
         band=BandBounds,
         sequences=INT,
@@ -72,7 +63,8 @@ class Params(C.Structure):
 
 
 def suits(problem: Problem) -> bool:
-    problem = bucket_bounds(problem)
+    if problem.has_fp8_keys or problem.page_size % 16:
+        return False
     if problem.max_q_len > MOST_DECODED_QUERIES or problem.bias is not None or problem.dropout or problem.functions:
         return False
     if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
@@ -137,12 +129,12 @@ def arguments_for(
     kind: type[C.Structure], problem: Problem, splits: int, row_blocks: int, merge_blocks: int
 ) -> C.Structure:
     return kind(
-        head_blocks=_Divisor.of(problem.kv_heads * row_blocks),
-        splits=_Divisor.of(splits),
-        heads_per_kv=_Divisor.of(problem.heads // problem.kv_heads),
-        page_size=_Divisor.of(_page_size(problem)),
+        head_blocks=Divisor.of(problem.kv_heads * row_blocks),
+        splits=Divisor.of(splits),
+        heads_per_kv=Divisor.of(problem.heads // problem.kv_heads),
+        page_size=Divisor.of(_page_size(problem)),
         modifiers=ModifierParams.of(problem),
-        band=BandBounds.of(problem),
+        band=BandBounds.of(problem.band),
         sequences=problem.sequences or problem.batch,
         q_rows=problem.q_len,
         ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY),
@@ -171,19 +163,6 @@ def fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
     kernel.arguments.q.set(q.strides)
     kernel.arguments.k.set(k.strides)
     kernel.arguments.v.set(v.strides)
-
-
-def sequence_addresses(seqs: Sequences | None) -> dict[str, int]:
-    if seqs is None:
-        return _DENSE_BATCH
-    kv_start = seqs.kv_start.data_ptr()
-    return {
-        "q_start": seqs.q_start.data_ptr(),
-        "kv_start": 0 if seqs.packing.layout == PAGED else kv_start,
-        # A packed sequence ends where the next starts.
-        "kv_len": kv_start + 4 if seqs.kv_len is None else seqs.kv_len.data_ptr(),
-        "pages": 0 if seqs.page_table is None else seqs.page_table.data_ptr(),
-    }
 
 
 def _fit_merge(kernel: launch.Launch, problem: Problem) -> None:

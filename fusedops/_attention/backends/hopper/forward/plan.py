@@ -39,9 +39,6 @@ _FIELDS = fields(
     heads_per_kv=INT,
     scale_log2=FLOAT,
     modifiers=ModifierParams,
-    pages=POINTER,
-    page_size=INT,
-    table_width=INT,
     q_scales=POINTER,
     k_scales=POINTER,
     v_tile_scales=POINTER,
@@ -60,7 +57,7 @@ _FIELDS = fields(
 
 
 _POINTERS = ("out", "lse", *Jobs.POINTERS)
-_OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "pages", "q_scales", "k_scales", "v_tile_scales")
+_OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "q_scales", "k_scales", "v_tile_scales")
 
 
 @functools.cache
@@ -78,7 +75,6 @@ def _arguments(problem: Problem, captured: Captured, jobs: Jobs, widen: fp8.Wide
         scale_log2=modifiers.scale_log2(problem),
         modifiers=ModifierParams.of(problem),
         series=SoftcapSeries.of(problem),
-        page_size=0 if problem.packing is None else problem.packing.page_size,
     )
     if problem.scales is not None:
         of_q, of_k, *_ = problem.scales
@@ -94,7 +90,7 @@ def _arguments(problem: Problem, captured: Captured, jobs: Jobs, widen: fp8.Wide
 
 def _maps(problem: Problem, tiles: ForwardTiles) -> dict[str, MapLayout]:
     packed, slab = problem.packing is not None, tiles.slab
-    key_rows = TILE if tiles.flags.tiled else tiles.page_rows or tiles.keys
+    key_rows = TILE if tiles.flags.tiled else tiles.keys
     batch, q_len, seen, kv_heads = problem.batch, problem.q_len, problem.kv_len, problem.kv_heads
     q, k, v = problem.operands
     if tiles.fp8:  # the kernel reads a widened copy
@@ -116,7 +112,6 @@ def _maps(problem: Problem, tiles: ForwardTiles) -> dict[str, MapLayout]:
 def _fit(tiles: ForwardTiles, start: launch.Launch, problem: Problem) -> None:
     start.arguments.schedule.fit(problem)
     if problem.packing is not None:
-        start.arguments.table_width = problem.table_width
         start.arguments.last_sequence = max(problem.sequences - 1, 0)
     if problem.functions is not None:
         start.arguments.out_strides = problem.out_strides[:3]
@@ -159,7 +154,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
     kernel = launch.load(variant(problem.dtype, tiles), device)
     jobs = _jobs(bounds, tiles, kernel)
     widen = fp8.Widener(problem, jobs.schedule) if tiles.fp8 else None
-    plain = tiles.flags == modifiers.PLAIN and not (tiles.page_rows or tiles.fp8 or tiles.int8)
+    plain = tiles.flags == modifiers.PLAIN and not (tiles.fp8 or tiles.int8)
     pointers: tuple[str, ...] = _POINTERS if plain else _POINTERS + _OPTIONAL_POINTERS
     captured = score_header(tiles.flags.score, backward=False)[0]
     arguments = _arguments(problem, captured, jobs, widen)
@@ -207,7 +202,6 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         if not plain:
             state = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
             alive = modifiers.tensors(call.modifiers, state)
-            alive["pages"] = None if mask.seqs is None else mask.seqs.page_table
             alive["q_scales"], alive["k_scales"], alive["v_tile_scales"] = (
                 (None, None, None) if scales is None else scales[:3]
             )

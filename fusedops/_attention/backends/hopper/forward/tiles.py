@@ -6,14 +6,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import NamedTuple
 
 from ....._runtime.arithmetic import ceil_div, round_up
 from ....._runtime.compiler import Constants
 from ....._runtime.device import HOPPER
 from ....functions.lowering import Program
-from ....mask import FULL, PAGED_GAPPY, Band
+from ....mask import FULL, Band
 from ....problem import Problem
 from .. import tuning
 from ..modifiers import PLAIN, Flags
@@ -35,9 +34,6 @@ class ForwardTiles(NamedTuple):
     """A group's softmax runs under its own previous product, which needs registers for both."""
     ping_pong: bool = True
     flags: Flags = PLAIN
-    page_rows: int = 0
-    late_start: bool = False
-    """A window or a gap may start the keys anywhere in a page."""
     fp8: bool = False
     int8: bool = False
     fp8_weights: bool = False
@@ -174,7 +170,7 @@ class _Workload(NamedTuple):
         if left is not None and right is not None:
             kv_len = min(kv_len, left + right + 64)
         usual_keys = min(kv_len, problem.kv_len // max(problem.sequences, 1)) // 1024 * 1024
-        narrow = problem.fp8_pairs or problem.table_width or (problem.int8 and problem.value_dim > 64)
+        narrow = problem.fp8_pairs or (problem.int8 and problem.value_dim > 64)
         return cls(
             head_dim=problem.head_dim,
             value_dim=problem.value_dim,
@@ -207,13 +203,6 @@ def _fastest(workload: _Workload) -> ForwardTiles:
     causal = workload.band.right == 0
     costs = forward_candidates(workload.head_dim, workload.value_dim, workload.flags, causal, workload.usual_keys)
     return min(costs, key=lambda tiles: costs[tiles] * workload.time(tiles))
-
-
-def starts_late(problem: Problem) -> bool:
-    """Whether it has pages whose keys may start anywhere."""
-    if problem.packing is None or not problem.table_width:
-        return False
-    return problem.packing.layout == PAGED_GAPPY or problem.band.left is not None
 
 
 _GROUPS_WITH_FP8_WEIGHTS = {64: 4, 128: 3, 256: 2}
@@ -253,6 +242,4 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
         return tiles._replace(int8=True, q_stages=2)
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
         return tiles._replace(fp8=True, q_stages=2)
-    if problem.packing is None or not problem.packing.page_size:
-        return tiles
-    return tiles._replace(page_rows=math.gcd(problem.packing.page_size, tiles.keys), late_start=starts_late(problem))
+    return tiles

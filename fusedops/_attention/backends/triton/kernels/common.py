@@ -108,6 +108,23 @@ def keys_at(x, seq, tile, head, rows, COUNT: tl.constexpr):
 
 
 @triton.jit
+def widen_fp8(octets, dtype: tl.constexpr):
+    """Reads the low byte of each integer as e4m3. Float16 has the same bits and 8 more in its exponent's bias, so any
+    GPU can do this."""
+    octets = octets.to(tl.int16)
+    halves = ((octets & 128) << 8 | (octets & 127) << 7).to(tl.float16, bitcast=True)
+    return tl.where(octets & 127 == 127, float("nan"), halves * 256).to(dtype)
+
+
+@triton.jit
+def scale_at(scales, sequence, row, head):
+    """The fourth stride is the number of heads that share a scale."""
+    by_sequence, by_row, by_head, shared = scales.strides
+    index = tl.cast(sequence, tl.int64) * size(by_sequence) + tl.cast(row, tl.int64) * size(by_row)
+    return tl.load(scales.start + index + head // size(shared) * size(by_head))
+
+
+@triton.jit
 def _word_at(x, batch, rows, head):
     return x.start + (batch * x.strides[BATCH] + rows * x.strides[ROW] + head * x.strides[HEAD])
 
@@ -127,9 +144,7 @@ def load_codes(words, coefficients, batch, rows, head, live, DIM: tl.constexpr, 
     else:
         pairs = tl.load(_word_at(coefficients, batch, rows, head), present, 0)
         octets = tl.load(starts + tl.arange(0, DIM // 4)[None, :], present, 0)[:, :, None] >> 8 * tl.arange(0, 4)
-        # By way of float16, which has the same bits and 8 more in its exponent's bias. Any GPU can do that.
-        codes = ((octets & 128) << 8 | (octets & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        codes = tl.where(octets & 127 == 127, float("nan"), codes * 256)
+        codes = widen_fp8(octets, tl.float32)
     scale = pairs.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     shift = (pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     grouped = tl.reshape(codes, (rows.shape[0], GROUPS, DIM // GROUPS))

@@ -17,6 +17,8 @@ class Cache(NamedTuple):
     pages: Any
     k_coefficients: Operand
     v_coefficients: Operand
+    score_scale: Any
+    """With FP8 keys, the product of each row's scale and theirs."""
 
 
 @triton.jit
@@ -35,7 +37,11 @@ def _step(
         key = key.to(query.dtype)
     else:
         key = c.load(c.keys_at(cache.k, seq, tile, own.kv_head, rows, C.BLOCK), live, C.DIM, query.shape[1])
+    if key.dtype == tl.uint8:
+        key = c.widen_fp8(key, query.dtype)
     s = tl.dot(query, key.T, input_precision=C.PRECISION)
+    if cache.score_scale is not None:
+        s *= cache.score_scale
     if latent_query is not None:
         value = c.load(c.keys_at(cache.v, seq, tile, own.kv_head, rows, C.BLOCK), live, C.VALUE_DIM, out.shape[1])
         s = tl.dot(latent_query, value.T, s)
@@ -59,13 +65,24 @@ def _step(
         value = value.to(query.dtype)
     elif latent_query is None:
         value = c.load(c.keys_at(cache.v, seq, tile, own.kv_head, rows, C.BLOCK), live, C.VALUE_DIM, out.shape[1])
+    if value.dtype == tl.uint8:
+        value = c.widen_fp8(value, query.dtype)
     out = tl.dot(weights.to(value.dtype), value, out * rescale[:, None], input_precision=C.PRECISION)
     return out, new_max, row_sum
 
 
+@triton.jit
+def _score_scale(q_scales, k_scales, seq, own):
+    scale = c.scale_at(k_scales, seq.number, 0, own.kv_head)
+    if q_scales.start is not None:
+        scale *= c.scale_at(q_scales, seq.number, seq.q_first + tl.minimum(own.i, seq.queries - 1), own.head)
+    return scale
+
+
 @triton.jit(do_not_specialize_on_alignment=c.VARYING)
 def attention_forward(
-    results, lses, k_coefficients, v_coefficients, q, k, v, bias, q_start, kv_start, kv_len, pages, slopes, sinks, seed,
+    results, lses, k_coefficients, v_coefficients, q_scales, k_scales, v_scales,
+    q, k, v, bias, q_start, kv_start, kv_len, pages, slopes, sinks, seed,
     q_strides, k_strides, v_strides, bias_strides, sizes, scale, softcap, drop_below, keep_scale,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LAYOUT: tl.constexpr, PAGE: tl.constexpr, SCALED: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, GROUPED: tl.constexpr, GROUPS: tl.constexpr,
@@ -73,8 +90,9 @@ def attention_forward(
 ):  # fmt: skip
     """`results` and `lses` are contiguous, with a first dimension for the splits.
 
-    With GROUPS, K and V are quantised and their strides count words. The coefficients are `Operand`s. With
-    LATENT, a query has VALUE_DIM channels for V before its DIM for K.
+    With GROUPS, K and V are quantised and their strides count words. The coefficients are `Operand`s, as are
+    the scales of K and V that come as bytes of FP8. With LATENT, a query has VALUE_DIM channels for V before its DIM
+    for K.
     """
     PADDED: tl.constexpr = max(triton.next_power_of_2(DIM), 16)
     VALUE_PADDED: tl.constexpr = max(triton.next_power_of_2(VALUE_DIM), 16)
@@ -119,7 +137,14 @@ def attention_forward(
     starts = c.at(Operand(q, q_strides), seq.batch, seq.q_first + i, head)
     query = c.load(starts + VALUE_DIM if LATENT else starts, tl.ravel(real), DIM, PADDED)
     latent_query = c.load(starts, tl.ravel(real), VALUE_DIM, VALUE_PADDED) if LATENT else None
-    cache = Cache(Operand(k, k_strides), Operand(v, v_strides), pages, k_coefficients, v_coefficients)
+    cache = Cache(
+        k=Operand(k, k_strides),
+        v=Operand(v, v_strides),
+        pages=pages,
+        k_coefficients=k_coefficients,
+        v_coefficients=v_coefficients,
+        score_scale=None if k_scales.start is None else _score_scale(q_scales, k_scales, seq, own),
+    )
     modifiers = Modifiers(
         scale=scale,
         softcap=softcap,
@@ -144,6 +169,8 @@ def attention_forward(
     row_sum = row_sum[:, None]
     lse = tl.where(row_sum == 0, -float("inf"), (row_max if SCALED else row_max * scale) + tl.log(row_sum))
     factor = keep_scale / row_sum
+    if v_scales.start is not None:
+        factor *= c.scale_at(v_scales, seq.number, 0, kv_head)
     if sinks is not None:
         sink = tl.where(split == 0, tl.load(sinks + head), -float("inf"))
         factor /= 1 + tl.exp(sink - lse)

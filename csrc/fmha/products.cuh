@@ -1,8 +1,7 @@
-// The two matrix products of the forward pass.
+// The two matrix products of the forward pass, over the `QTile`, `KTile` and `VTile` of the kernel that includes this.
 #pragma once
 #include "common/product.cuh"
 #include "common/warp_product.cuh"
-#include "fmha/forward/config.cuh"
 #include "generated/wgmma_fp8.cuh"
 
 using Scores = float[KEYS / 2];

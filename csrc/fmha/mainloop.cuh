@@ -1,11 +1,11 @@
-// The math side: each warpgroup walks the key tiles that its own 64 rows can see. docs/kernels.md has a timeline.
+// A warpgroup walks the key tiles that its own 64 rows can see. docs/kernels.md has a timeline.
+//
+// The forward and the ragged kernel share this. Each first declares its `Params` and `Shared`, and passes
+// its own `Edges`, `Modifiers` and `Functions`.
 #pragma once
 #include "common/ping_pong.cuh"
-#include "fmha/forward/epilogue.cuh"
-#include "fmha/forward/fp8_weights.cuh"
-#include "fmha/forward/functions.cuh"
-#include "fmha/forward/modifiers.cuh"
-#include "fmha/forward/visible.cuh"
+#include "fmha/products.cuh"
+#include "fmha/softmax.cuh"
 
 using MathPingPong = PingPong<GROUPS, PING_PONG>;
 
@@ -14,9 +14,10 @@ using MathPingPong = PingPong<GROUPS, PING_PONG>;
 constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
 // Always true. ptxas cannot know that, so it keeps what follows the branch after what is inside it.
-DEVICE bool scheduling_fence(const Params& p) { return p.heads_per_kv; }
+DEVICE bool scheduling_fence(const Params& p) { return p.schedule.heads; }
 
 // One block of queries on its way over `tiles`, which is not empty. A step counts tiles in the order of the visit.
+template <class Edges, class Modifiers, class Functions>
 struct Mainloop {
   const Params& p;
   Shared& shared;
@@ -68,7 +69,7 @@ struct Mainloop {
     if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
-    modifiers.remove_offset(softmax);
+    if constexpr (INT8) modifiers.remove_offset(softmax);
     await_values();
   }
 
@@ -81,8 +82,8 @@ struct Mainloop {
     wgmma_wait<0>();
     pin(s);
     if constexpr (!BIAS) shared.k.release();
-    modifiers.combine_scales(p, queries, s);
-    modifiers.to_floats(s, x);
+    if constexpr (FP8 || INT8) modifiers.combine_scales(p, queries, s);
+    if constexpr (INT8) modifiers.to_floats(s, x);
     modify_and_mask(s, tiles.begin);
     if constexpr (BIAS) {  // it lies in the stage of K
       __syncwarp();
@@ -106,7 +107,7 @@ struct Mainloop {
     if (takes_turn) ping_pong.pass_turn();
     choose_method(step);
     wgmma_wait<1>();
-    modifiers.to_floats(s, x);
+    if constexpr (INT8) modifiers.to_floats(s, x);
     pin(s);
   }
 
@@ -123,20 +124,19 @@ struct Mainloop {
     functions.fetch(p, shared);
     shared.v.release();
     wgmma_wait<0>();
-    modifiers.to_floats(s, x);
+    if constexpr (INT8) modifiers.to_floats(s, x);
     pin(s);
   }
 
   DEVICE void choose_method(int step) {
     if (LAZY && softmax.method_is_open()) {
       softmax.choose_method((step - tiles.begin) * KEYS);
-      modifiers.update_shortcut_range(p, softmax);
+      if constexpr (HAS_SHORTCUT) modifiers.update_shortcut_range(p, softmax);
     }
   }
 
-  // Keeps the row maxima if the sums allow it, and says whether they moved. K is held until then, since the scores
-  // may be needed again.
-  DEVICE bool lazy_softmax(Scores& s, int step, float (&factor)[2]) {
+  // Takes the shortcut where it applies, and says whether it did.
+  DEVICE bool weigh_with_modifiers(Scores& s, int step) {
     const Band& band = p.schedule.band;
     const int tile = tile_at(step, edges.tiles);
     const bool shortcut = modifiers.allows_shortcut(softmax, tile);
@@ -148,7 +148,27 @@ struct Mainloop {
       }
       modifiers.take_shortcut(s, p, softmax, tile);
     } else {
-      if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
+      modify_and_mask(s, step);
+      softmax.lazy(s, modifiers.scale);
+    }
+    return shortcut;
+  }
+
+  // Up to which sums the weights of a lazy tile are right.
+  DEVICE float valid_sums(bool shortcut) const {
+    if constexpr (HAS_SHORTCUT && SOFTCAP) {
+      if (shortcut) return modifiers.valid_sums(p, softmax);
+    }
+    return Softmax::FLOAT32_LIMIT;
+  }
+
+  // Keeps the row maxima if the sums allow it, and says whether they moved. K is held until then, since the scores
+  // may be needed again.
+  DEVICE bool lazy_softmax(Scores& s, int step, float (&factor)[2]) {
+    bool shortcut = false;
+    if constexpr (HAS_SHORTCUT) {
+      shortcut = weigh_with_modifiers(s, step);
+    } else {
       softmax.lazy(s, modifiers.scale);
     }
 
@@ -156,12 +176,12 @@ struct Mainloop {
     if (softmax.within_bounds()) {
       softmax.accept();
       moved = false;
-    } else if (softmax.within(modifiers.valid_sums(p, softmax, shortcut))) {
+    } else if (softmax.within(valid_sums(shortcut))) {
       softmax.catch_up(s, factor);
     } else {
       Integers x;
       queries.recompute_scores(s, x, shared.k.buffer());
-      modifiers.to_floats(s, x);
+      if constexpr (INT8) modifiers.to_floats(s, x);
       functions.fetch(p, shared);
       modify_and_mask(s, step);
       softmax.method = Softmax::OPEN;
@@ -201,7 +221,7 @@ struct Mainloop {
   }
 
   DEVICE void round_weights(Weights& weights, Scores& s, int step) const {
-    modifiers.to_weights(s, p, tile_at(step, edges.tiles));
+    if constexpr (DROPOUT) modifiers.to_weights(s, p, tile_at(step, edges.tiles));
     pack(weights, s);
   }
 
@@ -222,59 +242,5 @@ DEVICE void skip_tiles(Shared& shared, int count) {
   for (int t = 0; t < count; ++t) {
     shared.k.skip();
     shared.v.skip();
-  }
-}
-
-// Computes and writes one block of the job at the head of the queue. Returns how many of its tiles it has passed.
-DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong, const Extent& extent, int block) {
-  const Band& band = p.schedule.band;
-  const ListedTiles listed(shared.jobs.buffer());
-  const TileRange tiles = TILED ? listed.visible(block) : visible_tiles(band, extent, block);
-  Output o;
-  Softmax softmax;
-  const Modifiers modifiers(p, shared.jobs.buffer(), block);
-  skip_tiles(shared, tiles.begin);
-  shared.q.await_full();
-  if (tiles.end) {
-    const int lead = LATE_START ? uniform(read_word<Place>(shared.jobs.buffer() + PLACE_OFFSET).lead) : 0;
-    const Edges edges{
-        .diagonal = extent.diagonal + block * 64, .keys = extent.keys, .tiles = extent.key_tiles, .lead = lead};
-    const TileRange in_turn = TILED ? listed.in_turn() : tiles_in_turn(band, extent);
-    if constexpr (FP8_WEIGHTS) {
-      Fp8Mainloop{p, shared, tiles, edges, modifiers.scale, o, softmax}.run();
-    } else {
-      Mainloop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, Functions{block}}.run();
-    }
-  } else {
-    UNROLL
-    for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
-    if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
-  }
-  write_block(p, shared.jobs.buffer(), block, shared.q.buffer(), o, softmax);
-  if constexpr (STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
-  shared.q.count = (shared.q.count + GROUPS) % (2 * GROUPS * Q_STAGES);
-  return tiles.end;
-}
-
-DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
-  const MathPingPong ping_pong{group};
-  ping_pong.start();
-  shared.q.count = group;
-
-  // Blocks are dealt in rotation. `slot` is the place of this group's next one, counted from the job's first.
-  NO_UNROLL
-  for (int slot = group;; shared.jobs.release()) {
-    shared.jobs.await_full();
-    const Extent read = read_word<Extent>(shared.jobs.buffer());
-    const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
-    if (extent.rows < 0) return;
-    const int blocks = (u32)(extent.rows + 63) / 64;
-    int passed = 0;
-    if (slot < blocks) {
-      passed = compute_block(p, shared, ping_pong, extent, block_of_slot(slot, blocks, shared.jobs));
-      slot += GROUPS;
-    }
-    slot -= blocks;
-    skip_tiles(shared, extent.key_tiles - passed);
   }
 }

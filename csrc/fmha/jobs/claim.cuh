@@ -1,0 +1,165 @@
+// A block claims its jobs at run time, so one that starts late, or shares the card, delays nothing.
+#pragma once
+#include "common/ring.cuh"
+#include "fmha/jobs/keys.cuh"
+
+// A job as four words in a block's queue.
+struct Extent {
+  int rows;  // -1 ends the queue
+  int key_tiles;
+  int diagonal;  // the key on the diagonal of the sequence's first token, counted from `first_key`
+  int keys;      // from `first_key`
+};
+struct Target {
+  int sequence, kv_head;
+  int first_row;  // among those of the key head
+  int q_start;
+};
+struct Source {
+  int first_key, kv_start;
+  int surplus;  // of keys over queries
+  int is_read_once;
+};
+struct Part {
+  int number, count;
+  int first_partial, first_merged;  // as in `Entry`
+};
+struct Job {
+  Extent extent;
+  Target target;
+  Source source;
+  Part part;
+};
+
+// A job in shared memory.
+struct QueuedJob {
+  u32 address;
+  DEVICE Extent extent() const { return read_word<Extent>(address); }
+  DEVICE Target target() const { return read_word<Target>(address + 16); }
+  DEVICE Source source() const { return read_word<Source>(address + 32); }
+  DEVICE Part part() const { return read_word<Part>(address + 48); }
+};
+using JobQueue = Ring<4, sizeof(Job)>;
+
+// Where a row of a job lies in Q and in the output.
+struct Row {
+  int batch, token, head;  // the token counts from the sequence's first
+
+  DEVICE Row(const Schedule& s, const Target& target, int row) {
+    const u32 index = target.first_row + row;
+    batch = s.is_dense ? target.sequence : 0;
+    token = s.group.quotient(index);
+    head = (target.kv_head - token) * s.group.value + index;
+  }
+};
+
+// Calls visit(job) for each job of the block. Called by a whole warp.
+template <class Visit>
+DEVICE void each_job(JobQueue& jobs, Visit visit) {
+  NO_UNROLL
+  for (;; jobs.release()) {
+    jobs.await_full();
+    const QueuedJob job{jobs.buffer()};
+    if (uniform(job.extent().rows) < 0) return;
+    visit(job);
+    __syncwarp();
+  }
+}
+
+// Returns the number of the next job, or -1. `turn` counts the queues that this block has found empty.
+DEVICE int claim(const Schedule& s, int& turn) {
+  Header& header = s.table.header();
+  const bool prefers_streaming = blockIdx.x < header.streaming_blocks;
+  NO_UNROLL
+  for (; turn < QUEUES; ++turn) {
+    const int queue = turn == 0 ? LONG : (turn == 1) == prefers_streaming ? STREAMING : COMPUTING;
+    const u32 begin = queue ? header.ends[queue - 1] * s.kv_heads.value : 0;
+    const u32 end = header.ends[queue] * s.kv_heads.value;
+    if (begin == end) continue;
+    const u32 number = begin + uniform(lane_index() == 0 ? atomicAdd(&header.claimed[queue], 1) : 0);
+    if (number < end) return number;
+  }
+  return -1;
+}
+
+// A sequence's jobs go part by part. Within a part, the heads form sections whose keys stay in L2 together. Within a
+// section the last tiles come first, since under a causal mask they are the longest. The first section is the one
+// that may be small, so that the last has enough short jobs to even out the finish.
+struct Position {
+  int sequence, part, tile, kv_head;
+
+  DEVICE Position(const Schedule& s, u32 number) {
+    sequence = s.table.sequence_of_unit()[s.kv_heads.quotient(number)];
+    const Entry& entry = s.table.entries()[sequence];
+    const u32 heads = s.kv_heads.value;
+    const u32 tiles = entry.row_tiles;
+    number -= entry.first_unit * heads;
+    part = number / (tiles * heads);
+    const u32 from_end = (part + 1) * tiles * heads - 1 - number;
+    const u32 section = min((u32)entry.section_heads, heads);
+    const u32 first_head = from_end / (section * tiles) * section;
+    const u32 size = min(section, heads - first_head);
+    const u32 within = from_end - first_head * tiles;
+    tile = within / size;
+    kv_head = heads - 1 - first_head - within % size;
+  }
+};
+
+// Tiles of keys are counted from the first that a row of the job sees. Each part has an equal share of them.
+DEVICE TileRange tiles_of_part(int tiles, int part, int parts) {
+  const u32 each = (u32)tiles / parts;
+  const int longer = tiles - each * parts;
+  const int begin = part * each + min(part, longer);
+  return {begin, (int)(begin + each + (part < longer))};
+}
+
+// `count_tiles(position, keys)` says how many tiles the job has in all its parts.
+template <class CountTiles>
+DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, CountTiles count_tiles) {
+  const Entry& entry = s.table.entries()[at.sequence];
+  const KeyRange keys = keys_of_tile(s, entry.q_len, entry.kv_len, at.tile);
+  const TileRange tiles = tiles_of_part(count_tiles(at, keys), at.part, entry.parts);
+  const int first = keys.first + tiles.begin * KEYS;
+  const int count = tiles.end - tiles.begin;
+  jobs.await_empty();
+  if (lane_index() == 0) {
+    const u32 to = jobs.buffer();
+    const int first_row = at.tile * JOB_ROWS;
+    write_word(to, Extent{.rows = min(entry.q_len * (int)s.group.value - first_row, JOB_ROWS),
+                          .key_tiles = count,
+                          .diagonal = s.band.shift(entry.q_len, entry.kv_len) - first,
+                          .keys = min(keys.end - first, count * KEYS)});
+    write_word(to + 16, Target{at.sequence, at.kv_head, first_row, entry.q_start});
+    write_word(to + 32, Source{first, entry.kv_start, entry.kv_len - entry.q_len, entry.row_tiles == 1});
+    write_word(to + 48, Part{at.part, entry.parts, entry.first_partial, entry.first_merged});
+  }
+  __syncwarp();
+  barrier_arrive_warp(jobs.full());
+}
+
+// Run by one warp, which fills the block's queue. It calls `published(job)` with each job, and takes the next only when
+// a loader arrives on `next_job_wanted`. So no block sits on work that an idle one could do.
+//
+// With INVARIANT, an unsplit job enters the queue once for each of its parts.
+template <class CountTiles, class Published>
+DEVICE void deal_jobs(const Schedule& s, JobQueue jobs, u32 next_job_wanted, CountTiles count_tiles,
+                      Published published) {
+  int turn = 0;
+  int parity = 0;
+  NO_UNROLL
+  for (int number = claim(s, turn); number >= 0; number = claim(s, turn)) {
+    Position at(s, number);
+    const Entry& entry = s.table.entries()[at.sequence];
+    do {
+      publish(s, jobs, at, count_tiles);
+      published(QueuedJob{jobs.buffer()});
+      jobs.advance();
+      barrier_wait(next_job_wanted, parity);
+      parity ^= 1;
+    } while (INVARIANT && entry.first_partial == UNSPLIT && ++at.part < entry.parts);
+  }
+  jobs.await_empty();
+  if (lane_index() == 0) write_word(jobs.buffer(), Extent{.rows = -1});
+  __syncwarp();
+  barrier_arrive_warp(jobs.full());
+}

@@ -1,0 +1,91 @@
+// The math side: each warpgroup takes one block of 64 rows of a job, and writes it or passes it on.
+#pragma once
+#include "common/store.cuh"
+#include "fmha/jobs/epilogue.cuh"
+#include "fmha/ragged/scores.cuh"
+#include "fmha/mainloop.cuh"
+
+DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, Output& o, const Softmax& softmax) {
+  const Target target = job.target();
+  if constexpr (FP8_CACHE) {
+    const float of_values = p.v_scales.at(min(target.sequence, p.last_sequence), 0, target.kv_head);
+    UNROLL
+    for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = __fmul_rn(o[i], of_values);
+  }
+  Total totals[2] = {{softmax.row_max[0], quad_sum(softmax.sum[0])}, {softmax.row_max[1], quad_sum(softmax.sum[1])}};
+  const int first_scratch = p.first_scratch + blockIdx.x * JOB_ROWS + 64 * (threadIdx.x / WARPGROUP_THREADS % GROUPS);
+  if (!PartialRows<VALUE_DIM / 2>{p.schedule, job, block, 0, o, totals}.pass_on(p.results.q_rows, first_scratch)) return;
+
+  const u32 thread = thread_here();
+  const int first = 64 * block + warp_row(thread);
+  const int rows = job.extent().rows - first;
+  float factors[2];
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const int own = thread % 32 / 4 + 8 * r;
+    const Row row(p.schedule, target, first + own);
+    factors[r] = p.results.finish(row.batch, target.q_start + row.token, row.head, totals[r], own < rows && thread % 4 == 0);
+  }
+  u32 packed[VALUE_DIM / 4];
+  UNROLL
+  for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack_result(o[2 * i], o[2 * i + 1], factors[i % 2]);
+  auto line_of = [&](int own) {
+    const Row row(p.schedule, target, first + own);
+    return p.results.out.at(row.batch, target.q_start + row.token, row.head);
+  };
+  if constexpr (STAGE_OUTPUT) {
+    scatter_rows_staged<OutTile>(line_of, rows, staging, packed);
+  } else {
+    scatter_rows_direct(line_of, rows, packed);
+  }
+}
+
+// Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
+DEVICE TileRange tiles_in_turn(const Schedule& s, const Extent& extent, int first_row) {
+  if (!PING_PONG || extent.rows <= JOB_ROWS - 64) return {0, 0};
+  const TileRange last = Edges(s, extent, first_row, GROUPS - 1).visible_tiles(s.band);
+  if (last.end == 0) return {0, 0};
+  return {last.begin + 1, Edges(s, extent, first_row, 0).visible_tiles(s.band).end};
+}
+
+// Computes and writes one block of the job at the head of the queue. Returns how many of its tiles it has passed.
+DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong, const Extent& extent, int block) {
+  const QueuedJob job{shared.jobs.buffer()};
+  const int first_row = uniform(job.target().first_row);
+  const Edges edges(p.schedule, extent, first_row, block);
+  const TileRange tiles = edges.visible_tiles(p.schedule.band);
+  Output o;
+  Softmax softmax;
+  skip_tiles(shared, tiles.begin);
+  shared.q.await_full();
+  if (tiles.end) {
+    const TileRange in_turn = tiles_in_turn(p.schedule, extent, first_row);
+    const Modifiers modifiers(p, job, block, shared.q.buffer());
+    Mainloop<Edges, Modifiers, Functions>{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, {p, job, block}}
+        .run();
+  } else {
+    UNROLL
+    for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
+    if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+  }
+  write_block(p, job, block, shared.q.buffer(), o, softmax);
+  if constexpr (STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
+  shared.q.advance();
+  return tiles.end;
+}
+
+DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
+  const MathPingPong ping_pong{group};
+  ping_pong.start();
+  shared.q = shared.queries_of(group);
+  Rotation rotation;
+  each_job(shared.jobs, [&](QueuedJob job) {
+    const Extent read = job.extent();
+    const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
+    const int block = (u32)(group + GROUPS - rotation.first_group) % GROUPS;
+    const int passed = 64 * block < extent.rows ? compute_block(p, shared, ping_pong, extent, block) : 0;
+    skip_tiles(shared, extent.key_tiles - passed);
+    rotation.pass(extent.rows, job.part());
+    rotation.first_group = uniform(rotation.first_group);
+  });
+}

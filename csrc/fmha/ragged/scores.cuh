@@ -1,0 +1,172 @@
+// What happens to the scores of one block of 64 rows between the first product and the softmax.
+#pragma once
+#include "fmha/ragged/widen.cuh"
+#include "fmha/products.cuh"
+#include "fmha/softmax.cuh"
+
+// The band as a block meets it. Only the tiles on its edges pay for masking.
+struct Edges {
+  const Divisor& group;
+  int first_row;    // among those of the key head
+  int diagonal;     // that of the sequence's first token
+  int first, last;  // the diagonals of the block's first and last rows
+  int keys, tiles;
+
+  DEVICE Edges(const Schedule& s, const Extent& extent, int job_row, int block)
+      : group(s.group),
+        first_row(job_row + 64 * block),
+        diagonal(extent.diagonal),
+        first(diagonal + group.quotient(first_row)),
+        last(diagonal + group.quotient(job_row + min(64 * block + 64, extent.rows) - 1)),
+        keys(extent.keys),
+        tiles(extent.key_tiles) {}
+
+  DEVICE TileRange visible_tiles(const Band& band) const {
+    if constexpr (TILED) return {0, tiles};
+    const int begin = max(first - band.left, 0);
+    const int end = min(last + band.right + 1, keys);
+    return begin < end ? TileRange{(int)((u32)begin / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
+  }
+
+  DEVICE void apply(Scores& s, const Band& band, int tile) const {
+    const int passed = tile * KEYS;
+    auto own = [&](int r) { return diagonal - passed + (int)group.quotient(first_row + upper_row() + 8 * r); };
+    if (min(first + band.right + 1, keys) - passed < KEYS) {
+      const int end = keys - passed;
+      hide_from(s, min(own(0) + band.right + 1, end), min(own(1) + band.right + 1, end), -INFINITY);
+    }
+    if (last - passed > band.left) hide_before(s, own(0) - band.left, own(1) - band.left, -INFINITY);
+  }
+};
+
+// The thread's row `r` of a block. One after the job's last stands for that last.
+DEVICE Row own_row(const Params& p, QueuedJob job, int block, int r) {
+  return Row(p.schedule, job.target(), min(64 * block + upper_row() + 8 * r, job.extent().rows - 1));
+}
+
+// What depends on the score alone: the scales of an FP8 cache, and softcap.
+struct Modifiers {
+  // The scales join the exponent, unless something else needs the real scores first.
+  static constexpr bool SCALES_FIRST = FP8_CACHE && (SOFTCAP || ALIBI || BASE_E);
+  Scale scale;
+  float of_row[2];
+
+  // With an FP8 cache, this rewrites the block's queries, which must have arrived.
+  DEVICE Modifiers(const Params& p, QueuedJob job, int block, u32 queries) : scale{p.scale_log2, p.scale_log2} {
+    if constexpr (FP8_CACHE) {
+      const Target target = job.target();
+      const int sequence = min(target.sequence, p.last_sequence);
+      const float of_keys = p.k_scales.at(sequence, 0, target.kv_head);
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const Row row = own_row(p, job, block, r);
+        of_row[r] = of_keys * p.q_scales.at(sequence, target.q_start + row.token, row.head);
+      }
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
+        of_row[r] = narrow_query(queries, upper_row() + 8 * r, of_row[r]);
+        if constexpr (!SCALES_FIRST) scale.of_row[r] = max_keeping_nan(of_row[r] * p.scale_log2, LEAST_SCALE);
+      }
+      fence_async();
+      __syncwarp();
+    }
+  }
+
+  DEVICE void to_scores(Scores& s, const Params& p, int, u32) const {
+    if constexpr (SCALES_FIRST) {
+      UNROLL
+      for (int i = 0; i < KEYS / 2; ++i) s[i] *= of_row[half_of(i)];
+    }
+    if constexpr (SOFTCAP) apply_softcap(s, p.modifiers);
+  }
+};
+
+// What depends on the positions: ALiBi, a bias, a score function, and the bits of a mask.
+struct Functions {
+  static constexpr int WORDS = ceil_div(KEYS, 32);
+  int block;
+  bool has_rows;  // in this warp
+  int first_key;
+  float slopes[2], diagonals[2];
+  const u32* mask_rows[2];
+  const u16* bias_rows[2];
+  u32 words[2][WORDS];
+  u16 bias[KEYS / 2];
+
+  DEVICE Functions(const Params& p, QueuedJob job, int block) : block(block) {
+    const Target target = job.target();
+    has_rows = 64 * block + (int)warp_row(thread_here()) < job.extent().rows;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const Row row = own_row(p, job, block, r);
+      if constexpr (ALIBI) {
+        slopes[r] = p.modifiers.slope(min(target.sequence, p.last_sequence), row.head);
+        diagonals[r] = row.token + job.source().surplus - (TILED ? 0 : job.source().first_key);
+      }
+      if constexpr (TILED) {
+        const Visibility& visibility = p.visibility;
+        const int group = p.schedule.group.value;
+        const bool by_head = visibility.rows > p.results.q_rows;
+        const int index = by_head ? (row.token - target.kv_head) * group + row.head : row.token;
+        mask_rows[r] = visibility.of_row(visibility.mask(row.batch, target.kv_head), index);
+      }
+      if constexpr (BIAS) bias_rows[r] = (const u16*)p.bias.data + p.bias.offset(row.batch, row.head, row.token);
+    }
+  }
+
+  // Once the step's K has arrived. The product with it then hides the loads.
+  DEVICE void fetch(const Params& p, const Shared& shared) {
+    if constexpr (TILED) {
+      first_key = load_shared_int(shared.first_key());
+      UNROLL
+      for (int i = 0; i < 2 * WORDS; ++i) words[i % 2][i / 2] = load_early(mask_rows[i % 2] + first_key / 32 + i / 2);
+    }
+    if constexpr (BIAS) {
+      const int own = first_key + 2 * (thread_here() % 4);
+      UNROLL
+      for (int i = 0; i < KEYS / 2; ++i) bias[i] = 0;
+      if (has_rows) {
+        UNROLL
+        for (int i = 0; i < KEYS / 2; ++i) {
+          bias[i] = __ldg(bias_rows[half_of(i)] + min(own + column_of(i), p.kv_rows - 1) * p.bias.key_stride);
+        }
+      }
+    }
+  }
+
+  DEVICE void to_scores(Scores& s, const Params& p, u32 job_address, int tile) const {
+    const QueuedJob job{job_address};
+    const int own = (TILED ? first_key : tile * KEYS) + 2 * (thread_here() % 4);
+    if constexpr (ALIBI) {
+      const float distance[2] = {diagonals[0] - own, diagonals[1] - own};
+      UNROLL
+      for (int i = 0; i < KEYS / 2; ++i) {
+        s[i] = fmaf(fabsf(distance[half_of(i)] - column_of(i)), slopes[half_of(i)], s[i]);
+      }
+    }
+    if constexpr (BIAS) {
+      UNROLL
+      for (int i = 0; i < KEYS / 2; ++i) s[i] = fmaf(s[i], p.modifiers.logit_scale, unpack_as<RESULT_IS_BF16>(bias[i]).x);
+    }
+    if constexpr (SCORE) {
+      if (!has_rows) return;
+      const Row upper = own_row(p, job, block, 0);
+      const Row lower = own_row(p, job, block, 1);
+      const int first = own + (TILED ? 0 : job.source().first_key);
+      change_each<LONG_FUNCTION, false>(s, [&](int i, float score) {
+        const Row row = half_of(i) ? lower : upper;
+        return modify_score(p.captured, row.batch, row.head, row.token, min(first + column_of(i), p.kv_rows - 1),
+                            score * p.modifiers.logit_scale);
+      });
+    }
+  }
+
+  // Selects and never adds, since a hidden score may be NaN.
+  DEVICE void hide(Scores& s) const {
+    const int own = 2 * (thread_here() % 4);
+    UNROLL
+    for (int i = 0; i < KEYS / 2; ++i) {
+      s[i] = words[half_of(i)][column_of(i) / 32] >> own >> column_of(i) % 32 & 1 ? s[i] : -INFINITY;
+    }
+  }
+};

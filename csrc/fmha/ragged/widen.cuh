@@ -1,0 +1,96 @@
+// An FP8 cache is multiplied in float16, which holds every code exactly and takes one instruction for a pair.
+// The tensor cores' own FP8 would round the queries and the weights to 3 bits, and the sums to 14.
+//
+// A warpgroup widens each tile in shared memory. The math warps bring their own queries into float16's range.
+#pragma once
+#include "common/fp8.cuh"
+#include "fmha/ragged/config.cuh"
+
+// Neighbouring threads take neighbouring keys, so that the swizzle spreads them over the banks.
+template <class Wide, int Dim>
+DEVICE void widen_tile(u32 to, u32 from) {
+  constexpr int CHUNKS = Dim / 16;
+  constexpr int THREADS_PER_KEY = larger(WARPGROUP_THREADS / KEYS, 1);
+  constexpr int AT_ONCE = 4;
+  const u32 key = threadIdx.x % WARPGROUP_THREADS % KEYS;
+  const u32 own = threadIdx.x % WARPGROUP_THREADS / KEYS;
+  UNROLL
+  for (int first = 0; first < CHUNKS; first += AT_ONCE * THREADS_PER_KEY) {
+    auto chunk = [&](int i) { return first + i * THREADS_PER_KEY + own; };
+    auto exists = [&](int i) { return first + (i + 1) * THREADS_PER_KEY <= CHUNKS || chunk(i) < CHUNKS; };
+    int4 codes[AT_ONCE];
+    UNROLL
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (exists(i)) codes[i] = load_shared(from + CodeTile<Dim>::offset(key, chunk(i)));
+    }
+    UNROLL
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (!exists(i)) continue;
+      store_shared(to + Wide::offset(key, 2 * chunk(i)), widen_to_float16(codes[i].x, codes[i].y));
+      store_shared(to + Wide::offset(key, 2 * chunk(i) + 1), widen_to_float16(codes[i].z, codes[i].w));
+    }
+  }
+}
+
+template <class Wide, int Dim, class WideRing, class CodeRing, class Also>
+DEVICE void widen_stage(WideRing& wide, CodeRing& codes, Also also) {
+  codes.await_full();
+  wide.await_empty();
+  also();
+  widen_tile<Wide, Dim>(wide.buffer(), codes.buffer());
+  fence_async();
+  __syncwarp();
+  barrier_arrive_warp(wide.full());
+  wide.advance();
+  codes.release();
+}
+
+DEVICE void widen_cache(Shared shared) {
+  auto pass_on_first_key = [&] {
+    if (TILED && threadIdx.x % WARPGROUP_THREADS == 0) {
+      store_shared(shared.first_key(), load_shared_int(shared.first_key_of_codes()));
+    }
+  };
+  each_job(shared.jobs, [&](QueuedJob job) {
+    NO_UNROLL
+    for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
+      widen_stage<KTile, HEAD_DIM>(shared.k, shared.k_codes, pass_on_first_key);
+      widen_stage<VTile, VALUE_DIM>(shared.v, shared.v_codes, [] {});
+    }
+  });
+}
+
+// Each quad rewrites one of its rows of Q in float16, times the power of two that brings its largest element just
+// below 2^15. It also takes the sign of `scale`. Returns the positive scale that then belongs to the row.
+DEVICE float narrow_query(u32 tile, int row, float scale) {
+  constexpr int CHUNKS = HEAD_DIM / 8;
+  const int own = thread_here() % 4;
+  float largest = 0;
+  UNROLL
+  for (int chunk = own; chunk < round_up(CHUNKS, 4) + own; chunk += 4) {
+    const int4 words = load_shared(tile + QTile::offset(row, min(chunk, CHUNKS - 1)));
+    const int pairs[4] = {words.x, words.y, words.z, words.w};
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack_as<RESULT_IS_BF16>(pairs[i]);
+      largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+  }
+  constexpr int BIAS_OF_FLOAT = 127;
+  constexpr int TOP = 14;
+  const int exponent = clamp(__float_as_int(quad_max(largest)) >> 23, TOP + 1, 254) - BIAS_OF_FLOAT;
+  const float power = __int_as_float((BIAS_OF_FLOAT + TOP - exponent) << 23);
+  const float factor = scale < 0 ? -power : power;
+  auto narrow = [&](int pair) {
+    const float2 x = unpack_as<RESULT_IS_BF16>(pair);
+    return (int)pack(x.x * factor, x.y * factor);
+  };
+  UNROLL
+  for (int chunk = own; chunk < round_up(CHUNKS, 4) + own; chunk += 4) {
+    if (CHUNKS % 4 && chunk >= CHUNKS) break;
+    const u32 address = tile + QTile::offset(row, chunk);
+    const int4 words = load_shared(address);
+    store_shared(address, int4{narrow(words.x), narrow(words.y), narrow(words.z), narrow(words.w)});
+  }
+  return fabsf(scale) * __int_as_float((BIAS_OF_FLOAT - TOP + exponent) << 23);
+}

@@ -1,0 +1,146 @@
+"""Plans and launches `csrc/fmha/ragged/`."""
+
+from __future__ import annotations
+
+import ctypes as C
+import functools
+
+import torch
+
+from ....._runtime import launch, params, torch_private
+from ....._runtime.compiler import Variant
+from ....._runtime.params import FLOAT, INT, POINTER, fields
+from ....call import Call, Forward, Kernel, Outputs
+from ....mask import FULL
+from ....problem import Problem, Scale
+from .. import jobs, modifiers, tuning
+from ..function_source import score_header, with_captured
+from ..modifiers import ModifierParams
+from ..operands import ELEMENTS, Divisor, Strided
+from . import visible
+from .tiles import RaggedTiles, ragged_tiles
+
+
+class _Scales(C.Structure):
+    _fields_ = fields(data=POINTER, sequence_stride=INT, row_stride=INT, head_stride=INT, heads_per_scale=INT)
+
+    @classmethod
+    def of(cls, scale: Scale, heads: int) -> _Scales:
+        return cls(None, *scale.strides, heads // scale.heads)
+
+
+_FIELDS = fields(
+    q=Strided,
+    k=Strided,
+    v=Strided,
+    results=jobs.Results,
+    schedule=jobs.Schedule,
+    pages=POINTER,
+    page_size=Divisor,
+    table_width=INT,
+    last_page=INT,
+    last_sequence=INT,
+    kv_rows=INT,
+    first_scratch=INT,
+    scale_log2=FLOAT,
+    modifiers=ModifierParams,
+    q_scales=_Scales,
+    k_scales=_Scales,
+    v_scales=_Scales,
+    visibility=visible.Visibility,
+    bias=visible.Bias,
+)
+_POINTERS = ("q.data", "k.data", "v.data", "pages", "schedule.table.workspace", *jobs.Results.POINTERS)
+_SCALES = ("q_scales", "k_scales", "v_scales")
+
+
+@functools.cache
+def variant(dtype: torch.dtype, tiles: RaggedTiles) -> Variant:
+    """`dtype` is that of the queries and the results."""
+    constants = (
+        ("ELEMENT", ELEMENTS[torch.float16 if tiles.fp8_cache else dtype]),
+        *jobs.result_constants(dtype, tiles.value_dim, tiles.flags),
+        *tiles.constants(),
+    )
+    captured, function = score_header(tiles.flags.score, backward=False)
+    headers = (params.header(with_captured(_FIELDS, captured)), function)
+    return Variant("fmha/ragged/kernel.cu", "fusedops_fmha_ragged", constants, headers)
+
+
+def _fit(build_bits: visible.Builder | None, start: launch.Launch, problem: Problem) -> None:
+    arguments = start.arguments
+    q, k, v = problem.operands
+    arguments.q.set(q.strides)
+    for field, operand in ((arguments.k, k), (arguments.v, v)):
+        field.set(tuple(stride // 2 for stride in operand.strides) if problem.fp8_cache else operand.strides)
+    arguments.results.fit(problem)
+    arguments.table_width = problem.table_width
+    arguments.last_page = problem.kv_len // arguments.page_size.value - 1
+    arguments.last_sequence = (problem.sequences or problem.batch) - 1
+    arguments.kv_rows = problem.kv_len
+    if problem.scales is not None:
+        of_q, of_k, of_v = problem.scales
+        arguments.q_scales = _Scales.of(of_q, problem.heads)
+        arguments.k_scales = _Scales.of(of_k, problem.kv_heads)
+        arguments.v_scales = _Scales.of(of_v, problem.kv_heads)
+    if build_bits is not None:
+        arguments.visibility, arguments.bias = build_bits.arguments(problem), visible.Bias.of(problem)
+
+
+def _jobs(problem: Problem, tiles: RaggedTiles) -> jobs.Jobs:
+    columns = problem.head_dim + problem.value_dim
+    key_bytes = columns * problem.key_dtype.itemsize
+    least_clocks = max(columns, tuning.LEAST_COLUMNS_COUNTED) * tuning.LEAST_CLOCKS_PER_COLUMN[tiles.fp8_cache]
+    costs = jobs.costs_of(problem, tiles.keys, key_bytes, least_clocks)
+    band = FULL if tiles.flags.tiled else problem.band  # the bits hold the band too
+    return jobs.Jobs(problem, band, tiles.job_shape, tiles.flags, costs, key_bytes)
+
+
+def plan(problem: Problem, tiles: RaggedTiles | None = None) -> Kernel[Forward]:
+    tiles = tiles or ragged_tiles(problem)
+    device, flags = problem.device.ordinal, tiles.flags
+    planned = _jobs(problem, tiles)
+    build_bits = visible.Builder(problem, tiles.keys) if flags.tiled else None
+    captured = score_header(flags.score, backward=False)[0]
+    arguments = with_captured(_FIELDS, captured)(
+        schedule=planned.schedule,
+        page_size=Divisor.of(problem.page_size or 1),
+        first_scratch=planned.first_scratch,
+        scale_log2=modifiers.scale_log2(problem),
+        modifiers=ModifierParams.of(problem),
+    )
+    plain = flags == modifiers.PLAIN
+    pointers = [*_POINTERS, *captured.paths]
+    pointers += [] if plain else ["modifiers.slopes", "bias.data"]
+    pointers += [] if build_bits is None else visible.Visibility.POINTERS
+    pointers += [] if problem.scales is None else [f"{name}.data" for name in _SCALES]
+    start = launch.Launch(
+        launch.load(variant(problem.dtype, tiles), device),
+        arguments,
+        blocks=planned.blocks,
+        threads=tiles.threads,
+        pointers=pointers,
+        dependent=True,
+        fit=functools.partial(_fit, build_bits),
+    )
+
+    def run(problem: Problem, call: Call) -> Outputs:
+        q, k, v, _, given, scales = call
+        outputs, _workspace, addresses = planned.allocate(problem, call)
+        addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        stream = torch_private.current_stream(device)
+        if scales is not None:
+            addresses |= launch.addresses_of(dict(zip(_SCALES, scales, strict=False)))
+        if not plain:
+            alive = modifiers.tensors(given, None)
+            addresses |= launch.addresses_of(alive)
+            if build_bits is not None:
+                _bits = build_bits(problem, call, stream, addresses)
+            if given.functions is not None:
+                addresses |= captured.words(given.functions.score)
+        planned.plan(stream, addresses, problem)
+        start(stream, addresses, problem)
+        planned.merge(stream, addresses, problem)
+        return outputs
+
+    return Kernel.resizable(lambda member: functools.partial(run, member), problem)

@@ -1,0 +1,107 @@
+"""The tile shapes of the ragged kernel. They follow from the kind of call, and never from its lengths."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ....._runtime.compiler import Constants
+from ....._runtime.device import HOPPER
+from ....problem import Problem
+from ..jobs import JobShape
+from ..modifiers import PLAIN, Flags
+from ..tile_basics import for_size, row_bytes
+
+_BOOKKEEPING_BYTES = 3072
+"""Barriers, the job queue, and the rows of the tiles to come."""
+_MOST_STAGES = 8
+
+
+class RaggedTiles(NamedTuple):
+    head_dim: int
+    value_dim: int
+    groups: int
+    """Math warpgroups, of 64 rows each."""
+    keys: int
+    q_stages: int
+    flags: Flags = PLAIN
+    fp8_cache: bool = False
+    paged: bool = False
+    invariant: bool = False
+
+    @property
+    def job_shape(self) -> JobShape:
+        return JobShape(64 * self.groups, self.keys, self.invariant)
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1 + self.fp8_cache)
+
+    def _registers(self) -> Constants:
+        """The math groups take what the others give up, which must add up to what the launch got."""
+        helpers = 1 + self.fp8_cache
+        total = min(65536 // self.threads // 8 * 8, 248) * (self.groups + helpers)
+        each_helper = {1: 56, 2: 40, 3: 32}[self.groups]
+        math = min((total - helpers * each_helper) // self.groups // 8 * 8, 248)
+        return ("PRODUCER_REGISTERS", each_helper), ("MATH_REGISTERS", math)
+
+    def constants(self) -> Constants:
+        """What comes from memory gets as many stages as fit."""
+        slab = 64 if max(self.head_dim, self.value_dim) > 32 else 32
+        k_row, v_row = row_bytes(self.head_dim, slab), row_bytes(self.value_dim, slab)
+        q_row = max(k_row, v_row) if self.q_stages > 1 else k_row
+        used = self.q_stages * self.groups * 64 * q_row + _BOOKKEEPING_BYTES
+        room = (HOPPER.shared_bytes - used) // self.keys
+        if self.fp8_cache:
+            code_rows = sum(row_bytes(dim // 2, 64 if dim > 64 else 32) for dim in (self.head_dim, self.value_dim))
+            k_stages = v_stages = 2
+            code_stages = min((room - 2 * (k_row + v_row)) // code_rows, _MOST_STAGES)
+        else:
+            code_rows = code_stages = 0
+            v_stages = min(room // (k_row + v_row), _MOST_STAGES)
+            k_stages = min((room - v_stages * v_row) // k_row, _MOST_STAGES)
+        if (code_stages if self.fp8_cache else v_stages) < 2:
+            raise ValueError(f"{self} does not fit in shared memory")
+        return (
+            ("HEAD_DIM", self.head_dim),
+            ("SLAB", slab),
+            ("GROUPS", self.groups),
+            ("Q_STAGES", self.q_stages),
+            ("K_STAGES", k_stages),
+            ("V_STAGES", v_stages),
+            ("CODE_STAGES", code_stages),
+            ("OVERLAP", True),
+            ("PING_PONG", self.groups > 1),
+            ("PAGED", self.paged),
+            ("SHARED_BYTES", used + self.keys * (k_stages * k_row + v_stages * v_row + code_stages * code_rows)),
+            *self.job_shape.constants(),
+            *self.flags.constants(),
+            *self._registers(),
+        )
+
+
+# By the larger head size: the groups, the keys of a tile, and the stages of Q.
+_PLAIN = {64: (3, 128, 2), 128: (2, 128, 2), 192: (2, 96, 1), 256: (2, 64, 1)}
+_WITH_MODIFIERS = {128: (2, 128, 2), 256: (2, 64, 1)}
+_WITH_FEW_QUERIES = {128: (1, 128, 2), 256: (1, 64, 2)}
+"""A bias or functions come with few queries, so one group has them all, and the registers for them."""
+_WITH_BIAS = {64: (1, 128, 2), 256: (1, 64, 1)}
+_FP8 = {64: (2, 128, 2), 128: (2, 128, 1), 256: (1, 64, 1)}
+_FP8_WITH_FEW_QUERIES = {128: (1, 128, 2), 256: (1, 64, 1)}
+
+
+def tiles_for(head_dim: int, value_dim: int, flags: Flags = PLAIN, fp8_cache: bool = False) -> RaggedTiles:
+    if flags.bias:
+        table = _WITH_BIAS
+    elif flags.has_functions:
+        table = _FP8_WITH_FEW_QUERIES if fp8_cache else _WITH_FEW_QUERIES
+    else:
+        table = _FP8 if fp8_cache else _WITH_MODIFIERS if flags.per_score else _PLAIN
+    return RaggedTiles(head_dim, value_dim, *for_size(table, max(head_dim, value_dim)), flags, fp8_cache)
+
+
+def ragged_tiles(problem: Problem) -> RaggedTiles:
+    flags = Flags.of(problem, backward=False)
+    if problem.bias is not None:  # what it hides becomes bits, and a boolean one says no more than that
+        flags = flags._replace(tiled=True, bias=problem.bias.dtype.is_floating_point)
+    tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
+    return tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
