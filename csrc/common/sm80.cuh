@@ -59,6 +59,12 @@ DEVICE void load_matrices_transposed(u32* r, u32 address) {
 
 DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+// Brings a page table to L2 while the lengths are on their way. Each thread of each block asks for a sector.
+DEVICE void prefetch_table(const int* table, i64 entries, u32 thread) {
+  const i64 entry = ((i64)thread * gridDim.x + blockIdx.x) * 8;
+  if (entry < entries) prefetch_line(table + entry);
+}
+
 // Volatile, so that the load stays ahead of the product that hides its latency.
 DEVICE u32 load_early(const u32* from) {
   u32 word;

@@ -76,6 +76,14 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 bar, int c0, int c1, int 
       : "memory");
 }
 
+DEVICE void tma_load(u32 to, const TensorMap& map, u32 bar, int4 at, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
+      "{%3,%4,%5,%6,%7}], [%2], %8;" ::"r"(to),
+      "l"(&map), "r"(bar), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(FAR), "l"(policy)
+      : "memory");
+}
+
 DEVICE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2, int c3) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map), "r"(c0), "r"(c1),
                "r"(c2), "r"(c3), "r"(FAR)

@@ -17,11 +17,22 @@ struct Tile {
     return chunk / ROW_CHUNKS * SLAB_BYTES + row * ROW_BYTES + (chunk ^ row * ROW_BYTES / 128) % ROW_CHUNKS * 16;
   }
 
+  // Goes on from a chunk's address by `chunks`, which shares no bit with that chunk's number. For a constant, that is
+  // one instruction.
+  static DEVICE u32 along_row(u32 address, u32 chunks) {
+    return (address ^ chunks % ROW_CHUNKS * 16) + chunks / ROW_CHUNKS * SLAB_BYTES;
+  }
+
   static DEVICE void load(u32 tile, const TensorMap& map, u32 bar, int row, int head, int outer, int column = 0) {
     UNROLL
     for (int s = 0; s < SLABS; ++s) {
       tma_load(tile + s * SLAB_BYTES, map, bar, column + s * SlabColumns, row, head, outer);
     }
+  }
+
+  static DEVICE void load_with_policy(u32 tile, const TensorMap& map, u32 bar, int row, int head, int outer, u64 policy) {
+    UNROLL
+    for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, {s * SlabColumns, row, head, outer}, policy);
   }
 
   static DEVICE void prefetch(const TensorMap& map, int row, int head, int outer) {

@@ -186,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_decode(const
   const int head_block = p.head_blocks.remainder(blockIdx.x);
   await_previous_kernel();
   admit_next_kernel();
-  if constexpr (PAGED) prefetch_table(p);
+  if constexpr (PAGED) prefetch_table(p.pages, (i64)p.sequences * p.table_width, threadIdx.x);
   each_segment(p, split, [&](const Sequence& s, const Segment& segment) {
     if (row_block(p, head_block) && Query(p, head_block, 0).token >= s.q_len) return;
     attend(p, s, segment, head_block, memory);

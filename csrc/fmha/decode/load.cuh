@@ -91,9 +91,3 @@ class Loader {
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 };
-
-// Brings the page table to L2 while the lengths are on their way. Each thread asks for a sector.
-DEVICE void prefetch_table(const Params& p) {
-  const i64 entry = ((i64)threadIdx.x * gridDim.x + blockIdx.x) * 8;
-  if (entry < (i64)p.sequences * p.table_width) prefetch_line(p.pages + entry);
-}

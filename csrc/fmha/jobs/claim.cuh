@@ -17,8 +17,9 @@ struct Target {
 };
 struct Source {
   int first_key, kv_start;
-  int surplus;  // of keys over queries
-  int is_read_once;
+  int surplus;           // of keys over queries
+  u32 first_seen : 31;   // keys before this one are never read
+  u32 is_read_once : 1;  // no other job has these keys
 };
 struct Part {
   int number, count;
@@ -105,7 +106,7 @@ struct Position {
   }
 };
 
-// Tiles of keys are counted from the first that a row of the job sees. Each part has an equal share of them.
+// Tiles of keys are counted from the origin of the job's keys. Each part has an equal share of them.
 DEVICE TileRange tiles_of_part(int tiles, int part, int parts) {
   const u32 each = (u32)tiles / parts;
   const int longer = tiles - each * parts;
@@ -119,7 +120,7 @@ DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, Count
   const Entry& entry = s.table.entries()[at.sequence];
   const KeyRange keys = keys_of_tile(s, entry.q_len, entry.kv_len, at.tile);
   const TileRange tiles = tiles_of_part(count_tiles(at, keys), at.part, entry.parts);
-  const int first = keys.first + tiles.begin * KEYS;
+  const int first = keys.origin() + tiles.begin * KEYS;
   const int count = tiles.end - tiles.begin;
   jobs.await_empty();
   if (lane_index() == 0) {
@@ -130,7 +131,7 @@ DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, Count
                           .diagonal = s.band.shift(entry.q_len, entry.kv_len) - first,
                           .keys = min(keys.end - first, count * KEYS)});
     write_word(to + 16, Target{at.sequence, at.kv_head, first_row, entry.q_start});
-    write_word(to + 32, Source{first, entry.kv_start, entry.kv_len - entry.q_len, entry.row_tiles == 1});
+    write_word(to + 32, Source{first, entry.kv_start, entry.kv_len - entry.q_len, (u32)keys.first, entry.row_tiles == 1});
     write_word(to + 48, Part{at.part, entry.parts, entry.first_partial, entry.first_merged});
   }
   __syncwarp();

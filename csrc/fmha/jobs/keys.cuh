@@ -9,7 +9,10 @@
 
 struct KeyRange {
   int first, end;
-  DEVICE int tiles() const { return (u32)(end - first + KEYS - 1) / KEYS; }
+
+  // Tiles start on a multiple of 16 keys, as most pages do.
+  DEVICE int origin() const { return first < end ? first & -16 : first; }
+  DEVICE int tiles() const { return (u32)(end - origin() + KEYS - 1) / KEYS; }
 };
 
 // The keys that some row of a tile sees.

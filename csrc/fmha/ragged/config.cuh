@@ -1,5 +1,5 @@
-// The ragged kernel: attention forward for any mix of prompts and decoding steps, on the jobs of fmha/jobs/. It gathers
-// keys one by one with `cp.async`, so pages may have any size, and a key that no row sees is never read.
+// The ragged kernel: attention forward for any mix of prompts and decoding steps, on the jobs of fmha/jobs/. It looks up
+// each key on its own, so pages may have any size, and a key that no row sees is never read.
 //
 // The host defines (see hopper/ragged/tiles.py) the constants of jobs/keys.cuh and jobs/results.cuh, and:
 //
@@ -46,6 +46,7 @@ struct Scales {
 };
 
 struct Params {
+  TensorMap k_runs, v_runs;
   Strided q, k, v;  // the strides of FP8 count pairs
   Results results;
   Schedule schedule;
@@ -86,16 +87,25 @@ using CodeTile = Tile<KEYS, Dim / 2, (Dim > 64 ? 64 : 32)>;  // of pairs
 constexpr bool STAGE_OUTPUT = Q_STAGES > 1;
 constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
 
-// The row of the cache for each key of a tile, or NO_KEY. The position of the tile's first key follows.
+// A run is this many keys of a tile. TMA copies one whose rows follow each other, which costs the block much less.
+constexpr int RUN_KEYS = 16;
+constexpr int RUNS = KEYS / RUN_KEYS;
+constexpr u32 ALL_RUNS = (1 << RUNS) - 1;
+
+// The finder gives the row of the cache for each key of a tile, or NO_KEY, and then these facts.
 constexpr int NO_KEY = -1;
-constexpr int FIRST_KEY_OFFSET = 4 * KEYS;
+struct TileFacts {
+  u32 whole_runs;
+  int first_key, padding[2];
+};
+constexpr int TILE_FACTS_OFFSET = 4 * KEYS;
 
 using QRing = Ring<Q_STAGES, Q_BYTES>;
 using KRing = Ring<K_STAGES, KTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 using KCodeRing = Ring<larger(CODE_STAGES, 1), FP8_CACHE * CodeTile<HEAD_DIM>::BYTES>;
 using VCodeRing = Ring<larger(CODE_STAGES, 1), FP8_CACHE * CodeTile<VALUE_DIM>::BYTES>;
-using RowRing = Ring<4, FIRST_KEY_OFFSET + 16>;
+using RowRing = Ring<4, TILE_FACTS_OFFSET + sizeof(TileFacts)>;
 
 struct Shared {
   QRing q;  // of the first group, until a math group takes its own

@@ -9,13 +9,20 @@ constexpr int FINDER = 1;
 constexpr int KEY_LOADER = 2;
 
 constexpr int HELPER_GROUPS = 1 + FP8_CACHE;
+constexpr int FIRST_MATH_THREAD = HELPER_GROUPS * WARPGROUP_THREADS;
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + HELPER_GROUPS), 1)
     fusedops_fmha_ragged(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(shared_address(memory));
   const int warp = uniform(threadIdx.x / 32);
-  if (warp < 4) shared.init(warp);
+  if (warp < 4) {
+    shared.init(warp);
+    fence_async();
+  } else if (threadIdx.x == WARPGROUP_THREADS) {
+    prefetch_map(p.k_runs);
+    prefetch_map(p.v_runs);
+  }
   __syncthreads();
 
   if (warp < 4 * HELPER_GROUPS) {
@@ -34,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + HELPER_
     await_all_copies();
   } else {
     grow_registers<MATH_REGISTERS>();
+    if constexpr (PAGED) prefetch_table(p.pages, (i64)(p.last_sequence + 1) * p.table_width, threadIdx.x - FIRST_MATH_THREAD);
     compute_jobs(p, shared, warp / 4 - HELPER_GROUPS);
   }
 }

@@ -128,7 +128,7 @@ struct Functions {
       if (has_rows) {
         UNROLL
         for (int i = 0; i < KEYS / 2; ++i) {
-          bias[i] = __ldg(bias_rows[half_of(i)] + min(own + column_of(i), p.kv_rows - 1) * p.bias.key_stride);
+          if (own + column_of(i) < p.kv_rows) bias[i] = __ldg(bias_rows[half_of(i)] + own + column_of(i));
         }
       }
     }

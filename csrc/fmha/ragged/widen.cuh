@@ -10,25 +10,29 @@
 template <class Wide, int Dim>
 DEVICE void widen_tile(u32 to, u32 from) {
   constexpr int CHUNKS = Dim / 16;
-  constexpr int THREADS_PER_KEY = larger(WARPGROUP_THREADS / KEYS, 1);
-  constexpr int AT_ONCE = 4;
-  const u32 key = threadIdx.x % WARPGROUP_THREADS % KEYS;
-  const u32 own = threadIdx.x % WARPGROUP_THREADS / KEYS;
+  constexpr int THREADS_PER_KEY = WARPGROUP_THREADS / KEYS;
+  static_assert(!FP8_CACHE || KEYS == 64 || KEYS == 128);
+  constexpr int AT_ONCE = 3;
+  const u32 thread = thread_here() % WARPGROUP_THREADS;
+  const u32 own = thread / KEYS;
+  from += CodeTile<Dim>::offset(thread % KEYS, own);
+  to += Wide::offset(thread % KEYS, 2 * own);
+  auto exists = [&](int chunk) { return chunk + THREADS_PER_KEY <= CHUNKS || (chunk < CHUNKS && own == 0); };
+  int4 codes[AT_ONCE];
+  auto fetch = [&](int chunk) {
+    if (exists(chunk)) codes[chunk / THREADS_PER_KEY % AT_ONCE] = load_shared(CodeTile<Dim>::along_row(from, chunk));
+  };
   UNROLL
-  for (int first = 0; first < CHUNKS; first += AT_ONCE * THREADS_PER_KEY) {
-    auto chunk = [&](int i) { return first + i * THREADS_PER_KEY + own; };
-    auto exists = [&](int i) { return first + (i + 1) * THREADS_PER_KEY <= CHUNKS || chunk(i) < CHUNKS; };
-    int4 codes[AT_ONCE];
-    UNROLL
-    for (int i = 0; i < AT_ONCE; ++i) {
-      if (exists(i)) codes[i] = load_shared(from + CodeTile<Dim>::offset(key, chunk(i)));
-    }
-    UNROLL
-    for (int i = 0; i < AT_ONCE; ++i) {
-      if (!exists(i)) continue;
-      store_shared(to + Wide::offset(key, 2 * chunk(i)), widen_to_float16(codes[i].x, codes[i].y));
-      store_shared(to + Wide::offset(key, 2 * chunk(i) + 1), widen_to_float16(codes[i].z, codes[i].w));
-    }
+  for (int i = 0; i < AT_ONCE; ++i) fetch(i * THREADS_PER_KEY);
+  UNROLL
+  for (int chunk = 0; chunk < CHUNKS; chunk += THREADS_PER_KEY) {
+    const int4 sixteen = codes[chunk / THREADS_PER_KEY % AT_ONCE];
+    const int4 low = widen_to_float16(sixteen.x, sixteen.y);
+    const int4 high = widen_to_float16(sixteen.z, sixteen.w);
+    fetch(chunk + AT_ONCE * THREADS_PER_KEY);
+    if (!exists(chunk)) break;
+    store_shared(Wide::along_row(to, 2 * chunk), low);
+    store_shared(Wide::along_row(to, 2 * chunk + 1), high);
   }
 }
 

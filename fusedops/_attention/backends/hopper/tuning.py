@@ -41,15 +41,15 @@ DECODING_STAGES = 3
 
 # The planner's estimates, in clocks of one multiprocessor: the suites `serving` and `random`.
 
-CLOCKS_PER_COLUMN = 9 / 256
+CLOCKS_PER_COLUMN = 11.5 / 256
 """64 rows take this long on a key, for each column of the key and its value."""
-LEAST_COLUMNS_COUNTED = 160
+LEAST_COLUMNS_COUNTED = 176
 """Narrower heads wait for the softmax."""
-LEAST_CLOCKS_PER_COLUMN = {False: 12 / 256, True: 15 / 256}
+LEAST_CLOCKS_PER_COLUMN = {False: 14 / 256, True: 16 / 256}
 """A key takes this long however few its rows are, in 16 bits and in FP8."""
 BYTES_PER_CLOCK = 13
 """This is a multiprocessor's share of an H100's bandwidth."""
-JOB_CLOCKS = 1500
+JOB_CLOCKS = 3000
 CLOCKS_PER_PARTIAL_FLOAT = 0.25
 MERGE_CLOCKS = 3000
 LEAST_INVARIANT_PART_KEYS = 512

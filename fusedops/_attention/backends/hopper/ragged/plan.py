@@ -9,16 +9,16 @@ import torch
 
 from ....._runtime import launch, params, torch_private
 from ....._runtime.compiler import Variant
-from ....._runtime.params import FLOAT, INT, POINTER, fields
+from ....._runtime.params import FLOAT, INT, POINTER, TENSOR_MAP, fields
 from ....call import Call, Forward, Kernel, Outputs
 from ....mask import FULL
 from ....problem import Problem, Scale
 from .. import jobs, modifiers, tuning
 from ..function_source import score_header, with_captured
 from ..modifiers import ModifierParams
-from ..operands import ELEMENTS, Divisor, Strided
+from ..operands import ELEMENTS, Divisor, Strided, map_layout
 from . import visible
-from .tiles import RaggedTiles, ragged_tiles
+from .tiles import RaggedTiles, code_slab, ragged_tiles
 
 
 class _Scales(C.Structure):
@@ -30,6 +30,8 @@ class _Scales(C.Structure):
 
 
 _FIELDS = fields(
+    k_runs=TENSOR_MAP,
+    v_runs=TENSOR_MAP,
     q=Strided,
     k=Strided,
     v=Strided,
@@ -51,6 +53,7 @@ _FIELDS = fields(
     bias=visible.Bias,
 )
 _POINTERS = ("q.data", "k.data", "v.data", "pages", "schedule.table.workspace", *jobs.Results.POINTERS)
+_RUN_KEYS = 16
 _SCALES = ("q_scales", "k_scales", "v_scales")
 
 
@@ -67,12 +70,16 @@ def variant(dtype: torch.dtype, tiles: RaggedTiles) -> Variant:
     return Variant("fmha/ragged/kernel.cu", "fusedops_fmha_ragged", constants, headers)
 
 
-def _fit(build_bits: visible.Builder | None, start: launch.Launch, problem: Problem) -> None:
-    arguments = start.arguments
-    q, k, v = problem.operands
-    arguments.q.set(q.strides)
-    for field, operand in ((arguments.k, k), (arguments.v, v)):
-        field.set(tuple(stride // 2 for stride in operand.strides) if problem.fp8_cache else operand.strides)
+def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.Launch, problem: Problem) -> None:
+    arguments, maps = start.arguments, {}
+    arguments.q.set(problem.operands[0].strides)
+    for name, operand, (*outer, dim) in zip("kv", problem.operands[1:], problem.shapes[1:], strict=True):
+        strides, columns, slab = operand.strides, dim, tiles.slab
+        if tiles.fp8_cache:  # the kernel counts pairs
+            strides, columns, slab = tuple(stride // 2 for stride in strides), dim // 2, code_slab(dim)
+        getattr(arguments, name).set(strides)
+        maps[f"{name}_runs"] = map_layout((*outer, columns), strides, False, _RUN_KEYS, slab)
+    start.set_maps(maps)
     arguments.results.fit(problem)
     arguments.table_width = problem.table_width
     arguments.last_page = problem.kv_len // arguments.page_size.value - 1
@@ -120,8 +127,9 @@ def plan(problem: Problem, tiles: RaggedTiles | None = None) -> Kernel[Forward]:
         blocks=planned.blocks,
         threads=tiles.threads,
         pointers=pointers,
+        sources={"k_runs": "k", "v_runs": "v"},
         dependent=True,
-        fit=functools.partial(_fit, build_bits),
+        fit=functools.partial(_fit, tiles, build_bits),
     )
 
     def run(problem: Problem, call: Call) -> Outputs:

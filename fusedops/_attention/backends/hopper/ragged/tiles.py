@@ -16,6 +16,11 @@ _BOOKKEEPING_BYTES = 3072
 _MOST_STAGES = 8
 
 
+def code_slab(dim: int) -> int:
+    """The pairs of FP8 in a slab."""
+    return 64 if dim > 64 else 32
+
+
 class RaggedTiles(NamedTuple):
     head_dim: int
     value_dim: int
@@ -33,6 +38,10 @@ class RaggedTiles(NamedTuple):
         return JobShape(64 * self.groups, self.keys, self.invariant)
 
     @property
+    def slab(self) -> int:
+        return 64 if max(self.head_dim, self.value_dim) > 32 else 32
+
+    @property
     def threads(self) -> int:
         return 128 * (self.groups + 1 + self.fp8_cache)
 
@@ -40,19 +49,19 @@ class RaggedTiles(NamedTuple):
         """The math groups take what the others give up, which must add up to what the launch got."""
         helpers = 1 + self.fp8_cache
         total = min(65536 // self.threads // 8 * 8, 248) * (self.groups + helpers)
-        each_helper = {1: 56, 2: 40, 3: 32}[self.groups]
+        each_helper = {1: 56, 2: 48 if self.fp8_cache else 40, 3: 32}[self.groups]
         math = min((total - helpers * each_helper) // self.groups // 8 * 8, 248)
         return ("PRODUCER_REGISTERS", each_helper), ("MATH_REGISTERS", math)
 
     def constants(self) -> Constants:
         """What comes from memory gets as many stages as fit."""
-        slab = 64 if max(self.head_dim, self.value_dim) > 32 else 32
+        slab = self.slab
         k_row, v_row = row_bytes(self.head_dim, slab), row_bytes(self.value_dim, slab)
         q_row = max(k_row, v_row) if self.q_stages > 1 else k_row
         used = self.q_stages * self.groups * 64 * q_row + _BOOKKEEPING_BYTES
         room = (HOPPER.shared_bytes - used) // self.keys
         if self.fp8_cache:
-            code_rows = sum(row_bytes(dim // 2, 64 if dim > 64 else 32) for dim in (self.head_dim, self.value_dim))
+            code_rows = sum(row_bytes(dim // 2, code_slab(dim)) for dim in (self.head_dim, self.value_dim))
             k_stages = v_stages = 2
             code_stages = min((room - 2 * (k_row + v_row)) // code_rows, _MOST_STAGES)
         else:

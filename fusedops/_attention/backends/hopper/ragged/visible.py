@@ -13,10 +13,12 @@ from ....._runtime import launch, params
 from ....._runtime.arithmetic import ceil_div, round_up
 from ....._runtime.compiler import Variant
 from ....._runtime.params import INT, INT64, POINTER, fields
+from ....adapters import Adapter
 from ....call import Call
 from ....functions.lowering import Program
 from ....functions.records import Blocks
 from ....problem import Problem
+from ....strides import Operand, broadcast_strides, without_expansion
 from ..block_mask.tile_mask import BlockLists, mask_steps
 from ..function_source import mask_header, with_captured
 from ..operands import BandBounds
@@ -65,6 +67,23 @@ def variant(program: Program | None, bias_dtype: torch.dtype | None, keys: int) 
     constants = (("KEYS", keys), ("BIAS_KIND", _BIAS_KINDS[bias_dtype]))
     headers = (params.header(with_captured(_FIELDS, captured)), header)
     return Variant("fmha/ragged/visible.cu", "fusedops_fmha_visible", constants, headers)
+
+
+class BiasInRuns(Adapter):
+    """Copies an additive bias whose keys are not neighbours in memory."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        if (bias := problem.bias) is not None and bias.dtype != torch.bool and bias.strides[3] != 1:
+            outer = (size if stride else 1 for size, stride in zip(bias.shape[:3], bias.strides, strict=False))
+            self._shape = (*outer, problem.kv_len)
+            strides = broadcast_strides(self._shape, Operand.contiguous(self._shape).strides)
+            self.inner = problem.with_bias(bias._replace(strides=strides))
+
+    def inputs(self, call: Call) -> Call:
+        bias = call.modifiers.bias
+        assert bias is not None
+        return call.with_bias(bias.new_empty(self._shape).copy_(without_expansion(bias)))
 
 
 def _masks(problem: Problem) -> tuple[int, int]:
