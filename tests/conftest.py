@@ -127,7 +127,7 @@ def ragged(monkeypatch):
     monkeypatch.setattr(choice.decode, "suits", lambda _: False)
     for name in ("JOB_CLOCKS", "MERGE_CLOCKS", "CLOCKS_PER_PARTIAL_FLOAT"):
         monkeypatch.setattr(tuning, name, 0.01)
-    monkeypatch.setattr(tuning, "LEAST_INVARIANT_PART_KEYS", 1)
+    monkeypatch.setattr(tuning, "LEAST_INVARIANT_PART_CLOCKS", 1)
     yield
     forget_plans()
 

@@ -1,8 +1,8 @@
 // One segment at a time: tiles of K and V stream through shared memory, and each warp multiplies 16 of
-// the head block's rows by its slice of the keys with `mma.sync`, whose small tiles waste little on few rows.
-#include "common/warp_product.cuh"
+// the head block's rows by its slice of the keys.
 #include "fmha/decode/load.cuh"
 #include "fmha/softmax.cuh"
+#include "fmha/warp_products.cuh"
 
 constexpr int SLICES = WARPS / ROW_TILES;
 constexpr int SLICE_KEYS = KEYS / SLICES;
@@ -52,7 +52,7 @@ DEVICE void finish(const Params& p, const Sequence& s, const Segment& segment, i
 
 // The thread's two rows of a head block.
 struct QueryRows {
-  u32 q[K::STEPS][4];
+  u32 q[4 * K::STEPS];
   int low[2], high[2];  // the keys that each sees
   float slope[2], diagonal[2];
 
@@ -63,26 +63,13 @@ struct QueryRows {
       const bool real = query.token < s.q_len;
       const u32* from = (const u32*)p.q.at(s.batch, s.q_start + query.token, query.head) + lane % 4;
       UNROLL
-      for (int i = 0; i < 2 * K::STEPS; ++i) q[i / 2][i % 2 * 2 + r] = real && i < HEAD_DIM / 8 ? from[4 * i] : 0;
+      for (int i = 0; i < 2 * K::STEPS; ++i) q[2 * i + r] = real && i < HEAD_DIM / 8 ? from[4 * i] : 0;
       const int own = query.token + p.band.shift(s.q_len, s.kv_len);
       low[r] = max(own - p.band.left, s.low);
       high[r] = min(own + p.band.right + 1, s.high);
       if constexpr (ALIBI) {
         slope[r] = p.modifiers.slope(sequence, query.head);
         diagonal[r] = query.token + s.kv_len - s.q_len;
-      }
-    }
-  }
-
-  DEVICE void multiply_keys(Scores& scores, u32 keys, u32 lane) const {
-    UNROLL
-    for (int step = 0; step < K::STEPS; ++step) {
-      UNROLL
-      for (int n = 0; n < SLICE_KEYS / 16; ++n) {
-        u32 b[4];
-        load_matrices(b, keys + 16 * n * K::ROW_BYTES + K::offset(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-        warp_product(scores + 8 * n, q[step], b);
-        warp_product(scores + 8 * n + 4, q[step], b + 2);
       }
     }
   }
@@ -100,21 +87,6 @@ struct QueryRows {
     hide_from(scores, high[0] - first, high[1] - first, -INFINITY);
   }
 };
-
-DEVICE void add_values(Output& o, const Scores& scores, u32 values, u32 lane) {
-  u32 weights[SLICE_KEYS / 4];
-  pack(weights, scores);
-  UNROLL
-  for (int n = 0; n < SLICE_KEYS / 16; ++n) {
-    UNROLL
-    for (int step = 0; step < V::STEPS; ++step) {
-      u32 b[4];
-      load_matrices_transposed(b, values + 16 * n * V::ROW_BYTES + V::offset(lane % 16, 2 * step + lane / 16));
-      warp_product(o + 8 * step, weights + 4 * n, b);
-      warp_product(o + 8 * step + 4, weights + 4 * n, b + 2);
-    }
-  }
-}
 
 // Waits for the oldest tile in flight, and starts to load another.
 DEVICE void advance_stages(Loader& loader) {
@@ -151,7 +123,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Segment& segment, i
     advance_stages(loader);
     const u32 keys = shared + stage * STAGE_BYTES + slice * SLICE_KEYS * K::ROW_BYTES;
     Scores scores = {};
-    rows.multiply_keys(scores, keys, lane);
+    add_scores<K>(scores, rows.q, keys, lane);
     rows.modify_and_mask(p, scores, s.origin + tile * KEYS + slice * SLICE_KEYS, lane);
     float factor[2];
     softmax.exact(scores, {p.scale_log2, p.scale_log2}, factor);
@@ -159,7 +131,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Segment& segment, i
       UNROLL
       for (int i = 0; i < 8 * V::STEPS; ++i) o[i] *= factor[half_of(i)];
     }
-    add_values(o, scores, keys + K::BYTES, lane);
+    add_values<V>(o, scores, keys + K::BYTES, lane);
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 

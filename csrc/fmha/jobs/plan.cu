@@ -9,7 +9,8 @@
 // Clocks of one multiprocessor.
 struct Costs {
   float block_tile;   // of 64 rows on a tile of keys
-  float least_tile;   // of a tile, however few its rows
+  float least_tile;   // of a tile, however few its rows, unless the job is narrow
+  float narrow_tile;  // if it is
   float memory_tile;  // of a tile that comes from memory, when all multiprocessors share the bandwidth
   float job;          // to start and end one
   float partial_row;  // to write and merge one
@@ -101,6 +102,7 @@ struct Sequence {
     work.middle_tiles = middle.tiles();
     work.most_tiles = max(max(first.tiles(), last.tiles()), work.middle_tiles);
     work.tile_cost = fmaxf(blocks_of_rows * p.costs.block_tile, p.costs.least_tile);
+    if (rows <= NARROW_ROWS) work.tile_cost = p.costs.narrow_tile;
     if constexpr (INVARIANT) work.fixed_parts = parts_when_alone(p, work.jobs, work.most_tiles, blocks_of_rows);
     memory_time = p.costs.memory_tile * s.kv_heads.value * KeyRange{first.first, last.end}.tiles();
     work.streams = memory_time > (float)work.jobs * work.middle_tiles * work.tile_cost;

@@ -8,6 +8,9 @@
 #include "common/divisor.cuh"
 #include "fmha/band.cuh"
 
+// A job with at most this many rows is narrow. A kernel may have a cheaper way for those.
+constexpr int NARROW_ROWS = 16;
+
 // Long jobs must start first. The others are bound by arithmetic or by memory, and run side by side.
 enum Queue { LONG, COMPUTING, STREAMING, QUEUES };
 

@@ -2,17 +2,19 @@
 #pragma once
 #include "common/store.cuh"
 #include "fmha/jobs/epilogue.cuh"
-#include "fmha/ragged/scores.cuh"
+#include "fmha/ragged/narrow.cuh"
+// The main loop needs the types above.
 #include "fmha/mainloop.cuh"
 
-DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, Output& o, const Softmax& softmax) {
+DEVICE Total row_total(const Softmax& softmax, int r) { return {softmax.row_max[r], quad_sum(softmax.sum[r])}; }
+
+DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, Output& o, Total (&totals)[2]) {
   const Target target = job.target();
   if constexpr (FP8_CACHE) {
     const float of_values = p.v_scales.at(min(target.sequence, p.last_sequence), 0, target.kv_head);
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = __fmul_rn(o[i], of_values);
   }
-  Total totals[2] = {{softmax.row_max[0], quad_sum(softmax.sum[0])}, {softmax.row_max[1], quad_sum(softmax.sum[1])}};
   const int first_scratch = p.first_scratch + blockIdx.x * JOB_ROWS + 64 * (threadIdx.x / WARPGROUP_THREADS % GROUPS);
   if (!PartialRows<VALUE_DIM / 2>{p.schedule, job, block, 0, o, totals}.pass_on(p.results.q_rows, first_scratch)) return;
 
@@ -43,16 +45,18 @@ DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, 
 // Groups take turns only over the tiles that all of them visit. In between, the turn rests with group 0.
 DEVICE TileRange tiles_in_turn(const Schedule& s, const Extent& extent, int first_row) {
   if (!PING_PONG || extent.rows <= JOB_ROWS - 64) return {0, 0};
-  const TileRange last = Edges(s, extent, first_row, GROUPS - 1).visible_tiles(s.band);
+  const TileRange last = Edges<ByRows>(s, extent, first_row, GROUPS - 1).visible_tiles(s.band);
   if (last.end == 0) return {0, 0};
-  return {last.begin + 1, Edges(s, extent, first_row, 0).visible_tiles(s.band).end};
+  return {last.begin + 1, Edges<ByRows>(s, extent, first_row, 0).visible_tiles(s.band).end};
 }
+
+using BlockLoop = Mainloop<Edges<ByRows>, Modifiers<ByRows>, Functions<ByRows>>;
 
 // Computes and writes one block of the job at the head of the queue. Returns how many of its tiles it has passed.
 DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong, const Extent& extent, int block) {
   const QueuedJob job{shared.jobs.buffer()};
   const int first_row = uniform(job.target().first_row);
-  const Edges edges(p.schedule, extent, first_row, block);
+  const Edges<ByRows> edges(p.schedule, extent, first_row, block);
   const TileRange tiles = edges.visible_tiles(p.schedule.band);
   Output o;
   Softmax softmax;
@@ -60,18 +64,37 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
   shared.q.await_full();
   if (tiles.end) {
     const TileRange in_turn = tiles_in_turn(p.schedule, extent, first_row);
-    const Modifiers modifiers(p, job, block, shared.q.buffer());
-    Mainloop<Edges, Modifiers, Functions>{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, {p, job, block}}
+    const Modifiers<ByRows> modifiers(p, job, block, shared.q.buffer());
+    BlockLoop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, {p, job, block}}
         .run();
   } else {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
     if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
   }
-  write_block(p, job, block, shared.q.buffer(), o, softmax);
+  Total totals[2] = {row_total(softmax, 0), row_total(softmax, 1)};
+  write_block(p, job, block, shared.q.buffer(), o, totals);
   if constexpr (STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
   shared.q.advance();
   return tiles.end;
+}
+
+// The same for a narrow job, which passes all of its tiles.
+DEVICE void compute_narrow(const Params& p, Shared& shared, int group, const Extent& extent) {
+  const QueuedJob job{shared.jobs.buffer()};
+  const int slice = uniform(thread_here() / 32 % 4);
+  Output o = {};
+  Softmax softmax;
+  shared.q.await_full();
+  if (slice < SLICES) {
+    sum_slice(p, shared, {p.schedule, extent, uniform(job.target().first_row), 0}, o, softmax);
+  } else {
+    skip_tiles(shared, extent.key_tiles);
+  }
+  Total totals[2] = {row_total(softmax, 0), row_total(softmax, 1)};
+  fold_slices(shared.q.buffer(), group, o, totals);
+  if (slice == 0) write_block(p, job, 0, shared.q.buffer(), o, totals);
+  shared.q.release();
 }
 
 DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
@@ -83,8 +106,13 @@ DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
     const Extent read = job.extent();
     const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
     const int block = (u32)(group + GROUPS - rotation.first_group) % GROUPS;
-    const int passed = 64 * block < extent.rows ? compute_block(p, shared, ping_pong, extent, block) : 0;
-    skip_tiles(shared, extent.key_tiles - passed);
+    if (64 * block >= extent.rows) {
+      skip_tiles(shared, extent.key_tiles);
+    } else if (extent.rows <= NARROW_ROWS) {
+      compute_narrow(p, shared, group, extent);
+    } else {
+      skip_tiles(shared, extent.key_tiles - compute_block(p, shared, ping_pong, extent, block));
+    }
     rotation.pass(extent.rows, job.part());
     rotation.first_group = uniform(rotation.first_group);
   });

@@ -25,6 +25,7 @@
 //   codes .empty         4: those                                    that loader
 //   next_job_wanted      1: the loader of K                          the scheduler
 //   named 1 + g          groups g - 1 and g                          group g, for its turn
+//   named 1 + GROUPS + g group g                                     itself, to fold the slices of a narrow job
 #pragma once
 #include "common/tile.cuh"
 #include "fmha/jobs/claim.cuh"

@@ -18,18 +18,23 @@ DEVICE void copy_row(u32 to, const char* from, bool exists, u64 policy) {
   }
 }
 
-// Rows after the job's last become zeros.
+// Rows after the job's last become zeros. Each math warp gets a copy of a narrow job's rows.
 DEVICE void load_queries(const Params& p, QRing ring, const Target& target, int first, int rows) {
   const int lane = lane_index();
   const int chunk = lane % QTile::ROW_CHUNKS;
+  const int distinct = rows <= NARROW_ROWS ? NARROW_ROWS : 64;
   const u64 policy = cache_policy(false);
   ring.await_empty();
   UNROLL_TWICE
-  for (int row = lane / QTile::ROW_CHUNKS; row < 64; row += 32 / QTile::ROW_CHUNKS) {
+  for (int row = lane / QTile::ROW_CHUNKS; row < distinct; row += 32 / QTile::ROW_CHUNKS) {
     const Row place(p.schedule, target, first + row);
-    const u16* from = p.q.at(place.batch, target.q_start + place.token, place.head) + 8 * chunk;
-    copy_row<QTile, HEAD_DIM / 8>(ring.buffer() + QTile::offset(row, chunk), (const char*)from, first + row < rows,
-                                  policy);
+    const char* from = (const char*)(p.q.at(place.batch, target.q_start + place.token, place.head) + 8 * chunk);
+    const u32 to = ring.buffer() + QTile::offset(row, chunk);
+    UNROLL
+    for (int copy = 0; copy < 64; copy += NARROW_ROWS) {
+      if (copy > 0 && distinct == 64) break;
+      copy_row<QTile, HEAD_DIM / 8>(to + copy * QTile::ROW_BYTES, from, first + row < rows, policy);
+    }
   }
   barrier_arrive_after_copies(ring.full());
 }

@@ -1,10 +1,25 @@
 // What happens to the scores of one block of 64 rows between the first product and the softmax.
 #pragma once
 #include "fmha/ragged/widen.cuh"
-#include "fmha/products.cuh"
 #include "fmha/softmax.cuh"
 
+// These say which of a tile's scores a warp has: its own 16 rows with all keys, or in a narrow job the same rows as
+// the other warps, with a slice of the keys.
+struct ByRows {
+  static constexpr int OWN_KEYS = KEYS;
+  static DEVICE int first_key() { return 0; }
+  static DEVICE int first_row() { return warp_row(thread_here()); }
+  static DEVICE int row(int r) { return upper_row() + 8 * r; }
+};
+struct ByKeys {
+  static constexpr int OWN_KEYS = KEYS > 64 ? 32 : 16;
+  static DEVICE int first_key() { return thread_here() / 32 % 4 * OWN_KEYS; }
+  static DEVICE int first_row() { return 0; }
+  static DEVICE int row(int r) { return thread_here() % 32 / 4 + 8 * r; }
+};
+
 // The band as a block meets it. Only the tiles on its edges pay for masking.
+template <class Share>
 struct Edges {
   const Divisor& group;
   int first_row;    // among those of the key head
@@ -28,10 +43,10 @@ struct Edges {
     return begin < end ? TileRange{(int)((u32)begin / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
   }
 
-  DEVICE void apply(Scores& s, const Band& band, int tile) const {
-    const int passed = tile * KEYS;
-    auto own = [&](int r) { return diagonal - passed + (int)group.quotient(first_row + upper_row() + 8 * r); };
-    if (min(first + band.right + 1, keys) - passed < KEYS) {
+  DEVICE void apply(float (&s)[Share::OWN_KEYS / 2], const Band& band, int tile) const {
+    const int passed = tile * KEYS + Share::first_key();
+    auto own = [&](int r) { return diagonal - passed + (int)group.quotient(first_row + Share::row(r)); };
+    if (min(first + band.right + 1, keys) - passed < Share::OWN_KEYS) {
       const int end = keys - passed;
       hide_from(s, min(own(0) + band.right + 1, end), min(own(1) + band.right + 1, end), -INFINITY);
     }
@@ -40,12 +55,15 @@ struct Edges {
 };
 
 // The thread's row `r` of a block. One after the job's last stands for that last.
+template <class Share>
 DEVICE Row own_row(const Params& p, QueuedJob job, int block, int r) {
-  return Row(p.schedule, job.target(), min(64 * block + upper_row() + 8 * r, job.extent().rows - 1));
+  return Row(p.schedule, job.target(), min(64 * block + Share::row(r), job.extent().rows - 1));
 }
 
 // What depends on the score alone: the scales of an FP8 cache, and softcap.
+template <class Share>
 struct Modifiers {
+  static constexpr int N = Share::OWN_KEYS / 2;
   // The scales join the exponent, unless something else needs the real scores first.
   static constexpr bool SCALES_FIRST = FP8_CACHE && (SOFTCAP || ALIBI || BASE_E);
   Scale scale;
@@ -59,7 +77,7 @@ struct Modifiers {
       const float of_keys = p.k_scales.at(sequence, 0, target.kv_head);
       UNROLL
       for (int r = 0; r < 2; ++r) {
-        const Row row = own_row(p, job, block, r);
+        const Row row = own_row<Share>(p, job, block, r);
         of_row[r] = of_keys * p.q_scales.at(sequence, target.q_start + row.token, row.head);
       }
       UNROLL
@@ -72,18 +90,20 @@ struct Modifiers {
     }
   }
 
-  DEVICE void to_scores(Scores& s, const Params& p, int, u32) const {
+  DEVICE void to_scores(float (&s)[N], const Params& p, int, u32) const {
     if constexpr (SCALES_FIRST) {
       UNROLL
-      for (int i = 0; i < KEYS / 2; ++i) s[i] *= of_row[half_of(i)];
+      for (int i = 0; i < N; ++i) s[i] *= of_row[half_of(i)];
     }
     if constexpr (SOFTCAP) apply_softcap(s, p.modifiers);
   }
 };
 
 // What depends on the positions: ALiBi, a bias, a score function, and the bits of a mask.
+template <class Share>
 struct Functions {
-  static constexpr int WORDS = ceil_div(KEYS, 32);
+  static constexpr int N = Share::OWN_KEYS / 2;
+  static constexpr int WORDS = ceil_div(Share::OWN_KEYS, 32);
   int block;
   bool has_rows;  // in this warp
   int first_key;
@@ -91,14 +111,14 @@ struct Functions {
   const u32* mask_rows[2];
   const u16* bias_rows[2];
   u32 words[2][WORDS];
-  u16 bias[KEYS / 2];
+  u16 bias[N];
 
   DEVICE Functions(const Params& p, QueuedJob job, int block) : block(block) {
     const Target target = job.target();
-    has_rows = 64 * block + (int)warp_row(thread_here()) < job.extent().rows;
+    has_rows = 64 * block + Share::first_row() < job.extent().rows;
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const Row row = own_row(p, job, block, r);
+      const Row row = own_row<Share>(p, job, block, r);
       if constexpr (ALIBI) {
         slopes[r] = p.modifiers.slope(min(target.sequence, p.last_sequence), row.head);
         diagonals[r] = row.token + job.source().surplus - (TILED ? 0 : job.source().first_key);
@@ -117,41 +137,41 @@ struct Functions {
   // Once the step's K has arrived. The product with it then hides the loads.
   DEVICE void fetch(const Params& p, const Shared& shared) {
     if constexpr (TILED) {
-      first_key = load_shared_int(shared.first_key());
+      first_key = load_shared_int(shared.first_key()) + Share::first_key();
       UNROLL
       for (int i = 0; i < 2 * WORDS; ++i) words[i % 2][i / 2] = load_early(mask_rows[i % 2] + first_key / 32 + i / 2);
     }
     if constexpr (BIAS) {
       const int own = first_key + 2 * (thread_here() % 4);
       UNROLL
-      for (int i = 0; i < KEYS / 2; ++i) bias[i] = 0;
+      for (int i = 0; i < N; ++i) bias[i] = 0;
       if (has_rows) {
         UNROLL
-        for (int i = 0; i < KEYS / 2; ++i) {
+        for (int i = 0; i < N; ++i) {
           if (own + column_of(i) < p.kv_rows) bias[i] = __ldg(bias_rows[half_of(i)] + own + column_of(i));
         }
       }
     }
   }
 
-  DEVICE void to_scores(Scores& s, const Params& p, u32 job_address, int tile) const {
+  DEVICE void to_scores(float (&s)[N], const Params& p, u32 job_address, int tile) const {
     const QueuedJob job{job_address};
-    const int own = (TILED ? first_key : tile * KEYS) + 2 * (thread_here() % 4);
+    const int own = (TILED ? first_key : tile * KEYS + Share::first_key()) + 2 * (thread_here() % 4);
     if constexpr (ALIBI) {
       const float distance[2] = {diagonals[0] - own, diagonals[1] - own};
       UNROLL
-      for (int i = 0; i < KEYS / 2; ++i) {
+      for (int i = 0; i < N; ++i) {
         s[i] = fmaf(fabsf(distance[half_of(i)] - column_of(i)), slopes[half_of(i)], s[i]);
       }
     }
     if constexpr (BIAS) {
       UNROLL
-      for (int i = 0; i < KEYS / 2; ++i) s[i] = fmaf(s[i], p.modifiers.logit_scale, unpack_as<RESULT_IS_BF16>(bias[i]).x);
+      for (int i = 0; i < N; ++i) s[i] = fmaf(s[i], p.modifiers.logit_scale, unpack_as<RESULT_IS_BF16>(bias[i]).x);
     }
     if constexpr (SCORE) {
       if (!has_rows) return;
-      const Row upper = own_row(p, job, block, 0);
-      const Row lower = own_row(p, job, block, 1);
+      const Row upper = own_row<Share>(p, job, block, 0);
+      const Row lower = own_row<Share>(p, job, block, 1);
       const int first = own + (TILED ? 0 : job.source().first_key);
       change_each<LONG_FUNCTION, false>(s, [&](int i, float score) {
         const Row row = half_of(i) ? lower : upper;
@@ -162,10 +182,10 @@ struct Functions {
   }
 
   // Selects and never adds, since a hidden score may be NaN.
-  DEVICE void hide(Scores& s) const {
-    const int own = 2 * (thread_here() % 4);
+  DEVICE void hide(float (&s)[N]) const {
+    const int own = Share::first_key() % 32 + 2 * (thread_here() % 4);
     UNROLL
-    for (int i = 0; i < KEYS / 2; ++i) {
+    for (int i = 0; i < N; ++i) {
       s[i] = words[half_of(i)][column_of(i) / 32] >> own >> column_of(i) % 32 & 1 ? s[i] : -INFINITY;
     }
   }

@@ -46,7 +46,7 @@ class Results(C.Structure):
 
 
 class Costs(C.Structure):
-    _fields_ = fields(block_tile=FLOAT, least_tile=FLOAT, memory_tile=FLOAT, job=FLOAT, partial_row=FLOAT, merge=FLOAT)
+    _fields_ = fields(block_tile=FLOAT, least_tile=FLOAT, narrow_tile=FLOAT, memory_tile=FLOAT, job=FLOAT, partial_row=FLOAT, merge=FLOAT)
 
 
 class _PlanParams(C.Structure):
@@ -102,19 +102,6 @@ def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, at_once: int
     return Variant("fmha/jobs/merge.cu", "fusedops_fmha_merge", constants, headers)
 
 
-def costs_of(problem: Problem, keys: int, key_bytes: int, least_clocks: float) -> Costs:
-    """`key_bytes` are those of a key and its value, which take at least `least_clocks` whatever the rows."""
-    block_clocks = max(problem.head_dim + problem.value_dim, tuning.LEAST_COLUMNS_COUNTED) * tuning.CLOCKS_PER_COLUMN
-    return Costs(
-        block_tile=keys * block_clocks,
-        least_tile=keys * least_clocks,
-        memory_tile=keys * key_bytes / tuning.BYTES_PER_CLOCK,
-        job=tuning.JOB_CLOCKS,
-        partial_row=problem.value_dim * tuning.CLOCKS_PER_PARTIAL_FLOAT,
-        merge=tuning.MERGE_CLOCKS,
-    )
-
-
 def _fit_plan(plan: launch.Launch, problem: Problem) -> None:
     plan.arguments.batch.fit(problem)
     plan.arguments.batch.sequences = problem.sequences or problem.batch
@@ -166,7 +153,7 @@ class Jobs:
             most_units=most_units,
             most_partials=most_partials,
             section_tiles=tuning.L2_SECTION_BYTES // (key_bytes * shape.keys),
-            least_part_tiles=ceil_div(tuning.LEAST_INVARIANT_PART_KEYS, shape.keys),
+            least_part_tiles=ceil_div(tuning.LEAST_INVARIANT_PART_CLOCKS, round(costs.block_tile)),
         )
         self.plan = launch.Launch(
             launch.load(plan_variant(shape), device),

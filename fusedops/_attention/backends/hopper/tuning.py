@@ -47,13 +47,15 @@ LEAST_COLUMNS_COUNTED = 176
 """Narrower heads wait for the softmax."""
 LEAST_CLOCKS_PER_COLUMN = {False: 14 / 256, True: 16 / 256}
 """A key takes this long however few its rows are, in 16 bits and in FP8."""
+NARROW_CLOCKS_PER_COLUMN = {False: 10 / 256, True: 13 / 256}
+"""A narrow job takes only this long."""
 BYTES_PER_CLOCK = 13
 """This is a multiprocessor's share of an H100's bandwidth."""
 JOB_CLOCKS = 3000
 CLOCKS_PER_PARTIAL_FLOAT = 0.25
 MERGE_CLOCKS = 3000
-LEAST_INVARIANT_PART_KEYS = 512
-"""In deterministic mode a part has at least this many keys for each 64 rows, since an unsplit job pays for it too."""
+LEAST_INVARIANT_PART_CLOCKS = 11500
+"""In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 LEAST_RAGGED_KEYS = 512
 
 # The forms of the backward pass: the suites `vision`, `packed` and `sweep`.

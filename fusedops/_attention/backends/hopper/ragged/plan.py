@@ -97,8 +97,16 @@ def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.L
 def _jobs(problem: Problem, tiles: RaggedTiles) -> jobs.Jobs:
     columns = problem.head_dim + problem.value_dim
     key_bytes = columns * problem.key_dtype.itemsize
-    least_clocks = max(columns, tuning.LEAST_COLUMNS_COUNTED) * tuning.LEAST_CLOCKS_PER_COLUMN[tiles.fp8_cache]
-    costs = jobs.costs_of(problem, tiles.keys, key_bytes, least_clocks)
+    tile_columns = tiles.keys * max(columns, tuning.LEAST_COLUMNS_COUNTED)
+    costs = jobs.Costs(
+        block_tile=tile_columns * tuning.CLOCKS_PER_COLUMN,
+        least_tile=tile_columns * tuning.LEAST_CLOCKS_PER_COLUMN[tiles.fp8_cache],
+        narrow_tile=tile_columns * tuning.NARROW_CLOCKS_PER_COLUMN[tiles.fp8_cache],
+        memory_tile=tiles.keys * key_bytes / tuning.BYTES_PER_CLOCK,
+        job=tuning.JOB_CLOCKS,
+        partial_row=problem.value_dim * tuning.CLOCKS_PER_PARTIAL_FLOAT,
+        merge=tuning.MERGE_CLOCKS,
+    )
     band = FULL if tiles.flags.tiled else problem.band  # the bits hold the band too
     return jobs.Jobs(problem, band, tiles.job_shape, tiles.flags, costs, key_bytes)
 
