@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention.cache.plan import CacheCall
+from ._attention.cache.arguments import CacheCall
 from ._attention.merge import merge_attentions
 from ._attention.validate import check_at_least, check_types
 from .flash_attn import _calls
@@ -39,11 +39,16 @@ def _settings(
     descales: tuple[Tensor | None, ...],
     deterministic: bool,
     needs_lse: bool,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
 ) -> Settings:
+    if sinks is not None and s_aux is not None:
+        raise ValueError("sinks and s_aux are two names for one argument, so pass only one")
     if attention_chunk:
         check_at_least("attention_chunk", attention_chunk, 0)
         attention_chunk = window_bound(attention_chunk) or _LONGEST_CHUNK
-    band, modifiers, chunk = band_of(causal, window_size), modifiers_of(softcap), attention_chunk or 0
+    band, chunk = band_of(causal, window_size), attention_chunk or 0
+    modifiers = modifiers_of(softcap, None, s_aux if sinks is None else sinks)
     if descales and descales[0] is descales[1] is descales[2] is None:
         descales = ()
     return Settings(band, softmax_scale, modifiers, bool(needs_lse), 0.0, bool(deterministic), chunk, qv, descales)
@@ -71,6 +76,10 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Attention on `[batch, length, heads, dim]`, with the masks of `fusedops.flash_attn.flash_attn_func`.
 
@@ -79,12 +88,17 @@ def flash_attn_func(
         q_descale: `[batch, key heads]`: the scale of FP8 inputs, whose output is bfloat16. Other dtypes have none.
         attention_chunk: If positive, a query sees only the chunk of so many keys in which its diagonal lies.
         return_attn_probs: Returns `(out, lse)`. `lse` is `[batch, heads, length]`, and -inf for a query without keys.
+        sinks: `[heads]`: a logit that joins each row's softmax and has no value. `s_aux` is another name for it.
+        out: Receives the output, and is returned as it.
     """
     descales = (q_descale, k_descale, v_descale)
     settings = _settings(
-        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, deterministic, return_attn_probs
-    )
-    return _results(*_calls.dense(q, k, v, settings).run(q))
+        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, deterministic, return_attn_probs,
+        sinks, s_aux,
+    )  # fmt: skip
+    if out is not None:
+        _calls.check_out("out", out, q, v)
+    return _results(*_calls.dense(q, k, v, settings).run(q, out))
 
 
 def flash_attn_qkvpacked_func(
@@ -101,6 +115,10 @@ def flash_attn_qkvpacked_func(
     num_heads_q: int | None = None,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on `[batch, length, 3, heads, dim]`, or with `num_heads_q` on all heads side by side."""
     if isinstance(qkv, Tensor) and qkv.ndim == 4:
@@ -112,9 +130,12 @@ def flash_attn_qkvpacked_func(
         q, k, v = unpacked("qkv", qkv, 3, "batch, length")
     descales = (q_descale, k_descale, v_descale)
     settings = _settings(
-        softmax_scale, causal, window_size, attention_chunk, softcap, None, descales, deterministic, return_attn_probs
-    )
-    return _results(*_calls.dense(q, k, v, settings).run(q))
+        softmax_scale, causal, window_size, attention_chunk, softcap, None, descales, deterministic, return_attn_probs,
+        sinks, s_aux,
+    )  # fmt: skip
+    if out is not None:
+        _calls.check_out("out", out, q, v)
+    return _results(*_calls.dense(q, k, v, settings).run(q, out))
 
 
 def flash_attn_varlen_func(
@@ -141,6 +162,10 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on sequences packed into `[rows, heads, dim]`. It never waits for the device.
 
@@ -149,10 +174,13 @@ def flash_attn_varlen_func(
     """
     descales = (q_descale, k_descale, v_descale)
     settings = _settings(
-        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, deterministic, return_attn_probs
-    )
+        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, deterministic, return_attn_probs,
+        sinks, s_aux,
+    )  # fmt: skip
+    if out is not None:
+        _calls.check_out("out", out, q, v)
     lengths = _calls.Lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
-    return _results(*_calls.varlen(q, k, v, lengths, settings).run(q))
+    return _results(*_calls.varlen(q, k, v, lengths, settings).run(q, out))
 
 
 def flash_attn_with_kvcache(
@@ -186,11 +214,16 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Acts as `fusedops.flash_attn.flash_attn_with_kvcache`, and also takes packed queries and new keys, and FP8.
 
     Args:
         cu_seqlens_q: Makes `q` packed, as `cu_seqlens_k_new` does `k` and `v`.
+        k: With an FP8 cache, 16-bit `k` and `v` are divided by their descales and rounded, and saturate at 448.
         rotary_seqlens: The position of each sequence's first new token, in place of `cache_seqlens`.
         return_softmax_lse: Returns `out`, `lse`, and two empty tensors where FlashAttention-3 has its scratch space.
     """
@@ -215,9 +248,12 @@ def flash_attn_with_kvcache(
     )
     descales = (q_descale, k_descale, v_descale)
     settings = _settings(
-        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, False, return_softmax_lse
-    )
-    out, lse = _calls.step_on_cache(given, settings)
+        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, False, return_softmax_lse,
+        sinks, s_aux,
+    )  # fmt: skip
+    if out is not None:
+        _calls.check_out("out", out, q, v_cache)
+    out, lse = _calls.step_on_cache(given, settings, out)
     return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
 
 
@@ -303,13 +339,18 @@ def _flash_attn_forward(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    *,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Any of the forms above. Returns `out`, `lse`, and two empty tensors."""
     window_size = (window_size_left, window_size_right)
     descales = (q_descale, k_descale, v_descale)
-    settings = _settings(softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, False, True)
-    if out_ is not None and out_.shape != (*q.shape[:-1], v.shape[-1]):
-        raise ValueError(f"out_ must have shape {[*q.shape[:-1], v.shape[-1]]}, got {list(out_.shape)}")
+    settings = _settings(
+        softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, False, True, sinks, s_aux
+    )
+    if out_ is not None:
+        _calls.check_out("out_", out_, q, v)
     of_a_cache = (k_new, v_new, cu_seqlens_k_new, page_table, kv_batch_idx, rotary_cos, rotary_sin, seqlens_rotary)
     if any(x is not None for x in of_a_cache):
         if cu_seqlens_k is not None or seqused_q is not None:
@@ -333,13 +374,13 @@ def _flash_attn_forward(
             max_seqlen_q=max_seqlen_q,
             rotary_seqlens=seqlens_rotary,
         )
-        out, lse = _calls.step_on_cache(given, settings)
+        out, lse = _calls.step_on_cache(given, settings, out_)
     else:
         lengths = _calls.Lengths(
             cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k
         )
-        out, lse = _lower(q, k, v, lengths, settings).run(q)
-    return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
+        out, lse = _lower(q, k, v, lengths, settings).run(q, out_)
+    return out, lse, lse.new_empty(0), lse.new_empty(0)
 
 
 def _lower(q: Tensor, k: Tensor, v: Tensor, lengths: _calls.Lengths, settings: Settings) -> _calls.Lowered:

@@ -1,6 +1,5 @@
 // Checks offsets, lengths and pages, as check_sequences.py defines it. The attention kernels clip those to the tensors
-// and never look back. The check rides on the small kernel that runs before or beside them: table.cu or
-// decode/merge.cu.
+// and never look back. The check rides on the small kernel that runs before or beside them: table.cu or a merge.
 #pragma once
 #include "common/fail.cuh"
 #include "fmha/band.cuh"
@@ -12,6 +11,7 @@ struct SequenceCheck {
   int max_q_len, max_kv_len;
   int is_packed;   // each sequence's keys end where the next one's start
   int ends_given;  // kv_len holds where the keys end
+  int may_idle;    // a negative length counts as 0
   int page_size, table_width;
   Band band;
 
@@ -23,7 +23,8 @@ struct SequenceCheck {
 
   DEVICE Span cached_keys(int sequence) const {
     const int start = kv_start ? kv_start[sequence] : 0;
-    return {start, kv_len[sequence] - (ends_given ? start : 0)};
+    const int length = kv_len[sequence] - (ends_given ? start : 0);
+    return {start, may_idle ? max(length, 0) : length};
   }
 
   DEVICE bool fits(Span keys) const {

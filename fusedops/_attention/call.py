@@ -207,7 +207,10 @@ class Kernel(Generic[Run]):
     resize: Callable[[Problem], Run] | None = None
     """Gives `run` for another problem of the same length bucket, whose strides may differ too."""
     takes_any_view: bool = False
-    """It reads only the addresses, dtypes and devices of q, k and v, so any views of the same memory will do."""
+    """It reads only the addresses, dtypes and devices of q, k and v, so any views of the same memory will do.
+
+    A forward pass then also takes a contiguous tensor for its output, after the call.
+    """
 
     @classmethod
     def resizable(cls, resize: Callable[[Problem], Run], problem: Problem) -> Kernel[Run]:

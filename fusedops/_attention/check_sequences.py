@@ -19,7 +19,7 @@ BAD_KEY_OFFSETS = "cu_seqlens_k must start at 0, never fall, and end within the 
 TOO_MANY_QUERIES = "max_seqlen_q is less than the length of a sequence (transformers calls it max_length_q)"
 TOO_MANY_KEYS = "max_seqlen_k is less than the length of a sequence (transformers calls it max_length_k)"
 BAD_LENGTH = (
-    "a sequence's keys (by attn_bias, seqused_k or cu_seqlens_k) have a negative length or start, "
+    "a sequence's keys (by attn_bias, cache_seqlens, seqused_k or cu_seqlens_k) have a negative length or start, "
     "or overrun its padding, its row of block_table or the cache"
 )
 BAD_PAGE = "block_table, page_table or attn_bias.block_tables gives a sequence a page outside the cache"

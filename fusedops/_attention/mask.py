@@ -89,6 +89,8 @@ class Packing(NamedTuple):
     page_size: int = 0
     filled: bool = True
     """The host knows that no rows are left after the last sequence."""
+    may_idle: bool = False
+    """A negative length may reach a kernel that checks its own sequences. It counts as 0."""
 
     def to_integers(self) -> list[int]:
         sizes = [self.q_rows, self.kv_rows, self.max_q_len, self.max_kv_len, self.page_size]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention.cache.plan import CacheCall
+from .._attention.cache.arguments import CacheCall
 from ..layers._stacking import unbind
 from . import _calls
 from ._calls import Settings, band_of, modifiers_of

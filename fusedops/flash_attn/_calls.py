@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._attention import latent, routes, validate
 from .._attention.cache import plan as cache
-from .._attention.cache.layout import as_rows, cache_rows, in_layout, pitch_of
+from .._attention.cache.arguments import CacheCall
+from .._attention.cache.layout import as_rows, cache_rows, fill, in_layout, pitch_of
 from .._attention.call import Call, Options, Quantization, Saved
 from .._attention.check_sequences import check_lengths
 from .._attention.mask import FULL, MOST_DECODED_QUERIES, Band, Mask, Sequences
@@ -43,7 +44,10 @@ class Settings(NamedTuple):
     descales: tuple[Tensor | None, ...] = ()
     """These belong to q, k and v."""
 
-    # The rest is what a step on a cache asks of them: see `cache.plan.Attention`.
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.qv, *self.descales, *self.modifiers.tensors
+
+    # The rest is what a step on a cache asks of them: see `cache.arguments.Attention`.
 
     @property
     def has_order(self) -> bool:
@@ -55,7 +59,8 @@ class Settings(NamedTuple):
 
     def key(self) -> Hashable:
         band, scale, modifiers, needs_lse, _, _, chunk, qv, descales = self
-        forms = [x is None or (form(x) if isinstance(x, Tensor) else type(x)) for x in (qv, *descales)]
+        tensors = () if qv is None and not descales else (qv, *descales)
+        forms = [form(x) if isinstance(x, Tensor) else type(x) for x in tensors]
         scale = scale if scale is None or type(scale) is float else as_number("softmax_scale", scale)
         return band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, *forms
 
@@ -86,11 +91,11 @@ def band_of(causal: bool, window_size: Any) -> Band:
     return FULL if left is None and right is None else Band(left, right, True)
 
 
-def modifiers_of(softcap: Any, alibi_slopes: Tensor | None = None) -> Modifiers:
+def modifiers_of(softcap: Any, alibi_slopes: Tensor | None = None, sinks: Tensor | None = None) -> Modifiers:
     """A softcap of 0 is none."""
-    if alibi_slopes is None and not isinstance(softcap, Tensor) and not softcap:
+    if alibi_slopes is None and sinks is None and not isinstance(softcap, Tensor) and not softcap:
         return NO_MODIFIERS
-    return Modifiers.from_keywords(softcap, alibi_slopes)
+    return Modifiers.from_keywords(softcap, alibi_slopes, sinks)
 
 
 class Lowered(NamedTuple):
@@ -105,15 +110,28 @@ class Lowered(NamedTuple):
     def engine_call(self) -> Call:
         return self.call if self.view is None else self.view.inputs(self.call)
 
-    def run(self, q: Tensor) -> tuple[Tensor, Any]:
-        """The output in the layout of the caller's `q`, and the LSE if it is needed."""
-        out, lse, _ = routes.attend(self.call, self.options, self.view)
+    def run(self, q: Tensor, out: Tensor | None = None) -> tuple[Tensor, Any]:
+        """The output in the layout of the caller's `q`, and the LSE if it is needed. The first is `out`, if given."""
+        may_need_gradient = any(x.requires_grad for x in self.detached)
+        result, lse, _ = routes.attend(self.call, self.options, self.view, None if may_need_gradient else out)
         if self.detached:
-            out = without_derivative("attention on FP8 with descales has no backward", out, *self.detached)
-        return self.in_layout(q, out, lse if self.options.needs_lse else None)
+            result = without_derivative("attention on FP8 with descales has no backward", result, *self.detached)
+        return self.in_layout(q, result, lse if self.options.needs_lse else None, out)
 
-    def in_layout(self, q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
-        return (out, lse) if self.call.mask.seqs is None else in_layout(q, out, lse)
+    def in_layout(self, q: Tensor, result: Tensor, lse: Tensor | None, out: Tensor | None = None) -> tuple[Tensor, Any]:
+        return (fill(out, result), lse) if self.call.mask.seqs is None else in_layout(q, result, lse, out)
+
+
+def check_out(name: str, out: Any, q: Any, v: Any) -> None:
+    validate.check_types(q=q, v=v, **{name: out})
+    shape = (*q.shape[:-1], *v.shape[-1:])
+    if out.shape != shape or out.device != q.device or not out.is_floating_point():
+        raise ValueError(
+            f"{name} must be a floating-point tensor of shape {list(shape)} on {q.device}, "
+            f"got {out.dtype} of shape {list(out.shape)} on {out.device}"
+        )
+    if any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
+        raise ValueError(f"{name} is expanded, so the output cannot be written to it")
 
 
 def _descale(name: str, given: Any, call: Call, pieces: int) -> Tensor:
@@ -178,24 +196,23 @@ def lower(
     return Lowered(call, options, None, (q, k, v) if is_scaled else ())
 
 
-def _needs_gradient(given: cache.CacheCall, settings: Settings) -> bool:
+def _needs_gradient(given: CacheCall, settings: Settings) -> bool:
     """Asking is quicker than entering `no_grad`."""
-    if settings.qv is not None or settings.modifiers is not NO_MODIFIERS or settings.descales:
-        return True
-    for x in given[:7]:  # noqa: SIM110 (a generator would take twice as long)
+    more = () if settings.is_plain and settings.modifiers is NO_MODIFIERS else settings.tensors()
+    for x in given[:7] + more:  # noqa: SIM110 (a generator would take twice as long)
         if x is not None and getattr(x, "requires_grad", False):
             return True
     return False
 
 
-def step_on_cache(given: cache.CacheCall, settings: Settings) -> tuple[Tensor, Any]:
+def step_on_cache(given: CacheCall, settings: Settings, out: Tensor | None = None) -> tuple[Tensor, Any]:
     """The output, and the LSE if it is needed."""
     if not (torch.is_grad_enabled() and _needs_gradient(given, settings)):
-        return cache.attend(given, settings)
+        return cache.attend(given, settings, out)
     with torch.no_grad():
-        out, lse = cache.attend(given, settings)
+        result, lse = cache.attend(given, settings)
     message = "flash_attn_with_kvcache has no backward (flash_attn_func and its varlen form have one)"
-    return without_derivative(message, out, *given[:5], settings.qv), lse
+    return fill(out, without_derivative(message, result, *given[:5], settings.qv, settings.modifiers.sinks)), lse
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Lowered:

@@ -14,6 +14,7 @@ def adapt():
     interpret_libdevice()
     patch_the_language_once_a_launch()
     keep_assertions()
+    round_to_nearest_fp8()
 
 
 def keep_broadcast_conditions_boolean():
@@ -61,3 +62,16 @@ def keep_assertions():
     """The interpreter heeds `device_assert` only in debug mode. Its checks of every integer operation stay off."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+
+
+def round_to_nearest_fp8():
+    """The interpreter's own conversion loses the carry into the exponent, and mishandles subnormal numbers."""
+    convert = interpreter.InterpreterBuilder.create_fp_to_fp
+
+    def converted(builder, source, result_type, rounding):
+        if result_type.scalar != tl.float8e4nv:
+            return convert(builder, source, result_type, rounding)
+        codes = torch.tensor(source.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return interpreter.TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    interpreter.InterpreterBuilder.create_fp_to_fp = converted

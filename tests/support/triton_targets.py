@@ -47,16 +47,18 @@ def indexing_and_layers():
         fusedops.rope_padded(*torch.ones(5, 1, 2, 4, 96).half(), mask, **options)
 
 
-def rotary_and_appending():
+def rotary_and_appending(has_fp8):
     x, table, two = torch.zeros(2, 3, 4, 96).half(), torch.zeros(64, 24).half(), torch.tensor([0, 1]).int()
     starts = torch.tensor([0, 2, 6]).int()
     apply_rotary_emb(x, table, table, seqlen_offsets=two)
     apply_rotary_emb(x.flatten(0, 1), table, table, True, True, cu_seqlens=starts)
-    step = CacheStep(x, x, x, None, None, 0, None, None, None, None, None, None, None, False, 3)
+    step = CacheStep(x, x, x, None, None, 0, None, None, None, None, None, None, None, False, 3, (None, None))
     appending = step._replace(k=x, v=x, lengths=two)
     rotating = appending._replace(rotary=Rotary(table, table, True), slots=two, left_padding=two, queries_advance=True)
     packed = rotating._replace(q_start=starts, new_start=starts, page_table=two[:, None], slots=None, positions=two)
-    for each in (step, appending, rotating, packed._replace(rotary=Rotary(table, table, False))):
+    codes, descale = x.to(torch.float8_e4m3fn), torch.ones(2, 4)
+    quantizing = [rotating._replace(k_cache=codes, v_cache=codes, descales=(descale, descale))] * has_fp8
+    for each in (step, appending, rotating, packed._replace(rotary=Rotary(table, table, False)), *quantizing):
         cache_triton.Append()(each, each.allocate())
 
 
@@ -136,7 +138,7 @@ def main(backend, arch, *flags):
             quantizing(tiles.largest_rotation(card))
         if "--indexing" in flags:
             indexing_and_layers()
-            rotary_and_appending()
+            rotary_and_appending(card.arch >= 89)
             checking()
 
 

@@ -73,7 +73,8 @@ class GatherPages(Adapter):
         k, v = (x.unflatten(1, (-1, page_size)).index_select(1, pages).flatten(1, 2) for x in (call.k, call.v))
         starts, lengths = seqs.key_spans()
         lengths = lengths.minimum(capacity - starts)
-        starts = starts + torch.arange(0, inner.kv_len, capacity, dtype=torch.int32, device=starts.device)
+        slots = torch.arange(0, inner.kv_len + 1, capacity, dtype=torch.int32, device=starts.device)
+        starts = slots + torch.nn.functional.pad(starts, (0, 1))
         return call._replace(
             k=k, v=v, mask=Mask(call.mask.band, Sequences(inner.packing, seqs.q_start, starts, lengths))
         )

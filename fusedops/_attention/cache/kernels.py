@@ -19,6 +19,7 @@ HEADS = tl.constexpr(16)
 """That a program moves at a time."""
 CHANNELS = tl.constexpr(64)
 """That it copies at a time."""
+LARGEST_FP8 = tl.constexpr(step.LARGEST_FP8)
 
 
 @triton.jit
@@ -27,9 +28,20 @@ def _cells(place, group, head, columns):
 
 
 @triton.jit
+def _store(cells, values, inside, descales, head, heads):
+    """Quantises real values on their way to FP8. `descales` is the address and the stride of the heads' own."""
+    if cells.dtype.element_ty.is_fp8() and not values.dtype.is_fp8():
+        values = values.to(tl.float32)
+        if descales is not None:
+            values = tl.div_rn(values, tl.load(descales[0] + head * descales[1], head < heads, 1).to(tl.float32))
+        values = tl.clamp(values, -LARGEST_FP8, LARGEST_FP8, tl.PropagateNan.ALL)
+    tl.store(cells, values, inside)
+
+
+@triton.jit
 def move_heads(
     to, source, group, heads, fits, cos, sin,
-    HALF: tl.constexpr, ADJACENT: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr,
+    HALF: tl.constexpr, ADJACENT: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr, descales=None,
 ):  # fmt: skip
     """`to` and `source` are a tensor, its strides and a row. Adjacent pairs move as whole rows, for wide accesses."""
     columns = tl.arange(0, PAIRS * (1 + ADJACENT))[None, :]
@@ -46,10 +58,10 @@ def move_heads(
             a, b = a.to(cos.dtype) * cos - b.to(cos.dtype) * sin, b.to(cos.dtype) * cos + a.to(cos.dtype) * sin
         cells = _cells(to, group, head, columns)
         if ADJACENT:
-            tl.store(cells, tl.reshape(tl.join(a, b), HEADS, 2 * PAIRS), inside)
+            _store(cells, tl.reshape(tl.join(a, b), HEADS, 2 * PAIRS), inside, descales, head, heads)
         else:
-            tl.store(cells, a, inside)
-            tl.store(cells + HALF * to[1][3], b, inside)
+            _store(cells, a, inside, descales, head, heads)
+            _store(cells + HALF * to[1][3], b, inside, descales, head, heads)
         start += HEADS
 
 
@@ -91,22 +103,20 @@ def _entry(values, sequence, otherwise):
 
 
 @triton.jit
-def _copy_channels(to, source, heads, fits, FIRST: tl.constexpr, END: tl.constexpr):
+def _copy_channels(to, source, heads, fits, FIRST: tl.constexpr, END: tl.constexpr, descales):
     start = 0
     while start < heads:
         head = (start + tl.arange(0, HEADS)[:, None]).to(tl.int64)
         for first in tl.static_range(FIRST, END, CHANNELS):
             channel = first + tl.arange(0, CHANNELS)[None, :]
             inside = fits & (head < heads) & (channel < END)
-            values = tl.load(
-                source[0] + source[2] * source[1][0] + head * source[1][2] + channel * source[1][3], inside
-            )
-            tl.store(to[0] + to[2] * to[1][0] + head * to[1][2] + channel * to[1][3], values, inside)
+            values = tl.load(_cells(source, 0, head, channel), inside)
+            _store(_cells(to, 0, head, channel), values, inside, descales, head, heads)
         start += HEADS
 
 
 @triton.jit
-def _turn(to, source, heads, fits, tables, position, real, sign, DIM: tl.constexpr, FORM: tl.constexpr):
+def _turn(to, source, heads, fits, tables, position, real, sign, DIM: tl.constexpr, FORM: tl.constexpr, descales=None):
     """Moves one token's first DIM channels. It turns the pairs only if the token is `real`."""
     listed = (position >= 0) & (position < tables.rows // 4)
     tl.device_assert(listed | ~real, TABLE_IS_SHORT)
@@ -115,9 +125,9 @@ def _turn(to, source, heads, fits, tables, position, real, sign, DIM: tl.constex
     row = position.to(tl.int64)
     cos = tl.load(tables.cos + row * tables.cos_row + pair * tables.cos_pair, inside, 1).to(FORM.dtype)
     sin = tl.load(tables.sin + row * tables.sin_row + pair * tables.sin_pair, inside, 0).to(FORM.dtype) * sign
-    move_heads(to, source, 0, heads, fits, cos, sin, FORM.pairs, FORM.interleaved, FORM.padded_pairs, HEADS)
+    move_heads(to, source, 0, heads, fits, cos, sin, FORM.pairs, FORM.interleaved, FORM.padded_pairs, HEADS, descales)
     if 2 * FORM.pairs < DIM:
-        _copy_channels(to, source, heads, fits, 2 * FORM.pairs, DIM)
+        _copy_channels(to, source, heads, fits, 2 * FORM.pairs, DIM, descales)
 
 
 @triton.jit
@@ -189,6 +199,8 @@ def _write_key(
     v,
     k_cache,
     v_cache,
+    k_descale,
+    v_descale,
     tables,
     indices,
     length,
@@ -215,14 +227,20 @@ def _write_key(
         tl.device_assert(exists | ~fits, BAD_PAGE)
     fits = fits & exists
 
+    of_keys = None
+    of_values = None
+    if k_descale is not None:
+        of_keys = (k_descale.data + sequence * k_descale.sequence, k_descale.head)
+    if v_descale is not None:
+        of_values = (v_descale.data + sequence * v_descale.sequence, v_descale.head)
     to = _token(k_cache, slot, place)
     source = _token(k, batch, row)
     if FORM is None:
-        _copy_channels(to, source, heads, fits, 0, DIM)
+        _copy_channels(to, source, heads, fits, 0, DIM, of_keys)
     else:
         position = _entry(indices.positions, sequence, before) + number
-        _turn(to, source, heads, fits, tables, position, real, 1, DIM, FORM)
-    _copy_channels(_token(v_cache, slot, place), _token(v, batch, row), heads, fits, 0, VALUE_DIM)
+        _turn(to, source, heads, fits, tables, position, real, 1, DIM, FORM, of_keys)
+    _copy_channels(_token(v_cache, slot, place), _token(v, batch, row), heads, fits, 0, VALUE_DIM, of_values)
 
 
 @triton.jit
@@ -234,6 +252,8 @@ def append(
     v,
     k_cache,
     v_cache,
+    k_descale,
+    v_descale,
     tables,
     indices,
     length,
@@ -257,7 +277,10 @@ def append(
     if WRITES:
         new_tokens = sizes.new_tokens // 4
         if (token >= 0) & (token < new_tokens):
-            _write_key(token, k, v, k_cache, v_cache, tables, indices, length, sizes, kv_heads, DIM, VALUE_DIM, FORM)
+            _write_key(
+                token, k, v, k_cache, v_cache, k_descale, v_descale, tables, indices, length, sizes, kv_heads,
+                DIM, VALUE_DIM, FORM,
+            )  # fmt: skip
         if FORM is not None:  # noqa: SIM102 (this one is decided at compile time)
             if token >= new_tokens:
                 _turn_query(token - new_tokens, q, q_out, tables, indices, length, sizes, heads, ADVANCE, DIM, FORM)

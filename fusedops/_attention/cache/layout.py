@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._runtime.tracing import needs_operator
+from ..._runtime.tracing import needs_operator, share_storage
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -40,11 +40,18 @@ def spaced_pages(page_table: Tensor, page_size: int, pitch: int) -> Tensor:
     return page_table if pitch == page_size else page_table * (pitch // page_size)
 
 
-def in_layout(q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Any]:
+def fill(out: Tensor | None, result: Tensor) -> Tensor:
+    """Returns the result in the caller's `out`, if any. A kernel may have written it there already."""
+    if out is None:
+        return result
+    return out if not needs_operator(out, result) and share_storage(out, result) else out.copy_(result)
+
+
+def in_layout(q: Tensor, result: Tensor, lse: Tensor | None, out: Tensor | None = None) -> tuple[Tensor, Any]:
     """Converts from sequences laid end to end to the layout of the caller's `q`."""
     if q.ndim == 3:
-        return out.squeeze(0), None if lse is None else lse.squeeze(0)
+        return fill(out, result.squeeze(0)), None if lse is None else lse.squeeze(0)
     batch, length, heads, _ = q.shape
     if lse is not None:
         lse = lse.view(heads, batch, length).transpose(0, 1).contiguous()
-    return out.view(batch, length, heads, out.shape[3]), lse
+    return fill(out, result.view(batch, length, heads, result.shape[3])), lse

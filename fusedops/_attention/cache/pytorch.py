@@ -9,7 +9,17 @@ from torch import Tensor
 
 from ..._runtime.device_values import require
 from ..check_sequences import BAD_PAGE
-from .step import BAD_NEW_OFFSETS, CACHE_IS_FULL, NO_SUCH_SLOT, TABLE_IS_SHORT, CacheStep, Places, Prepared, Rotary
+from .step import (
+    BAD_NEW_OFFSETS,
+    CACHE_IS_FULL,
+    LARGEST_FP8,
+    NO_SUCH_SLOT,
+    TABLE_IS_SHORT,
+    CacheStep,
+    Places,
+    Prepared,
+    Rotary,
+)
 
 
 class _Tokens(NamedTuple):
@@ -39,6 +49,11 @@ class _Tokens(NamedTuple):
         return own + self.number * advance
 
 
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 saturates, where a plain conversion would give NaN."""
+    return (x.clamp(-LARGEST_FP8, LARGEST_FP8) if dtype == torch.float8_e4m3fn != x.dtype else x).to(dtype)
+
+
 def _turned(x: Tensor, rotary: Rotary, positions: Tensor, real: Tensor, backwards: bool = False) -> Tensor:
     table_rows, pairs = rotary.cos.shape
     require((((positions >= 0) & (positions < table_rows)) | ~real).all(), TABLE_IS_SHORT)
@@ -50,7 +65,7 @@ def _turned(x: Tensor, rotary: Rotary, positions: Tensor, real: Tensor, backward
     turning, rest = x.to(dtype).split([2 * pairs, x.shape[-1] - 2 * pairs], -1)
     a, b = (turning[..., ::2], turning[..., 1::2]) if rotary.interleaved else turning.chunk(2, -1)
     turned = torch.stack((a * cos - b * sin, b * cos + a * sin), -1 if rotary.interleaved else -2).flatten(-2)
-    return torch.cat((turned, rest), -1).to(x.dtype)
+    return _rounded(torch.cat((turned, rest), -1), x.dtype)
 
 
 def rotate(x: Tensor, rotary: Rotary, places: Places, backwards: bool, inplace: bool) -> Tensor:
@@ -109,8 +124,10 @@ def _write(step: CacheStep, tokens: _Tokens, k: Tensor, v: Tensor) -> None:
     first_real = real.to(torch.uint8).argmax(0, keepdim=True)
     source = torch.arange(real.shape[0], device=real.device).where(real, first_real)
     place = tuple(x.flatten()[source] for x in _places(step, tokens))
-    for cache, new in ((step.k_cache, k), (step.v_cache, v)):
-        cache[place] = new.flatten(0, 1)[source].where(real.any(), cache[place])
+    for cache, new, descale in zip((step.k_cache, step.v_cache), (k, v), step.descales, strict=True):
+        if descale is not None:
+            new = new.float() / descale[tokens.sequence, :, None].float()
+        cache[place] = _rounded(new, cache.dtype).flatten(0, 1)[source].where(real.any(), cache[place])
 
 
 def append(step: CacheStep, prepared: Prepared) -> None:
@@ -118,6 +135,8 @@ def append(step: CacheStep, prepared: Prepared) -> None:
     if step.k is None or step.v is None:
         return
     k, tokens = step.k, _Tokens.of(step.k, step.new_start).without_idle(step.lengths)
+    if k.dtype != step.k_cache.dtype:  # it is then rounded only once
+        k = k.float()
     if step.rotary is not None:
         first = step.lengths if step.positions is None else step.positions
         queries = _Tokens.of(step.q, step.q_start).without_idle(step.lengths)

@@ -11,6 +11,7 @@ TABLE_IS_SHORT = "a token's position lies outside the rotary tables"
 CACHE_IS_FULL = "cache_seqlens, with the new keys, must lie between cache_leftpad and the length of the cache"
 NO_SUCH_SLOT = "cache_batch_idx names an entry outside the cache"
 BAD_NEW_OFFSETS = "cu_seqlens_k_new must start at 0, never fall, and end within the rows of k"
+LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
 class Rotary(NamedTuple):
@@ -79,6 +80,8 @@ class CacheStep(NamedTuple):
     """If not, every query is rotated as its sequence's first."""
     pitch: int
     """The rows from one slot to the next, in the view of the cache that attention reads."""
+    descales: tuple[Tensor | None, Tensor | None]
+    """`[sequences, key heads]`. These divide real `k` and `v` on their way into an FP8 cache."""
 
     @property
     def sequences(self) -> int:
@@ -88,6 +91,12 @@ class CacheStep(NamedTuple):
     def capacity(self) -> int:
         """The keys that a sequence has room for."""
         return self.k_cache.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    @property
+    def describes_itself(self) -> bool:
+        """Whether attention could read the step's own offsets and lengths, but for those of idle sequences."""
+        is_plain = self.k is None and self.left_padding is None and isinstance(self.lengths, Tensor)
+        return is_plain and self.page_table is not None and self.q_start is not None
 
     def allocate(self) -> Prepared:
         q, count = self.q, self.sequences

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +47,12 @@ class _Tables(NamedTuple):
     rows: int
 
 
+class _Descale(NamedTuple):
+    data: Tensor
+    sequence: int
+    head: int
+
+
 class _Indices(NamedTuple):
     lengths: Tensor | None
     slots: Tensor | None
@@ -73,9 +78,9 @@ def _strided(x: Tensor) -> _Strided:
     return _Strided._make((x, *x.stride()))
 
 
-def _tables(rotary: Rotary, pointer: Callable[[Tensor], Any] = lambda x: x) -> _Tables:
+def _tables(rotary: Rotary) -> _Tables:
     cos, sin, _ = rotary
-    return _Tables._make((pointer(cos), *cos.stride(), pointer(sin), *sin.stride(), *opaque([cos.shape[0]])))
+    return _Tables._make((cos, *cos.stride(), sin, *sin.stride(), *opaque([cos.shape[0]])))
 
 
 def _rotate_into(out: Tensor, x: Tensor, rotary: Rotary, places: Places, backwards: bool) -> Tensor:
@@ -126,12 +131,34 @@ def rotate(x: Tensor, rotary: Rotary, places: Places, backwards: bool, inplace: 
     return _rotate_into(x, x, rotary, places, backwards)
 
 
+def _values(step: CacheStep, prepared: Prepared) -> tuple[Any, ...]:
+    return () if step.k is None else (step.q, prepared.q, step.k, step.v, step.k_cache, step.v_cache)
+
+
+def _indices(step: CacheStep) -> tuple[Tensor | None, ...]:
+    lengths = None if isinstance(step.lengths, int) else step.lengths
+    return lengths, step.slots, step.left_padding, step.page_table, step.q_start, step.new_start, step.positions
+
+
+def _common_length(step: CacheStep) -> tuple[int, ...]:
+    return opaque([step.lengths]) if isinstance(step.lengths, int) else _NO_LENGTH
+
+
+_NO_LENGTH = opaque([0])
+
+
 class Append:
-    """Launches the appending kernel for steps that agree in everything but their addresses and their lengths."""
+    """Launches the appending kernel for steps that agree in everything but their addresses and their lengths.
+
+    Once it `is_warm`, it reads only the addresses of a step's tensors.
+    """
 
     _launch: Launch | None = None
 
-    def _plan(self, step: CacheStep, values: Sequence[Tensor]) -> Launch:
+    def is_warm(self) -> bool:
+        return self._launch is not None and self._launch.warm_stream() is not None
+
+    def _search(self, step: CacheStep, prepared: Prepared) -> None:
         q, rotary = step.q, step.rotary
         new_batch, new_len = (0, 0) if step.k is None else step.k.shape[:2]
         slots, slot_len, kv_heads, _ = step.k_cache.shape
@@ -145,9 +172,13 @@ class Append:
             capacity=step.capacity,
             pitch=step.pitch,
         )
-        self._strides = [x.stride() for x in values]
+        strided = [_strided(x) for x in _values(step, prepared)]
+        descales = [None if x is None else _Descale(x, *x.stride()) for x in step.descales]
+        tables = None if rotary is None else _tables(rotary)
+        self._strides = [x[1:] for x in strided]
+        self._table_sizes = None if tables is None else (tables[1:3], tables[4:])
         self._sizes = (_Sizes(*opaque(sizes)), q.shape[2], kv_heads)
-        return Launch(
+        launch = self._launch or Launch(
             kernels.append,
             step.sequences + 1 + sizes.new_tokens + (0 if rotary is None else q.shape[0] * q.shape[1]),
             q.get_device(),
@@ -157,37 +188,33 @@ class Append:
             VALUE_DIM=step.v_cache.shape[3],
             FORM=None if rotary is None else _Form.of(rotary, q),
         )
+        indices = _Indices._make(_indices(step))
+        launch(prepared[1:], *(strided or [None] * 6), *descales, tables, indices, *_common_length(step), *self._sizes)
+        self._launch = launch
 
-    def __call__(self, step: CacheStep, prepared: Prepared) -> None:
-        values: Sequence[Tensor] = ()
-        if step.k is not None and step.v is not None:
-            values = (step.q, prepared.q, step.k, step.v, step.k_cache, step.v_cache)
-        launch = self._launch = self._launch or self._plan(step, values)
-        # Triton's launcher asks the driver about each tensor, but takes an address as it is.
-        stream = launch.warm_stream()
-        pointer: Callable[[Tensor], Any] = (lambda x: x) if stream is None else Tensor.data_ptr
-        lengths, length = (None, step.lengths) if isinstance(step.lengths, int) else (step.lengths, 0)
-        indices = (
-            lengths,
-            step.slots,
-            step.left_padding,
-            step.page_table,
-            step.q_start,
-            step.new_start,
-            step.positions,
-        )
-        strided: list[Any] = [_Strided(pointer(x), *strides) for x, strides in zip(values, self._strides, strict=True)]
-        arguments = (
-            tuple(map(pointer, prepared[1:])),
+    def _addresses(self, step: CacheStep, prepared: Prepared) -> tuple[Any, ...]:
+        """Returns the same arguments with addresses. Triton's launcher would ask the driver about each tensor."""
+        _, q_start, kv_start, kv_len = prepared
+        strided = [(x.data_ptr(), *strides) for x, strides in zip(_values(step, prepared), self._strides, strict=True)]
+        tables = None
+        if step.rotary is not None and self._table_sizes is not None:
+            of_cos, of_sin = self._table_sizes
+            tables = (step.rotary.cos.data_ptr(), *of_cos, step.rotary.sin.data_ptr(), *of_sin)
+        return (
+            (q_start.data_ptr(), kv_start.data_ptr(), kv_len.data_ptr()),
             *(strided or [None] * 6),
-            None if step.rotary is None else _tables(step.rotary, pointer),
-            _Indices._make([None if x is None else pointer(x) for x in indices]),
-            *opaque([length]),
+            *[None if x is None else (x.data_ptr(), *x.stride()) for x in step.descales],
+            tables,
+            tuple([None if x is None else x.data_ptr() for x in _indices(step)]),
+            *_common_length(step),
             *self._sizes,
         )
-        if stream is None:
-            launch(*arguments)
+
+    def __call__(self, step: CacheStep, prepared: Prepared) -> None:
+        launch = self._launch
+        if launch is not None and (stream := launch.warm_stream()) is not None:
+            launch.again(stream, self._addresses(step, prepared))
         else:
-            launch.again(stream, arguments)
-        if values:
+            self._search(step, prepared)
+        if step.k is not None:
             increment_versions((step.k_cache, step.v_cache))

@@ -18,7 +18,7 @@ from torch.nn.attention import current_flash_attention_impl
 from ..._runtime.device import describe
 from ..._runtime.dispatch import Fallback, Family, KernelUnavailable, Override, Runner, Selection
 from ..._runtime.plan_cache import PlanCache, form
-from ..._runtime.torch_private import deterministic, tf32_is_allowed
+from ..._runtime.torch_private import deterministic, increment_versions, tf32_is_allowed
 from ..._runtime.tracing import share_storage
 from .. import latent, validate
 from ..adapters import adapted_backward, adapted_forward
@@ -217,6 +217,17 @@ class Plan:
                 kind.select(problem, backward=True).require()
         if passes & FORWARD:
             self.forward = self._from_bucket(None, problem) or self._serve(None, problem, kind.select(problem, False))
+
+    def forward_into(self, out: Tensor, call: Call) -> Outputs:
+        """Lets the kernel write to `out` if it can. Otherwise the results are in new memory, as usual."""
+        problem = self.problem
+        is_plain = type(out) is Tensor and out.dtype == problem.dtype and not out.requires_grad
+        if not (self.forward.takes_any_view and is_plain and out.is_contiguous() and out.data_ptr() % 16 == 0):
+            return self.forward.run(call)
+        if any(share_storage(out, x) for x in call.operands):
+            return self.forward.run(call)
+        increment_versions((out,))
+        return self.forward.run(call, out.view(problem.batch, problem.q_len, problem.heads, problem.value_dim))
 
     def _from_bucket(self, form: _BackwardForm | None, problem: Problem) -> PlannedPass | None:
         if (found := self._bucket.get(form)) is None:

@@ -92,8 +92,8 @@ def make_options(
     )
 
 
-def attend(call: Call, options: Options, view: View | None = None) -> Results:
-    """The results are in the engine's layout, even if q, k and v need a `view`."""
+def attend(call: Call, options: Options, view: View | None = None, into: Tensor | None = None) -> Results:
+    """The results are in the engine's layout, even if q, k and v need a `view`. The output may lie in `into`."""
     q, k, v, _, modifiers, _ = call
     more = () if modifiers is NO_MODIFIERS else modifiers.all_tensors()
     if needs_operator(q, k, v, *more):
@@ -112,7 +112,7 @@ def attend(call: Call, options: Options, view: View | None = None) -> Results:
         call, view = view.inputs(call), None
         q, k, v = call.operands
     if options.passes == FORWARD:
-        out, lse, _, softmax_stats = plan.forward.run(call)
+        out, lse, _, softmax_stats = plan.forward.run(call) if into is None else plan.forward_into(into, call)
         return out, lse, softmax_stats
     return autograd.apply(plan, call, view, q, k, v, modifiers.bias, modifiers.sinks, *captured)
 

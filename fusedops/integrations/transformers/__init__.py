@@ -16,7 +16,7 @@ from ..._attention.modifiers import Modifiers
 from ..._attention.routes import END_TO_END, HEADS_FIRST
 from ..._runtime.tracing import needs_operator
 from ...fmha._sdpa import refuse_context_parallel
-from . import _block_masks, _compiled_masks, _masks, _models
+from . import _batching, _block_masks, _compiled_masks, _masks, _models
 from ._compiled_masks import MaskSizes
 from ._lowering import block_mask_of, lower, refusal, with_documents
 from ._masks import StructuredMask
@@ -33,6 +33,7 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _attention)
+    AttentionInterface.register(_batching.BATCHING_NAME, _batching.attention)
     AttentionMaskInterface.register(NAME, _masks.mask)
     _wrap_once()
 
@@ -41,11 +42,17 @@ def register() -> None:
 def _wrap_once() -> None:
     """None of these changes what a model does under another implementation."""
     from transformers import PreTrainedModel, masking_utils
+    from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
     for owner, name, wrap in (
         (PreTrainedModel, "get_correct_attn_implementation", _models.preparing_models),
         (PreTrainedModel, "set_attn_implementation", _models.switching_copies),
         (masking_utils, "_preprocess_mask_arguments", _masks.noting_static_caches),
+        (ContinuousBatchingManager, "switch_to_cb_friendly_attn", _batching.switching_names),
+        *(
+            (initialization, name, _batching.finding_our_functions)
+            for name in _batching.IMPORTERS.keys() & vars(initialization)
+        ),
     ):
         setattr(owner, name, wrap(getattr(owner, name)))  # type: ignore[operator]
 

@@ -32,6 +32,7 @@ class SequenceCheck(C.Structure):
         max_kv_len=INT,
         is_packed=INT,
         ends_given=INT,
+        may_idle=INT,
         page_size=INT,
         table_width=INT,
         band=BandBounds,
@@ -57,6 +58,7 @@ class SequenceCheck(C.Structure):
         self.max_q_len = problem.max_q_len
         self.max_kv_len = problem.max_kv_len
         self.table_width = problem.table_width
+        self.may_idle = problem.packing is not None and problem.packing.may_idle
 
 
 def count_blocks(problem: Problem, threads: int) -> int:

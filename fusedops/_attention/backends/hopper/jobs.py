@@ -46,7 +46,15 @@ class Results(C.Structure):
 
 
 class Costs(C.Structure):
-    _fields_ = fields(block_tile=FLOAT, least_tile=FLOAT, narrow_tile=FLOAT, memory_tile=FLOAT, job=FLOAT, partial_row=FLOAT, merge=FLOAT)
+    _fields_ = fields(
+        block_tile=FLOAT,
+        least_tile=FLOAT,
+        narrow_tile=FLOAT,
+        memory_tile=FLOAT,
+        job=FLOAT,
+        partial_row=FLOAT,
+        merge=FLOAT,
+    )
 
 
 class _PlanParams(C.Structure):
@@ -180,12 +188,12 @@ class Jobs:
         )
         self._has_stats = flags.score is not None
 
-    def allocate(self, problem: Problem, call: Call) -> tuple[Outputs, Tensor, dict[str, int]]:
+    def allocate(self, problem: Problem, call: Call, out: Tensor | None) -> tuple[Outputs, Tensor, dict[str, int]]:
         """Returns the results, the workspace, and the addresses of both and of the sequences. Sinks are left to add."""
         q, batch, q_len, heads = call.q, problem.batch, problem.q_len, problem.heads
-        if problem.heads_first:
+        if out is None and problem.heads_first:
             out = q.new_empty_strided((batch, q_len, heads, problem.value_dim), problem.out_strides)
-        else:
+        elif out is None:
             out = q.new_empty(batch, q_len, heads, problem.value_dim)
         lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if problem.needs_lse else None
         stats = q.new_empty(2, batch, heads, q_len, dtype=torch.float32) if self._has_stats else None

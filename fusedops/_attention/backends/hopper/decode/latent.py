@@ -93,9 +93,9 @@ def plan(problem: Problem) -> Kernel[Forward]:
     merge = decode.merge_launch(merging, device, arguments)
     rotary_offset = 2 * VALUE_DIM if problem.latent == JOINED else 0
 
-    def run(problem: Problem, call: Call) -> Outputs:
+    def run(problem: Problem, call: Call, out: torch.Tensor | None = None) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out, lse, _partials, addresses = decode.allocate(problem, q, splits, head_blocks * _ROWS)
+        out, lse, _partials, addresses = decode.allocate(problem, q, splits, head_blocks * _ROWS, out)
         addresses |= {"q": q.data_ptr(), "values": v.data_ptr(), "rotary": k.data_ptr() + rotary_offset}
         addresses |= check_sequences.sequence_addresses(seqs)
         stream = torch_private.current_stream(device)

@@ -189,10 +189,11 @@ def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launc
 
 
 def allocate(
-    problem: Problem, q: Tensor, splits: int, rows: int
+    problem: Problem, q: Tensor, splits: int, rows: int, out: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, int]]:
     """The output, the LSE, the splits' results for `rows` of all head blocks, and the addresses of the three."""
-    out = q.new_empty(problem.batch, problem.q_len, problem.heads, problem.value_dim)
+    if out is None:
+        out = q.new_empty(problem.batch, problem.q_len, problem.heads, problem.value_dim)
     lse = q.new_empty(problem.batch, problem.heads, problem.q_len, dtype=torch.float32) if problem.needs_lse else None
     partials = q.new_empty(splits * 2 * rows * (problem.value_dim + 8), dtype=torch.float32) if splits > 1 else None
     addresses = {
@@ -231,9 +232,9 @@ def plan(problem: Problem) -> Kernel[Forward]:
     )
     merge = merge_launch(merging, device, arguments)
 
-    def run(problem: Problem, call: Call) -> Outputs:
+    def run(problem: Problem, call: Call, out: Tensor | None = None) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out, lse, _partials, addresses = allocate(problem, q, splits, head_blocks * 16 * row_tiles)
+        out, lse, _partials, addresses = allocate(problem, q, splits, head_blocks * 16 * row_tiles, out)
         addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
         addresses |= sequence_addresses(seqs)
         if not plain:

@@ -180,12 +180,12 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         fit=functools.partial(_fit, tiles),
     )
 
-    def run(problem: Problem, call: Call) -> Outputs:
+    def run(problem: Problem, call: Call, out: torch.Tensor | None = None) -> Outputs:
         q, k, v, mask, _, scales = call
         batch, q_len, heads = problem.batch, problem.q_len, problem.heads
-        if plain:
+        if out is None and plain:
             out = v.new_empty(batch, q_len, heads, problem.value_dim)  # parsed a microsecond faster than a tuple
-        else:
+        elif out is None:
             out = v.new_empty_strided(
                 (batch, q_len, heads, problem.value_dim), problem.out_strides, dtype=problem.dtype
             )

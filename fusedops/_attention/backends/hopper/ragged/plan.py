@@ -140,9 +140,9 @@ def plan(problem: Problem, tiles: RaggedTiles | None = None) -> Kernel[Forward]:
         fit=functools.partial(_fit, tiles, build_bits),
     )
 
-    def run(problem: Problem, call: Call) -> Outputs:
+    def run(problem: Problem, call: Call, out: torch.Tensor | None = None) -> Outputs:
         q, k, v, _, given, scales = call
-        outputs, _workspace, addresses = planned.allocate(problem, call)
+        outputs, _workspace, addresses = planned.allocate(problem, call, out)
         addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
         stream = torch_private.current_stream(device)
         if scales is not None:
