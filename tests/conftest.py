@@ -125,7 +125,7 @@ def ragged(monkeypatch):
     forget_plans()
     monkeypatch.setattr(choice, "_ragged_is_faster", lambda _: True)
     monkeypatch.setattr(choice.decode, "suits", lambda _: False)
-    for name in ("JOB_CLOCKS", "MERGE_CLOCKS", "CLOCKS_PER_PARTIAL_FLOAT"):
+    for name in ("JOB_CLOCKS", "LATENT_JOB_CLOCKS", "MERGE_CLOCKS", "CLOCKS_PER_PARTIAL_FLOAT"):
         monkeypatch.setattr(tuning, name, 0.01)
     monkeypatch.setattr(tuning, "LEAST_INVARIANT_PART_CLOCKS", 1)
     yield

@@ -51,6 +51,14 @@ DEVICE void barrier_arrive_warp(u32 bar) {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(bar)
                : "memory");
 }
+// The same under a condition that the whole warp shares. It needs no branch.
+DEVICE void barrier_arrive_warp_if(bool condition, u32 bar) {
+  asm volatile(
+      "{.reg .pred p, q; elect.sync _|p, 0xffffffff; setp.ne.and.b32 q, %1, 0, p; "
+      "@q mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(bar),
+      "r"((int)condition)
+      : "memory");
+}
 DEVICE bool elect_lane() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));

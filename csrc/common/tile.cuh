@@ -30,9 +30,12 @@ struct Tile {
     }
   }
 
-  static DEVICE void load_with_policy(u32 tile, const TensorMap& map, u32 bar, int row, int head, int outer, u64 policy) {
+  // `at` is the column, row, head and outer coordinate.
+  static DEVICE void load(u32 tile, const TensorMap& map, u32 bar, int4 at, u64 policy) {
     UNROLL
-    for (int s = 0; s < SLABS; ++s) tma_load(tile + s * SLAB_BYTES, map, bar, {s * SlabColumns, row, head, outer}, policy);
+    for (int s = 0; s < SLABS; ++s) {
+      tma_load(tile + s * SLAB_BYTES, map, bar, {at.x + s * SlabColumns, at.y, at.z, at.w}, policy);
+    }
   }
 
   static DEVICE void prefetch(const TensorMap& map, int row, int head, int outer) {

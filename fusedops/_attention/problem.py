@@ -83,7 +83,7 @@ class Problem(NamedTuple):
     """K and V are FP8, and `dtype` is that of 16-bit queries."""
     int8: Int8 | None = None
     latent: int = 0
-    """`JOINED` or `APART`, for a call of latent decoding."""
+    """`JOINED` or `APART`, for a call of latent attention."""
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
     heads_first: bool = False

@@ -14,7 +14,7 @@ from .._attention.cache.arguments import CacheCall
 from .._attention.cache.layout import as_rows, cache_rows, fill, in_layout, pitch_of
 from .._attention.call import Call, Options, Quantization, Saved
 from .._attention.check_sequences import check_lengths
-from .._attention.mask import FULL, MOST_DECODED_QUERIES, Band, Mask, Sequences
+from .._attention.mask import FULL, Band, Mask, Sequences
 from .._attention.modifiers import NO_MODIFIERS, Modifiers, as_number
 from .._attention.offsets import packed_sequences
 from .._attention.quantization.formats import FP8
@@ -155,15 +155,15 @@ def _quantized(call: Call, descales: tuple[Any, ...], pieces: int) -> Call:
     return Call(q, k, v, call.mask, call.modifiers, Quantization(of_q, of_k, of_v))
 
 
-def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any, max_q_len: int) -> tuple[Tensor, Tensor, bool]:
-    """`qv @ v.T` joins the scores as further channels of q and k. Latent decoding keeps those of k apart, uncopied."""
+def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Any) -> tuple[Tensor, Tensor, bool]:
+    """`qv @ v.T` joins the scores as further channels of q and k. Latent attention keeps those of k apart, uncopied."""
     if k.dtype == FP8:
         raise NotImplementedError("qv cannot be used with FP8, whose q and v have separate scales")
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k and v differ before their head size: {list(k.shape)} and {list(v.shape)}")
     joined = torch.cat([qv.reshape(*q.shape[:-1], v.shape[-1]), q], -1)
     trains = torch.is_grad_enabled() and (joined.requires_grad or k.requires_grad or v.requires_grad)
-    if max_q_len <= MOST_DECODED_QUERIES and latent.has_latent_sizes(joined, v) and not (trains or is_transformed()):
+    if latent.has_latent_sizes(joined, v) and not (trains or is_transformed()):
         return joined, k, True
     return joined, torch.cat([v, k], -1), False
 
@@ -181,7 +181,7 @@ def lower(
     band, scale, modifiers, needs_lse, dropout, deterministic, chunk, qv, descales = settings
     keys_apart = False
     if qv is not None:
-        q, k, keys_apart = _with_qv(q, k, v, qv, q.shape[1] if seqs is None else seqs.packing.max_q_len)
+        q, k, keys_apart = _with_qv(q, k, v, qv)
     pieces = 1
     if seqs is not None and (chunk or q_used is not None):
         check_lengths(seqs, k.shape[1])  # the pieces could hide a fault of the whole

@@ -1,4 +1,4 @@
-"""Latent decoding: keys of 576 channels, whose first 512 are the values."""
+"""Latent attention: keys of 576 channels, whose first 512 are the values."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def test_a_padded_cache(target, tokens, heads):
 
 
 @every_target
-@pytest.mark.parametrize("page", [64, 16, *[8, 256, 48] * ON_GPU])
+@pytest.mark.parametrize("page", [64, 3, *[1, 8, 16, 256, 48] * ON_GPU])
 def test_a_paged_cache(target, page):
     mask, rows = paged([2, 1, 2], [1700 if ON_GPU else 200, 17, 128], page, target.device)
     check(target, target.randn(1, 5, 16, 576, dtype=FP16), target.randn(1, rows, 1, 576, dtype=FP16), mask)
@@ -52,6 +52,28 @@ def test_a_paged_cache(target, page):
 @pytest.mark.parametrize("mask", [None, masks.LowerTriangularFromBottomRightMask(), masks.LowerTriangularMask()])
 def test_a_dense_batch_with_two_key_heads(target, mask):
     check(target, target.randn(2, 2, 8, 576), target.randn(2, 150, 2, 576), mask)
+
+
+@every_target
+@pytest.mark.parametrize("window", [None, 70])
+def test_prompts_beside_steps_with_sinks(target, window):
+    q_lengths, kv_lengths = ([700, 1, 40], [900, 5000, 40]) if ON_GPU else ([30, 1], [150, 200])
+    mask = masks.BlockDiagonalMask.from_seqlens(q_lengths, kv_lengths)
+    mask = mask.make_causal_from_bottomright() if window is None else mask.make_local_attention_from_bottomright(window)
+    q, cache = target.randn(1, sum(q_lengths), 5, 576), target.randn(1, sum(kv_lengths), 1, 576)
+    check(target, q, cache, mask, sinks=torch.randn(5, device=target.device) + 4)
+
+
+@pytest.mark.parametrize("target", [OWN_KERNELS])
+def test_in_deterministic_mode_no_bit_depends_on_the_batch(ragged, deterministic, target):
+    batch, keys = (300, 3000) if ON_GPU else (7, 250)
+    q, cache = target.randn(batch, 1, 8, 576), target.randn(batch, keys, 1, 576)
+    with fusedops.backend("hopper"):
+        together, alone = (
+            fusedops.memory_efficient_attention(q[:n], cache[:n], cache[:n, ..., :512]) for n in (batch, 1)
+        )
+    assert torch.equal(together[:1], alone)
+    check(target, q[:1], cache[:1])
 
 
 @pytest.mark.parametrize("target", [TRITON])

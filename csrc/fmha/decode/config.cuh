@@ -6,7 +6,7 @@
 // that together they read whole rows of the cache. A segment is the part of a sequence that lies in one split;
 // a sequence with several is merged afterwards.
 //
-// The host defines (see hopper/decode/plan.py):
+// The host defines (see hopper/decode.py):
 //
 //   HEAD_DIM, VALUE_DIM   the head sizes
 //   ROW_TILES             tiles of 16 rows in a head block
@@ -25,9 +25,6 @@
 #include "fmha/modifiers.cuh"
 
 struct Params {
-#ifdef WITH_MAPS
-  TensorMap values, rotary;  // for latent/kernel.cu
-#endif
   Strided q, k, v;
   u16* out;                                        // contiguous [batch, q_rows, heads, VALUE_DIM]
   float* lse;                                      // contiguous [batch, heads, q_rows], or null
@@ -50,7 +47,7 @@ struct Params {
 
 constexpr int ROWS = 16 * ROW_TILES;
 constexpr int KEYS = 64;
-constexpr int MOST_ROW_TILES = VALUE_DIM > 256 ? 4 : 8;
+constexpr int MOST_ROW_TILES = 8;
 constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
 
 DEVICE float* partial_row(const Params& p, int split, bool started, int head_block, int row) {

@@ -57,7 +57,7 @@ struct PartialRows {
     }
   }
 
-  // Warpgroups that share the columns of a row have the same total, and each writes it.
+  // Warpgroups that share a row have the same total, and each writes it.
   DEVICE void store(float* partial, int r) const {
     float2* to = own_pairs(partial);
     UNROLL

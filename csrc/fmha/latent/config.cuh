@@ -1,106 +1,105 @@
-// Latent decoding: a key of 512 + 64 channels, of which the first 512 are also the value, and so are read once.
+// Latent attention: a key of 512 + 64 channels, of which the first 512 are also the value, and so are read once.
+// It takes the jobs of fmha/jobs/, with 64 rows each.
 //
-// Splits, segments and the merge are those of decode/config.cuh, with head blocks of 64 rows. One warpgroup holds most
-// of the queries in its registers and makes the weights. Two more each hold half of the output's columns. A tile of
-// keys comes in two halves, each with a ring of its own, and the weights take the place of its last 64 channels.
+// One warpgroup holds most of the queries in its registers and makes the weights. Two more each hold half of the
+// output's columns. They multiply a tile's weights only once the next tile's scores are under way, so that the tensor
+// cores have their work during the next softmax. That takes three tiles of keys, which do not quite fit. So the first
+// channels, the front, have only two stages: they are summed first, and scored last. The weights take the place of the
+// rotary channels, which end a stage of the rest.
 //
-// The host also defines PAGE_ROWS: the keys that one copy brings, which divides the page size.
+// The host defines (see hopper/latent.py) the constants of jobs/keys.cuh, finder.cuh and results.cuh, and SHARED_BYTES.
 //
-//   barrier            arrivals                                  who waits
-//   segments.full      1: the scheduler                          the loader and all math warps
-//   segments.empty     13: those                                 the scheduler
-//   low, high .full    1: the loader, and its copies' bytes      the scoring warps
-//   low.empty          4: the warps of the low columns           the loader
-//   high.empty         8: those of both halves, for the weights  the loader
-//   weights[h]         4: the scoring warps                      the warps of half h
-//   named 1            the scoring warps                         each other, before they overwrite keys
+//   barrier              arrivals                                  who waits
+//   jobs.full            1: the scheduler                          all other warps
+//   jobs.empty           15: those                                 the scheduler
+//   rows.full            1: the finder                             the two loaders
+//   rows.empty           2: those                                  the finder
+//   front, rest .full    33: a loader and its copies               the scoring warps
+//   front.empty          4: the warps of the first half            its loader
+//   rest.empty           8: those of both halves                   its loader
+//   weights[h]           4: the scoring warps                      the warps of half h
+//   totals.full          4: the scoring warps, after each job      the warps of both halves
+//   totals.empty         8: those                                  the scoring warps
+//   next_job_wanted      1: the loader of the rest                 the scheduler
+//   named 1              the scoring warps                         each other, before they overwrite keys
 #pragma once
-#include "common/ring.cuh"
-#include "common/tile.cuh"
-#include "fmha/decode/splits.cuh"
+#include "fmha/jobs/gather.cuh"
+#include "fmha/jobs/results.cuh"
+
+struct Params {
+  TensorMap value_runs, rotary_runs;
+  Strided q, values, rotary;
+  Results results;
+  Schedule schedule;
+  PageTable table;
+  int sequences;
+  int first_scratch;  // the partial row from which the blocks fold unsplit jobs
+  float scale_log2;
+};
+#include "generated/params.cuh"
 
 constexpr int HALF = VALUE_DIM / 2;
 constexpr int ROTARY_DIM = 64;
+constexpr int FRONT_DIM = 128;
+constexpr int BACK_DIM = VALUE_DIM - FRONT_DIM;  // these channels of the queries are in registers
 constexpr int STAGES = 3;
-constexpr int LOW_STAGES = 2;      // the low columns are done with sooner
-constexpr int REGISTER_DIM = 384;  // the channels of the queries that are in registers
 constexpr int MATH_WARPS = 12;
+static_assert(JOB_ROWS == 64 && KEYS == 64);
 
-using HalfTile = Tile<KEYS, HALF, 64>;
+using FrontTile = Tile<KEYS, FRONT_DIM, 64>;
+using BackTile = Tile<KEYS, BACK_DIM, 64>;
 using SquareTile = Tile<64, 64, 64>;  // the rotary channels of the keys, or the weights
-using QueryTile = Tile<ROWS, VALUE_DIM + ROTARY_DIM - REGISTER_DIM, 64>;
+using QueryTile = Tile<64, FRONT_DIM + ROTARY_DIM, 64>;
 
-// A segment, as the other warps need it.
-struct Work {
-  int tiles;  // -1 ends the queue
-  int first_key;
-  int sequence, batch, q_start, q_len, kv_start;
-  int high, diagonal;  // the end of the keys, and the key on the first query's diagonal
-  int is_whole, is_start;
-  int padding;
-};
-DEVICE volatile Work& work_at(u32 address) { return *(volatile Work*)__cvta_shared_to_generic(address); }
-
-// The scoring warps say this of a row with each tile.
-struct RowFactors {
-  float shrink;   // for the output so far
-  float inverse;  // of the sum of the weights, with the last tile
-};
-
-using SegmentQueue = Ring<4, sizeof(Work)>;
-using LowRing = Ring<LOW_STAGES, HalfTile::BYTES>;
-using HighRing = Ring<STAGES, HalfTile::BYTES + SquareTile::BYTES>;
+using FrontRing = Ring<2, FrontTile::BYTES>;
+using RestRing = Ring<STAGES, BackTile::BYTES + SquareTile::BYTES>;
+using TotalRing = Ring<1, JOB_ROWS * sizeof(Total)>;
 
 struct Shared {
-  LowRing low;
-  HighRing high;
-  SegmentQueue segments;
-  u32 queries, all_factors, all_weights;
+  FrontRing front;
+  RestRing rest;
+  RowRing rows;
+  JobQueue jobs;
+  TotalRing totals;
+  u32 queries, all_factors, all_weights, next_job_wanted;
 
-  static constexpr int TILE_BYTES = LowRing::BYTES + HighRing::BYTES + QueryTile::BYTES;
-  static constexpr int FACTOR_BYTES = STAGES * ROWS * sizeof(RowFactors);
-  static constexpr int BYTES = TILE_BYTES + FACTOR_BYTES + SegmentQueue::BYTES + SegmentQueue::BARRIER_BYTES +
-                               LowRing::BARRIER_BYTES + HighRing::BARRIER_BYTES + 2 * STAGES * MBARRIER_BYTES;
+  static constexpr int TILE_BYTES = FrontRing::BYTES + RestRing::BYTES + QueryTile::BYTES;
+  static constexpr int FACTOR_BYTES = STAGES * JOB_ROWS * sizeof(float);
+  static constexpr int RECORD_BYTES = FACTOR_BYTES + RowRing::BYTES + JobQueue::BYTES + TotalRing::BYTES;
+  static constexpr int BYTES = TILE_BYTES + RECORD_BYTES + FrontRing::BARRIER_BYTES + RestRing::BARRIER_BYTES +
+                               RowRing::BARRIER_BYTES + JobQueue::BARRIER_BYTES + TotalRing::BARRIER_BYTES +
+                               (2 * STAGES + 1) * MBARRIER_BYTES;
 
   DEVICE explicit Shared(u32 base) {
-    queries = base + LowRing::BYTES + HighRing::BYTES;
+    queries = base + FrontRing::BYTES + RestRing::BYTES;
     all_factors = base + TILE_BYTES;
-    segments = {all_factors + FACTOR_BYTES, all_factors + FACTOR_BYTES + SegmentQueue::BYTES};
-    low = {base, segments.barriers + SegmentQueue::BARRIER_BYTES};
-    high = {base + LowRing::BYTES, low.barriers + LowRing::BARRIER_BYTES};
-    all_weights = high.barriers + HighRing::BARRIER_BYTES;
+    front = {base, all_factors + RECORD_BYTES};
+    rest = {base + FrontRing::BYTES, front.barriers + FrontRing::BARRIER_BYTES};
+    rows = {all_factors + FACTOR_BYTES, rest.barriers + RestRing::BARRIER_BYTES};
+    jobs = {rows.buffers + RowRing::BYTES, rows.barriers + RowRing::BARRIER_BYTES};
+    totals = {jobs.buffers + JobQueue::BYTES, jobs.barriers + JobQueue::BARRIER_BYTES};
+    next_job_wanted = totals.barriers + TotalRing::BARRIER_BYTES;
+    all_weights = next_job_wanted + MBARRIER_BYTES;
   }
 
   DEVICE void advance() {
-    low.advance();
-    high.advance();
+    front.advance();
+    rest.advance();
   }
-  DEVICE u32 last_channels() const { return high.buffer() + HalfTile::BYTES; }
-  DEVICE u32 factors(int row) const { return all_factors + (high.stage() * ROWS + row) * sizeof(RowFactors); }
-  DEVICE u32 weights_ready(int half) const { return all_weights + (2 * high.stage() + half) * MBARRIER_BYTES; }
+  DEVICE u32 last_channels() const { return rest.buffer() + BackTile::BYTES; }
+  // By this, the tile shrinks a row's output so far.
+  DEVICE u32 factor(int row) const { return all_factors + (rest.stage() * JOB_ROWS + row) * sizeof(float); }
+  DEVICE u32 total(int row) const { return totals.buffer() + row * sizeof(Total); }
+  DEVICE u32 weights_ready(int half) const { return all_weights + (2 * rest.stage() + half) * MBARRIER_BYTES; }
 
   DEVICE void init() const {
-    low.init(4);
-    high.init(8);
-    segments.init(MATH_WARPS + 1);
+    front.init(4, LOADER_ARRIVALS);
+    rest.init(8, LOADER_ARRIVALS);
+    rows.init(2);
+    jobs.init(MATH_WARPS + 3);
+    totals.init(8, 4);
     if (lane_index() < 2 * STAGES) barrier_init(all_weights + lane_index() * MBARRIER_BYTES, 4);
+    if (lane_index() == 0) barrier_init(next_job_wanted, 1);
   }
 };
-static_assert(ROWS == 64 && Shared::BYTES <= SHARED_BYTES);
-
-DEVICE u32 own_split(const Params& p) { return p.head_blocks.quotient(blockIdx.x); }
-DEVICE u32 own_head_block(const Params& p) { return p.head_blocks.remainder(blockIdx.x); }
-
-// Runs `visit(work)` for each segment of the block. Called by a whole warp.
-template <class Visit>
-DEVICE void each_work(SegmentQueue& segments, Visit visit) {
-  NO_UNROLL
-  while (true) {
-    segments.await_full();
-    const volatile Work& work = work_at(segments.buffer());
-    if (uniform(work.tiles) < 0) return;
-    visit(work);
-    __syncwarp();
-    segments.release();
-  }
-}
+static_assert(Shared::BYTES <= SHARED_BYTES);

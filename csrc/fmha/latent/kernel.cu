@@ -1,12 +1,11 @@
-// Latent decoding: a block for each split of each head block, with a producer and three math warpgroups.
-#include "fmha/latent/load.cuh"
+// Latent attention: persistent blocks, each with a producer and three math warpgroups.
 #include "fmha/latent/scores.cuh"
 #include "fmha/latent/values.cuh"
 
 // The producer's warps.
 constexpr int SCHEDULER = 0;
-constexpr int LOADER = 1;
-constexpr int CLEANER = 2;
+constexpr int FINDER = 1;
+constexpr int FRONT_LOADER = 2;
 
 constexpr int PRODUCER_REGISTERS = 32;
 constexpr int MATH_REGISTERS = 160;
@@ -19,28 +18,31 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1)
   if (warp == SCHEDULER) {
     shared.init();
     fence_async();
-  } else if (threadIdx.x == 32 * LOADER) {
-    prefetch_map(p.values);
-    prefetch_map(p.rotary);
+  } else if (threadIdx.x == 32 * FRONT_LOADER) {
+    prefetch_map(p.value_runs);
+    prefetch_map(p.rotary_runs);
   }
   __syncthreads();
-  await_previous_kernel();
-  admit_next_kernel();
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == SCHEDULER) {
-      publish_segments(p, shared.segments);
-    } else if (warp == LOADER) {
-      load_segments(p, shared);
-    } else if (warp == CLEANER) {
-      clear_leftover_rows(p, own_split(p), own_head_block(p), lane_index(), 32);
+      schedule_jobs(p, shared);
+    } else if (warp == FINDER) {
+      each_job(shared.jobs, [&](QueuedJob job) { find_rows(p.table, shared.rows, job); });
+    } else if (warp == FRONT_LOADER) {
+      load_front(p, shared);
+    } else {
+      load_rest(p, shared);
     }
+    await_all_copies();
   } else if (warp < 8) {
     grow_registers<MATH_REGISTERS>();
-    each_work(shared.segments, [&](const volatile Work& work) { Scorer{p, shared, work}.run(); });
+    each_job(shared.jobs, [&](QueuedJob job) { Scorer{p, shared, job}.run(); });
   } else {
     grow_registers<MATH_REGISTERS>();
-    each_work(shared.segments, [&](const volatile Work& work) { sum_values(p, shared, work, warp / 4 - 2); });
+    const u32 thread = threadIdx.x - 2 * WARPGROUP_THREADS;
+    if constexpr (PAGED) prefetch_table(p.table.pages, (i64)p.sequences * p.table.width, thread);
+    each_job(shared.jobs, [&](QueuedJob job) { sum_values(p, shared, job, warp / 4 - 2); });
   }
 }

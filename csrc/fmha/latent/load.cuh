@@ -1,76 +1,72 @@
-// The producer side: one warp finds the block's segments, and another issues their copies.
+// The producer's scheduler and its two loaders.
 #pragma once
 #include "fmha/latent/config.cuh"
 
-DEVICE void publish_segments(const Params& p, SegmentQueue queue) {
-  auto push = [&](auto write) {
-    queue.await_empty();
-    if (lane_index() == 0) write(work_at(queue.buffer()));
-    __syncwarp();
-    barrier_arrive_warp(queue.full());
-    queue.advance();
-  };
-  each_segment(p, own_split(p), [&](const Sequence& s, const Segment& segment) {
-    if (Query(p, own_head_block(p), 0).token >= s.q_len) return;
-    push([&](volatile Work& work) {
-      work.tiles = segment.end - segment.begin;
-      work.first_key = segment.begin * KEYS;
-      work.sequence = segment.sequence;
-      work.batch = s.batch;
-      work.q_start = s.q_start;
-      work.q_len = s.q_len;
-      work.kv_start = s.kv_start;
-      work.high = s.high;
-      work.diagonal = p.band.shift(s.q_len, s.kv_len);
-      work.is_whole = segment.begin == 0 && segment.end == s.tiles;
-      work.is_start = segment.begin == 0;
-    });
-  });
-  push([](volatile Work& work) { work.tiles = -1; });
+// A row that does not exist takes the last one's query, and is never written out.
+DEVICE const u16* query_of(const Params& p, QueuedJob job, int row) {
+  const Target target = job.target();
+  const Row place(p.schedule, target, min(row, job.extent().rows - 1));
+  return p.q.at(place.batch, target.q_start + place.token, place.head);
 }
 
-// Where a copy lies in the tensor maps. It is clipped where the keys end: see hopper/operands.py.
-struct Coordinates {
-  int row, outer;
+DEVICE void prefetch_row(const u16* row, int columns) {
+  UNROLL
+  for (int column = 0; column < columns; column += 64) prefetch_line(row + column);
+}
 
-  DEVICE Coordinates(const Params& p, const volatile Work& work, int key) {
-    if constexpr (PAGED) {
-      const int count = clamp(work.high - key, 0, PAGE_ROWS);
-      const u32 page = p.page_size.quotient(key);
-      const u32 number = __ldg(p.pages + (i64)work.sequence * p.table_width + min(page, p.table_width - 1));
-      row = FAR - count;
-      outer = min(number, (u32)p.last_page) * p.page_size.value + (key - page * p.page_size.value) + count;
-    } else {
-      row = p.q_start ? FAR - work.high + key : key;
-      outer = p.q_start ? work.kv_start + work.high : work.batch;
-    }
-  }
-};
-
-// Each of the first lanes brings PAGE_ROWS keys of a tile.
-DEVICE void load_segments(const Params& p, Shared shared) {
-  const int lane = lane_index();
-  const int head = key_head(p, own_head_block(p));
-  const bool copies = lane < KEYS / PAGE_ROWS;
-  const u32 own_rows = lane * PAGE_ROWS * HalfTile::ROW_BYTES;
-  auto claim = [&](const auto& ring, int bytes) {
-    ring.await_empty();
-    if (lane == 0) barrier_expect(ring.full(), bytes);
-    __syncwarp();
-  };
-  each_work(shared.segments, [&](const volatile Work& work) {
+// The scoring warps read their own queries, which this brings to L2.
+DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
+  await_previous_kernel();  // everything else follows from a job, and so from this wait
+  admit_next_kernel();
+  auto count_tiles = [](const Position&, KeyRange keys) { return keys.tiles(); };
+  deal_jobs(p.schedule, shared.jobs, shared.next_job_wanted, count_tiles, [&](QueuedJob job) {
     NO_UNROLL
-    for (int tile = 0; tile < work.tiles; ++tile) {
-      const Coordinates at(p, work, work.first_key + tile * KEYS + (copies ? lane * PAGE_ROWS : 0));
-      claim(shared.high, HighRing::BYTES / STAGES);
-      if (copies) {
-        HalfTile::load(shared.high.buffer() + own_rows, p.values, shared.high.full(), at.row, head, at.outer, HALF);
-        SquareTile::load(shared.last_channels() + own_rows, p.rotary, shared.high.full(), at.row, head, at.outer);
-        HalfTile::prefetch(p.values, at.row, head, at.outer);
-      }
-      claim(shared.low, LowRing::BYTES / LOW_STAGES);
-      if (copies) HalfTile::load(shared.low.buffer() + own_rows, p.values, shared.low.full(), at.row, head, at.outer);
-      shared.advance();
+    for (int row = lane_index(); row < job.extent().rows; row += 32) {
+      prefetch_row(query_of(p, job, row), VALUE_DIM + ROTARY_DIM);
     }
+  });
+}
+
+// Calls copy(gather, rows, whole, left) for each tile, once its stage is free. `left` counts it and the later ones.
+template <class RingType, class Copy>
+DEVICE void load_job(const Params& p, RowRing& found, RingType& ring, int stage_bytes, QueuedJob job, Copy copy) {
+  const Gather gather(p.schedule, job);
+  NO_UNROLL
+  for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
+    found.await_full();
+    const u32 whole = uniform(read_word<TileFacts>(found.buffer() + TILE_FACTS_OFFSET).whole_runs);
+    ring.await_empty();
+    gather.begin(ring.full(), whole, stage_bytes);
+    copy(gather, found.buffer(), whole, left);
+    gather.end(ring.full());
+    ring.advance();
+    found.release();
+  }
+}
+
+DEVICE void load_front(const Params& p, Shared shared) {
+  FrontRing& ring = shared.front;
+  auto copy = [&](const Gather& gather, u32 rows, u32 whole, int) {
+    gather.copy<FrontTile, FRONT_DIM / 8>(ring.buffer(), ring.full(), rows, whole, p.value_runs, p.values);
+  };
+  each_job(shared.jobs, [&](QueuedJob job) { load_job(p, shared.rows, ring, FrontTile::BYTES, job, copy); });
+}
+
+// The front has little time to arrive, so it comes to L2 with the rest of its row.
+DEVICE void load_rest(const Params& p, Shared shared) {
+  RestRing& ring = shared.rest;
+  auto copy = [&](const Gather& gather, u32 rows, u32 whole, int left) {
+    if (left == CLAIM_AHEAD) barrier_arrive_warp(shared.next_job_wanted);
+    gather.copy<BackTile, BACK_DIM / 8>(ring.buffer(), ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM);
+    gather.copy<SquareTile, ROTARY_DIM / 8>(shared.last_channels(), ring.full(), rows, whole, p.rotary_runs, p.rotary);
+    UNROLL
+    for (int i = 0; i < KEYS_PER_LANE; ++i) {
+      const int row = load_shared_int(rows + 4 * (32 * i + lane_index()));
+      if (row != NO_KEY) prefetch_row(p.values.at(gather.batch, row, gather.head), FRONT_DIM);
+    }
+  };
+  each_job(shared.jobs, [&](QueuedJob job) {
+    if (uniform(job.extent().key_tiles) < CLAIM_AHEAD) barrier_arrive_warp(shared.next_job_wanted);
+    load_job(p, shared.rows, ring, RestRing::BYTES / STAGES, job, copy);
   });
 }

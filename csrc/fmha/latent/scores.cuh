@@ -1,94 +1,71 @@
 // The warpgroup that turns keys into weights.
 #pragma once
 #include "common/store.cuh"
-#include "fmha/latent/config.cuh"
+#include "fmha/jobs/edges.cuh"
+#include "fmha/latent/load.cuh"
 #include "fmha/softmax.cuh"
 #include "generated/wgmma.cuh"
 
+// Each half gets the last tile's weights after this many steps of the next tile's scores.
+constexpr int FIRST_HALF_AFTER = 24;
+constexpr int SECOND_HALF_AFTER = 36;
+
 struct Scorer {
   using Scores = float[KEYS / 2];
+  static constexpr int BACK_STEPS = BACK_DIM / 16;
+  static constexpr int REST_STEPS = BACK_STEPS + ROTARY_DIM / 16;
+  static constexpr int STEPS = REST_STEPS + FRONT_DIM / 16;
 
   const Params& p;
   Shared& shared;
-  const volatile Work& work;
-  u32 queries[REGISTER_DIM / 4];
+  const QueuedJob job;
+  u32 queries[BACK_DIM / 4];
   Softmax softmax;
 
-  // A row that does not exist takes the last token's query, and is never written out.
-  DEVICE const u16* query_of(int row) const {
-    const Query query(p, own_head_block(p), row);
-    return p.q.at(work.batch, work.q_start + min(query.token, work.q_len - 1), query.head);
-  }
-
+  // Shared memory gets the rotary channels, and then the front.
   DEVICE void read_queries() {
     const u32 thread = thread_here();
     const int row = warp_row(thread) + thread % 32 / 2;
-    const int4* rest = (const int4*)(query_of(row) + REGISTER_DIM);
+    const int4* chunks = (const int4*)query_of(p, job, row) + thread % 2;
     UNROLL
-    for (int i = 0; i < (VALUE_DIM + ROTARY_DIM - REGISTER_DIM) / 16; ++i) {
-      const int chunk = 2 * i + thread % 2;
-      store_shared(shared.queries + QueryTile::offset(row, chunk), __ldg(rest + chunk));
+    for (int chunk = 0; chunk < (ROTARY_DIM + FRONT_DIM) / 8; chunk += 2) {
+      const int from = chunk < ROTARY_DIM / 8 ? VALUE_DIM / 8 + chunk : chunk - ROTARY_DIM / 8;
+      store_shared(shared.queries + QueryTile::offset(row, chunk + thread % 2), __ldg(chunks + from));
     }
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const u32* pairs = (const u32*)query_of(upper_row() + 8 * r) + thread % 4;
+      const u32* pairs = (const u32*)(query_of(p, job, upper_row() + 8 * r) + FRONT_DIM) + thread % 4;
       UNROLL
-      for (int i = 0; i < REGISTER_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
+      for (int i = 0; i < BACK_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
     }
     fence_async();
     __syncwarp();
   }
 
-  // Over the channels from 16 * `step`, which lie at `keys`.
-  DEVICE void multiply(Scores& s, int step, u64 keys, bool accumulate) const {
-    if (step < REGISTER_DIM / 16) {
-      wgmma<0>(s, queries + 4 * step, keys, accumulate);
-    } else {
-      wgmma<0, 0>(s, QueryTile::over_columns(shared.queries, step - REGISTER_DIM / 16), keys, accumulate);
-    }
-  }
-
-  // The steps follow the order in which the channels arrive. The rotary ones follow the high half in its stage.
-  DEVICE void issue_scores(Scores& s) const {
-    constexpr int LOW_STEPS = HALF / 16;
-    shared.high.await_full();
+  // `held` is the barrier of the first half for the last tile's weights, or 0 if those have been handed over.
+  DEVICE void issue_scores(Scores& s, u32 held) const {
+    shared.rest.await_full();
     wgmma_fence();
     UNROLL
-    for (int i = 0; i < (HALF + ROTARY_DIM) / 16; ++i)
-      multiply(s, LOW_STEPS + i, HalfTile::over_columns(shared.high.buffer(), i), i > 0);
-    shared.low.await_full();
-    wgmma_fence();
-    UNROLL
-    for (int i = 0; i < LOW_STEPS; ++i) multiply(s, i, HalfTile::over_columns(shared.low.buffer(), i), true);
-    wgmma_commit();
-  }
-
-  DEVICE void hide(Scores& s, int first_key) const {
-    const int last = work.high - first_key;
-    const int ahead = work.diagonal + p.band.right + 1 - first_key;
-    if (uniform(min(last, ahead)) >= KEYS) return;
-    const int upper = Query(p, own_head_block(p), upper_row()).token;
-    const int lower = Query(p, own_head_block(p), upper_row() + 8).token;
-    hide_from(s, min(ahead + upper, last), min(ahead + lower, last), -INFINITY);
-  }
-
-  // Writes the LSE of the thread's row `r`, and returns the inverse of its sum.
-  DEVICE float finish_row(int r) const {
-    const float sum = quad_sum(softmax.sum[r]);
-    const float lse = softmax.row_max[r] + __log2f(sum);
-    const int row = upper_row() + 8 * r;
-    const Query query(p, own_head_block(p), row);
-    if (thread_here() % 4 == 0 && query.token < work.q_len) {
-      if (!work.is_whole) {
-        partial_row(p, own_split(p), work.is_start, own_head_block(p), row)[VALUE_DIM] = lse;
-      } else if (p.lse) {
-        p.lse[((i64)work.batch * p.heads + query.head) * p.q_rows + work.q_start + query.token] = lse * LN_2;
+    for (int step = 0; step < STEPS; ++step) {
+      if (step == REST_STEPS) {
+        shared.front.await_full();
+        wgmma_fence();
       }
+      const u64 keys = step < REST_STEPS ? BackTile::over_columns(shared.rest.buffer(), step)
+                                         : FrontTile::over_columns(shared.front.buffer(), step - REST_STEPS);
+      if (step < BACK_STEPS) {
+        wgmma<0>(s, queries + 4 * step, keys, step > 0);
+      } else {
+        wgmma<0, 0>(s, QueryTile::over_columns(shared.queries, step - BACK_STEPS), keys, true);
+      }
+      if (step + 1 == STEPS) wgmma_commit();
+      if (step + 1 == FIRST_HALF_AFTER) barrier_arrive_warp_if(held, held);
+      if (step + 1 == SECOND_HALF_AFTER) barrier_arrive_warp_if(held, held + MBARRIER_BYTES);
     }
-    return sum == 0 ? 0.f : __fdividef(1.f, sum);
   }
 
-  DEVICE void share_weights(const Scores& s, const float (&shrink)[2], bool is_last) const {
+  DEVICE void share_weights(const Scores& s, const float (&shrink)[2]) const {
     const u32 thread = thread_here();
     u32 weights[KEYS / 4];
     pack(weights, s);
@@ -96,37 +73,49 @@ struct Scorer {
     stage_rows<SquareTile>(shared.last_channels(), thread / 32 % 4, thread % 32, weights);
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float inverse = is_last ? finish_row(r) : 0;
-      if (thread % 4 == 0) store_shared(shared.factors(upper_row() + 8 * r), float2{shrink[r], inverse});
+      if (thread % 4 == 0) store_shared(shared.factor(upper_row() + 8 * r), shrink[r]);
     }
     fence_async();
     __syncwarp();
   }
 
-  // If the next keys are in, the high columns get their weights only once those keys' product is under way. Their own
-  // then runs under the next softmax, which would otherwise leave the tensor cores idle.
+  DEVICE void share_totals() const {
+    shared.totals.await_empty();
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float2 total{softmax.row_max[r], quad_sum(softmax.sum[r])};
+      if (thread_here() % 4 == 0) store_shared(shared.total(upper_row() + 8 * r), total);
+    }
+    __syncwarp();
+    barrier_arrive_warp(shared.totals.full());
+    shared.totals.advance();
+  }
+
+  // The weights are held back only if the next keys are in. Otherwise the kernel waits for memory, and wants the stage.
   DEVICE void run() {
+    const Extent read = job.extent();
+    const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
+    const Edges<ByRows> edges(p.schedule, extent, uniform(job.target().first_row), 0);
     read_queries();
-    u32 deferred = 0;
-    const int tiles = uniform(work.tiles);
+    u32 held = 0;
     NO_UNROLL
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int tile = 0; tile < edges.tiles; ++tile) {
       Scores s;
-      issue_scores(s);
-      if (deferred) barrier_arrive_warp(deferred);
+      issue_scores(s, held);
       wgmma_wait<0>();
       pin(s);
-      hide(s, work.first_key + tile * KEYS);
+      edges.apply(s, p.schedule.band, tile);
       float shrink[2];
       softmax.exact(s, {p.scale_log2, p.scale_log2}, shrink);
-      share_weights(s, shrink, tile == tiles - 1);
-      barrier_arrive_warp(shared.weights_ready(0));
-      deferred = shared.weights_ready(1);
+      share_weights(s, shrink);
+      held = shared.weights_ready(0);
       shared.advance();
-      if (tile == tiles - 1 || !uniform(barrier_test(shared.low.full(), shared.low.phase()))) {
-        barrier_arrive_warp(deferred);
-        deferred = 0;
+      if (tile == edges.tiles - 1 || !uniform(barrier_test(shared.rest.full(), shared.rest.phase()))) {
+        barrier_arrive_warp(held);
+        barrier_arrive_warp(held + MBARRIER_BYTES);
+        held = 0;
       }
     }
+    share_totals();
   }
 };

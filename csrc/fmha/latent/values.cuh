@@ -1,66 +1,83 @@
 // A warpgroup that sums half of the output's columns.
 #pragma once
+#include "common/store.cuh"
+#include "fmha/jobs/epilogue.cuh"
 #include "fmha/latent/config.cuh"
 #include "fmha/softmax.cuh"
 #include "generated/wgmma.cuh"
 
 using Columns = float[HALF / 2];
 
-DEVICE void write_columns(const Params& p, const volatile Work& work, int half, const Columns& o,
-                          const float (&inverse)[2]) {
+DEVICE void write_columns(const Params& p, QueuedJob job, int half, Columns& o, Total (&totals)[2]) {
+  constexpr int AT_ONCE = 32;  // columns
+  const int first_scratch = p.first_scratch + (2 * blockIdx.x + half) * JOB_ROWS;
+  const PartialRows<HALF / 2> partial{p.schedule, job, 0, half * HALF, o, totals};
+  if (!partial.pass_on(p.results.q_rows, first_scratch)) return;
+
+  const u32 thread = thread_here();
+  const Target target = job.target();
+  const int rows = job.extent().rows - warp_row(thread);
+  float factors[2];
+  u16* lines[2];
   UNROLL
   for (int r = 0; r < 2; ++r) {
-    const int row = upper_row() + 8 * r;
-    const int column = half * HALF + 2 * (thread_here() % 4);
-    const Query query(p, own_head_block(p), row);
-    if (query.token >= work.q_len) continue;
-    if (work.is_whole) {
-      const i64 line = ((i64)work.batch * p.q_rows + work.q_start + query.token) * p.heads + query.head;
-      u32* to = (u32*)(p.out + line * VALUE_DIM + column);
-      UNROLL
-      for (int i = 0; i < HALF / 8; ++i)
-        to[4 * i] = pack(o[4 * i + 2 * r] * inverse[r], o[4 * i + 2 * r + 1] * inverse[r]);
-    } else {
-      float2* to = (float2*)(partial_row(p, own_split(p), work.is_start, own_head_block(p), row) + column);
-      UNROLL
-      for (int i = 0; i < HALF / 8; ++i) to[4 * i] = {o[4 * i + 2 * r] * inverse[r], o[4 * i + 2 * r + 1] * inverse[r]};
-    }
+    const Row row(p.schedule, target, upper_row() + 8 * r);
+    const bool writes = (int)(thread % 32 / 4 + 8 * r) < rows && thread % 4 == 0 && half == 0;
+    factors[r] = p.results.finish(row.batch, target.q_start + row.token, row.head, totals[r], writes);
+    lines[r] = p.results.out.at(row.batch, target.q_start + row.token, row.head) + half * HALF;
+  }
+  UNROLL
+  for (int column = 0; column < HALF; column += AT_ONCE) {
+    u32 packed[AT_ONCE / 4];
+    const float* x = o + column / 2;
+    UNROLL
+    for (int i = 0; i < AT_ONCE / 4; ++i) packed[i] = pack_result(x[2 * i], x[2 * i + 1], factors[i % 2]);
+    scatter_rows_direct([&](int row) { return (row < 8 ? lines[0] : lines[1]) + column; }, rows, packed);
   }
 }
 
-DEVICE void sum_values(const Params& p, Shared& shared, const volatile Work& work, int half) {
+// One product of all 256 columns would need more registers than the kernel is launched with.
+DEVICE void issue_part(Columns& o, int part, u32 weights, u32 values) {
+  UNROLL
+  for (int i = 0; i < KEYS / 16; ++i) {
+    wgmma<0, 1>((float (&)[HALF / 4]) o[part * HALF / 4], SquareTile::over_columns(weights, i),
+                FrontTile::over_rows(values, i), true);
+  }
+  wgmma_commit();
+}
+
+DEVICE void sum_values(const Params& p, Shared& shared, QueuedJob job, int half) {
+  static_assert(HALF == 2 * FRONT_DIM);
   Columns o = {};
-  float inverse[2];
   NO_UNROLL
-  for (int left = uniform(work.tiles); left > 0; --left) {
-    barrier_wait(shared.weights_ready(half), shared.high.phase());
-    float shrink[2];
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      shrink[r] = load_shared_float(shared.factors(upper_row() + 8 * r));
-      inverse[r] = load_shared_float(shared.factors(upper_row() + 8 * r) + sizeof(float));
-    }
+  for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
+    barrier_wait(shared.weights_ready(half), shared.rest.phase());
+    const float shrink[2] = {load_shared_float(shared.factor(upper_row())),
+                             load_shared_float(shared.factor(upper_row() + 8))};
     if (any_moved(shrink)) {
       UNROLL
       for (int i = 0; i < HALF / 2; ++i) o[i] *= shrink[half_of(i)];
     }
-    const u32 values = half ? shared.high.buffer() : shared.low.buffer();
+    const u32 second = shared.rest.buffer() + 2 * half * FrontTile::BYTES;
     wgmma_fence();
-    UNROLL
-    for (int i = 0; i < KEYS / 16; ++i) {
-      // One product of all 256 columns would need more registers than the kernel is launched with.
-      UNROLL
-      for (int part = 0; part < 2; ++part) {
-        wgmma<0, 1>((float (&)[HALF / 4]) o[part * HALF / 4], SquareTile::over_columns(shared.last_channels(), i),
-                    HalfTile::over_rows(values + part * HalfTile::BYTES / 2, i), true);
-      }
-    }
-    wgmma_commit();
+    issue_part(o, 0, shared.last_channels(), half ? second - FrontTile::BYTES : shared.front.buffer());
+    issue_part(o, 1, shared.last_channels(), second);
+    wgmma_wait<1>();
+    barrier_arrive_warp_if(half == 0, shared.front.empty());
     wgmma_wait<0>();
     pin(o);
-    if (half == 0) barrier_arrive_warp(shared.low.empty());
-    barrier_arrive_warp(shared.high.empty());
+    barrier_arrive_warp(shared.rest.empty());
     shared.advance();
   }
-  write_columns(p, work, half, o, inverse);
+
+  Total totals[2];
+  shared.totals.await_full();
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const u32 address = shared.total(upper_row() + 8 * r);
+    totals[r] = {load_shared_float(address), load_shared_float(address + sizeof(float))};
+  }
+  __syncwarp();
+  shared.totals.release();
+  write_columns(p, job, half, o, totals);
 }

@@ -1,14 +1,12 @@
-// The ragged kernel: attention forward for any mix of prompts and decoding steps, on the jobs of fmha/jobs/. It looks up
-// each key on its own, so pages may have any size, and a key that no row sees is never read.
+// The ragged kernel: attention forward for any mix of prompts and decoding steps, on the jobs of fmha/jobs/.
 //
-// The host defines (see hopper/ragged/tiles.py) the constants of jobs/keys.cuh and jobs/results.cuh, and:
+// The host defines (see hopper/ragged/tiles.py) the constants of jobs/keys.cuh, finder.cuh and results.cuh, and:
 //
 //   HEAD_DIM              the size of a key, which like that of a value is stored in slabs of SLAB columns
 //   GROUPS                math warpgroups, each with one block of 64 rows
 //   Q_STAGES              Q buffers for each group; K_STAGES and V_STAGES are for the whole block
 //   CODE_STAGES           K and V are FP8 if this is not 0. They arrive in that many stages each: see widen.cuh
 //   OVERLAP, PING_PONG    as in forward/config.cuh
-//   PAGED                 keys are found through a page table
 //   TILED                 a bit says of each score whether it is visible: see visible.cuh
 //   PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //
@@ -27,8 +25,7 @@
 //   named 1 + g          groups g - 1 and g                          group g, for its turn
 //   named 1 + GROUPS + g group g                                     itself, to fold the slices of a narrow job
 #pragma once
-#include "common/tile.cuh"
-#include "fmha/jobs/claim.cuh"
+#include "fmha/jobs/gather.cuh"
 #include "fmha/jobs/results.cuh"
 #include "fmha/modifiers.cuh"
 #include "fmha/ragged/visible.cuh"
@@ -51,9 +48,7 @@ struct Params {
   Strided q, k, v;  // the strides of FP8 count pairs
   Results results;
   Schedule schedule;
-  const int* pages;
-  Divisor page_size;
-  int table_width, last_page;
+  PageTable table;
   int last_sequence;  // the table lists leftover rows as a sequence after it
   int kv_rows;
   int first_scratch;  // the partial row from which the blocks fold unsplit jobs
@@ -88,25 +83,11 @@ using CodeTile = Tile<KEYS, Dim / 2, (Dim > 64 ? 64 : 32)>;  // of pairs
 constexpr bool STAGE_OUTPUT = Q_STAGES > 1;
 constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
 
-// A run is this many keys of a tile. TMA copies one whose rows follow each other, which costs the block much less.
-constexpr int RUN_KEYS = 16;
-constexpr int RUNS = KEYS / RUN_KEYS;
-constexpr u32 ALL_RUNS = (1 << RUNS) - 1;
-
-// The finder gives the row of the cache for each key of a tile, or NO_KEY, and then these facts.
-constexpr int NO_KEY = -1;
-struct TileFacts {
-  u32 whole_runs;
-  int first_key, padding[2];
-};
-constexpr int TILE_FACTS_OFFSET = 4 * KEYS;
-
 using QRing = Ring<Q_STAGES, Q_BYTES>;
 using KRing = Ring<K_STAGES, KTile::BYTES>;
 using VRing = Ring<V_STAGES, VTile::BYTES>;
 using KCodeRing = Ring<larger(CODE_STAGES, 1), FP8_CACHE * CodeTile<HEAD_DIM>::BYTES>;
 using VCodeRing = Ring<larger(CODE_STAGES, 1), FP8_CACHE * CodeTile<VALUE_DIM>::BYTES>;
-using RowRing = Ring<4, TILE_FACTS_OFFSET + sizeof(TileFacts)>;
 
 struct Shared {
   QRing q;  // of the first group, until a math group takes its own
@@ -148,7 +129,6 @@ struct Shared {
 
   // Spread over the producer's four warps: in a small launch, every step before the first load shows.
   DEVICE void init(int warp) const {
-    constexpr int LOADER = 32 + 1;
     if (warp == 0) {
       UNROLL
       for (int group = 0; group < GROUPS; ++group) queries_of(group).init(4, 32);
@@ -157,11 +137,11 @@ struct Shared {
       rows.init(2);
       if (lane_index() == 0) barrier_init(next_job_wanted, 1);
     } else if (warp == 2) {
-      k.init(MATH_WARPS, FP8_CACHE ? 4 : LOADER);
-      if constexpr (FP8_CACHE) k_codes.init(4, LOADER);
+      k.init(MATH_WARPS, FP8_CACHE ? 4 : LOADER_ARRIVALS);
+      if constexpr (FP8_CACHE) k_codes.init(4, LOADER_ARRIVALS);
     } else {
-      v.init(MATH_WARPS, FP8_CACHE ? 4 : LOADER);
-      if constexpr (FP8_CACHE) v_codes.init(4, LOADER);
+      v.init(MATH_WARPS, FP8_CACHE ? 4 : LOADER_ARRIVALS);
+      if constexpr (FP8_CACHE) v_codes.init(4, LOADER_ARRIVALS);
     }
   }
 };

@@ -111,7 +111,7 @@ class Backend:
     extension: Backend | None = None
     """An optional package that serves, under the same name, calls that this cannot."""
     for_latent: Backend | None = None
-    """Its forward pass of latent decoding. Without one, it gets whole keys."""
+    """Its forward pass of latent attention. Without one, it gets whole keys."""
 
     def extended_by(self, extension: Backend) -> Backend:
         """Only the extension may read quantised inputs."""

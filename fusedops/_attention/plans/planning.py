@@ -28,7 +28,7 @@ from ..adapters.operands import Dequantize, GatherListedPages, JoinKeys, LeaveOu
 from ..backends import BACKENDS, empty
 from ..backends.checked import CheckSequences
 from ..call import BACKWARD, FORWARD, HALF, Backward, Call, Forward, Grads, Kernel, Options, Outputs, Saved
-from ..mask import MOST_DECODED_QUERIES, Band
+from ..mask import Band
 from ..modifiers import NO_MODIFIERS
 from ..problem import Int8, Problem, Scale
 from ..strides import Operand
@@ -106,7 +106,7 @@ class Kind:
             more["int8"] = Int8(out_dtype, fp8_values=v.dtype.itemsize == 1, centred=scales.k_shift is not None)
         if self.options.keys_apart:
             more["latent"] = latent.APART
-        elif (q_len if seqs is None else seqs.packing.max_q_len) <= MOST_DECODED_QUERIES and latent.is_joined(q, k, v):
+        elif latent.is_joined(q, k, v):
             more["latent"] = latent.JOINED
         operands = (Operand.of(q), Operand.of(k), Operand.of(v))
         return self._template._replace(batch=batch, q_len=q_len, kv_len=kv_len, operands=operands, band=band, **more)

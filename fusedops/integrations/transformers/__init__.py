@@ -33,8 +33,9 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _attention)
-    AttentionInterface.register(_batching.BATCHING_NAME, _batching.attention)
+    AttentionInterface.register(_batching.BATCHING_NAME, _attention_while_batching)
     AttentionMaskInterface.register(NAME, _masks.mask)
+    AttentionMaskInterface.register(_batching.BATCHING_NAME, AttentionMaskInterface()["flash_attention_2"])
     _wrap_once()
 
 
@@ -141,3 +142,14 @@ def _attention(
     logits = sinks.reshape(-1, shape[2], shape[1], 1).transpose(1, 2)
     share = torch.sigmoid(lse.transpose(1, 2).reshape(*shape[:3], 1) - logits)
     return (out.view(*shape) * share).to(out.dtype), None
+
+
+def _attention_while_batching(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """The manager also makes an ordinary call, to learn the shapes of the cache."""
+    if attention_mask is not None:
+        raise refusal(module, "take a padded batch while a batching manager runs")
+    if "write_index" in options:
+        return _batching.attention(module, query, key, value, **options)
+    return _attention(module, query, key, value, None, **options)

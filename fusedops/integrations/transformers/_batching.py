@@ -76,7 +76,6 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -84,8 +83,6 @@ def attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The inputs are `[1, heads, tokens, size]`. A step in which every request decodes comes with a block table."""
-    if "write_index" not in options:
-        raise refusal(module, "run outside its batching manager until that has stopped")
     if "max_seqlen_q" in options:
         key, value = _update_cache(module, key, value, options)
     for name in _REFUSED:

@@ -66,6 +66,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("atom.acq_rel") O(0) = *O(1), *O(1) += O(2);
 
   ON("@p mbarrier.arrive") { if (__syncwarp(), lane() == 0) Barrier::at(O(0)).arrive(0); }
+  ON("@q mbarrier.arrive") { if (__syncwarp(), lane() == 0 && O(1)) Barrier::at(O(0)).arrive(0); }
   ON("elect.sync") __syncwarp(), O(0) = lane() == 0;
   ON("mbarrier.init") Barrier::at(O(0)) = {(uint32_t)O(1), (uint32_t)O(1)};
   ON("cp.async.mbarrier.arrive.noinc") self().copies.commit(), self().copies.wait(0), Barrier::at(O(0)).arrive(0);

@@ -15,11 +15,9 @@ from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from ..checked import CheckSequences
-from . import choice, guard
+from . import choice, decode, guard, latent
 from .backward import plan as backward
 from .block_mask.boolean_bias import BooleanBias
-from .decode import latent
-from .decode import plan as decode
 from .forward import fp8, int8
 from .forward import plan as forward
 from .ragged import plan as ragged
@@ -79,7 +77,7 @@ _BANDS = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW})
 
 _LATENT = Backend(
     "hopper",
-    Capabilities(_LAYOUTS | _BANDS | {Feature.VALUE_DIM}, HALF, None, (latent.keys_fit,)),
+    Capabilities(_LAYOUTS | _BANDS | {Feature.VALUE_DIM, Feature.SINKS}, HALF, None, (_indices_fit,)),
     Capabilities(frozenset()),
     functools.partial(adapters.adapted_forward, (adapters.Align,), latent.plan),
     backward.plan,

@@ -12,8 +12,7 @@ from ...functions.records import TILE
 from ...mask import MOST_DECODED_QUERIES
 from ...plans.buckets import bucket_bounds
 from ...problem import Problem
-from . import tuning
-from .decode import plan as decode
+from . import decode, tuning
 from .forward import fp8
 
 FORWARD, DECODING, RAGGED = "forward", "decoding", "ragged"

@@ -22,6 +22,8 @@ from .check_sequences import SequenceCheck, sequence_addresses
 from .modifiers import Flags
 from .operands import BandBounds, Divisor, Strided
 
+RUN_KEYS = 16
+"""TMA copies this many keys at a time."""
 _PLAN_THREADS, _MERGE_WARPS = 256, 8
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
 _MOST_WAVES = 4
@@ -43,6 +45,18 @@ class Results(C.Structure):
     def fit(self, problem: Problem) -> None:
         self.batch, self.heads, self.q_rows = problem.batch, problem.heads, problem.q_len
         self.out.set(problem.out_strides)
+
+
+class PageTable(C.Structure):
+    _fields_ = fields(pages=POINTER, page_size=Divisor, width=INT, last_page=INT)
+
+    @classmethod
+    def of(cls, problem: Problem) -> PageTable:
+        return cls(page_size=Divisor.of(problem.page_size or 1))
+
+    def fit(self, problem: Problem) -> None:
+        self.width = problem.table_width
+        self.last_page = problem.kv_len // self.page_size.value - 1
 
 
 class Costs(C.Structure):
@@ -80,6 +94,8 @@ class JobShape(NamedTuple):
     """In a tile."""
     invariant: bool
     """A sequence's result must not depend on its batch."""
+    groups_per_row: int = 1
+    """The warpgroups that share the columns of the output."""
 
     def constants(self) -> Constants:
         return ("JOB_ROWS", self.rows), ("KEYS", self.keys), ("INVARIANT", self.invariant)
@@ -141,7 +157,7 @@ class Jobs:
         merged_at = round_up(units_at + 4 * most_units, 32)
         most_merged = min(rows, most_partials // 2)
         partials_at = round_up(merged_at + _MERGED_ROW_BYTES * most_merged, 32)
-        partial_rows = most_partials + shape.invariant * self.blocks * shape.rows
+        partial_rows = most_partials + shape.invariant * self.blocks * shape.rows * shape.groups_per_row
         self._workspace_floats = partials_at // 4 + partial_rows * (problem.value_dim + 8)
         table = Table(None, units_at, merged_at, partials_at)
         self.schedule = Schedule(
@@ -163,7 +179,7 @@ class Jobs:
             section_tiles=tuning.L2_SECTION_BYTES // (key_bytes * shape.keys),
             least_part_tiles=ceil_div(tuning.LEAST_INVARIANT_PART_CLOCKS, round(costs.block_tile)),
         )
-        self.plan = launch.Launch(
+        self._plan = launch.Launch(
             launch.load(plan_variant(shape), device),
             plan_arguments,
             blocks=1,
@@ -177,7 +193,7 @@ class Jobs:
         strips = most_merged * ceil_div(problem.value_dim, 128)
         at_once, resident = (16, 2) if strips <= 2 * processors * _MERGE_WARPS else (4, 6)
         merge_blocks = min(ceil_div(strips, 2), resident * processors)
-        self.merge = launch.Launch(
+        self._merge = launch.Launch(
             launch.load(merge_variant(problem.dtype, problem.value_dim, flags, at_once), device),
             _MergeParams(table=table, check=SequenceCheck.of(problem)),
             blocks=max(merge_blocks, min(bounds.sequences, processors), 1),
@@ -207,3 +223,8 @@ class Jobs:
             **sequence_addresses(call.mask.seqs),
         }
         return outputs_of((out, lse, None, stats)), workspace, addresses
+
+    def launch_around(self, attention: launch.Launch, stream: int, addresses: dict[str, int], problem: Problem) -> None:
+        self._plan(stream, addresses, problem)
+        attention(stream, addresses, problem)
+        self._merge(stream, addresses, problem)

@@ -30,7 +30,7 @@ LEAST_READERS_TO_WIDEN = {64: 0, 128: 64, 256: 256}
 MORE_READERS_TO_WIDEN_ALL = 800
 """With this many more, it widens all of the rest."""
 
-# Decoding: the suites `decode` and `latent`.
+# Decoding: the suite `decode`.
 
 LEAST_DECODED_KEYS = 192
 """With fewer keys and no pages, the forward kernel is faster than the decoding one."""
@@ -39,7 +39,7 @@ LEAST_SPLIT_TILES = 2
 DECODING_STAGES = 3
 """More tiles in flight gain nothing."""
 
-# The planner's estimates, in clocks of one multiprocessor: the suites `serving` and `random`.
+# The planner's estimates, in clocks of one multiprocessor: the suites `serving`, `random-cache` and `latent`.
 
 CLOCKS_PER_COLUMN = 11.5 / 256
 """64 rows take this long on a key, for each column of the key and its value."""
@@ -52,6 +52,7 @@ NARROW_CLOCKS_PER_COLUMN = {False: 10 / 256, True: 13 / 256}
 BYTES_PER_CLOCK = 13
 """This is a multiprocessor's share of an H100's bandwidth."""
 JOB_CLOCKS = 3000
+LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 2700, 5000
 CLOCKS_PER_PARTIAL_FLOAT = 0.25
 MERGE_CLOCKS = 3000
 LEAST_INVARIANT_PART_CLOCKS = 11500

@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 
 from ...._runtime.compiler import Variant
-from . import modifiers, schedule
+from . import decode, modifiers, schedule
 from .backward import passes as backward_passes
 from .backward import plan as backward
 from .backward import tiles as backward_tiles
 from .backward.splits import INTO_PARTS, INTO_SUMS, UNSPLIT
-from .decode import plan as decode
 from .forward import plan as forward
 from .forward import tiles
 

@@ -6,11 +6,10 @@ import re
 import pytest
 import torch
 
-from fusedops._attention.backends.hopper import guard
+from fusedops._attention.backends.hopper import decode, guard
 from fusedops._attention.backends.hopper.backward import passes as backward_passes
 from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
 from fusedops._attention.backends.hopper.decode import latent
-from fusedops._attention.backends.hopper.decode import plan as decode
 from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.forward import plan as forward
 from fusedops._attention.backends.hopper.modifiers import ADDED, Flags

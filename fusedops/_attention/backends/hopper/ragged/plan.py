@@ -16,7 +16,7 @@ from ....problem import Problem, Scale
 from .. import jobs, modifiers, tuning
 from ..function_source import score_header, with_captured
 from ..modifiers import ModifierParams
-from ..operands import ELEMENTS, Divisor, Strided, map_layout
+from ..operands import ELEMENTS, Strided, map_layout
 from . import visible
 from .tiles import RaggedTiles, code_slab, ragged_tiles
 
@@ -37,10 +37,7 @@ _FIELDS = fields(
     v=Strided,
     results=jobs.Results,
     schedule=jobs.Schedule,
-    pages=POINTER,
-    page_size=Divisor,
-    table_width=INT,
-    last_page=INT,
+    table=jobs.PageTable,
     last_sequence=INT,
     kv_rows=INT,
     first_scratch=INT,
@@ -52,8 +49,7 @@ _FIELDS = fields(
     visibility=visible.Visibility,
     bias=visible.Bias,
 )
-_POINTERS = ("q.data", "k.data", "v.data", "pages", "schedule.table.workspace", *jobs.Results.POINTERS)
-_RUN_KEYS = 16
+_POINTERS = ("q.data", "k.data", "v.data", "table.pages", "schedule.table.workspace", *jobs.Results.POINTERS)
 _SCALES = ("q_scales", "k_scales", "v_scales")
 
 
@@ -78,11 +74,10 @@ def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.L
         if tiles.fp8_cache:  # the kernel counts pairs
             strides, columns, slab = tuple(stride // 2 for stride in strides), dim // 2, code_slab(dim)
         getattr(arguments, name).set(strides)
-        maps[f"{name}_runs"] = map_layout((*outer, columns), strides, False, _RUN_KEYS, slab)
+        maps[f"{name}_runs"] = map_layout((*outer, columns), strides, False, jobs.RUN_KEYS, slab)
     start.set_maps(maps)
     arguments.results.fit(problem)
-    arguments.table_width = problem.table_width
-    arguments.last_page = problem.kv_len // arguments.page_size.value - 1
+    arguments.table.fit(problem)
     arguments.last_sequence = (problem.sequences or problem.batch) - 1
     arguments.kv_rows = problem.kv_len
     if problem.scales is not None:
@@ -119,7 +114,7 @@ def plan(problem: Problem, tiles: RaggedTiles | None = None) -> Kernel[Forward]:
     captured = score_header(flags.score, backward=False)[0]
     arguments = with_captured(_FIELDS, captured)(
         schedule=planned.schedule,
-        page_size=Divisor.of(problem.page_size or 1),
+        table=jobs.PageTable.of(problem),
         first_scratch=planned.first_scratch,
         scale_log2=modifiers.scale_log2(problem),
         modifiers=ModifierParams.of(problem),
@@ -154,9 +149,7 @@ def plan(problem: Problem, tiles: RaggedTiles | None = None) -> Kernel[Forward]:
                 _bits = build_bits(problem, call, stream, addresses)
             if given.functions is not None:
                 addresses |= captured.words(given.functions.score)
-        planned.plan(stream, addresses, problem)
-        start(stream, addresses, problem)
-        planned.merge(stream, addresses, problem)
+        planned.launch_around(start, stream, addresses, problem)
         return outputs
 
     return Kernel.resizable(lambda member: functools.partial(run, member), problem)

@@ -8,22 +8,22 @@ import functools
 import torch
 from torch import Tensor
 
-from ....._runtime import launch, params, torch_private
-from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
-from ....._runtime.compiler import Variant
-from ....._runtime.params import FLOAT, INT, POINTER, fields
-from ....call import Call, Forward, Kernel, Outputs, outputs_of
-from ....mask import MOST_DECODED_QUERIES, PACKED, PAGED_GAPPY
-from ....plans.buckets import bucket_bounds
-from ....problem import Problem
-from .. import check_sequences, modifiers, tuning
-from ..check_sequences import SequenceCheck, sequence_addresses
-from ..modifiers import Flags, ModifierParams
-from ..operands import ELEMENTS, BandBounds, Divisor, Strided
-from ..schedule import key_positions, most_keys
+from ...._runtime import launch, params, torch_private
+from ...._runtime.arithmetic import ceil_div, power_of_two, round_up
+from ...._runtime.compiler import Variant
+from ...._runtime.params import FLOAT, INT, POINTER, fields
+from ...call import Call, Forward, Kernel, Outputs, outputs_of
+from ...mask import MOST_DECODED_QUERIES, PACKED, PAGED_GAPPY
+from ...plans.buckets import bucket_bounds
+from ...problem import Problem
+from . import check_sequences, modifiers, tuning
+from .check_sequences import SequenceCheck, sequence_addresses
+from .modifiers import Flags, ModifierParams
+from .operands import ELEMENTS, BandBounds, Divisor, Strided
+from .schedule import key_positions, most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
-POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
+_POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 
 
 class Params(C.Structure):
@@ -110,7 +110,7 @@ def variants(
     )
 
 
-def count_splits(resident_blocks: int, sequences: int, tiles: int) -> int:
+def _count_splits(resident_blocks: int, sequences: int, tiles: int) -> int:
     """Leaves a few blocks idle if sequences of equal length then start where splits do."""
     most = max(min(resident_blocks, sequences * tiles // tuning.LEAST_SPLIT_TILES), 1)
     even = (
@@ -125,10 +125,8 @@ def _page_size(problem: Problem) -> int:
     return max(problem.packing.page_size, 1) if problem.packing else 1
 
 
-def arguments_for(
-    kind: type[C.Structure], problem: Problem, splits: int, row_blocks: int, merge_blocks: int
-) -> C.Structure:
-    return kind(
+def _arguments_for(problem: Problem, splits: int, row_blocks: int, merge_blocks: int) -> C.Structure:
+    return Params(
         head_blocks=Divisor.of(problem.kv_heads * row_blocks),
         splits=Divisor.of(splits),
         heads_per_kv=Divisor.of(problem.heads // problem.kv_heads),
@@ -157,7 +155,7 @@ def _fit_lengths(kernel: launch.Launch, problem: Problem) -> None:
     arguments.most_keys = most_keys(problem)
 
 
-def fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
+def _fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
     _fit_lengths(kernel, problem)
     q, k, v = problem.operands
     kernel.arguments.q.set(q.strides)
@@ -170,7 +168,7 @@ def _fit_merge(kernel: launch.Launch, problem: Problem) -> None:
     kernel.arguments.check.fit(problem)
 
 
-def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch | None:
+def _merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch | None:
     """It is None if there are neither splits to merge nor lengths to check."""
     blocks = (
         arguments.check_blocks + (arguments.splits.value - 1) * arguments.head_blocks.value * arguments.merge_blocks
@@ -182,13 +180,13 @@ def merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launc
         arguments,
         blocks=blocks,
         threads=_MERGE_THREADS,
-        pointers=(*POINTERS, *SequenceCheck.POINTERS),
+        pointers=(*_POINTERS, *SequenceCheck.POINTERS),
         dependent=True,
         fit=_fit_merge,
     )
 
 
-def allocate(
+def _allocate(
     problem: Problem, q: Tensor, splits: int, rows: int, out: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, int]]:
     """The output, the LSE, the splits' results for `rows` of all head blocks, and the addresses of the three."""
@@ -213,10 +211,10 @@ def plan(problem: Problem) -> Kernel[Forward]:
     head_blocks = problem.kv_heads * row_blocks
     sizes = (problem.head_dim, problem.value_dim, row_tiles)
     resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
-    splits = count_splits(resident // head_blocks, sequences, ceil_div(bucket_bounds(problem).max_kv_len, _KEYS))
+    splits = _count_splits(resident // head_blocks, sequences, ceil_div(bucket_bounds(problem).max_kv_len, _KEYS))
     merge_blocks = min(rows, _MERGE_BLOCKS)
 
-    arguments = arguments_for(Params, problem, splits, row_blocks, merge_blocks)
+    arguments = _arguments_for(problem, splits, row_blocks, merge_blocks)
     page_size = 0 if problem.packing is None else problem.packing.page_size
     flags = Flags.of(problem, False)
     decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences)
@@ -226,15 +224,15 @@ def plan(problem: Problem) -> Kernel[Forward]:
         arguments,
         blocks=splits * head_blocks,
         threads=32 * max(row_tiles, 4),
-        pointers=(*POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
+        pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
         dependent=True,
-        fit=fit_lengths_and_strides,
+        fit=_fit_lengths_and_strides,
     )
-    merge = merge_launch(merging, device, arguments)
+    merge = _merge_launch(merging, device, arguments)
 
     def run(problem: Problem, call: Call, out: Tensor | None = None) -> Outputs:
         q, k, v, (_, seqs), _, _ = call
-        out, lse, _partials, addresses = allocate(problem, q, splits, head_blocks * 16 * row_tiles, out)
+        out, lse, _partials, addresses = _allocate(problem, q, splits, head_blocks * 16 * row_tiles, out)
         addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
         addresses |= sequence_addresses(seqs)
         if not plain:

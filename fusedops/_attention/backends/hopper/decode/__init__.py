@@ -1,1 +1,0 @@
-"""The host side of `csrc/fmha/decode/` and `csrc/fmha/latent/`."""
