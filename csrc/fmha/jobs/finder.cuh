@@ -25,29 +25,27 @@ struct TileFacts {
 constexpr int TILE_FACTS_OFFSET = 4 * KEYS;
 using RowRing = Ring<4, TILE_FACTS_OFFSET + sizeof(TileFacts)>;
 
-constexpr int KEYS_PER_LANE = ceil_div(KEYS, 32);
+// The producer's warps get few of the issue slots while the math warps are busy, so every instruction here counts.
+// A lane takes this many neighbouring keys.
+constexpr int KEYS_PER_LANE = 4;
+static_assert(KEYS <= 32 * KEYS_PER_LANE);
 
 // A bit for each run of the tile whose keys all exist and are neighbours in the cache.
 DEVICE u32 whole_runs(const int (&rows)[KEYS_PER_LANE]) {
-  static_assert(RUN_KEYS == 16);
-  const int place = lane_index() % RUN_KEYS;
-  u32 whole = 0;
+  constexpr int LANES = RUN_KEYS / KEYS_PER_LANE;
+  const int place = lane_index() % LANES;
+  const int first = __shfl_sync(ALL_LANES, rows[0], lane_index() - place);
+  bool is_broken = first == NO_KEY;
   UNROLL
-  for (int i = 0; i < KEYS_PER_LANE; ++i) {
-    const int first = __shfl_sync(ALL_LANES, rows[i], lane_index() - place);
-    const u32 broken = __ballot_sync(ALL_LANES, rows[i] == NO_KEY || rows[i] != first + place);
-    whole |= ((broken & 0xffff) == 0) << 2 * i | (broken >> 16 == 0) << (2 * i + 1);
-  }
-  return whole & ALL_RUNS;
+  for (int i = 0; i < KEYS_PER_LANE; ++i) is_broken |= rows[i] != first + KEYS_PER_LANE * place + i;
+  const u32 broken = __ballot_sync(ALL_LANES, is_broken);
+  return __ballot_sync(ALL_LANES, (broken >> LANES * (lane_index() % RUNS) & (1 << LANES) - 1) == 0) & ALL_RUNS;
 }
 
-DEVICE void publish_rows(RowRing& ring, const int (&rows)[KEYS_PER_LANE], int first_key) {
-  const u32 whole = whole_runs(rows);
+DEVICE void publish_rows(RowRing& ring, const int (&rows)[KEYS_PER_LANE], u32 whole, int first_key) {
   ring.await_empty();
-  UNROLL
-  for (int i = 0; i < KEYS_PER_LANE; ++i) {
-    const int key = 32 * i + lane_index();
-    if (KEYS % 32 == 0 || key < KEYS) store_shared(ring.buffer() + 4 * key, rows[i]);
+  if (lane_index() < KEYS / KEYS_PER_LANE) {
+    store_shared(ring.buffer() + 16 * lane_index(), int4{rows[0], rows[1], rows[2], rows[3]});
   }
   if (lane_index() == 0) write_word(ring.buffer() + TILE_FACTS_OFFSET, TileFacts{whole, first_key});
   __syncwarp();
@@ -57,28 +55,34 @@ DEVICE void publish_rows(RowRing& ring, const int (&rows)[KEYS_PER_LANE], int fi
 
 // A page is looked up only for a key that some row sees, and is clipped to the pool.
 DEVICE void find_rows(const PageTable& table, RowRing& ring, QueuedJob job) {
-  constexpr int PREFETCHED_KEYS = 4 * KEYS;
   const int* pages = table.pages + (i64)job.target().sequence * table.width;
   const Source source = job.source();
-  const int end = source.kv_start + source.first_key + job.extent().keys;
   const int begin = source.kv_start + source.first_seen;
+  const int end = source.kv_start + source.first_key + job.extent().keys;
+  const u32 page_size = table.page_size.value;
+  const bool has_whole_runs = !PAGED || (page_size | (source.kv_start + source.first_key)) % RUN_KEYS == 0;
+  auto row_of = [&](u32 page, u32 within) -> int { return min(page, (u32)table.last_page) * page_size + within; };
   NO_UNROLL
   for (int first = source.kv_start + source.first_key; first < end; first += KEYS) {
-    int rows[KEYS_PER_LANE];
-    if constexpr (PAGED) {
-      UNROLL
-      for (int i = 0; i < KEYS_PER_LANE; ++i) {
-        rows[i] = __ldg(pages + table.page_size.quotient(clamp(first + 32 * i + lane_index(), begin, end - 1)));
-      }
-      prefetch_line(pages + table.page_size.quotient(min(first + KEYS + lane_index() * (PREFETCHED_KEYS / 32), end - 1)));
+    const int own = first + KEYS_PER_LANE * lane_index() % KEYS;
+    u32 entry = PAGED ? table.page_size.quotient(own) : 0;
+    u32 within = own - entry * page_size;
+    if (PAGED && own + 2 * KEYS < end) prefetch_line(pages + table.page_size.quotient(own + 2 * KEYS));
+    if (has_whole_runs && first >= begin && first + KEYS <= end) {
+      const int row = row_of(PAGED ? __ldg(pages + entry) : 0, within);
+      publish_rows(ring, {row, row + 1, row + 2, row + 3}, ALL_RUNS, 0);
+      continue;
     }
+    int rows[KEYS_PER_LANE];
     UNROLL
     for (int i = 0; i < KEYS_PER_LANE; ++i) {
-      const int position = first + 32 * i + lane_index();
-      rows[i] = PAGED ? min((u32)rows[i], (u32)table.last_page) * table.page_size.value + table.page_size.remainder(position)
-                      : position;
-      if (position < begin || position >= end) rows[i] = NO_KEY;
+      const bool exists = own + i >= begin && own + i < end;
+      const u32 page = PAGED && exists ? __ldg(pages + entry) : 0;
+      rows[i] = exists ? row_of(page, within) : NO_KEY;
+      const bool turns_page = PAGED & ++within == page_size;
+      entry += turns_page;
+      within = turns_page ? 0 : within;
     }
-    publish_rows(ring, rows, 0);
+    publish_rows(ring, rows, whole_runs(rows), 0);
   }
 }

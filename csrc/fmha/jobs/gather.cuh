@@ -50,13 +50,17 @@ DEVICE void gather_runs(u32 tile, u32 rows, u32 whole, const char* start, u32 ro
 // Has TMA copy the `whole` runs. `at` is the column, head and batch entry in the map, with any row.
 template <class TileType>
 DEVICE void copy_runs(u32 tile, u32 rows, u32 whole, const TensorMap& map, u32 full, int4 at, u64 policy) {
-  const int row = load_shared_int(rows + 4 * RUN_KEYS * min(lane_index(), RUNS - 1));
-  NO_UNROLL
-  for (u32 left = whole; left; left &= left - 1) {
-    const int run = __ffs(left) - 1;
-    at.y = __shfl_sync(ALL_LANES, row, run);
-    if (elect_lane()) TileType::load(tile + run * RUN_KEYS * TileType::ROW_BYTES, map, full, at, policy);
+  int firsts[RUNS];
+  UNROLL
+  for (int run = 0; run < RUNS; ++run) firsts[run] = load_shared_int(rows + 4 * RUN_KEYS * run);
+  if (elect_lane()) {
+    UNROLL
+    for (int run = 0; run < RUNS; ++run) {
+      at.y = firsts[run];
+      if (whole >> run & 1) TileType::load(tile + run * RUN_KEYS * TileType::ROW_BYTES, map, full, at, policy);
+    }
   }
+  __syncwarp();
 }
 
 // The loader's copies for one job.
@@ -72,7 +76,7 @@ struct Gather {
   // Copies `Chunks` chunks of each row, from `column` on, in between `begin` and `end`.
   template <class TileType, int Chunks>
   DEVICE void copy(u32 tile, u32 full, u32 rows, u32 whole, const TensorMap& map, const Strided& cache, int column = 0) const {
-    copy_runs<TileType>(tile, rows, whole, map, full, {column, 0, head, batch}, policy);
+    if (whole) copy_runs<TileType>(tile, rows, whole, map, full, {column, 0, head, batch}, policy);
     if (whole == ALL_RUNS) return;
     const u16* start = cache.at(batch, 0, head) + column + 8 * (lane_index() % TileType::ROW_CHUNKS);
     gather_runs<TileType, Chunks>(tile, rows, whole, (const char*)start, 2 * cache.row_stride, policy);

@@ -60,7 +60,7 @@ DEVICE void load_rest(const Params& p, Shared shared) {
     gather.copy<BackTile, BACK_DIM / 8>(ring.buffer(), ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM);
     gather.copy<SquareTile, ROTARY_DIM / 8>(shared.last_channels(), ring.full(), rows, whole, p.rotary_runs, p.rotary);
     UNROLL
-    for (int i = 0; i < KEYS_PER_LANE; ++i) {
+    for (int i = 0; i < KEYS / 32; ++i) {
       const int row = load_shared_int(rows + 4 * (32 * i + lane_index()));
       if (row != NO_KEY) prefetch_row(p.values.at(gather.batch, row, gather.head), FRONT_DIM);
     }

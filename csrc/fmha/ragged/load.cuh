@@ -3,22 +3,38 @@
 #pragma once
 #include "fmha/ragged/config.cuh"
 
-// Rows after the job's last become zeros. Each math warp gets a copy of a narrow job's rows.
-DEVICE void load_queries(const Params& p, QRing ring, const Target& target, int first, int rows) {
-  const int lane = lane_index();
+// Copies `Count` rows from the job's row `first` on. Each lane finds one of them. Rows after the last become zeros.
+template <int Count>
+DEVICE void copy_queries(const Params& p, u32 tile, const Target& target, int first, int rows, int copies) {
+  constexpr int AT_ONCE = 32 / QTile::ROW_CHUNKS;
+  const u32 lane = thread_here() % 32;
+  const int own = lane / QTile::ROW_CHUNKS;
   const int chunk = lane % QTile::ROW_CHUNKS;
-  const int distinct = rows <= NARROW_ROWS ? NARROW_ROWS : 64;
   const u64 policy = cache_policy(false);
-  ring.await_empty();
-  UNROLL_TWICE
-  for (int row = lane / QTile::ROW_CHUNKS; row < distinct; row += 32 / QTile::ROW_CHUNKS) {
-    const Row place(p.schedule, target, first + row);
-    const char* from = (const char*)(p.q.at(place.batch, target.q_start + place.token, place.head) + 8 * chunk);
-    const u32 to = ring.buffer() + QTile::offset(row, chunk);
+  const Row place(p.schedule, target, first + lane);
+  const u64 found = (u64)p.q.at(place.batch, target.q_start + place.token, place.head);
+  UNROLL
+  for (int row = 0; row < Count; row += AT_ONCE) {
+    const u32 low = __shfl_sync(ALL_LANES, (u32)found, row + own);
+    const u32 high = __shfl_sync(ALL_LANES, (u32)(found >> 32), row + own);
+    const char* from = (const char*)((u64)high << 32 | low) + 16 * chunk;
+    const u32 to = tile + row / 8 * 8 * QTile::ROW_BYTES + QTile::offset(row % 8 + own, chunk);
     UNROLL
-    for (int copy = 0; copy < 64; copy += NARROW_ROWS) {
-      if (copy > 0 && distinct == 64) break;
-      copy_row<QTile, HEAD_DIM / 8>(to + copy * QTile::ROW_BYTES, from, first + row < rows, policy);
+    for (int copy = 0; copy < copies; ++copy) {
+      copy_row<QTile, HEAD_DIM / 8>(to + copy * Count * QTile::ROW_BYTES, from, row + own < rows - first, policy);
+    }
+  }
+}
+
+// Each math warp gets a copy of a narrow job's rows.
+DEVICE void load_queries(const Params& p, QRing ring, const Target& target, int first, int rows) {
+  ring.await_empty();
+  if (rows <= NARROW_ROWS) {
+    copy_queries<NARROW_ROWS>(p, ring.buffer(), target, 0, rows, 64 / NARROW_ROWS);
+  } else {
+    NO_UNROLL
+    for (int row = 0; row < 64; row += 32) {
+      copy_queries<32>(p, ring.buffer() + row * QTile::ROW_BYTES, target, first + row, rows, 1);
     }
   }
   barrier_arrive_after_copies(ring.full());
@@ -55,13 +71,12 @@ DEVICE void find_visible_rows(const Params& p, RowRing& ring, QueuedJob job) {
   NO_UNROLL
   for (int step = 0; step < tiles; ++step) {
     const int first_key = seen.next() * KEYS;
-    const u32* words = p.visibility.of_keys(mask) + first_key / 32;
+    const int own = KEYS_PER_LANE * lane_index() % KEYS;
+    const u32 bits = p.visibility.of_keys(mask)[(first_key + own) / 32] >> own % 32;
     int rows[KEYS_PER_LANE];
     UNROLL
-    for (int i = 0; i < KEYS_PER_LANE; ++i) {
-      rows[i] = words[i] >> lane_index() & 1 ? first_key + 32 * i + lane_index() : NO_KEY;
-    }
-    publish_rows(ring, rows, first_key);
+    for (int i = 0; i < KEYS_PER_LANE; ++i) rows[i] = bits >> i & 1 ? first_key + own + i : NO_KEY;
+    publish_rows(ring, rows, whole_runs(rows), first_key);
   }
 }
 

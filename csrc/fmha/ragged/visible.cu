@@ -1,7 +1,8 @@
 // Turns a bias, or a block mask and its function, into the bits of visible.cuh. A block takes one tile of keys of one
 // mask, and its warps share the rows.
 //
-// The host defines KEYS, and BIAS_KIND, which is one of those below.
+// The host defines KEYS; BIAS_KIND, which is one of those below; and AT_ONCE, the rows that a warp loads together.
+#include "common/divisor.cuh"
 #include "common/fail.cuh"
 #include "common/sm80.cuh"
 #include "fmha/band.cuh"
@@ -16,7 +17,8 @@ struct Params {
   Bias bias;
   BlockLists partial, full;  // without the first, every block is partial. All queries lie in the first row of blocks.
   int list_batch_step, list_head_step, block_rows, block_keys;
-  int kv_heads, group;  // of the masks: both are 1 if the heads share one
+  Divisor group;  // of the masks, as are the heads: both are 1 if the heads share one
+  int kv_heads;
   int q_len, kv_len, warps;
   Band band;
   Captured captured;
@@ -51,8 +53,9 @@ DEVICE bool bias_shows(const Bias& bias, i64 index) {
 // Each lane says whether the row sees its key of each word.
 DEVICE void evaluate_row(const Params& p, int batch, int head, int token, int first_key, bool (&visible)[WORDS]) {
   const i64 list = (i64)(batch * p.list_batch_step + head * p.list_head_step) * p.block_rows;
-  const u32 full = listed_words(p, p.full, list, first_key);
-  const u32 partial = p.partial.counts ? listed_words(p, p.partial, list, first_key) : ~0u;
+  const bool is_listed = BIAS_KIND == NO_BIAS && p.partial.counts;
+  const u32 full = is_listed ? listed_words(p, p.full, list, first_key) : 0;
+  const u32 partial = is_listed ? listed_words(p, p.partial, list, first_key) : ~0u;
   const i64 bias_row = p.bias.offset(batch, head, token);
   const int diagonal = token + p.band.shift(p.q_len, p.kv_len);
   bool in_range = true;
@@ -68,7 +71,7 @@ DEVICE void evaluate_row(const Params& p, int batch, int head, int token, int fi
   if (!in_range) fail("mask_mod indexes a captured tensor out of range");
 }
 
-extern "C" __global__ void __launch_bounds__(1024) fusedops_fmha_visible(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(256) fusedops_fmha_visible(const __grid_constant__ Params p) {
   __shared__ u32 seen[WORDS];
   admit_next_kernel();
   const Visibility& to = p.visibility;
@@ -79,18 +82,24 @@ extern "C" __global__ void __launch_bounds__(1024) fusedops_fmha_visible(const _
   __syncthreads();
 
   NO_UNROLL
-  for (int row = threadIdx.x / 32; row < to.rows && tile * KEYS < p.kv_len; row += p.warps) {
-    bool visible[WORDS];
-    evaluate_row(p, mask / p.kv_heads, mask % p.kv_heads * p.group + row % p.group, row / p.group, tile * KEYS, visible);
+  for (int first = threadIdx.x / 32 * AT_ONCE; first < to.rows && tile * KEYS < p.kv_len; first += p.warps * AT_ONCE) {
+    bool visible[AT_ONCE][WORDS];
+    UNROLL
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 row = min(first + i, to.rows - 1);
+      const int head = mask % p.kv_heads * p.group.value + p.group.remainder(row);
+      evaluate_row(p, mask / p.kv_heads, head, p.group.quotient(row), tile * KEYS, visible[i]);
+    }
+    // Each lane keeps one word of one row.
     u32 own = 0;
     UNROLL
-    for (int w = 0; w < WORDS; ++w) {
-      const u32 word = __ballot_sync(ALL_LANES, visible[w]);
-      if (lane == w) own = word;
+    for (int i = 0; i < AT_ONCE * WORDS; ++i) {
+      const u32 word = __ballot_sync(ALL_LANES, visible[i / WORDS][i % WORDS]);
+      if (lane == i) own = word;
     }
-    if (lane < WORDS) {
-      to.of_row(mask, row)[tile * WORDS + lane] = own;
-      atomicOr(&seen[lane], own);
+    if (lane < AT_ONCE * WORDS && first + lane / WORDS < to.rows) {
+      to.of_row(mask, first + lane / WORDS)[tile * WORDS + lane % WORDS] = own;
+      atomicOr(&seen[lane % WORDS], own);
     }
   }
   __syncthreads();

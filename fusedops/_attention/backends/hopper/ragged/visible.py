@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....._runtime import launch, params
-from ....._runtime.arithmetic import ceil_div, round_up
+from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ....._runtime.compiler import Variant
 from ....._runtime.params import INT, INT64, POINTER, fields
 from ....adapters import Adapter
@@ -21,10 +21,10 @@ from ....problem import Problem
 from ....strides import Operand, broadcast_strides, without_expansion
 from ..block_mask.tile_mask import BlockLists, mask_steps
 from ..function_source import mask_header, with_captured
-from ..operands import BandBounds
+from ..operands import BandBounds, Divisor
 
 _BIAS_KINDS = {None: 0, torch.bool: 1, torch.float16: 2, torch.bfloat16: 3}
-_MOST_WARPS = 8
+_MOST_WARPS, _MOST_ROWS_AT_ONCE = 8, 8
 _NO_BLOCKS = Blocks()
 
 
@@ -52,8 +52,8 @@ _FIELDS = fields(
     list_head_step=INT,
     block_rows=INT,
     block_keys=INT,
+    group=Divisor,
     kv_heads=INT,
-    group=INT,
     q_len=INT,
     kv_len=INT,
     warps=INT,
@@ -62,9 +62,9 @@ _FIELDS = fields(
 
 
 @functools.lru_cache(1024)
-def variant(program: Program | None, bias_dtype: torch.dtype | None, keys: int) -> Variant:
+def variant(program: Program | None, bias_dtype: torch.dtype | None, keys: int, at_once: int) -> Variant:
     captured, header = mask_header(program)
-    constants = (("KEYS", keys), ("BIAS_KIND", _BIAS_KINDS[bias_dtype]))
+    constants = (("KEYS", keys), ("BIAS_KIND", _BIAS_KINDS[bias_dtype]), ("AT_ONCE", at_once))
     headers = (params.header(with_captured(_FIELDS, captured)), header)
     return Variant("fmha/ragged/visible.cu", "fusedops_fmha_visible", constants, headers)
 
@@ -116,12 +116,14 @@ class Builder:
         program = None if problem.functions is None else problem.functions.mask
         assert program is None or isinstance(program, Program)
         self._captured = mask_header(program)[0]
-        warps = min(problem.q_len * self._group, _MOST_WARPS)
+        rows = problem.q_len * self._group
+        at_once = 1 if problem.bias is None else min(power_of_two(rows), _MOST_ROWS_AT_ONCE)
+        warps = min(ceil_div(rows, at_once), _MOST_WARPS)
         arguments = with_captured(_FIELDS, self._captured)(
-            kv_heads=kv_heads, group=self._group, warps=warps, band=BandBounds.of(problem.band)
+            kv_heads=kv_heads, group=Divisor.of(self._group), warps=warps, band=BandBounds.of(problem.band)
         )
         self._launch = launch.Launch(
-            launch.load(variant(program, problem.bias and problem.bias.dtype, keys), problem.device.ordinal),
+            launch.load(variant(program, problem.bias and problem.bias.dtype, keys, at_once), problem.device.ordinal),
             arguments,
             threads=32 * warps,
             pointers=(*Visibility.POINTERS, "bias.data", *self._captured.paths),
