@@ -13,6 +13,7 @@ import torch
 
 from . import (
     attention,
+    batching,
     busy,
     cases,
     decode,
@@ -52,6 +53,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "decode": decode.rows,
     "serving": serving.rows,
     "serving-more": serving.more_rows,
+    "batching": batching.rows,
     "latent": latent.rows,
     "fp8": fp8.times,
     "eight-bits": fp8.keyword_rows,

@@ -14,7 +14,7 @@ import torch
 import fusedops
 from fusedops._runtime import compiler, launch, params
 
-from . import attention, flex, fp8, latent
+from . import attention, flex, fp8, latent, serving
 from .cases import BF16, Case
 from .results import Row
 from .timing import Call, burst_events, device_us
@@ -28,6 +28,12 @@ extern "C" __global__ void hold(const Params p) {
 }
 """
 CASES = [Case(4, 4096, 16, 128), Case(4, 4096, 16, 128, causal=True), Case(128, 197, 16, 64)]
+_STEPS = (
+    "a chunk of 2048 on 8k and 128 decodes of 2k",
+    "a chunk of 64 on 64k",
+    "4 drafts of 32 on 16k",
+    "4 prompts of 2048",
+)
 
 
 class _Params(C.Structure):
@@ -88,7 +94,8 @@ def against_idle() -> Iterator[Row]:
         f"flex, {flex.MASKS[2]}, forward": forward["hopper"],
         f"flex, {flex.MASKS[2]}, backward": backward["hopper"],
         "8 bits, 4x4096x16x128": functools.partial(fp8.attend, quantized),
-        "latent, batch 128 cache 4096, 16 heads": latent.calls_for([4096] * 128, 16, 1)["hopper"],
+        "latent, batch 128 cache 4096, 16 heads": latent.calls_for([4096] * 128, 16, 1)["auto"],
+        **{title: serving.ours(serving.STEPS[title].arguments()) for title in _STEPS},
     }
     for name, call in calls.items():
         yield Row("idle", name, _busy_us({"hopper": call}) | device_us({"on an idle card": call}))

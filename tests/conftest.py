@@ -123,8 +123,7 @@ def force_tiles(monkeypatch):
 def ragged(monkeypatch):
     """Makes Hopper take the ragged kernel wherever it can, and split keys however few they are."""
     forget_plans()
-    monkeypatch.setattr(choice, "_ragged_is_faster", lambda _: True)
-    monkeypatch.setattr(choice.decode, "suits", lambda _: False)
+    monkeypatch.setattr(choice, "_fastest", lambda _: choice.RAGGED)
     for name in ("JOB_CLOCKS", "LATENT_JOB_CLOCKS", "MERGE_CLOCKS", "CLOCKS_PER_PARTIAL_FLOAT"):
         monkeypatch.setattr(tuning, name, 0.01)
     monkeypatch.setattr(tuning, "LEAST_INVARIANT_PART_CLOCKS", 1)

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import diffusion, frozen, interfaces, isolation, models, tune
+from benchmarks import batching, diffusion, frozen, interfaces, isolation, models, tune
 from fusedops import flash_attn_interface
 from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
 from fusedops._attention.backends.hopper.forward import tiles
@@ -81,3 +81,11 @@ def test_the_frozen_decoding_step_is_checked_against_the_dense_one(monkeypatch):
         monkeypatch.setattr("fusedops.sparse24._backends.pytorch.multiply", lambda w, x, *_: x @ w.abs().t())
         with pytest.raises(AssertionError, match="frozen model is wrong"):
             frozen.decoding_step(sizes, 3, "cpu", torch.float32)
+
+
+def test_the_batching_suite_runs():
+    pytest.importorskip("transformers")
+    small = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 8}
+    model = models.LLAMA._replace(settings=models.LLAMA.settings | small)
+    (row,) = batching.rows(model, (3, 40), 4, "cpu")
+    assert row.ours > 0 and row.best_peer > 0

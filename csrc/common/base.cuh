@@ -35,6 +35,10 @@ DEVICE int uniform(int x) {
   return first;
 }
 
+DEVICE u64 of_lane(u64 x, int lane) {
+  return (u64)__shfl_sync(ALL_LANES, (u32)(x >> 32), lane) << 32 | __shfl_sync(ALL_LANES, (u32)x, lane);
+}
+
 // The sum over this lane and those before it.
 DEVICE int warp_prefix_sum(int x) {
   UNROLL

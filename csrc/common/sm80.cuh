@@ -58,6 +58,7 @@ DEVICE void load_matrices_transposed(u32* r, u32 address) {
 }
 
 DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+DEVICE void prefetch_to_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 // Brings a page table to L2 while the lengths are on their way. Each thread of each block asks for a sector.
 DEVICE void prefetch_table(const int* table, i64 entries, u32 thread) {

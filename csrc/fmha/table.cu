@@ -8,14 +8,13 @@ constexpr int BUCKETS = 128;
 
 struct Params {
   TableRow* table;
-  const int *q_start, *kv_start;  // pages without gaps have no kv_start
-  const int* kv_len;              // null if each sequence's keys end where the next one's start
+  const int *q_start, *kv_start;
+  const int* kv_len;  // null if each sequence's keys end where the next one's start
   int sequences, q_rows, kv_rows;
   int most_keys;  // of one sequence
   int capacity;   // rows of the table after its header
   int tile_rows;  // 0 makes each sequence one tile
   int over_keys;
-  int ends_given;  // kv_len holds where the keys end
   Band band;
   SequenceCheck check;
 };
@@ -32,9 +31,8 @@ DEVICE TableRow describe(const Params& p, int b) {
   int keys_after = 0;
   if (b < n) {
     q_end = p.q_start[b + 1];
-    if (p.kv_start) kv_start = clamp(p.kv_start[b], 0, p.kv_rows);
+    kv_start = clamp(p.kv_start[b], 0, p.kv_rows);
     kv_len = p.kv_len ? p.kv_len[b] : p.kv_start[b + 1] - kv_start;
-    if (p.ends_given) kv_len -= kv_start;
   } else if (b == n) {
     q_end = p.q_rows;
   } else if (!p.kv_len) {

@@ -18,6 +18,8 @@ class Device(NamedTuple):
     multiprocessors: int = 0
     cudnn: int = 0
     """The cuDNN version that is loaded, such as 91900."""
+    bandwidth: float = 3.35e12
+    """The peak of its memory, in bytes a second."""
 
     @property
     def torch_index(self) -> int:
@@ -43,7 +45,9 @@ def describe(device: torch.device) -> Device:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device("rocm", device.index, card.name)
-    return Device("cuda", device.index, card.name, card.major * 10 + card.minor, card.multi_processor_count, _cudnn())
+    arch = card.major * 10 + card.minor
+    bandwidth = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8  # in kHz, at two transfers a clock
+    return Device("cuda", device.index, card.name, arch, card.multi_processor_count, _cudnn(), bandwidth)
 
 
 def _cudnn() -> int:

@@ -113,8 +113,7 @@ struct Modifiers {
   }
 
   DEVICE bool allows_shortcut(const Softmax& softmax, int tile) const {
-    return softmax.method == Softmax::LAZY &&
-           (SOFTCAP ? series_applies : diagonal - tile * KEYS >= KEYS - 1);
+    return softmax.method == Softmax::LAZY && (SOFTCAP ? series_applies : diagonal - tile * KEYS >= KEYS - 1);
   }
 
   DEVICE void take_shortcut(Scores& s, const Params& p, Softmax& softmax, int tile) const {

@@ -75,7 +75,8 @@ struct Gather {
 
   // Copies `Chunks` chunks of each row, from `column` on, in between `begin` and `end`.
   template <class TileType, int Chunks>
-  DEVICE void copy(u32 tile, u32 full, u32 rows, u32 whole, const TensorMap& map, const Strided& cache, int column = 0) const {
+  DEVICE void copy(u32 tile, u32 full, u32 rows, u32 whole, const TensorMap& map, const Strided& cache,
+                   int column = 0) const {
     if (whole) copy_runs<TileType>(tile, rows, whole, map, full, {column, 0, head, batch}, policy);
     if (whole == ALL_RUNS) return;
     const u16* start = cache.at(batch, 0, head) + column + 8 * (lane_index() % TileType::ROW_CHUNKS);

@@ -28,7 +28,7 @@ struct Params {
 };
 #include "generated/params.cuh"
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 16;
 constexpr int THREADS = 32 * WARPS;
 constexpr int RANKS = 32;  // of jobs in a queue, by their length
 
@@ -263,6 +263,7 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
   __syncthreads();
 
   // Each sequence takes its units within its rank, and its room for partial results.
+  Entry own_entry;
   each_sequence(p, own_first, [&](int n, const Sequence& sequence) {
     const Work& work = sequence.work;
     const Split split(p, load, work, limit);
@@ -277,7 +278,11 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
       entry.first_partial = atomicAdd(&partials, split.parts * work.rows);
       entry.first_merged = atomicAdd(&merged_rows, work.rows);
     }
-    if (n <= p.batch.sequences) table.entries()[n] = entry;
+    if (n < THREADS) {
+      own_entry = entry;
+    } else if (n <= p.batch.sequences) {
+      table.entries()[n] = entry;
+    }
 
     const float time = work.jobs * (work.middle_tiles * work.tile_cost * load.slowdown(work) + p.costs.job);
     const float computing = warp_sum(entry.rank / RANKS == COMPUTING ? time : 0);
@@ -306,10 +311,11 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
 
   NO_UNROLL
   for (int n = own_first_number(); n <= p.batch.sequences; n += THREADS) {
-    Entry& entry = table.entries()[n];
+    Entry entry = n < THREADS ? own_entry : table.entries()[n];
     const int first = entry.first_unit + cursors[entry.rank];
     const int end = min(first + entry.units, p.most_units);
     entry.first_unit = first;
+    table.entries()[n] = entry;
     for (int unit = first; unit < end; ++unit) table.sequence_of_unit()[unit] = n;
   }
 }

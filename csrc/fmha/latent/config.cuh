@@ -17,7 +17,7 @@
 //   front, rest .full    33: a loader and its copies               the scoring warps
 //   front.empty          4: the warps of the first half            its loader
 //   rest.empty           8: those of both halves                   its loader
-//   weights[h]           4: the scoring warps                      the warps of half h
+//   weights              4: the scoring warps                      the warps of both halves
 //   totals.full          4: the scoring warps, after each job      the warps of both halves
 //   totals.empty         8: those                                  the scoring warps
 //   next_job_wanted      1: the loader of the rest                 the scheduler
@@ -68,7 +68,7 @@ struct Shared {
   static constexpr int RECORD_BYTES = FACTOR_BYTES + RowRing::BYTES + JobQueue::BYTES + TotalRing::BYTES;
   static constexpr int BYTES = TILE_BYTES + RECORD_BYTES + FrontRing::BARRIER_BYTES + RestRing::BARRIER_BYTES +
                                RowRing::BARRIER_BYTES + JobQueue::BARRIER_BYTES + TotalRing::BARRIER_BYTES +
-                               (2 * STAGES + 1) * MBARRIER_BYTES;
+                               (STAGES + 1) * MBARRIER_BYTES;
 
   DEVICE explicit Shared(u32 base) {
     queries = base + FrontRing::BYTES + RestRing::BYTES;
@@ -90,7 +90,7 @@ struct Shared {
   // By this, the tile shrinks a row's output so far.
   DEVICE u32 factor(int row) const { return all_factors + (rest.stage() * JOB_ROWS + row) * sizeof(float); }
   DEVICE u32 total(int row) const { return totals.buffer() + row * sizeof(Total); }
-  DEVICE u32 weights_ready(int half) const { return all_weights + (2 * rest.stage() + half) * MBARRIER_BYTES; }
+  DEVICE u32 weights_ready() const { return all_weights + rest.stage() * MBARRIER_BYTES; }
 
   DEVICE void init() const {
     front.init(4, LOADER_ARRIVALS);
@@ -98,7 +98,7 @@ struct Shared {
     rows.init(2);
     jobs.init(MATH_WARPS + 3);
     totals.init(8, 4);
-    if (lane_index() < 2 * STAGES) barrier_init(all_weights + lane_index() * MBARRIER_BYTES, 4);
+    if (lane_index() < STAGES) barrier_init(all_weights + lane_index() * MBARRIER_BYTES, 4);
     if (lane_index() == 0) barrier_init(next_job_wanted, 1);
   }
 };

@@ -6,10 +6,6 @@
 #include "fmha/softmax.cuh"
 #include "generated/wgmma.cuh"
 
-// Each half gets the last tile's weights after this many steps of the next tile's scores.
-constexpr int FIRST_HALF_AFTER = 24;
-constexpr int SECOND_HALF_AFTER = 36;
-
 struct Scorer {
   using Scores = float[KEYS / 2];
   static constexpr int BACK_STEPS = BACK_DIM / 16;
@@ -42,13 +38,14 @@ struct Scorer {
     __syncwarp();
   }
 
-  // `held` is the barrier of the first half for the last tile's weights, or 0 if those have been handed over.
+  // `held` is the barrier for the last tile's weights, or 0 if those have been handed over.
   DEVICE void issue_scores(Scores& s, u32 held) const {
     shared.rest.await_full();
     wgmma_fence();
     UNROLL
     for (int step = 0; step < STEPS; ++step) {
       if (step == REST_STEPS) {
+        barrier_arrive_warp_if(held, held);
         shared.front.await_full();
         wgmma_fence();
       }
@@ -59,10 +56,8 @@ struct Scorer {
       } else {
         wgmma<0, 0>(s, QueryTile::over_columns(shared.queries, step - BACK_STEPS), keys, true);
       }
-      if (step + 1 == STEPS) wgmma_commit();
-      if (step + 1 == FIRST_HALF_AFTER) barrier_arrive_warp_if(held, held);
-      if (step + 1 == SECOND_HALF_AFTER) barrier_arrive_warp_if(held, held + MBARRIER_BYTES);
     }
+    wgmma_commit();
   }
 
   DEVICE void share_weights(const Scores& s, const float (&shrink)[2]) const {
@@ -108,11 +103,10 @@ struct Scorer {
       float shrink[2];
       softmax.exact(s, {p.scale_log2, p.scale_log2}, shrink);
       share_weights(s, shrink);
-      held = shared.weights_ready(0);
+      held = shared.weights_ready();
       shared.advance();
       if (tile == edges.tiles - 1 || !uniform(barrier_test(shared.rest.full(), shared.rest.phase()))) {
         barrier_arrive_warp(held);
-        barrier_arrive_warp(held + MBARRIER_BYTES);
         held = 0;
       }
     }

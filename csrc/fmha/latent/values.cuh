@@ -51,7 +51,7 @@ DEVICE void sum_values(const Params& p, Shared& shared, QueuedJob job, int half)
   Columns o = {};
   NO_UNROLL
   for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
-    barrier_wait(shared.weights_ready(half), shared.rest.phase());
+    barrier_wait(shared.weights_ready(), shared.rest.phase());
     const float shrink[2] = {load_shared_float(shared.factor(upper_row())),
                              load_shared_float(shared.factor(upper_row() + 8))};
     if (any_moved(shrink)) {

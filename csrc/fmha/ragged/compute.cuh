@@ -16,25 +16,27 @@ DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, 
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = __fmul_rn(o[i], of_values);
   }
   const int first_scratch = p.first_scratch + blockIdx.x * JOB_ROWS + 64 * (threadIdx.x / WARPGROUP_THREADS % GROUPS);
-  if (!PartialRows<VALUE_DIM / 2>{p.schedule, job, block, 0, o, totals}.pass_on(p.results.q_rows, first_scratch)) return;
+  if (!PartialRows<VALUE_DIM / 2>{p.schedule, job, block, 0, o, totals}.pass_on(p.results.q_rows, first_scratch))
+    return;
 
+  // Each lane finds one of the warp's rows.
   const u32 thread = thread_here();
   const int first = 64 * block + warp_row(thread);
   const int rows = job.extent().rows - first;
+  const Row found(p.schedule, target, first + thread % 16);
+  const u64 found_line = (u64)p.results.out.at(found.batch, target.q_start + found.token, found.head);
   float factors[2];
   UNROLL
   for (int r = 0; r < 2; ++r) {
     const int own = thread % 32 / 4 + 8 * r;
-    const Row row(p.schedule, target, first + own);
-    factors[r] = p.results.finish(row.batch, target.q_start + row.token, row.head, totals[r], own < rows && thread % 4 == 0);
+    const int token = target.q_start + __shfl_sync(ALL_LANES, found.token, own);
+    const int head = __shfl_sync(ALL_LANES, found.head, own);
+    factors[r] = p.results.finish(found.batch, token, head, totals[r], own < rows && thread % 4 == 0);
   }
   u32 packed[VALUE_DIM / 4];
   UNROLL
   for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack_result(o[2 * i], o[2 * i + 1], factors[i % 2]);
-  auto line_of = [&](int own) {
-    const Row row(p.schedule, target, first + own);
-    return p.results.out.at(row.batch, target.q_start + row.token, row.head);
-  };
+  auto line_of = [&](int own) { return (u16*)of_lane(found_line, own); };
   if constexpr (STAGE_OUTPUT) {
     scatter_rows_staged<OutTile>(line_of, rows, staging, packed);
   } else {
@@ -65,8 +67,7 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
   if (tiles.end) {
     const TileRange in_turn = tiles_in_turn(p.schedule, extent, first_row);
     const Modifiers<ByRows> modifiers(p, job, block, shared.q.buffer());
-    BlockLoop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, {p, job, block}}
-        .run();
+    BlockLoop{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, {p, job, block}}.run();
   } else {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;

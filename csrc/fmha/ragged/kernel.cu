@@ -41,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + HELPER_
     await_all_copies();
   } else {
     grow_registers<MATH_REGISTERS>();
-    if constexpr (PAGED) prefetch_table(p.table.pages, (i64)(p.last_sequence + 1) * p.table.width, threadIdx.x - FIRST_MATH_THREAD);
+    if constexpr (PAGED)
+      prefetch_table(p.table.pages, (i64)(p.last_sequence + 1) * p.table.width, threadIdx.x - FIRST_MATH_THREAD);
     compute_jobs(p, shared, warp / 4 - HELPER_GROUPS);
   }
 }

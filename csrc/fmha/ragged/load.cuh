@@ -15,9 +15,7 @@ DEVICE void copy_queries(const Params& p, u32 tile, const Target& target, int fi
   const u64 found = (u64)p.q.at(place.batch, target.q_start + place.token, place.head);
   UNROLL
   for (int row = 0; row < Count; row += AT_ONCE) {
-    const u32 low = __shfl_sync(ALL_LANES, (u32)found, row + own);
-    const u32 high = __shfl_sync(ALL_LANES, (u32)(found >> 32), row + own);
-    const char* from = (const char*)((u64)high << 32 | low) + 16 * chunk;
+    const char* from = (const char*)of_lane(found, row + own) + 16 * chunk;
     const u32 to = tile + row / 8 * 8 * QTile::ROW_BYTES + QTile::offset(row % 8 + own, chunk);
     UNROLL
     for (int copy = 0; copy < copies; ++copy) {

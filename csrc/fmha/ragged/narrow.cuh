@@ -56,7 +56,9 @@ DEVICE void fold_slices(u32 scratch, int group, Output& o, Total (&totals)[2]) {
   constexpr int AT_ONCE = Q_BYTES / (WARP_BYTES * (SLICES - 1));
   const int slice = uniform(thread_here() / 32 % 4);
   scratch += thread_here() % 32 * sizeof(float4);
-  auto place = [&](int of_slice, int word) { return scratch + ((of_slice - 1) * AT_ONCE + word % AT_ONCE) * WARP_BYTES; };
+  auto place = [&](int of_slice, int word) {
+    return scratch + ((of_slice - 1) * AT_ONCE + word % AT_ONCE) * WARP_BYTES;
+  };
   Shares shares[SLICES][2];
 
   auto give = [&](int word) {

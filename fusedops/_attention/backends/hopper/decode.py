@@ -20,7 +20,7 @@ from . import check_sequences, modifiers, tuning
 from .check_sequences import SequenceCheck, sequence_addresses
 from .modifiers import Flags, ModifierParams
 from .operands import ELEMENTS, BandBounds, Divisor, Strided
-from .schedule import key_positions, most_keys
+from .schedule import most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
 _POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
@@ -149,7 +149,7 @@ def _arguments_for(problem: Problem, splits: int, row_blocks: int, merge_blocks:
 def _fit_lengths(kernel: launch.Launch, problem: Problem) -> None:
     arguments = kernel.arguments
     arguments.kv_rows = problem.kv_len
-    arguments.positions = key_positions(problem)
+    arguments.positions = problem.max_kv_len if problem.table_width else problem.kv_len
     arguments.last_page = problem.kv_len // _page_size(problem) - 1
     arguments.table_width = problem.table_width
     arguments.most_keys = most_keys(problem)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...._runtime import launch, params
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants, Variant
+from ...._runtime.device import Device
 from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ...call import Call, Outputs, outputs_of
 from ...mask import Band
@@ -24,7 +25,9 @@ from .operands import BandBounds, Divisor, Strided
 
 RUN_KEYS = 16
 """TMA copies this many keys at a time."""
-_PLAN_THREADS, _MERGE_WARPS = 256, 8
+MERGES = {16: 2, 4: 6}
+"""By the parts that a warp of the merge loads together: how many of its blocks fit a multiprocessor."""
+_PLAN_THREADS, _MERGE_WARPS = 512, 8
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
 _MOST_WAVES = 4
 """The planner gives each block at most this many split jobs."""
@@ -86,6 +89,11 @@ class _PlanParams(C.Structure):
 
 class _MergeParams(C.Structure):
     _fields_ = fields(table=Table, results=Results, check=SequenceCheck)
+
+
+def memory_clocks(device: Device, byte_count: float) -> float:
+    """A multiprocessor takes this long to read so many bytes, while all the others read too."""
+    return byte_count * device.multiprocessors * tuning.CLOCK_RATE / (device.bandwidth * tuning.SHARE_OF_BANDWIDTH)
 
 
 class JobShape(NamedTuple):
@@ -191,8 +199,8 @@ class Jobs:
 
         # With few rows, each may have many parts, and the merge is as slow as the loads that follow each other.
         strips = most_merged * ceil_div(problem.value_dim, 128)
-        at_once, resident = (16, 2) if strips <= 2 * processors * _MERGE_WARPS else (4, 6)
-        merge_blocks = min(ceil_div(strips, 2), resident * processors)
+        at_once = 16 if strips <= MERGES[16] * processors * _MERGE_WARPS else 4
+        merge_blocks = min(ceil_div(strips, 2), MERGES[at_once] * processors)
         self._merge = launch.Launch(
             launch.load(merge_variant(problem.dtype, problem.value_dim, flags, at_once), device),
             _MergeParams(table=table, check=SequenceCheck.of(problem)),

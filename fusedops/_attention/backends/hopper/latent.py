@@ -76,7 +76,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
         block_tile=tuning.LATENT_TILE_CLOCKS,
         least_tile=tuning.LATENT_TILE_CLOCKS,
         narrow_tile=tuning.LATENT_TILE_CLOCKS,
-        memory_tile=_KEYS * _KEY_BYTES / tuning.BYTES_PER_CLOCK,
+        memory_tile=jobs.memory_clocks(problem.device, _KEYS * _KEY_BYTES),
         job=tuning.LATENT_JOB_CLOCKS,
         partial_row=VALUE_DIM * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,

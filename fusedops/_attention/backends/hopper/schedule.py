@@ -12,7 +12,7 @@ from ...._runtime import job_counters, launch, params
 from ...._runtime.arithmetic import ceil_div
 from ...._runtime.compiler import Variant
 from ...._runtime.params import INT, POINTER, fields
-from ...mask import PAGED, PAGED_GAPPY, Mask
+from ...mask import Mask
 from ...problem import Problem
 from . import check_sequences, tuning
 from .check_sequences import SequenceCheck
@@ -75,18 +75,12 @@ class _TableParams(C.Structure):
         capacity=INT,
         tile_rows=INT,
         over_keys=INT,
-        ends_given=INT,
         band=BandBounds,
         check=SequenceCheck,
     )
 
 
 TABLE = Variant("fmha/table.cu", "fusedops_fmha_table", (), (params.header(_TableParams), check_sequences.HEADER))
-
-
-def key_positions(problem: Problem) -> int:
-    """The rows of K, or the positions of a paged sequence."""
-    return problem.max_kv_len if problem.table_width else problem.kv_len
 
 
 def most_keys(problem: Problem) -> int:
@@ -106,7 +100,7 @@ def _fit_table(table: launch.Launch, problem: Problem) -> None:
     arguments = table.arguments
     arguments.sequences = problem.sequences
     arguments.q_rows = problem.q_len
-    arguments.kv_rows = key_positions(problem)
+    arguments.kv_rows = problem.kv_len
     arguments.most_keys = most_keys(problem)
     arguments.check.fit(problem)
 
@@ -156,7 +150,6 @@ class Jobs:
                 capacity=tiles,
                 tile_rows=tile_rows,
                 over_keys=over_keys,
-                ends_given=problem.packing.layout == PAGED_GAPPY,
                 band=self.schedule.band,
                 check=SequenceCheck.of(problem),
             )
@@ -190,9 +183,9 @@ class Jobs:
             table = torch.empty(self._table_ints, dtype=torch.int32, device=self._device)
             addresses["table"] = table.data_ptr()
             addresses["q_start"] = seqs.q_start.data_ptr()
-            addresses["kv_start"] = 0 if seqs.packing.layout == PAGED else seqs.kv_start.data_ptr()
+            addresses["kv_start"] = seqs.kv_start.data_ptr()
             addresses["kv_len"] = 0 if seqs.kv_len is None else seqs.kv_len.data_ptr()
-            addresses["pages"] = 0 if seqs.page_table is None else seqs.page_table.data_ptr()
+            addresses["pages"] = 0
             self._table(stream, addresses, problem)
             if self._counters is not None:  # the table starts with one
                 addresses["counter"] = addresses["table"]

@@ -49,15 +49,24 @@ LEAST_CLOCKS_PER_COLUMN = {False: 14 / 256, True: 16 / 256}
 """A key takes this long however few its rows are, in 16 bits and in FP8."""
 NARROW_CLOCKS_PER_COLUMN = {False: 10 / 256, True: 13 / 256}
 """A narrow job takes only this long."""
-BYTES_PER_CLOCK = 13
-"""This is a multiprocessor's share of an H100's bandwidth."""
-JOB_CLOCKS = 3000
-LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 2700, 5000
+CLOCK_RATE, SHARE_OF_BANDWIDTH = 1.755e9, 0.9
+"""These are what a busy card keeps up."""
+JOB_CLOCKS = 3500
+LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 5000
 CLOCKS_PER_PARTIAL_FLOAT = 0.25
 MERGE_CLOCKS = 3000
 LEAST_INVARIANT_PART_CLOCKS = 11500
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
-LEAST_RAGGED_KEYS = 512
+
+# The choice of a forward kernel, in the same clocks: the suites `random-dense`, `random-packed` and `decode`.
+
+FORWARD_JOB_CLOCKS = 1000
+PLANNING_CLOCKS = 16000
+"""The planner and the merge make the ragged kernel start and end this much later than the forward kernel."""
+DECODING_CLOCKS = 6000
+"""The decoding kernel's merge costs this much."""
+DECODING_CLOCKS_PER_COLUMN = 0.08
+"""There 16 rows take this long on a key, for each column."""
 
 # The forms of the backward pass: the suites `vision`, `packed` and `sweep`.
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 
 from ...._runtime.compiler import Variant
-from . import decode, modifiers, schedule
+from . import decode, jobs, modifiers, schedule
 from .backward import passes as backward_passes
 from .backward import plan as backward
 from .backward import tiles as backward_tiles
 from .backward.splits import INTO_PARTS, INTO_SUMS, UNSPLIT
 from .forward import plan as forward
 from .forward import tiles
+from .ragged import plan as ragged
+from .ragged.tiles import tiles_for
 
 
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
@@ -21,6 +23,10 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
+    ragged_tiles = tiles_for(head_dim, value_dim)
+    found += [ragged.variant(dtype, ragged_tiles._replace(paged=paged)) for paged in (False, True)]
+    found += [jobs.plan_variant(ragged_tiles.job_shape)]
+    found += [jobs.merge_variant(dtype, value_dim, modifiers.PLAIN, at_once) for at_once in jobs.MERGES]
     for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:
         passes = backward_tiles.possible_passes(head_dim, value_dim, deterministic=deterministic)
         found += [backward_passes.variant(dtype, each, split_mode, deterministic) for each in passes]

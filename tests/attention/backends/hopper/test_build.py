@@ -6,13 +6,14 @@ import re
 import pytest
 import torch
 
-from fusedops._attention.backends.hopper import decode, guard
+from fusedops._attention.backends.hopper import decode, guard, latent
 from fusedops._attention.backends.hopper.backward import passes as backward_passes
 from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
-from fusedops._attention.backends.hopper.decode import latent
 from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.forward import plan as forward
 from fusedops._attention.backends.hopper.modifiers import ADDED, Flags
+from fusedops._attention.backends.hopper.ragged import plan as ragged
+from fusedops._attention.backends.hopper.ragged.tiles import tiles_for
 from fusedops._attention.backends.hopper.variants import variants
 from fusedops._attention.functions.tracing import trace
 from fusedops._runtime import compiler
@@ -41,6 +42,8 @@ def test_no_spill_and_no_serialised_wgmma(nvrtc, sizes):
         room = 16 if variant.entry == "fusedops_fmha_decode" else 0
         # A scheduler that rounds dQ puts a few words of a job aside. The deterministic kernels have no such work.
         room = 32 if dict(variant.constants).get("CONVERT_DQ_EARLY") else room
+        # The ragged kernel's scheduler has 32 registers beside three math groups, and a narrow job at 256 needs all.
+        room = 80 if variant.entry == "fusedops_fmha_ragged" else room
         spills = [size for size in re.findall(r"(\d+) bytes stack", report) if int(size) > room]
         if found := spills + re.findall(r"C75\d\d|warning", report):
             faults[str(variant)] = found
@@ -56,8 +59,10 @@ def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
     for variant in (
         *with_extras(128, EVERYTHING),
         *with_extras(40, Flags(bias=True, bias_gradient=ADDED)),
-        *(forward.variant(BF16, plain._replace(**change)) for change in ({"fp8": True}, {"page_rows": 16})),
-        forward.variant(BF16, plain._replace(page_rows=16, late_start=True)),
+        forward.variant(BF16, plain._replace(fp8=True)),
+        ragged.variant(BF16, tiles_for(128, 128, fp8_cache=True)._replace(paged=True)),
+        ragged.variant(BF16, tiles_for(128, 128)._replace(paged=True, invariant=True)),
+        ragged.variant(FP16, tiles_for(64, 64, Flags(bias=True, tiled=True))),
         *(
             forward.variant(BF16, next(iter(tiles.forward_candidates(dim, dim, flags, causal=True))))
             for dim in (64, 128)
@@ -86,7 +91,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         *with_functions(64, lambda s, b, h, q, k: s + table[h, (k - q).clamp(-128, 128) + 128]),
         *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
         forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
-        *latent.variants(BF16, 64),
+        latent.variant(BF16, paged=True),
         backward_passes.variant(
             BF16, backward_tiles.passes_of(backward_tiles.Form.LONG, 128, 128)[0], 0, False, in_chunks=True
         ),
@@ -97,6 +102,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
 
 
 def test_every_head_size_fits_with_extras():
+    ragged_flags = (Flags(), Flags(softcap=True), Flags(tiled=True), Flags(tiled=True, bias=True))
     for dim in range(8, 257, 8):
         decoding = [decode.variants(BF16, dim, dim, rows, 0, Flags())[0] for rows in (1, 8)]
         for each in (
@@ -105,6 +111,11 @@ def test_every_head_size_fits_with_extras():
             *with_extras(dim, Flags(softcap=True)),
             *with_functions(dim),
             *decoding,
+            *(
+                ragged.variant(BF16, tiles_for(dim, dim, flags, fp8))
+                for flags in ragged_flags
+                for fp8 in (False, dim % 16 == 0)
+            ),
         ):
             assert dict(each.constants)["SHARED_BYTES"] <= 227 << 10
 

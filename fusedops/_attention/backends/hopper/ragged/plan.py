@@ -97,7 +97,7 @@ def _jobs(problem: Problem, tiles: RaggedTiles) -> jobs.Jobs:
         block_tile=tile_columns * tuning.CLOCKS_PER_COLUMN,
         least_tile=tile_columns * tuning.LEAST_CLOCKS_PER_COLUMN[tiles.fp8_cache],
         narrow_tile=tile_columns * tuning.NARROW_CLOCKS_PER_COLUMN[tiles.fp8_cache],
-        memory_tile=tiles.keys * key_bytes / tuning.BYTES_PER_CLOCK,
+        memory_tile=jobs.memory_clocks(problem.device, tiles.keys * key_bytes),
         job=tuning.JOB_CLOCKS,
         partial_row=problem.value_dim * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,
