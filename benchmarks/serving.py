@@ -28,9 +28,9 @@ def offsets(lengths: Sequence[int], device: str = "cuda") -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def check_agreement(ours: Any, theirs: Any, tolerance: float = 0.02) -> None:
-    """Each is a tensor, or a tuple of them."""
-    for mine, other in zip(*(x if isinstance(x, tuple) else (x,) for x in (ours, theirs)), strict=True):
+def check_agreement(*results: Any, tolerance: float = 0.02) -> None:
+    """Takes our result and the peer's. Each is a tensor, or a tuple of them."""
+    for mine, other in zip(*(x if isinstance(x, tuple) else (x,) for x in results), strict=True):
         error = (mine.float() - other.float()).norm() / other.float().norm()
         assert error <= tolerance, f"fusedops disagrees with its peer by {error:.2g}"
 
@@ -143,7 +143,7 @@ def _page_rows() -> Iterator[Row]:
         q = arguments["q"].unflatten(0, (count, queries))
         k, v = (arguments[name][arguments["page_table"]].flatten(1, 2) for name in ("k_cache", "v_cache"))
         contiguous = functools.partial(flash_attn_interface.flash_attn_func, q, k, v, causal=True)
-        calls = {"auto": ours(arguments), "contiguous": contiguous}
+        calls: dict[str, Call] = {"auto": ours(arguments), "contiguous": contiguous}
         check_agreement(torch.as_tensor(calls["auto"]()).view(q.shape), contiguous())
         yield Row("pages", f"{count} x {queries} queries on {keys} keys, pages of {page}", device_us(calls))
 

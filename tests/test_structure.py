@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "flash_attn_interface": {"_attention", "fmha", "flash_attn"},
     "tree_attention": {"_attention", "fmha"},
     "distributed": {"_runtime", "_attention", "fmha"},
-    "integrations": {"_runtime", "_attention", "fmha", "flex"},
+    "integrations": {"_runtime", "_attention", "fmha", "flex", "flash_attn_interface"},
 }
 
 

@@ -60,7 +60,7 @@ class Settings(NamedTuple):
     def key(self) -> Hashable:
         band, scale, modifiers, needs_lse, _, _, chunk, qv, descales = self
         tensors = () if qv is None and not descales else (qv, *descales)
-        forms = [form(x) if isinstance(x, Tensor) else type(x) for x in tensors]
+        forms: list[Any] = [form(x) if isinstance(x, Tensor) else type(x) for x in tensors]
         scale = scale if scale is None or type(scale) is float else as_number("softmax_scale", scale)
         return band, scale, modifiers is NO_MODIFIERS or modifiers.key(), needs_lse, chunk, *forms
 

@@ -149,8 +149,8 @@ def test_a_scalar_scale_survives_three_dimensions():
     x = torch.randn(2, 9, 16).to(FP8)
     scaled = fmha.common.pack_fp8_tensorwise_per_head(x, 0.5, FP32)
     torch.testing.assert_close(scaled.dequantize(), x.float() / 2)
-    half = (x.float() / 2).bfloat16()
-    assert torch.equal(*(fusedops.memory_efficient_attention(y, y, y) for y in (scaled, half)))
+    out, exact = (fusedops.memory_efficient_attention(y, y, y) for y in (scaled, x.double() / 2))
+    assert torch.equal(out, exact.bfloat16())
 
 
 @pytest.mark.parametrize("dim", [64, 256])

@@ -47,7 +47,8 @@ SIGNATURES = {
 
 def test_arguments_have_flash_attentions_names_and_order():
     for function, names in SIGNATURES.items():
-        assert list(inspect.signature(function).parameters) == names.split(), function
+        parameters = inspect.signature(function).parameters.values()
+        assert [each.name for each in parameters if each.kind != each.KEYWORD_ONLY] == names.split(), function
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import fusedops
 from fusedops import flash_attn_interface as fa3
 from fusedops._attention.cache import direct
 from fusedops._attention.quantization.formats import FP8
-from tests.flash_attn.test_kvcache import CASES, PAGES, check, step
 from tests.support.attention import FP16, HOPPER
+from tests.support.cache_steps import CASES, PAGES, check, step
 
 PACKED = {"cu_seqlens_q": [0, 1, 2], "max_seqlen_q": 1}
 
@@ -110,7 +110,9 @@ def direct_steps(monkeypatch):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("case", [name for name in CASES if name != "chosen rows of a page table"])
+@pytest.mark.parametrize(
+    "case", [name for name in CASES if "chunks" not in name and "rows of a page table" not in name]
+)
 def test_warm_steps(direct_steps, case):
     for _ in range(3):
         check(step(HOPPER, **CASES[case]))

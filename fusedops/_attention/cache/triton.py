@@ -172,7 +172,7 @@ class Append:
             capacity=step.capacity,
             pitch=step.pitch,
         )
-        strided = [_strided(x) for x in _values(step, prepared)]
+        strided: list[Any] = [_strided(x) for x in _values(step, prepared)]
         descales = [None if x is None else _Descale(x, *x.stride()) for x in step.descales]
         tables = None if rotary is None else _tables(rotary)
         self._strides = [x[1:] for x in strided]
@@ -195,7 +195,9 @@ class Append:
     def _addresses(self, step: CacheStep, prepared: Prepared) -> tuple[Any, ...]:
         """Returns the same arguments with addresses. Triton's launcher would ask the driver about each tensor."""
         _, q_start, kv_start, kv_len = prepared
-        strided = [(x.data_ptr(), *strides) for x, strides in zip(_values(step, prepared), self._strides, strict=True)]
+        strided: list[Any] = [
+            (x.data_ptr(), *strides) for x, strides in zip(_values(step, prepared), self._strides, strict=True)
+        ]
         tables = None
         if step.rotary is not None and self._table_sizes is not None:
             of_cos, of_sin = self._table_sizes

@@ -8,7 +8,7 @@ import functools
 import torch
 
 from ...._runtime import launch, params, torch_private
-from ...._runtime.compiler import Variant
+from ...._runtime.compiler import Constants, Variant
 from ...._runtime.device import HOPPER
 from ...._runtime.params import FLOAT, INT, TENSOR_MAP, fields
 from ...call import Call, Forward, Kernel, Outputs
@@ -45,7 +45,7 @@ def _job_shape(invariant: bool) -> jobs.JobShape:
 
 @functools.cache
 def variant(dtype: torch.dtype, paged: bool, flags: Flags = modifiers.PLAIN, invariant: bool = False) -> Variant:
-    constants = (
+    constants: Constants = (
         ("ELEMENT", ELEMENTS[dtype]),
         ("PAGED", paged),
         ("SHARED_BYTES", HOPPER.shared_bytes),

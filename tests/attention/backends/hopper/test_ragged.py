@@ -179,3 +179,12 @@ def test_decoding_with_functions(target, kv_len, scored):
     (out, lse), (exact, exact_lse) = attend("hopper", FP16), attend("torch", FP64)
     assert_close_to_plain("out", out, exact, attend("torch", FP16)[0], 2)
     torch.testing.assert_close(lse.double(), exact_lse, atol=2e-4, rtol=2e-5)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("q_len", [2, 300])
+def test_in_deterministic_mode_a_bias_keeps_a_result_apart_from_its_batch(deterministic, q_len):
+    q, k, v = HOPPER.inputs(64, q_len, 1500, 8, 64)
+    bias = HOPPER.randn(64, 1, q_len, 1504)[..., :1500].expand(-1, 8, -1, -1)
+    together, alone = (fusedops.memory_efficient_attention(q[:n], k[:n], v[:n], bias[:n]) for n in (64, 1))
+    assert torch.equal(together[:1], alone)

@@ -149,7 +149,8 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.LoadedKernel) ->
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]:
     bounds = bucket_bounds(problem)
-    tiles = tiles or forward_tiles(bounds)
+    # In deterministic mode no bit may depend on the batch, and so neither may the tiles.
+    tiles = tiles or forward_tiles(bounds._replace(batch=1) if problem.deterministic else bounds)
     device = problem.device.ordinal
     kernel = launch.load(variant(problem.dtype, tiles), device)
     jobs = _jobs(bounds, tiles, kernel)
