@@ -93,7 +93,7 @@ def band_of(causal: bool, window_size: Any) -> Band:
 
 def modifiers_of(softcap: Any, alibi_slopes: Tensor | None = None, sinks: Tensor | None = None) -> Modifiers:
     """A softcap of 0 is none."""
-    if alibi_slopes is None and sinks is None and not isinstance(softcap, Tensor) and not softcap:
+    if alibi_slopes is None and sinks is None and (softcap is None or (type(softcap) in (float, int) and not softcap)):
         return NO_MODIFIERS
     return Modifiers.from_keywords(softcap, alibi_slopes, sinks)
 

@@ -1,5 +1,5 @@
-// Folds the parts of each split row, in order. A warp takes 128 columns of a row at a time, and loads AT_ONCE parts
-// together. The kernel also checks the lengths and pages, while the last jobs still run.
+// Folds the parts of each split row, in order. A warp loads AT_ONCE parts together, and STRIPS strips of 128 columns
+// of each. The kernel also checks the lengths and pages, while the last jobs still run.
 #include "common/sm80.cuh"
 #include "fmha/check_sequences.cuh"
 #include "fmha/jobs/results.cuh"
@@ -12,50 +12,65 @@ struct Params {
 #include "generated/params.cuh"
 
 constexpr int WARPS = 8;
-constexpr int STRIPS = ceil_div(VALUE_DIM, 128);
+constexpr int PIECES = ceil_div(VALUE_DIM, 128 * STRIPS);  // of a row, each for one warp
 
-DEVICE void merge_row(const Params& p, const MergedRow& row, int column) {
+DEVICE void merge_piece(const Params& p, const MergedRow& row, int column) {
   Total total{-INFINITY, 0};
-  float4 x = {};
+  float4 sums[STRIPS] = {};
   NO_UNROLL
   for (int first = 0; first < row.parts; first += AT_ONCE) {
     Total totals[AT_ONCE];
-    float4 values[AT_ONCE];
+    float4 values[AT_ONCE][STRIPS];
     UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
       // No load is conditional, so that all are in flight at once.
       const float* from = partial_row(p.table, row.first_partial + min(first + i, row.parts - 1));
       totals[i] = total_of(from);
-      values[i] = __ldcg((const float4*)(from + min(column, VALUE_DIM - 4)));
+      UNROLL
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        values[i][strip] = __ldcg((const float4*)(from + min(column + 128 * strip, VALUE_DIM - 4)));
+      }
     }
     __syncwarp();
     UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
       if (first + i >= row.parts) break;
       const Shares shares = total.fold(totals[i]);
-      const float4 y = values[i];
-      x = {shares.mix(x.x, y.x), shares.mix(x.y, y.y), shares.mix(x.z, y.z), shares.mix(x.w, y.w)};
+      UNROLL
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        const float4 x = sums[strip];
+        const float4 y = values[i][strip];
+        sums[strip] = {shares.mix(x.x, y.x), shares.mix(x.y, y.y), shares.mix(x.z, y.z), shares.mix(x.w, y.w)};
+      }
     }
   }
   const int entry = (u32)row.token / p.results.q_rows;
   const int token = row.token - entry * p.results.q_rows;
   const float factor = p.results.finish(entry, token, row.head, total, column == 0);
-  if (column < VALUE_DIM) {
-    *(uint2*)(p.results.out.at(entry, token, row.head) + column) = {pack_result(x.x, x.y, factor),
-                                                                    pack_result(x.z, x.w, factor)};
+  u16* line = p.results.out.at(entry, token, row.head);
+  UNROLL
+  for (int strip = 0; strip < STRIPS; ++strip) {
+    const float4 x = sums[strip];
+    const int own = column + 128 * strip;
+    if (own < VALUE_DIM) *(uint2*)(line + own) = {pack_result(x.x, x.y, factor), pack_result(x.z, x.w, factor)};
   }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_merge(const __grid_constant__ Params p) {
   // The attention kernel admits this one after its own wait, so the lengths and the header can be read at once.
-  const u32 strips = p.table.header().merged_rows * STRIPS;
+  const u32 pieces = p.table.header().merged_rows * PIECES;
   if (p.check.q_start) p.check.run(blockIdx.x, gridDim.x, 32 * WARPS);
   // Whatever the other blocks do, this kernel must not end before that one.
-  if (blockIdx.x >= strips && blockIdx.x > 0) return;
+  if (blockIdx.x >= pieces && blockIdx.x > 0) return;
   await_previous_kernel();
+  auto record_of = [&](u32 piece) {
+    return piece < pieces ? __ldcg((const int4*)p.table.merged() + piece / PIECES) : int4{};
+  };
+  u32 piece = threadIdx.x / 32 * gridDim.x + blockIdx.x;
   NO_UNROLL
-  for (u32 strip = threadIdx.x / 32 * gridDim.x + blockIdx.x; strip < strips; strip += WARPS * gridDim.x) {
-    const int4 record = __ldcg((const int4*)p.table.merged() + strip / STRIPS);
-    merge_row(p, __builtin_bit_cast(MergedRow, record), strip % STRIPS * 128 + 4 * lane_index());
+  for (int4 next = record_of(piece); piece < pieces; piece += WARPS * gridDim.x) {
+    const MergedRow row = __builtin_bit_cast(MergedRow, next);
+    next = record_of(piece + WARPS * gridDim.x);
+    merge_piece(p, row, piece % PIECES * 128 * STRIPS + 4 * lane_index());
   }
 }

@@ -2,6 +2,8 @@
 //
 // With INVARIANT, a sequence's own lengths fix its parts. The batch decides only whether they are separate jobs, or one
 // job folds them in order. Both give the same bits: see results.cuh.
+//
+// The host also defines WARPS, since more of them shorten the plan of a large batch and lengthen that of a small one.
 #include "common/sm80.cuh"
 #include "fmha/check_sequences.cuh"
 #include "fmha/jobs/keys.cuh"
@@ -28,7 +30,6 @@ struct Params {
 };
 #include "generated/params.cuh"
 
-constexpr int WARPS = 16;
 constexpr int THREADS = 32 * WARPS;
 constexpr int RANKS = 32;  // of jobs in a queue, by their length
 

@@ -42,11 +42,12 @@ def reads_indices_in_place(given: CacheCall, step: CacheStep) -> bool:
 class DirectStep:
     """Serves the steps that have the signature of this one. It keeps no tensor."""
 
-    def __init__(self, step: CacheStep, call: Call, attention: Plan, append: Fallback) -> None:
+    def __init__(self, given: CacheCall, step: CacheStep, call: Call, attention: Plan, append: Fallback) -> None:
         assert call.mask.seqs is not None
         self._attention, self._append, self._packing = attention, append, call.mask.seqs.packing
         self._queries_advance, self._pitch = step.queries_advance, step.pitch
-        self._needs_launch = not step.describes_itself
+        self._needs_launch, self._needs_lse = not step.describes_itself, attention.problem.needs_lse
+        self._out_shape = (*given.q.shape[:-1], attention.problem.value_dim)
 
         # One buffer holds the rotated queries, and then the three arrays of `Prepared`.
         element_bytes = step.q.element_size()
@@ -92,5 +93,7 @@ class DirectStep:
             q, q_start, kv_start, kv_len = given.q, given.cu_seqlens_q, given.cu_seqlens_q, given.cache_seqlens
         seqs = Sequences(self._packing, q_start, kv_start, kv_len, given.page_table)
         call = Call(q, given.k_cache, given.v_cache, Mask(attention.band, seqs), attention.modifiers)
+        if out is None and not self._needs_lse:  # the output then gets the caller's layout without a view
+            return self._attention.forward.run(call, given.q.new_empty(*self._out_shape))[0], None
         outputs = self._attention.forward.run(call) if out is None else self._attention.forward_into(out, call)
         return in_layout(given.q, outputs.out, outputs.lse, out)

@@ -113,13 +113,14 @@ class _Plan(NamedTuple):
         is_direct = (
             in_place and attention.is_plain and reads_indices_in_place(given, step) and not any_autocast_enabled()
         )
-        return cls(append, step.pitch, DirectStep(step, call, plan, append) if is_direct else None)
+        return cls(append, step.pitch, DirectStep(given, step, call, plan, append) if is_direct else None)
 
 
 def _signature(given: CacheCall, attention: Attention) -> tuple[Any, ...]:
     """Returns all that the checks, the step's launch and attention's plan depend on."""
     forms = [
-        (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) if isinstance(x, Tensor) else type(x) for x in given
+        x is None or ((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) if isinstance(x, Tensor) else type(x))
+        for x in given
     ]
     values_in_keys = given.k_cache.data_ptr() == given.v_cache.data_ptr()  # as in latent attention
     environment = (scoped_names(), settings_for(given.q), _LAYERS.environment(), any_autocast_enabled())

@@ -25,9 +25,8 @@ from .operands import BandBounds, Divisor, Strided
 
 RUN_KEYS = 16
 """TMA copies this many keys at a time."""
-MERGES = {16: 2, 4: 6}
-"""By the parts that a warp of the merge loads together: how many of its blocks fit a multiprocessor."""
-_PLAN_THREADS, _MERGE_WARPS = 512, 8
+PLAN_WARPS = (4, 16)
+_MERGE_WARPS = 8
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
 _MOST_WAVES = 4
 """The planner gives each block at most this many split jobs."""
@@ -116,19 +115,22 @@ def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Consta
 
 
 @functools.cache
-def plan_variant(shape: JobShape) -> Variant:
+def plan_variant(shape: JobShape, warps: int) -> Variant:
     headers = (params.header(_PlanParams), check_sequences.HEADER)
-    return Variant("fmha/jobs/plan.cu", "fusedops_fmha_plan", shape.constants(), headers)
+    return Variant("fmha/jobs/plan.cu", "fusedops_fmha_plan", (*shape.constants(), ("WARPS", warps)), headers)
 
 
 @functools.cache
-def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, at_once: int) -> Variant:
+def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, few_rows: bool) -> Variant:
+    """With few rows, each may have many parts, and the merge is as slow as the loads that follow each other."""
+    strips = 1 if few_rows else ceil_div(value_dim, 128)
     constants = (
         ("ELEMENT", "f16"),
         *result_constants(dtype, value_dim, flags),
         ("SINKS", flags.sinks),
         ("SCORE", flags.score is not None),
-        ("AT_ONCE", at_once),
+        ("AT_ONCE", 16 if few_rows else max(4 // strips, 2)),
+        ("STRIPS", strips),
     )
     headers = (params.header(_MergeParams), check_sequences.HEADER)
     return Variant("fmha/jobs/merge.cu", "fusedops_fmha_merge", constants, headers)
@@ -187,22 +189,22 @@ class Jobs:
             section_tiles=tuning.L2_SECTION_BYTES // (key_bytes * shape.keys),
             least_part_tiles=ceil_div(tuning.LEAST_INVARIANT_PART_CLOCKS, round(costs.block_tile)),
         )
+        plan_warps = PLAN_WARPS[sequences > tuning.MOST_SEQUENCES_OF_A_SMALL_PLAN]
         self._plan = launch.Launch(
-            launch.load(plan_variant(shape), device),
+            launch.load(plan_variant(shape, plan_warps), device),
             plan_arguments,
             blocks=1,
-            threads=_PLAN_THREADS,
+            threads=32 * plan_warps,
             pointers=("schedule.table.workspace", "batch.q_start", "batch.kv_start", "batch.kv_len", "batch.pages"),
             dependent=True,
             fit=_fit_plan,
         )
 
-        # With few rows, each may have many parts, and the merge is as slow as the loads that follow each other.
         strips = most_merged * ceil_div(problem.value_dim, 128)
-        at_once = 16 if strips <= MERGES[16] * processors * _MERGE_WARPS else 4
-        merge_blocks = min(ceil_div(strips, 2), MERGES[at_once] * processors)
+        few_rows = strips <= 2 * processors * _MERGE_WARPS
+        merge_blocks = min(ceil_div(strips, 2), (2 if few_rows else 6) * processors)
         self._merge = launch.Launch(
-            launch.load(merge_variant(problem.dtype, problem.value_dim, flags, at_once), device),
+            launch.load(merge_variant(problem.dtype, problem.value_dim, flags, few_rows), device),
             _MergeParams(table=table, check=SequenceCheck.of(problem)),
             blocks=max(merge_blocks, min(bounds.sequences, processors), 1),
             threads=32 * _MERGE_WARPS,

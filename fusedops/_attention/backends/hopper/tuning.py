@@ -55,6 +55,9 @@ JOB_CLOCKS = 3500
 LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 5000
 CLOCKS_PER_PARTIAL_FLOAT = 0.25
 MERGE_CLOCKS = 3000
+MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
+LEAST_ROWS_OF_PROMPTS = 1536
+"""With this many rows in an average sequence, the ragged kernel takes its tiles for prompts."""
 LEAST_INVARIANT_PART_CLOCKS = 11500
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 

@@ -24,9 +24,10 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
     ragged_tiles = tiles_for(head_dim, value_dim)
-    found += [ragged.variant(dtype, ragged_tiles._replace(paged=paged)) for paged in (False, True)]
-    found += [jobs.plan_variant(ragged_tiles.job_shape)]
-    found += [jobs.merge_variant(dtype, value_dim, modifiers.PLAIN, at_once) for at_once in jobs.MERGES]
+    for each in (ragged_tiles, ragged_tiles.for_prompts()):
+        found += [ragged.variant(dtype, each._replace(paged=paged)) for paged in (False, True)]
+        found += [jobs.plan_variant(each.job_shape, warps) for warps in jobs.PLAN_WARPS]
+    found += [jobs.merge_variant(dtype, value_dim, modifiers.PLAIN, few_rows) for few_rows in (False, True)]
     for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:
         passes = backward_tiles.possible_passes(head_dim, value_dim, deterministic=deterministic)
         found += [backward_passes.variant(dtype, each, split_mode, deterministic) for each in passes]

@@ -1,4 +1,4 @@
-"""The tile shapes of the ragged kernel. They follow from the kind of call, and never from its lengths."""
+"""The tile shapes of the ragged kernel. In deterministic mode they never depend on the lengths."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from ....._runtime.compiler import Constants
 from ....._runtime.device import HOPPER
+from ....plans.buckets import bucket_bounds
 from ....problem import Problem
+from .. import tuning
 from ..jobs import JobShape
 from ..modifiers import PLAIN, Flags
 from ..tile_basics import for_size, row_bytes
@@ -44,6 +46,11 @@ class RaggedTiles(NamedTuple):
     @property
     def threads(self) -> int:
         return 128 * (self.groups + 1 + self.fp8_cache)
+
+    def for_prompts(self) -> RaggedTiles:
+        """A third group hides the end of each job. It leaves more of a short sequence's tile empty."""
+        is_plain = not (self.flags.per_score or self.flags.tiled or self.fp8_cache or self.invariant)
+        return self._replace(groups=3, keys=64) if is_plain and 64 < max(self.head_dim, self.value_dim) <= 128 else self
 
     def _registers(self) -> Constants:
         """The math groups take what the others give up, which must add up to what the launch got."""
@@ -113,4 +120,7 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
     if problem.bias is not None:  # what it hides becomes bits, and a boolean one says no more than that
         flags = flags._replace(tiled=True, bias=problem.bias.dtype.is_floating_point)
     tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
-    return tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
+    tiles = tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
+    bounds = bucket_bounds(problem)
+    mean_rows = bounds.q_len * (problem.heads // problem.kv_heads) / max(bounds.sequences, 1)
+    return tiles.for_prompts() if mean_rows >= tuning.LEAST_ROWS_OF_PROMPTS else tiles
