@@ -18,7 +18,12 @@ from .sparse24 import OTHER_SHAPES, SHAPES, Shape, check_error, name_of
 from .timing import Call, device_us
 
 _FP8 = torch.float8_e4m3fn
-_KINDS = ("weights", "activations")
+_KINDS: dict[str, dict[str, Any]] = {
+    "weights": {"sparse": "weights"},
+    "activations": {"sparse": "activations", "algo": "largest_abs_values_greedy"},
+    "tokenwise": {"sparse": "activations"},
+}
+"""The second prunes activations in tiles. The third, which is the default, prunes within each token."""
 
 
 def _activate(activation: str, x: Tensor, up: Tensor | None = None) -> Tensor:
@@ -35,7 +40,8 @@ def step_calls(shape: Shape, activation: str, dtype: torch.dtype, device: str = 
     x, d_out = (torch.randn(tokens, width, device=device, dtype=dtype, requires_grad=grad) for grad in (True, False))
     options: dict[str, Any] = {"activation": activation, "gated": activation == "silu"}
     models = {
-        kind: sparse24.Sparse24MLP(width, hidden, False, device, dtype, sparse=kind, **options) for kind in _KINDS
+        kind: sparse24.Sparse24MLP(width, hidden, False, device, dtype, **own, **options)
+        for kind, own in _KINDS.items()
     }
 
     def step(model: torch.nn.Module) -> tuple[Tensor, ...]:

@@ -27,6 +27,9 @@ _PEERS = [
     ("Score functions", _FLEX, "flex", "score"),
     ("The `triton` backend, 1k to 16k tokens", "FlashAttention-2", "triton-long", "forward", "backward"),
     ("Decoding", f"{_BEST_OF_THREE}, xFormers", "decode", "full"),
+    ("An engine's step: prompts beside decoding", "FlashAttention-3", "serving", "step"),
+    ("Randomly drawn steps", "FlashAttention-3", "random-cache", "forward"),
+    ("Latent attention", "FlashMLA, FlashAttention-3", "latent", "forward"),
     ("A step on a cache", "FlashAttention-3", "kvcache", "step"),
     ("The host time of that step", "FlashAttention-3", "kvcache", "host"),
     ("Attention in 8 bits", "cuDNN's FP8", "fp8", "forward"),
@@ -36,6 +39,8 @@ _PEERS = [
     ("2:4 pruning", "xFormers", "sparse24", "prune"),
     ("A 2:4 product", "cuSPARSELt, after its search", "sparse24", "product"),
     ("Training a 2:4 MLP", "PyTorch's dense MLP", "fused", "weights"),
+    ("The same with 2:4 activations, in tiles", "PyTorch's dense MLP", "fused", "activations"),
+    ("The same with 2:4 activations, token by token", "PyTorch's dense MLP", "fused", "tokenwise"),
     ("A frozen 2:4 layer, up to 64 tokens", "PyTorch's dense layer", "frozen", "product"),
     ("Indexing, both passes", "xFormers", "indexing", "both"),
 ]
@@ -46,10 +51,13 @@ _YARDSTICKS = [
     ("A deterministic backward pass", "our usual one", "deterministic", "backward"),
     ("A paged cache", "our kernel on an unpaged one", "decode", "paged"),
     ("`eight_bits=True`, quantising included", "our 16-bit kernel", "eight-bits", "unmasked"),
-    ("Latent decoding, 16 heads", "a copy of the cache's bytes", "latent", "memory"),
-    ("Latent decoding, 128 heads", "a chosen rate of 550 TFLOP/s", "latent", "arithmetic"),
+    ("An FP8 cache, decoding", "our kernel on a 16-bit one", "serving-more", "FP8 decoding"),
+    ("An FP8 cache, prompts beside steps", "our kernel on a 16-bit one", "serving-more", "FP8 mixed"),
+    ("Prompts on pages of 1 and 16", "our forward kernel on the same keys", "serving-more", "pages"),
+    ("Decoding with a bias, a mask or functions", "our plain decoding", "serving-more", "masked"),
+    ("A step in deterministic mode", "our usual one", "serving-more", "deterministic"),
 ]
-_MODEL_SUITES = ("models", "compiled", "diffusers")
+_MODEL_SUITES = ("models", "compiled", "diffusers", "batching")
 _HEADLINE_MODELS = (
     "Llama 1B, training, 8192 packed",
     "Llama 1B, training, 2x4096",

@@ -14,10 +14,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fusedops import sparse24
 
@@ -77,7 +76,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     parser.add_argument("--batches", type=int, default=8, help="for calibration, and for validation")
     parser.add_argument("--new-tokens", type=int, default=20)
-    parser.add_argument("--control", action="store_true", help="also fine-tune the dense model")
+    parser.add_argument(
+        "--control", action="store_true", help="also fine-tune the dense model, and try simpler pruning"
+    )
     return parser.parse_args()
 
 
@@ -100,9 +101,14 @@ def main() -> None:
         fine_tune(control, training, options.steps)
         measure("dense, fine-tuned", control, held_out)
         del control
-    measure("by magnitude", sparse24.sparsify_linears(copy.deepcopy(model), in_blocks), held_out)
+    calibration = list(training[: options.batches])
+    if options.control:
+        measure("by magnitude", sparse24.sparsify_linears(copy.deepcopy(model), in_blocks), held_out)
+        ranked = sparse24.prune_linears(copy.deepcopy(model), calibration, in_blocks, method="wanda")
+        measure("by input norms", ranked, held_out)
+        del ranked
 
-    sparse24.prune_linears(model, list(training[: options.batches]), in_blocks)
+    sparse24.prune_linears(model, calibration, in_blocks)
     measure("pruned", model, held_out)
     fine_tune(model, training, options.steps)
     measure("fine-tuned", model, held_out)
@@ -110,11 +116,9 @@ def main() -> None:
     measure("frozen", model, held_out)
 
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.safetensors")
-        safetensors.torch.save_model(model, str(file))
-        print(f"The file has {file.stat().st_size / 1e6:.1f} MB.")
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=dtype)
-        sparse24.load_frozen(model, safetensors.torch.load_file(file)).to(options.device)
+        model.save_pretrained(folder)
+        print(f"The folder has {sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6:.1f} MB.")
+        model = sparse24.from_pretrained(folder).to(options.device)
     measure("loaded", model, held_out)
     print(sparse24.report(model))
 

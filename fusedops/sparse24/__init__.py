@@ -14,10 +14,10 @@ from ._api import (
     sparsify24_ste,
 )
 from ._fp8 import _sparse24_fp8_sm90_cutlass_gemm, _sparse24_sm90_cutlass_compress
-from ._layers.calibration import prune_linears
-from ._layers.conversion import sparsify_linears
-from ._layers.finishing import bake, freeze, load_frozen
-from ._layers.survey import report
+from ._layers.convert import bake, freeze, load_frozen, sparsify_linears
+from ._layers.from_pretrained import from_pretrained
+from ._layers.one_shot import prune_linears
+from ._layers.report import report
 from ._layers.training import decay_pruned_weights, fix_masks, reuse_pruned_weights
 from ._linear import Sparse24Linear
 from ._mlp import Sparse24MLP, mlp
@@ -66,6 +66,7 @@ __all__ = [
     "explain",
     "fix_masks",
     "freeze",
+    "from_pretrained",
     "load_frozen",
     "mlp",
     "prune_linears",

@@ -12,9 +12,9 @@ from .._runtime.torch_private import hooks_of
 from .._runtime.tracing import is_transformed
 from . import _activations, _dense, _validate
 from ._api import GRADIENT_DENSE
-from ._format import ALGORITHMS
-from ._layers import forms, mlp_activations, mlp_weights, operands
-from ._layers.pruned import BY_MAGNITUDE, check_options, do_nothing
+from ._layers import forms, operands, rule, sharded
+from ._layers import mlp as fused
+from ._layers.pruned import BY_MAGNITUDE, BY_MAGNITUDE_IN_ROWS, check_options, do_nothing
 from ._linear import Sparse24Linear
 
 
@@ -77,7 +77,8 @@ def mlp(
 
     Args:
         activation: "gelu", "gelu_tanh", "silu" (with a gate, SwiGLU) or "squared_relu".
-        prune_activations: An `algo` of `sparsify24`, by which the input of `down` is pruned.
+        prune_activations: An `algo` of `sparsify24`, by which the input of `down` is pruned. Only the two
+            that end in "notranspose" keep a token's result apart from those of its neighbours.
     """
     _check(activation, prune_activations)
     layers: list[Any] = [up, down] if gate is None else [gate, up, down]
@@ -85,28 +86,29 @@ def mlp(
     if prune_activations is None:
         fusable = all(form == "pruned" for form in found) and all(layer._is_transposable for layer in layers)
     else:
-        fusable = all(form == "plain" for form in found) and ALGORITHMS[prune_activations].both_ways
+        fusable = all(form == "plain" for form in found)
     if not fusable or is_transformed() or x.is_nested:
         return _by_layers(x, up, down, gate, activation, prune_activations)
 
     x, matrices, biases = _checked(x, layers)
-    on_weights, on_activations = mlp_weights.mlp, mlp_activations.mlp
+    on_weights, on_activations = fused.on_weights, fused.on_activations
     if torch.compiler.is_dynamo_compiling():
         from ._traced import mlp_on_activations as on_activations
         from ._traced import mlp_on_weights as on_weights
     if prune_activations is not None:
         return on_activations(x, matrices, biases, activation, prune_activations, scoped_names())
-    held = [layer._held_weight() for layer in layers]
-    algos, fixed = [layer.algo for layer in layers], [layer._fixed for layer in layers]
-    masked = [layer.gradient == GRADIENT_DENSE for layer in layers]
-    return on_weights(x, matrices, biases, held, algos, fixed, masked, activation, scoped_names())
+    rules, fixed = [layer._rule for layer in layers], [layer._fixed for layer in layers]
+    held = [layer._held_weight(matrix, mask) for layer, matrix, mask in zip(layers, matrices, fixed, strict=True)]
+    masked = [layer._masks_gradient for layer in layers]
+    return on_weights(x, matrices, biases, held, rules, fixed, masked, activation, scoped_names())
 
 
-class Sparse24MLP(nn.Module):
+class Sparse24MLP(rule.Ruled):
     """`mlp` on its own layers: `up_proj`, `down_proj` and, if `gated`, `gate_proj`, as in Llama.
 
     With `sparse="weights"` they are `Sparse24Linear`s of this `algo` and `gradient`. With "activations" they are plain,
-    and `algo` prunes the input of `down_proj`.
+    and `algo` prunes the input of `down_proj`. By default both rank by magnitude: weights in tiles of 4 x 4, and
+    activations within each token, so that no token depends on another.
     """
 
     def __init__(
@@ -120,15 +122,16 @@ class Sparse24MLP(nn.Module):
         activation: str = "gelu",
         gated: bool = False,
         sparse: str = "weights",
-        algo: str = BY_MAGNITUDE,
+        algo: str | None = None,
         gradient: str = GRADIENT_DENSE,
     ) -> None:
         _validate.one_of("sparse", sparse, ("weights", "activations"), ValueError)
         _check(activation, None)
+        if algo is None:
+            algo = BY_MAGNITUDE if sparse == "weights" else BY_MAGNITUDE_IN_ROWS
         check_options(algo, gradient)
         super().__init__()
         self.activation = activation
-        self.prune_activations = algo if sparse == "activations" else None
 
         def layer(inputs: int, outputs: int) -> nn.Linear:
             if sparse == "activations":
@@ -138,8 +141,42 @@ class Sparse24MLP(nn.Module):
         self.gate_proj = layer(features, hidden_features) if gated else None
         self.up_proj = layer(features, hidden_features)
         self.down_proj = layer(hidden_features, features)
+        if sparse == "activations":
+            self.prune_activations = algo
+
+    @property
+    def prune_activations(self) -> str | None:
+        return self._rule if rule.KEY in self._buffers else None
+
+    @prune_activations.setter
+    def prune_activations(self, algo: str | None) -> None:
+        _check(self.activation, algo)
+        if algo is None:
+            self._buffers.pop(rule.KEY, None)
+        else:
+            self._set_rule(algo, self.down_proj.weight.device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A dense checkpoint has no rule, and leaves this one."""
+        if (own := self.prune_activations) is not None and prefix + rule.KEY not in state_dict:
+            device = state_dict.get(prefix + "down_proj.weight", self.pruning_rule).device
+            code = torch.tensor([rule.RULES.index(own)], device=device)
+            state_dict[prefix + rule.KEY] = sharded.spread_like(code, self.pruning_rule)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._read_from = None
+        if own is not None:
+            self._known_rule = self._rule  # for compiled code
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle has the algorithm as an attribute."""
+        algo = state.pop("prune_activations", None)
+        super().__setstate__(state)
+        if algo is not None:
+            self.prune_activations = algo
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_dynamo_compiling() and self.prune_activations is not None:
+            self._check_compiled_rule()
         return mlp(
             x,
             self.up_proj,

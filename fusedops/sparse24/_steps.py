@@ -18,8 +18,8 @@ For fused MLPs, where `kept` and `up` of a product are in strips:
 - `differentiated_product(values, meta, rows, d_out, activation, kept, up)`: the gradients of `kept` and `up`, where
   `d_out @ S.t()` is that of the activated result.
 - `prune_activated(x, activation, up, algo)`: `prune` of the activation of `x`, times any `up`.
-- `pack_activated(x, activation, derivative, factor, second, masks)`: the values of both forms, for the activation of
-  `x` or its derivative, times `factor` and any `second`.
+- `pack_activated(x, activation, derivative, factor, second, masks, transpose)`: the values, and with `transpose` those
+  of the transpose, for the activation of `x` or its derivative, times `factor` and any `second`.
 
 For a matrix of FP8 codes:
 
@@ -139,9 +139,9 @@ prune_activated = _step(
 )
 pack_activated = _step(
     "pack_activated",
-    "Tensor x, str activation, bool derivative, Tensor factor, Tensor? second, Tensor masks",
+    "Tensor x, str activation, bool derivative, Tensor factor, Tensor? second, Tensor masks, bool transpose",
     2,
-    lambda x, *_: _forms(x, True, True, False)[::2],
+    lambda x, *rest: _forms(x, True, rest[-1], False)[::2],
 )
 fp8_product = _step(
     "fp8_product",

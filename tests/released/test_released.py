@@ -45,6 +45,9 @@ def breaks(function, released):
             yield f"{name} is new and required"
 
 
+IN_THE_CHANGELOG = {f"fusedops.{module}:Sparse24MLP": ["algo has another default"] for module in ("sp24", "sparse24")}
+
+
 @every("names.json")
 def test_every_name_keeps_its_arguments(path):
     faults = {}
@@ -52,7 +55,7 @@ def test_every_name_keeps_its_arguments(path):
         thing = pkgutil.resolve_name(name)
         if released and (found := list(breaks(thing, released))):
             faults[name] = found
-    assert not faults
+    assert faults == IN_THE_CHANGELOG
 
 
 def test_a_changed_signature_is_noticed():

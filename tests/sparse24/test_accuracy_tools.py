@@ -22,11 +22,11 @@ def test_weights_are_ranked_by_the_norms_of_their_inputs(device, transposable, a
     weight = layer.weight.detach().clone()
     mask = reference_mask(weight * x.norm(dim=(0, 1)), algo)
     assert not torch.equal(mask, reference_mask(weight, algo))
-    sp24.prune_linears(layer, iter([x[0], (x[1],), {"input": x[2]}]), transposable=transposable)
+    sp24.prune_linears(layer, iter([x[0], (x[1],), {"input": x[2]}]), transposable=transposable, method="wanda")
     same(layer.fixed_mask, mask)
     same(layer.weight, weight * mask)
     assert_close(layer(x), x @ (weight * mask).t() + layer.bias)
-    assert "3/3" in capsys.readouterr().err
+    assert "4/4" in capsys.readouterr().err
 
 
 def test_padding_and_dropout_do_not_count():
@@ -109,11 +109,11 @@ def test_a_fixed_mask_is_saved_and_compiles(device):
 
 @pytest.mark.parametrize(
     ("mask", "words"),
-    [(None, "Missing.*fixed_mask"), (torch.ones(8, 8).bool(), "more than two"), (torch.zeros(8, 8), "booleans")],
+    [(torch.ones(8, 8).bool(), "more than two"), (torch.zeros(8, 8), "booleans")],
 )
 def test_a_bad_mask_is_refused(mask, words):
     layer = sp24.fix_masks(sp24.Sparse24Linear(8, 8))
-    state = nn.Linear(8, 8).state_dict() | ({} if mask is None else {"fixed_mask": mask})
+    state = nn.Linear(8, 8).state_dict() | {"fixed_mask": mask}
     with pytest.raises(RuntimeError, match=words):
         layer.load_state_dict(state)
 

@@ -105,7 +105,7 @@ def test_it_is_small_and_passes_through_files_and_dtypes(device, tmp_path):
     assert_near(sparse24.bake(model)(x[:9]), other(x[:9]).double(), 0.01)
 
 
-def test_version_2_as_it_is_stored():
+def test_version_2_is_read_and_stored_as_version_4():
     state = {
         "format": torch.tensor([2, 1, 6]),
         "weight": torch.tensor([[[448, -112], [56, 0]]]).to(FP8),
@@ -114,7 +114,11 @@ def test_version_2_as_it_is_stored():
     }
     layer = sparse24.load_frozen(nn.Linear(6, 1, bias=False), state)
     torch.testing.assert_close(layer.weight.clone(), torch.tensor([[2, 0, -0.5, 0, 0, 0.25]]))
-    assert all(torch.equal(x.double(), state[name].double()) for name, x in layer.state_dict().items())
+    stored = layer.state_dict()
+    assert stored["format"].tolist() == [4, 1, 6] and stored["scale_bits"].view(torch.float32) == 2 / 448
+    assert stored["packed"].shape == (1, 16) and torch.equal(
+        stored["packed"][0, :3].view(FP8).float(), torch.tensor([448, -112, 56.0])
+    )
 
 
 def test_the_two_kinds_of_frozen_layer_refuse_each_others_state():

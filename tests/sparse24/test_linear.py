@@ -40,14 +40,14 @@ def test_autocast_chooses_the_mask_in_float32(device):
     assert not layer.weight.grad[~mask_of(sp24.sparsify24(layer.weight, BY_MAGNITUDE))].any()
 
 
-def test_swapping_keeps_parameters_and_state_dict():
+def test_swapping_keeps_parameters():
     model = nn.Sequential(nn.Linear(8, 16), nn.MultiheadAttention(16, 2), nn.Linear(16, 4))
     parameters, keys = list(model.parameters()), list(model.state_dict())
     with pytest.warns(UserWarning, match="out_proj: it is of a subclass"):
         assert fusedops.sparsify_linears(model, lambda name, layer: name != "2", gradient="ste") is model
     assert [name for name, layer in model.named_modules() if isinstance(layer, sp24.Sparse24Linear)] == ["0"]
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    assert list(model.state_dict()) == keys
+    assert model.state_dict().keys() == {*keys, "0.pruning_rule", "0.mask_bits"}
     assert "gradient='ste'" in repr(model)
     assert type(fusedops.sparsify_linears(nn.Linear(4, 4))) is sp24.Sparse24Linear
 

@@ -78,6 +78,11 @@ def test_results_and_gradients(on_any, steps, kind, activation, gated):
     check(model, (3 * torch.randn(2, 25, 72, device=on_any)).half().requires_grad_(), steps)
 
 
+def test_activations_in_tiles(on_any, steps):
+    model = Sparse24MLP(72, 140, True, on_any, torch.float16, sparse="activations", algo="largest_abs_values_greedy")
+    check(model, (3 * torch.randn(2, 25, 72, device=on_any)).half().requires_grad_(), steps)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("activation, gated", [("gelu_tanh", True), ("squared_relu", False)])
 def test_the_other_activations(on, steps, kind, activation, gated):
@@ -111,7 +116,7 @@ def test_the_activation_is_right_over_the_whole_range(on_any, activation):
     meta = _steps.pack("torch", x, masks, False, True, False, True)[1]
     function, backward = _activations.ACTIVATIONS[activation]
     for derivative, expected in ((False, function(exact)), (True, backward(torch.ones_like(exact), exact))):
-        values, _ = _steps.pack_activated(scoped(), x, activation, derivative, torch.ones_like(x), None, masks)
+        values, _ = _steps.pack_activated(scoped(), x, activation, derivative, torch.ones_like(x), None, masks, False)
         got = _steps.unpack("torch", values, meta, *x.shape)[::2, ::4]
         torch.testing.assert_close(got.double(), expected[::2, ::4], atol=2e-4, rtol=1e-3, equal_nan=True)
 

@@ -79,3 +79,13 @@ def check_activations(on, model, run=lambda f: f):
     for grad, wanted in zip(*grads, strict=True):
         assert type(grad) is torch.Tensor
         near(grad, wanted)
+
+
+FORMS = ("moving", "in rows", "fixed", "frozen", "fp8")
+
+
+def in_form(model, form):
+    sp24.sparsify_linears(model, algo="largest_abs_notranspose" if form == "in rows" else "largest_abs_values_greedy")
+    if form == "fixed":
+        sp24.fix_masks(model)
+    return sp24.freeze(model, fp8=form == "fp8") if form in ("frozen", "fp8") else model

@@ -69,12 +69,19 @@ def prune_activated(run: Run, x: Tensor, activation: str, up: Tensor | None, alg
 
 
 def pack_activated(
-    run: Run, x: Tensor, activation: str, derivative: bool, factor: Tensor, second: Tensor | None, masks: Tensor
+    run: Run,
+    x: Tensor,
+    activation: str,
+    derivative: bool,
+    factor: Tensor,
+    second: Tensor | None,
+    masks: Tensor,
+    transpose: bool,
 ) -> tuple[Tensor, Tensor]:
     function, backward = _activations.ACTIVATIONS[activation]
     factor = factor if second is None else factor * second
     dense = backward(factor, x) if derivative else factor * function(x)
-    values, _, values_t, _ = run("pack", dense, masks, False, True, True, False)
+    values, _, values_t, _ = run("pack", dense, masks, False, True, transpose, False)
     return values, values_t
 
 

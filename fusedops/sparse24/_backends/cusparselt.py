@@ -23,6 +23,8 @@ from . import packing
 
 _compressed = WeakTensorKeyDictionary()
 """This keeps the compressed form of values that will never change, by the stream that made it."""
+_frozen_states = WeakTensorKeyDictionary()
+"""A parameter's compressed form holds while its address and its version stay these."""
 
 
 def keep_compressed(*values: Tensor) -> None:
@@ -43,6 +45,10 @@ def _product(
     as_it_is = dense.shape == shape and dense.data_ptr() % 16 == 0 and dense.stride() in ((shape[1], 1), (1, shape[0]))
 
     def compress(values: Tensor, meta: Tensor) -> Tensor:
+        if isinstance(values, torch.nn.Parameter) and not values.is_inference():  # that of a frozen layer
+            state = (values.data_ptr(), torch_private.version(values))
+            if _frozen_states.get(values) != state:
+                _frozen_states[values], _compressed[values] = state, {}
         known = None if is_capturing(device.ordinal) else _compressed.get(values)
         known, stream = {} if known is None else known, torch_private.current_stream(device.ordinal)
         if stream not in known:

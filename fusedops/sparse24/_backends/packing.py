@@ -185,13 +185,20 @@ def _pack(
 
 
 def _pack_activated(
-    device: Device, x: Tensor, activation: str, derivative: bool, factor: Tensor, second: Tensor | None, masks: Tensor
+    device: Device,
+    x: Tensor,
+    activation: str,
+    derivative: bool,
+    factor: Tensor,
+    second: Tensor | None,
+    masks: Tensor,
+    transpose: bool,
 ) -> Callable[..., Any]:
     inputs = _present(x, factor, second)
     pack = _packer(
-        device, inputs, GIVEN, False, (True, True, False), Pointwise(activation, derivative, len(inputs) - 1)
+        device, inputs, GIVEN, False, (True, transpose, False), Pointwise(activation, derivative, len(inputs) - 1)
     )
-    return lambda x, _, __, factor, second, masks: pack(_present(x, factor, second), masks)[::2]
+    return lambda x, _, __, factor, second, masks, ___: pack(_present(x, factor, second), masks)[::2]
 
 
 def _unpack(device: Device, values: Tensor, meta: Tensor, rows: int, columns: int) -> Callable[..., Any]:

@@ -1,125 +1,158 @@
-"""One-shot pruning by each weight's magnitude times the norm of its input (Wanda, arXiv 2306.11695)."""
+"""Runs a model over batches to show its linear layers' inputs, one block of layers after another."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._runtime import progress
-from ..._runtime.settings import scoped_names
-from .. import _dense, _validate
-from .._api import GRADIENT_DENSE
-from . import conversion, forms, operands, sharded
-from .pruned import BY_MAGNITUDE, BY_MAGNITUDE_IN_ROWS, PrunedLayer
-from .survey import Survey
-from .training import check_not_held
+from ..._runtime.torch_private import pytree
+from . import operands
 
-M = TypeVar("M", bound=nn.Module)
+Observer = Callable[[str, Tensor], None]
+"""It gets a layer's name, and its input as float32 rows of real tokens."""
+_ROUNDING = 1e-4
+"""Two runs of a model may differ by this much, where its kernels sum in any order."""
 
 
-class _InputSquares:
-    """Sums each input channel's square over the tokens, for each layer that was called."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-        self.real_tokens: Tensor | None = None
-
-    def add(self, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
-        (x,) = (*args, *kwargs.values())
-        if x.is_nested:
-            x = torch.cat([operands.as_rows(part) for part in x.unbind()])
-        if self.real_tokens is not None and x.shape[:-1] in (self.real_tokens.shape, (self.real_tokens.numel(),)):
-            x = operands.as_rows(x)[self.real_tokens.flatten().to(x.device)]
-        rows = operands.as_rows(x)
-        if len(rows):
-            self.sums[name] = rows.float().square().sum(0) + self.sums.get(name, 0)
-
-    def run(self, model: nn.Module, batch: Any) -> None:
-        self.real_tokens = None
-        if isinstance(batch, Mapping):
-            mask = batch.get("attention_mask")
-            if isinstance(mask, Tensor) and mask.dim() == 2:
-                self.real_tokens = mask != 0
-            model(**batch)
-        elif isinstance(batch, (tuple, list)):
-            model(*batch)
-        else:
-            model(batch)
+class _Enough(Exception):
+    """This ends a forward pass once the block in question has run."""
 
 
-def _input_norms(model: nn.Module, layers: dict[str, Any], batches: list[Any]) -> dict[str, Tensor]:
-    squares = _InputSquares()
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    hooks = [
-        layer.register_forward_hook(functools.partial(squares.add, name), with_kwargs=True)
-        for name, layer in layers.items()
-    ]
     try:
         model.eval()
-        for done, batch in enumerate(batches, 1):
-            squares.run(model, batch)
-            progress.show(done, len(batches))
+        yield
     finally:
-        for hook in hooks:
-            hook.remove()
         for module, training in modes.items():
             module.training = training
-    for name, sums in squares.sums.items():
-        if not sums.isfinite().all():
-            raise ValueError(f"batches give layer {name!r} inputs that are not finite")
-    return {name: sums.sqrt() for name, sums in squares.sums.items()}
 
 
-def _mask(layer: Any, norms: Tensor | None, algo: str) -> Tensor:
-    matrix = operands.oriented(layer, layer.weight.detach())
-    scores = matrix.abs().float() if norms is None else matrix.abs().float() * norms.to(matrix.device)
-    # A channel that the batches left at zero still ranks above a weight of zero.
-    scores = scores.clamp(min=torch.finfo(scores.dtype).tiny).where(matrix != 0, 0)
-    return operands.oriented(layer, _dense.kept(scores, algo, scoped_names()))
+def _real_rows(x: Tensor, real_tokens: Tensor | None) -> Tensor:
+    if x.is_nested:
+        x = torch.cat([operands.as_rows(part) for part in x.unbind()])
+    if real_tokens is not None and x.shape[:-1] in (real_tokens.shape, (real_tokens.numel(),)):
+        return operands.as_rows(x)[real_tokens.flatten().to(x.device)]
+    return operands.as_rows(x)
 
 
-def prune_linears(
-    model: M, batches: Iterable[Any], where: conversion.Where | None = None, *, transposable: bool = False
-) -> M:
-    """Prunes the layers that `sparsify_linears` would, by weight times input norm over `batches`, and fixes the masks.
+def _stop(*_: Any) -> None:
+    raise _Enough
 
-    A batch is a mapping of keyword arguments, a tuple or list of positional ones, or one argument. Tokens that its
-    `attention_mask` hides do not count. `transposable` masks also speed up the backward pass, and cost more accuracy.
-    """
-    survey = Survey(model)
-    if isinstance(batches, (Tensor, Mapping)):
-        raise TypeError(
-            f"batches must hold several calls' arguments, got one {type(batches).__name__}; put it in a list"
-        )
-    batches = list(batches)
-    if not batches:
-        raise ValueError("batches is empty")
-    layers, meant = conversion.choose(survey, where)
-    check_not_held(layers)
-    for name, layer in layers.items():
-        _validate.matrix(f"the weight of layer {name!r}", layer.weight)
-        if sharded.is_sharded(layer.weight) or not sharded.has_values(layer.weight):
-            raise RuntimeError(
-                f"layer {name!r} of model does not hold its whole weight; prune before sharding or offloading"
-            )
 
-    algo = BY_MAGNITUDE if transposable else BY_MAGNITUDE_IN_ROWS
-    with torch.no_grad():
-        norms = _input_norms(model, layers, batches)
-        if unseen := [name for name in layers if name not in norms]:
-            warnings.warn(f"batches never reached {', '.join(unseen)}, so magnitude alone prunes them", stacklevel=2)
+def observe(
+    model: nn.Module, batch: Any, layers: Mapping[str, nn.Module], observer: Observer, last: nn.Module | None = None
+) -> None:
+    """Runs one batch, or only up to the end of `last`. A transformers model keeps no cache of keys meanwhile."""
+    keywords = dict(batch) if isinstance(batch, Mapping) else {}
+    arguments = () if isinstance(batch, Mapping) else tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
+    if len(arguments) < 2 and "use_cache" in inspect.signature(model.forward).parameters:
+        keywords.setdefault("use_cache", False)
+    mask = keywords.get("attention_mask")
+    real_tokens = mask != 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
+
+    def hook(name: str, layer: nn.Module, given: tuple[Any, ...], named: dict[str, Any], out: Any) -> None:
+        (x,) = (*given, *named.values())
+        if len(rows := _real_rows(x, real_tokens)):
+            with torch.autocast(rows.device.type, enabled=False):
+                observer(name, rows.float())
+
+    with contextlib.ExitStack() as hooks, contextlib.suppress(_Enough):
         for name, layer in layers.items():
-            mask = _mask(layer, norms.get(name), algo)
-            if not isinstance(layer, PrunedLayer):
-                forms.change_class(layer, "pruned")
-                layer._set_up(algo, GRADIENT_DENSE)
-            layer._fix(mask)
-            if not survey.sharers(name):
-                layer.weight.masked_fill_(~mask, 0)
-    conversion.warn_of_surprises(survey, meant)
-    return model
+            hooks.enter_context(layer.register_forward_hook(functools.partial(hook, name), with_kwargs=True))
+        if last is not None:
+            hooks.enter_context(last.register_forward_hook(_stop))
+        model(*arguments, **keywords)
+
+
+def block_of(name: str, modules: Mapping[str, nn.Module]) -> str:
+    """A layer's block is its outermost ancestor that has siblings of its own class in a list, or else the layer."""
+    parts = name.split(".")
+    for depth in range(1, len(parts)):
+        parent, own = modules[".".join(parts[: depth - 1])], ".".join(parts[:depth])
+        is_listed = isinstance(parent, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
+        if is_listed and sum(type(child) is type(modules[own]) for child in parent.children()) > 1:
+            return own
+    return name
+
+
+def _copied(results: Any) -> Any:
+    return pytree.tree_map_only(Tensor, torch.clone, results)
+
+
+@contextlib.contextmanager
+def _answering(block: nn.Module, answer: Callable[[], Any]) -> Iterator[None]:
+    own = vars(block).get("forward")
+    block.forward = lambda *_, **__: answer()  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del block.forward
+        if own is not None:
+            block.forward = own  # type: ignore[method-assign]
+
+
+class BlockByBlock:
+    """Shows each block the inputs that the blocks before it give by then, without running them all again.
+
+    In most models each block feeds only the next. So the finished ones are skipped, and answer with what the last of
+    them gave for the batch. That keeps one activation for each batch. The first batch also runs in full, as a check.
+    """
+
+    def __init__(self, model: nn.Module, batches: Sequence[Any], blocks_called_once: set[nn.Module]) -> None:
+        self._model, self._batches, self._called_once = model, batches, blocks_called_once
+        self._skipped: list[nn.Module] = []
+        self._answers: dict[int, Any] = {}
+        self._previous: nn.Module | None = None
+
+    def _run(
+        self, number: int, block: nn.Module, layers: Mapping[str, nn.Module], observer: Observer, skips: bool
+    ) -> Any:
+        """Returns what the previous block gave, if it ran."""
+        given: list[Any] = []
+        with contextlib.ExitStack() as changes:
+            if skips and self._skipped:
+                answer = _copied(self._answers[number])
+                for skipped in self._skipped:
+                    changes.enter_context(_answering(skipped, lambda: answer))
+            if self._previous is not None:
+                changes.enter_context(
+                    self._previous.register_forward_hook(lambda _, __, out: given.append(_copied(out)))
+                )
+            last = block if block in self._called_once else None
+            observe(self._model, self._batches[number], layers, observer, last)
+        return given[0] if given else None
+
+    def _skipping_is_exact(self, block: nn.Module, layers: Mapping[str, nn.Module]) -> bool:
+        def fingerprints(skips: bool) -> list[Tensor]:
+            found: list[Tensor] = []
+            self._run(0, block, layers, lambda _, rows: found.append(rows.square().sum(0)), skips)
+            return found
+
+        wanted = fingerprints(skips=False)
+        try:
+            got = fingerprints(skips=True)
+        except Exception:  # a skipped block gave something else, which the model cannot use
+            return False
+        if not wanted or [x.shape for x in got] != [x.shape for x in wanted]:
+            return False
+        return all((x - y).norm() <= _ROUNDING * y.norm() for x, y in zip(got, wanted, strict=True))
+
+    def show(self, block: nn.Module, layers: Mapping[str, nn.Module], observer: Observer) -> None:
+        """Runs all batches through `block`, which has the `layers`. Blocks must come in the order of their calls."""
+        if self._skipped and not self._skipping_is_exact(block, layers):
+            self._skipped = []
+        for number in range(len(self._batches)):
+            self._answers[number] = self._run(number, block, layers, observer, skips=True)
+        if self._previous is None or any(answer is None for answer in self._answers.values()):
+            self._skipped = []
+        else:
+            self._skipped.append(self._previous)
+        self._previous = block if block in self._called_once else None

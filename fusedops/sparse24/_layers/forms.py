@@ -1,10 +1,8 @@
-"""The three forms of a linear layer, and how a layer changes form while it stays the same object."""
+"""The three forms of a linear layer."""
 
 from __future__ import annotations
 
-import inspect
 import sys
-import types
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,6 +10,7 @@ from torch import nn
 from .._linear import FrozenLinear, Sparse24Linear
 from .frozen import FrozenLayer
 from .pruned import PrunedLayer
+from .switching import saved_forwards, switch_class
 
 
 class Forms(NamedTuple):
@@ -32,29 +31,15 @@ def forms_of(layer: nn.Module) -> Forms | None:
     return None
 
 
-def _saved_forwards(layer: nn.Module) -> list[str]:
-    """The attributes in which a wrapper, such as accelerate's, has put the layer's own `forward` aside."""
-    own = type(layer).forward
-    return [
-        name for name, x in vars(layer).items() if inspect.ismethod(x) and x.__self__ is layer and x.__func__ is own
-    ]
-
-
 def obstacle(layer: nn.Module) -> str | None:
     """Why a linear layer cannot change form."""
     if type(layer) not in (forms_of(layer) or ()):
         return f"it is of a subclass, {type(layer).__name__}"
-    if "forward" in vars(layer) and not _saved_forwards(layer):
+    if "forward" in vars(layer) and not saved_forwards(layer):
         return "its forward was replaced"
     return None
 
 
 def change_class(layer: Any, form: str) -> None:
-    """`form` is a field of `Forms`. The layer loses what its present form added, and the caller sets up the new one."""
-    saved = _saved_forwards(layer)
-    new = getattr(forms_of(layer), form)
-    if isinstance(layer, (PrunedLayer, FrozenLayer)):
-        layer._tear_down()
-    layer.__class__ = new
-    for name in saved:
-        setattr(layer, name, types.MethodType(new.forward, layer))
+    """`form` is a field of `Forms`."""
+    switch_class(layer, getattr(forms_of(layer), form))

@@ -11,6 +11,9 @@ from .. import _codes, _steps
 from .._tensor import Sparse24Tensor
 from . import operands
 
+Weight = tuple[Tensor, Tensor, Tensor | None]
+"""The values, their metadata, and any scales."""
+
 
 def matrix(
     values: Tensor, meta: Tensor, scales: Tensor | None, shape: tuple[int, int], dtype: torch.dtype, scoped: str
@@ -35,7 +38,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         x, values, meta, scales, _, out_features, ctx.scoped = arguments
-        ctx.save_for_backward(values, meta, scales)
+        ctx.save_for_backward(
+            *(None if each is None else operands.as_constant(each) for each in (values, meta, scales))
+        )
         ctx.shape = (out_features, x.shape[1])
         return _multiply(*arguments)
 
@@ -55,6 +60,8 @@ def linear(
 ) -> Tensor:
     """`x` and `bias` have the dtype to compute in."""
     rows = operands.as_rows(x)
+    if values.requires_grad:  # `Module.requires_grad_` sets that on every parameter
+        values = values.detach()
     if scales is None and values.dtype != x.dtype:
         values = values.to(x.dtype)
     learns = torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad))

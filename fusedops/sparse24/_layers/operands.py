@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..._runtime.torch_private import is_legacy_batched
+from ..._runtime.torch_private import is_legacy_batched, version
 from ..._runtime.tracing import is_transformed
 from .._tensor import Sparse24Tensor
 
@@ -65,3 +65,13 @@ def shaped_like(out: Tensor, x: Tensor) -> Tensor:
 def needs_plain_gradients(d_out: Tensor) -> bool:
     """Whether this backward pass is itself differentiated or batched, which the packed steps cannot be."""
     return torch.is_grad_enabled() or is_transformed() or (type(d_out) is Tensor and is_legacy_batched(d_out))
+
+
+def version_of(x: Tensor) -> int:
+    """PyTorch counts no writes to a tensor that was made in inference mode."""
+    return 0 if x.is_inference() else version(x)
+
+
+def as_constant(x: Tensor) -> Tensor:
+    """Hides writes to a buffer from autograd. `DistributedDataParallel` writes the same values again at every call."""
+    return x if torch.compiler.is_compiling() else x.data

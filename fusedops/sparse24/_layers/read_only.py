@@ -18,6 +18,8 @@ class ReadOnly(Tensor):
     """A tensor that is computed when an operator reads it. Writing to it, or to a view of it, raises."""
 
     _compute: Callable[[], Tensor]
+    _is_hf_initialized = True
+    """So transformers does not try to fill it with random numbers."""
 
     __torch_function__ = torch_private.no_torch_function
 

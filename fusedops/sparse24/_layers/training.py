@@ -13,9 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _validate
 from . import sharded
-from .held import Held
-from .pruned import PrunedLayer
-from .survey import check_model
+from .operands import oriented
+from .pruned import Held, PrunedLayer
+from .report import Survey, check_model
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -50,14 +50,14 @@ def reuse_pruned_weights(model: nn.Module) -> Iterator[None]:
         updated = {id(x) for group in optimizer.param_groups for x in group["params"] if x.grad is not None}
         for held in helds:
             if id(held.source) in updated:
-                torch.autograd.graph.increment_version(held.source)
+                held.is_stale = True
 
     hook = register_optimizer_step_post_hook(note_step)
     try:
         for layer, held in zip(layers, helds, strict=True):
             if not sharded.is_sharded(layer.weight):
                 # If compiled code opens the block, Dynamo would look at the sparse tensor while it is half built.
-                held.pruned = torch.compiler.disable(layer._prune_to_hold)()
+                held.pruned = torch.compiler.disable(layer._prune_to_hold)(oriented(layer, layer.weight), layer._fixed)
             layer._held = held
         yield
     finally:
@@ -67,10 +67,13 @@ def reuse_pruned_weights(model: nn.Module) -> Iterator[None]:
 
 
 def fix_masks(model: M) -> M:
-    """Makes each pruned layer keep its present mask from now on. The masks join the state dict."""
+    """Makes each pruned layer keep its present mask from now on, and writes the zeros into its weight."""
     layers = _some_pruned_layers(model)
     check_not_held(layers)
-    for layer in layers.values():
+    sharded.reshard(model)
+    survey = Survey(model)
+    for name, layer in layers.items():
+        layer._may_share_weight = bool(survey.sharers(name))
         layer._fix(layer._kept(sharded.gather(layer.weight)))
     return model
 

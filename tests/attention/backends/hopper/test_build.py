@@ -112,9 +112,9 @@ def test_every_head_size_fits_with_extras():
             *with_functions(dim),
             *decoding,
             *(
-                ragged.variant(BF16, tiles_for(dim, dim, flags, fp8))
+                ragged.variant(BF16, tiles_for(dim, dim, flags, in_fp8))
                 for flags in ragged_flags
-                for fp8 in (False, dim % 16 == 0)
+                for in_fp8 in (False, dim % 16 == 0)
             ),
         ):
             assert dict(each.constants)["SHARED_BYTES"] <= 227 << 10

@@ -1,23 +1,89 @@
-"""Turns pruned layers into a form that can be saved and served."""
+"""Changes the layers of a model between their forms: plain, pruned and frozen."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .. import _peft, _pretrained
+from .._api import GRADIENT_DENSE
 from .._pattern import rows_are_24
-from . import forms, frozen, frozen_format, sharded
+from . import forms, frozen_format, sharded
 from .frozen import FrozenLayer
 from .operands import oriented, oriented_shape
-from .pruned import PrunedLayer
-from .survey import Survey, check_model
+from .pruned import BY_MAGNITUDE, OWN_KEYS, PrunedLayer, check_options
+from .report import Survey, check_model
 from .training import check_not_held
 
 M = TypeVar("M", bound=nn.Module)
+Where = Callable[[str, Any], bool]
+
+
+def _asks_for(where: Where, name: str, layer: Any) -> bool:
+    """A `where` written for `nn.Linear` finds its sizes on a `Conv1D` too."""
+    if hasattr(layer, "in_features"):
+        return where(name, layer)
+    layer.in_features, layer.out_features = layer.nx, layer.nf
+    try:
+        return where(name, layer)
+    finally:
+        del layer.in_features, layer.out_features
+
+
+def choose(survey: Survey, where: Where | None) -> tuple[dict[str, Any], list[str]]:
+    """The plain or pruned layers to work on, and the names of all those that the caller may have meant."""
+    chosen, meant = {}, []
+    for name, layer in survey.linear_layers().items():
+        if isinstance(layer, FrozenLayer):
+            continue
+        if survey.obstacle(name):
+            meant.append(name)
+        elif where is None or _asks_for(where, name, layer):
+            meant.append(name)
+            if where is not None or not survey.risk(name):
+                chosen[name] = layer
+    return chosen, meant
+
+
+def warn_of_surprises(survey: Survey, meant: list[str]) -> None:
+    """Warns on behalf of the caller's caller."""
+    report = survey.report(meant)
+    if any(entry.reason for entry in report):
+        warnings.warn(str(report), stacklevel=3)
+
+
+def guard(model: nn.Module) -> None:
+    """Keeps peft and transformers from changing the results of the model's 2:4 layers without a word."""
+    for module in model.modules():
+        _peft.guard(module)
+        _pretrained.guard(module)
+
+
+def sparsify_linears(
+    model: M, where: Where | None = None, *, algo: str = BY_MAGNITUDE, gradient: str = GRADIENT_DENSE
+) -> M:
+    """Makes each `nn.Linear` or `Conv1D` for which `where(name, layer)` holds prune its weight on every call, in place.
+
+    Parameters and hooks stay as they are, and so do the results of a weight that is already 2:4.
+    Without `where`, a weight that is tied to an embedding is left alone. A warning lists what stayed dense, and why.
+    """
+    survey = Survey(model)
+    check_options(algo, gradient)
+    chosen, meant = choose(survey, where)
+    for name, layer in chosen.items():
+        if not isinstance(layer, PrunedLayer):
+            forms.change_class(layer, "pruned")
+            layer._set_up(algo, gradient)
+            layer._may_share_weight = bool(survey.sharers(name))
+            layer._spare_sparse_rows()
+    guard(model)
+    warn_of_surprises(survey, meant)
+    return model
 
 
 def _check_changeable(layers: dict[str, Any]) -> None:
@@ -68,22 +134,24 @@ def bake(model: M) -> M:
     for name, layer in layers.items():
         if isinstance(layer, FrozenLayer):
             _thaw(layer)
-            continue
-        weight = sharded.spread_like(_weight_with_zeros(layer), layer.weight)
-        if name in untied:
-            layer.weight = nn.Parameter(weight, layer.weight.requires_grad)
         else:
-            layer.weight.copy_(weight)
-        forms.change_class(layer, "plain")
+            layer._turn_plain(name in untied)
+    guard(model)
     return model
 
 
-def _freeze_layer(layer: Any, weight: frozen.Weight) -> None:
+def _freeze_layer(layer: Any, entries: frozen_format.Entries) -> None:
     shape = oriented_shape(layer, layer.weight.shape)
     if not isinstance(layer, FrozenLayer):
         del layer.weight
     forms.change_class(layer, "frozen")
-    layer._set_up(shape, weight)
+    layer._set_up(shape, entries)
+
+
+def make_room(layer: Any, fp8: bool) -> None:
+    """Freezes a layer for a load to fill."""
+    weight = layer.weight
+    _freeze_layer(layer, frozen_format.room_for(oriented_shape(layer, weight.shape), weight.dtype, weight.device, fp8))
 
 
 def _is_already_24(survey: Survey, name: str) -> bool:
@@ -123,7 +191,8 @@ def freeze(model: M, *, fp8: bool = False) -> M:
             raise RuntimeError(f"layer {name!r} of model is sharded; bake and save the model, and freeze a whole copy")
     for layer in layers.values():
         matrix = layer._matrix() if isinstance(layer, FrozenLayer) else oriented(layer, _weight_with_zeros(layer))
-        _freeze_layer(layer, frozen.pack_as_fp8(matrix) if fp8 else frozen.pack(matrix))
+        _freeze_layer(layer, frozen_format.encode_as_fp8(matrix) if fp8 else frozen_format.encode(matrix))
+    guard(model)
     return model
 
 
@@ -170,11 +239,15 @@ def load_frozen(model: M, state_dict: Mapping[str, Tensor], *, assign: bool = Fa
     check_not_held(layers)
     frozen_keys = {prefix + name for prefix in layers for name in frozen_format.FIELDS}
     state = _with_tied_entries(model, state_dict, frozen_keys)
-    expected = {key: x for key, x in model.state_dict().items() if key not in frozen_keys}
-    expected = {key: x for key, x in expected.items() if key.removesuffix("fixed_mask") not in layers}
+    replaced = frozen_keys | {prefix + name for prefix in layers for name in OWN_KEYS}
+    expected = {key: x for key, x in model.state_dict().items() if key not in replaced}
+    pruned = {f"{name}." for name, x in model.named_modules(remove_duplicate=False) if isinstance(x, PrunedLayer)}
+    optional = {prefix + name for prefix in pruned - layers.keys() for name in (*OWN_KEYS, "fixed_mask")}
+    optional |= {key for key in expected if key.endswith(OWN_KEYS)}
+    expected = {key: x for key, x in expected.items() if key not in optional}
     if missing := sorted(expected.keys() - state.keys()):
         raise RuntimeError(f"state_dict lacks {', '.join(missing)}")
-    if unexpected := sorted(state.keys() - expected.keys() - frozen_keys):
+    if unexpected := sorted(state.keys() - expected.keys() - frozen_keys - optional):
         raise RuntimeError(f"state_dict has keys that model lacks: {', '.join(unexpected)}")
     for key, x in expected.items():
         if isinstance(x, Tensor) and x.shape != state[key].shape:
@@ -186,6 +259,7 @@ def load_frozen(model: M, state_dict: Mapping[str, Tensor], *, assign: bool = Fa
 
     for prefix, layer in layers.items():
         if not isinstance(layer, FrozenLayer):
-            _freeze_layer(layer, frozen.room_for(oriented(layer, layer.weight), frozen_format.is_fp8(state, prefix)))
+            make_room(layer, frozen_format.is_fp8(state, prefix))
     model.load_state_dict(state, assign=assign)
+    guard(model)
     return model

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._format import DTYPES
 from .._pattern import rows_are_24
+from .._peft import is_peft_wrapper
 from . import forms
 from .frozen import FrozenLayer
 from .operands import oriented
@@ -107,11 +108,18 @@ class Survey:
         """The other modules that have the weight of this layer."""
         return [owner for owner in self._owners[_place(self.modules[name].weight)] if owner != name]
 
+    def is_adapter(self, name: str) -> bool:
+        parts = name.split(".")
+        wrappers = (self.modules[".".join(parts[:place])] for place, part in enumerate(parts) if part != "base_layer")
+        return bool(name) and any(map(is_peft_wrapper, wrappers))
+
     def obstacle(self, name: str) -> str | None:
         """Why a linear layer cannot be pruned."""
         layer = self.modules[name]
         if reason := forms.obstacle(layer):
             return reason
+        if self.is_adapter(name):
+            return "it is an adapter of peft's"
         if layer.weight.dtype not in DTYPES:
             return f"its weight is {layer.weight.dtype}"
         return None
@@ -124,7 +132,8 @@ class Survey:
                 return f"its weight is tied to {other or 'a parameter of the model'}"
         parent_name, _, own_name = name.rpartition(".")
         parent: Any = type(self.modules.get(parent_name))
-        if name and own_name in _children_read_directly(parent):
+        is_right = isinstance(layer, PrunedLayer) and layer.algo is None  # the zeros are in its weight
+        if name and not is_right and own_name in _children_read_directly(parent):
             return f"{parent.__name__} may use its dense weight without calling it"
         if has_values(layer.weight) and not isinstance(layer, PrunedLayer):
             present = oriented(layer, gather(layer.weight)) != 0
