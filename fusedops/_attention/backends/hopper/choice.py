@@ -74,7 +74,11 @@ class _Estimates:
 
     @property
     def forward(self) -> float:
-        longest = self._most_keys * self._key_clocks(math.ceil(min(self._problem.max_q_len, _JOB_ROWS) / 64))
+        """Its jobs get smaller while that keeps more of the card busy."""
+        problem = self._problem
+        all_blocks = self._sequences * problem.heads * math.ceil(self._queries / 64)
+        is_small = problem.max_q_len <= 64 or all_blocks <= problem.device.multiprocessors
+        longest = self._most_keys * self._key_clocks(1 if is_small else _JOB_ROWS / 64)
         return max(self._shared_evenly(self._problem.heads, tuning.FORWARD_JOB_CLOCKS), longest)
 
     @property
