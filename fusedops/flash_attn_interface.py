@@ -228,24 +228,9 @@ def flash_attn_with_kvcache(
         return_softmax_lse: Returns `out`, `lse`, and two empty tensors where FlashAttention-3 has its scratch space.
     """
     given = CacheCall(
-        q=q,
-        k_cache=k_cache,
-        v_cache=v_cache,
-        k=k,
-        v=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        cache_seqlens=cache_seqlens,
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        page_table=page_table,
-        table_name="page_table",
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k_new=cu_seqlens_k_new,
-        max_seqlen_q=max_seqlen_q,
-        rotary_seqlens=rotary_seqlens,
-    )
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, rotary_interleaved, cache_seqlens, cache_batch_idx,
+        cache_leftpad, page_table, "page_table", cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q, rotary_seqlens,
+    )  # fmt: skip
     descales = (q_descale, k_descale, v_descale)
     settings = _settings(
         softmax_scale, causal, window_size, attention_chunk, softcap, qv, descales, False, return_softmax_lse,

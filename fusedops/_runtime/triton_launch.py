@@ -51,6 +51,9 @@ class Launch:
         self._constants = {"debug": True, "sanitize_overflow": False} | constants
         self._compiled: Any = None
 
+    def is_warm(self) -> bool:
+        return self._compiled is not None and current_device() == self._device
+
     def warm_stream(self) -> int | None:
         """The stream for `again`, or None if that cannot be used."""
         warm = self._compiled is not None and current_device() == self._device

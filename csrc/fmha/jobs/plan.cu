@@ -81,7 +81,9 @@ DEVICE int parts_when_alone(const Params& p, int jobs, int tiles, int blocks_of_
     parts = max(waves * p.blocks / jobs, 1);
     if (8 * (i64)parts * jobs >= 7 * waves * p.blocks && jobs <= waves * p.blocks) break;
   }
-  return clamp(tiles / (p.least_part_tiles * blocks_of_rows), 1, parts);
+  // Failing that, a power of two fills waves in the most batches.
+  const int most = max(tiles / (p.least_part_tiles * blocks_of_rows), 1);
+  return parts <= most ? parts : 1 << (31 - __clz(most));
 }
 
 struct Sequence {
@@ -322,8 +324,9 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_plan(const __grid_constant__ Params p) {
-  admit_next_kernel();
+  // The attention kernel may read its inputs as soon as it starts.
   await_previous_kernel();
+  admit_next_kernel();
   const Sequence own_first(p, own_first_number());
   const Load load(p, own_first);
   write_table(p, load, own_first, best_limit(p, load, own_first));

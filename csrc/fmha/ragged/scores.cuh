@@ -59,9 +59,9 @@ struct Functions {
   int first_key;
   float slopes[2], diagonals[2];
   const u32* mask_rows[2];
-  const u16* bias_rows[2];
+  const u32* bias_rows[2];
   u32 words[2][WORDS];
-  u16 bias[N];
+  u32 bias[N / 2];
 
   DEVICE Functions(const Params& p, QueuedJob job, int block) : block(block) {
     const Target target = job.target();
@@ -80,7 +80,7 @@ struct Functions {
         const int index = by_head ? (row.token - target.kv_head) * group + row.head : row.token;
         mask_rows[r] = visibility.of_row(visibility.mask(row.batch, target.kv_head), index);
       }
-      if constexpr (BIAS) bias_rows[r] = (const u16*)p.bias.data + p.bias.offset(row.batch, row.head, row.token);
+      if constexpr (BIAS) bias_rows[r] = (const u32*)p.bias.data + p.bias.offset(row.batch, row.head, row.token) / 2;
     }
   }
 
@@ -94,12 +94,17 @@ struct Functions {
     if constexpr (BIAS) {
       const int own = first_key + 2 * (thread_here() % 4);
       UNROLL
-      for (int i = 0; i < N; ++i) bias[i] = 0;
+      for (int i = 0; i < N / 2; ++i) bias[i] = 0;
       if (has_rows) {
         UNROLL
-        for (int i = 0; i < N; ++i) {
-          if (own + column_of(i) < p.kv_rows) bias[i] = __ldg(bias_rows[half_of(i)] + own + column_of(i));
+        for (int i = 0; i < N / 2; ++i) {
+          const u32 key = own + column_of(2 * i);
+          if (key < p.kv_rows) bias[i] = __ldg(bias_rows[i % 2] + key / 2);
         }
+        // The next tile most often follows this one.
+        const u32 next = min(first_key + KEYS + (int)(thread_here() % 4) * (Share::OWN_KEYS / 4), p.kv_rows - 1);
+        UNROLL
+        for (int r = 0; r < 2; ++r) prefetch_to_l1(bias_rows[r] + next / 2);
       }
     }
   }
@@ -116,7 +121,10 @@ struct Functions {
     }
     if constexpr (BIAS) {
       UNROLL
-      for (int i = 0; i < N; ++i) s[i] = fmaf(s[i], p.modifiers.logit_scale, unpack_as<RESULT_IS_BF16>(bias[i]).x);
+      for (int i = 0; i < N; ++i) {
+        const float2 pair = unpack_as<RESULT_IS_BF16>(bias[i / 2]);
+        s[i] = fmaf(s[i], p.modifiers.logit_scale, i % 2 ? pair.y : pair.x);
+      }
     }
     if constexpr (SCORE) {
       if (!has_rows) return;

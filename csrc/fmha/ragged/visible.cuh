@@ -67,7 +67,7 @@ struct SeenTiles {
   }
 };
 
-// Its elements are booleans, or have the dtype of the results and a `key_stride` of 1.
+// Its elements are booleans, or have the dtype of the results and lie in aligned pairs along the keys.
 struct Bias {
   const void* data;
   i64 batch_stride, head_stride, row_stride, key_stride;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._runtime.dispatch import Fallback
@@ -48,6 +49,7 @@ class DirectStep:
         self._queries_advance, self._pitch = step.queries_advance, step.pitch
         self._needs_launch, self._needs_lse = not step.describes_itself, attention.problem.needs_lse
         self._out_shape = (*given.q.shape[:-1], attention.problem.value_dim)
+        self._out_is_like_q = self._out_shape == given.q.shape and given.q.is_contiguous()
 
         # One buffer holds the rotated queries, and then the three arrays of `Prepared`.
         element_bytes = step.q.element_size()
@@ -94,6 +96,7 @@ class DirectStep:
         seqs = Sequences(self._packing, q_start, kv_start, kv_len, given.page_table)
         call = Call(q, given.k_cache, given.v_cache, Mask(attention.band, seqs), attention.modifiers)
         if out is None and not self._needs_lse:  # the output then gets the caller's layout without a view
-            return self._attention.forward.run(call, given.q.new_empty(*self._out_shape))[0], None
+            result = torch.empty_like(given.q) if self._out_is_like_q else given.q.new_empty(*self._out_shape)
+            return self._attention.forward.run(call, result)[0], None
         outputs = self._attention.forward.run(call) if out is None else self._attention.forward_into(out, call)
         return in_layout(given.q, outputs.out, outputs.lse, out)

@@ -145,6 +145,7 @@ def _common_length(step: CacheStep) -> tuple[int, ...]:
 
 
 _NO_LENGTH = opaque([0])
+_NO_VALUES: tuple[Any, ...] = (None,) * 6
 
 
 class Append:
@@ -156,7 +157,7 @@ class Append:
     _launch: Launch | None = None
 
     def is_warm(self) -> bool:
-        return self._launch is not None and self._launch.warm_stream() is not None
+        return self._launch is not None and self._launch.is_warm()
 
     def _search(self, step: CacheStep, prepared: Prepared) -> None:
         q, rotary = step.q, step.rotary
@@ -189,23 +190,34 @@ class Append:
             FORM=None if rotary is None else _Form.of(rotary, q),
         )
         indices = _Indices._make(_indices(step))
-        launch(prepared[1:], *(strided or [None] * 6), *descales, tables, indices, *_common_length(step), *self._sizes)
+        launch(prepared[1:], *(strided or _NO_VALUES), *descales, tables, indices, *_common_length(step), *self._sizes)
         self._launch = launch
 
     def _addresses(self, step: CacheStep, prepared: Prepared) -> tuple[Any, ...]:
         """Returns the same arguments with addresses. Triton's launcher would ask the driver about each tensor."""
         _, q_start, kv_start, kv_len = prepared
-        strided: list[Any] = [
-            (x.data_ptr(), *strides) for x, strides in zip(_values(step, prepared), self._strides, strict=True)
-        ]
+        strided = _NO_VALUES
+        if step.k is not None and step.v is not None:
+            of_q, of_rotated, of_k, of_v, of_k_cache, of_v_cache = self._strides
+            strided = (
+                (step.q.data_ptr(), *of_q),
+                (prepared.q.data_ptr(), *of_rotated),
+                (step.k.data_ptr(), *of_k),
+                (step.v.data_ptr(), *of_v),
+                (step.k_cache.data_ptr(), *of_k_cache),
+                (step.v_cache.data_ptr(), *of_v_cache),
+            )
+        descales: Any = step.descales
+        if descales[0] is not None or descales[1] is not None:
+            descales = [None if x is None else (x.data_ptr(), *x.stride()) for x in descales]
         tables = None
         if step.rotary is not None and self._table_sizes is not None:
             of_cos, of_sin = self._table_sizes
             tables = (step.rotary.cos.data_ptr(), *of_cos, step.rotary.sin.data_ptr(), *of_sin)
         return (
             (q_start.data_ptr(), kv_start.data_ptr(), kv_len.data_ptr()),
-            *(strided or [None] * 6),
-            *[None if x is None else (x.data_ptr(), *x.stride()) for x in step.descales],
+            *strided,
+            *descales,
             tables,
             tuple([None if x is None else x.data_ptr() for x in _indices(step)]),
             *_common_length(step),

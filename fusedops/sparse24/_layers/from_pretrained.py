@@ -31,7 +31,7 @@ def from_pretrained(name: str | os.PathLike[str], model_class: Any = None, **opt
 
     def build_frozen(model: Any, *arguments: Any, **keywords: Any) -> None:
         """transformers builds the model on the meta device, and then fills it."""
-        model_class.__init__(model, *arguments, **keywords)
+        model_class.__init__(model, *arguments, **keywords)  # type: ignore[misc]
         model.__class__ = model_class
         delattr(model.config, LAYERS_IN_CONFIG)
         for layer_name, fp8 in layers.items():

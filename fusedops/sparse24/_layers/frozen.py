@@ -86,8 +86,10 @@ class FrozenLayer(nn.Module):
         if name != "weight":
             super().register_parameter(name, param)
 
-    def _product(self, x: Tensor, bias: Tensor | None, weight: frozen_product.Weight, shape: tuple[int, int]) -> Tensor:
-        x, bias = operands.checked(x, bias, self._like, shape)
+    def _product(
+        self, x: Tensor, bias: Any, like: Any, weight: frozen_product.Weight, shape: tuple[int, int]
+    ) -> Tensor:
+        x, bias = operands.checked(x, bias, like, shape)
         if is_transformed() or x.is_nested:
             return F.linear(x, self._matrix().to(x.dtype), bias)
         linear = frozen_product.linear
@@ -95,16 +97,26 @@ class FrozenLayer(nn.Module):
             from .._traced import frozen_linear as linear
         return linear(x, *weight, bias, shape[0], scoped_names())
 
-    def forward(self, input: Tensor) -> Tensor:
-        packed, scales = self.packed, self._scales()
-        if not is_sharded(packed):
-            return self._product(input, self.bias, (packed, self.packed_meta, scales), self._shape)
-        if not is_sharded(input):
-            return self._product(input, self.bias, (sharded.gather(packed), self.packed_meta, scales), self._shape)
+    def _sharded_product(self, x: Tensor) -> Tensor:
+        packed, meta, scales, like = self.packed, local(self.packed_meta), self._scales(), self._like
+        if not is_sharded(x):
+            return self._product(x, self.bias, like, (sharded.gather(packed), meta, scales), self._shape)
         share = Share.of(packed, self._shape, SQUARE)
         own_scales = share.of_buffer(scales) if scales is not None and share.dim == 0 else scales
-        weight = (share.of_weight(packed), share.of_buffer(local(self.packed_meta)), own_scales)
-        return share.product(input, self.bias, lambda x, bias: self._product(x, bias, weight, share.shape))
+        weight = (share.of_weight(packed), share.of_buffer(meta), own_scales)
+        return share.product(x, self.bias, lambda own, bias: self._product(own, bias, like, weight, share.shape))
+
+    def forward(self, input: Tensor) -> Tensor:
+        # A module's attributes take a microsecond each, which shows in decoding.
+        parameters: dict[str, Any] = self._parameters
+        buffers: dict[str, Any] = self._buffers
+        if self._is_fp8:
+            packed, like, scales = buffers["packed"], parameters["dtype_marker"], self._scales()
+        else:
+            packed, like, scales = parameters["packed"], parameters["packed"], None
+        if type(packed) is not nn.Parameter and is_sharded(packed):
+            return self._sharded_product(input)
+        return self._product(input, self.bias, like, (packed, buffers["packed_meta"], scales), self._shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`Module.type` would convert integers too, and `channels_last` takes any four dimensions for an image."""

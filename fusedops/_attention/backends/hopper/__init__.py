@@ -21,7 +21,7 @@ from .block_mask.boolean_bias import BooleanBias
 from .forward import fp8, int8
 from .forward import plan as forward
 from .ragged import plan as ragged
-from .ragged.visible import BiasInRuns
+from .ragged.visible import BiasInPairs
 
 
 def _indices_fit(problem: Problem) -> str | None:
@@ -70,7 +70,7 @@ _FORWARD_STEPS = (int8.InPairs, _check_before_gathering, _GatherPages, *_STEPS, 
 _FORWARD_KERNELS: dict[str, tuple[Steps, Callable[[Problem], Kernel[Forward]]]] = {
     choice.FORWARD: (_FORWARD_STEPS, forward.plan),
     choice.DECODING: (_ROW_STEPS, decode.plan),
-    choice.RAGGED: ((WidenQueries, *_ROW_STEPS, BiasInRuns), ragged.plan),
+    choice.RAGGED: ((WidenQueries, *_ROW_STEPS, BiasInPairs), ragged.plan),
 }
 _LAYOUTS = frozenset({Feature.PACKED, Feature.PADDED, Feature.GAPPY, Feature.PAGED})
 _BANDS = frozenset({Feature.CAUSAL, Feature.BOTTOM_RIGHT, Feature.WINDOW})

@@ -56,9 +56,9 @@ LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 5000
 CLOCKS_PER_PARTIAL_FLOAT = 0.25
 MERGE_CLOCKS = 3000
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
-LEAST_ROWS_OF_PROMPTS = 1536
-"""With this many rows in an average sequence, the ragged kernel takes its tiles for prompts."""
-LEAST_INVARIANT_PART_CLOCKS = 11500
+LEAST_ROWS_OF_PROMPTS, LEAST_WAVES_OF_PROMPTS = 1536, 4
+"""The ragged kernel takes its larger jobs if an average sequence has this many rows, and they make this many waves."""
+LEAST_INVARIANT_PART_CLOCKS = 14000
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 
 # The choice of a forward kernel, in the same clocks: the suites `random-dense`, `random-packed` and `decode`.

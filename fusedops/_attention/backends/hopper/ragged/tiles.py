@@ -100,7 +100,7 @@ _PLAIN = {64: (3, 128, 2), 128: (2, 128, 2), 192: (2, 96, 1), 256: (2, 64, 1)}
 _WITH_MODIFIERS = {128: (2, 128, 2), 256: (2, 64, 1)}
 _WITH_FEW_QUERIES = {128: (1, 128, 2), 256: (1, 64, 2)}
 """A bias or functions come with few queries, so one group has them all, and the registers for them."""
-_WITH_BIAS = {64: (1, 128, 2), 256: (1, 64, 1)}
+_WITH_BIAS = {128: (1, 128, 2), 256: (1, 64, 1)}
 _FP8 = {64: (2, 128, 2), 128: (2, 128, 1), 256: (1, 64, 1)}
 _FP8_WITH_FEW_QUERIES = {128: (1, 128, 2), 256: (1, 64, 1)}
 
@@ -122,5 +122,11 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
     tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
     tiles = tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
     bounds = bucket_bounds(problem)
-    mean_rows = bounds.q_len * (problem.heads // problem.kv_heads) / max(bounds.sequences, 1)
-    return tiles.for_prompts() if mean_rows >= tuning.LEAST_ROWS_OF_PROMPTS else tiles
+    rows = bounds.q_len * (problem.heads // problem.kv_heads)
+    waves = (
+        bounds.batch * rows * problem.kv_heads / (problem.device.multiprocessors * tiles.for_prompts().job_shape.rows)
+    )
+    has_many_prompts = (
+        rows >= tuning.LEAST_ROWS_OF_PROMPTS * max(bounds.sequences, 1) and waves >= tuning.LEAST_WAVES_OF_PROMPTS
+    )
+    return tiles.for_prompts() if has_many_prompts else tiles

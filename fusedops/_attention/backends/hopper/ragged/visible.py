@@ -69,21 +69,24 @@ def variant(program: Program | None, bias_dtype: torch.dtype | None, keys: int, 
     return Variant("fmha/ragged/visible.cu", "fusedops_fmha_visible", constants, headers)
 
 
-class BiasInRuns(Adapter):
-    """Copies an additive bias whose keys are not neighbours in memory."""
+class BiasInPairs(Adapter):
+    """Copies an additive bias unless its keys lie in aligned pairs."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        if (bias := problem.bias) is not None and bias.dtype != torch.bool and bias.strides[3] != 1:
-            outer = (size if stride else 1 for size, stride in zip(bias.shape[:3], bias.strides, strict=False))
-            self._shape = (*outer, problem.kv_len)
+        if (bias := problem.bias) is None or bias.dtype == torch.bool:
+            return
+        *outer_strides, key_stride = bias.strides
+        if key_stride != 1 or not bias.aligned or any(size % 2 for size in (*outer_strides, problem.kv_len)):
+            outer = (size if stride else 1 for size, stride in zip(bias.shape, outer_strides, strict=False))
+            self._shape = (*outer, round_up(problem.kv_len, 2))
             strides = broadcast_strides(self._shape, Operand.contiguous(self._shape).strides)
-            self.inner = problem.with_bias(bias._replace(strides=strides))
+            self.inner = problem.with_bias(bias._replace(strides=strides, aligned=True))
 
     def inputs(self, call: Call) -> Call:
         bias = call.modifiers.bias
         assert bias is not None
-        return call.with_bias(bias.new_empty(self._shape).copy_(without_expansion(bias)))
+        return call.with_bias(bias.new_empty(self._shape)[..., : self.problem.kv_len].copy_(without_expansion(bias)))
 
 
 def _masks(problem: Problem) -> tuple[int, int]:
