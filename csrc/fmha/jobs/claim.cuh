@@ -22,7 +22,7 @@ struct Source {
   u32 is_read_once : 1;  // no other job has these keys
 };
 struct Part {
-  int number, count;                // a rehearsal has a count of 0
+  int number, count;
   int first_partial, first_merged;  // as in `Entry`
 };
 struct Job {
@@ -39,7 +39,6 @@ struct QueuedJob {
   DEVICE Target target() const { return read_word<Target>(address + 16); }
   DEVICE Source source() const { return read_word<Source>(address + 32); }
   DEVICE Part part() const { return read_word<Part>(address + 48); }
-  DEVICE int real_rows() const { return part().count ? extent().rows : 0; }
 };
 using JobQueue = Ring<4, sizeof(Job)>;
 
@@ -115,16 +114,17 @@ DEVICE TileRange tiles_of_part(int tiles, int part, int parts) {
   return {begin, (int)(begin + each + (part < longer))};
 }
 
-// `count_tiles(position, keys)` says how many tiles the job has in all its parts. Returns whether a later part
-// belongs to the same job.
+// `count_tiles(position, keys)` says how many tiles the job has in all its parts.
 template <class CountTiles>
-DEVICE bool write_job(const Schedule& s, u32 to, const Position& at, CountTiles count_tiles) {
+DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, CountTiles count_tiles) {
   const Entry& entry = s.table.entries()[at.sequence];
   const KeyRange keys = keys_of_tile(s, entry.q_len, entry.kv_len, at.tile);
   const TileRange tiles = tiles_of_part(count_tiles(at, keys), at.part, entry.parts);
   const int first = keys.origin() + tiles.begin * KEYS;
   const int count = tiles.end - tiles.begin;
+  jobs.await_empty();
   if (lane_index() == 0) {
+    const u32 to = jobs.buffer();
     const int first_row = at.tile * JOB_ROWS;
     write_word(to, Extent{.rows = min(entry.q_len * (int)s.group.value - first_row, JOB_ROWS),
                           .key_tiles = count,
@@ -135,62 +135,35 @@ DEVICE bool write_job(const Schedule& s, u32 to, const Position& at, CountTiles 
                Source{first, entry.kv_start, entry.kv_len - entry.q_len, (u32)keys.first, entry.row_tiles == 1});
     write_word(to + 48, Part{at.part, entry.parts, entry.first_partial, entry.first_merged});
   }
-  return entry.first_partial == UNSPLIT && at.part + 1 < entry.parts;
-}
-
-DEVICE void write_rehearsal(u32 to, int rows) {
-  const u32 lane = thread_here() % 32;
-  if (lane < sizeof(Job) / 16) write_word(to + 16 * lane, Extent{.rows = lane == 0 ? rows : 0});
-}
-
-// All real work follows from a job, and so from this wait. The first job is found through three loads in a row, which
-// this sends to L1 together.
-DEVICE void await_plan(const Schedule& s) {
-  await_previous_kernel();
-  admit_next_kernel();
-  const int last_entry_byte = s.table.units_at - sizeof(Header);
-  const int lane = thread_here() % 32;
-  prefetch_to_l1((const char*)s.table.entries() + min(128 * lane, last_entry_byte));
-  prefetch_to_l1(s.table.sequence_of_unit() + s.kv_heads.quotient(blockIdx.x));
+  __syncwarp();
+  barrier_arrive_warp(jobs.full());
 }
 
 // Run by one warp, which fills the block's queue. It calls `published(job)` with each job, and takes the next only when
 // a loader arrives on `next_job_wanted`. So no block sits on work that an idle one could do.
 //
-// While the planner runs, the block rehearses up to two jobs that have no keys and store nothing. That brings the code
-// which ends a job from memory, where it would hold up a short call by a quarter of its time.
-//
 // With INVARIANT, an unsplit job enters the queue once for each of its parts.
-template <int Rehearsals, class CountTiles, class Published>
+template <class CountTiles, class Published>
 DEVICE void deal_jobs(const Schedule& s, JobQueue jobs, u32 next_job_wanted, CountTiles count_tiles,
                       Published published) {
-  int turn = -1 - Rehearsals;  // it counts up to -1 through the rehearsals, and is then `claim`'s
-  int number = 0;
-  int parts_done = 0;  // of an unsplit job that has more
+  // The first job is found through three loads in a row, which this sends to L1 together.
+  prefetch_to_l1((const char*)s.table.entries() + min(128 * lane_index(), (int)s.table.units_at - (int)sizeof(Header)));
+  prefetch_to_l1(s.table.sequence_of_unit() + s.kv_heads.quotient(blockIdx.x));
+  int turn = 0;
+  int parity = 0;
   NO_UNROLL
-  while (true) {
-    if (turn == -1) {
-      await_plan(s);
-      turn = 0;
-    }
-    jobs.await_empty();
-    if (turn < 0) {
-      ++turn;
-      write_rehearsal(jobs.buffer(), 1 + NARROW_ROWS * (Rehearsals + turn));
-    } else {
-      if (parts_done == 0) number = claim(s, turn);
-      if (number < 0) break;
-      Position at(s, number);
-      at.part += parts_done;
-      const bool has_more = write_job(s, jobs.buffer(), at, count_tiles);
-      if constexpr (INVARIANT) parts_done = uniform(has_more ? parts_done + 1 : 0);
-    }
-    __syncwarp();
-    barrier_arrive_warp(jobs.full());
-    published(QueuedJob{jobs.buffer()});
-    barrier_wait(next_job_wanted, jobs.count % 2);
-    jobs.advance();
+  for (int number = claim(s, turn); number >= 0; number = claim(s, turn)) {
+    Position at(s, number);
+    const Entry& entry = s.table.entries()[at.sequence];
+    do {
+      publish(s, jobs, at, count_tiles);
+      published(QueuedJob{jobs.buffer()});
+      jobs.advance();
+      barrier_wait(next_job_wanted, parity);
+      parity ^= 1;
+    } while (INVARIANT && entry.first_partial == UNSPLIT && ++at.part < entry.parts);
   }
+  jobs.await_empty();
   if (lane_index() == 0) write_word(jobs.buffer(), Extent{.rows = -1});
   __syncwarp();
   barrier_arrive_warp(jobs.full());

@@ -17,7 +17,7 @@ struct PartialRows {
   // row from which this warpgroup has 64 of its own. Returns whether the rows are complete.
   DEVICE bool pass_on(int q_rows, int first_scratch) const {
     const Part part = job.part();
-    if (uniform(part.count) <= 1) return true;
+    if (uniform(part.count) == 1) return true;
     const bool folds = INVARIANT && uniform(part.first_partial) == UNSPLIT;
     const bool completes = folds && uniform(part.number) == part.count - 1;
     const Target target = job.target();

@@ -14,7 +14,7 @@ struct Params {
 constexpr int WARPS = 8;
 constexpr int PIECES = ceil_div(VALUE_DIM, 128 * STRIPS);  // of a row, each for one warp
 
-DEVICE void merge_piece(const Params& p, const MergedRow& row, int column, bool stores) {
+DEVICE void merge_piece(const Params& p, const MergedRow& row, int column) {
   Total total{-INFINITY, 0};
   float4 sums[STRIPS] = {};
   NO_UNROLL
@@ -24,7 +24,7 @@ DEVICE void merge_piece(const Params& p, const MergedRow& row, int column, bool 
     UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
       // No load is conditional, so that all are in flight at once.
-      const float* from = partial_row(p.table, stores ? row.first_partial + min(first + i, row.parts - 1) : 0);
+      const float* from = partial_row(p.table, row.first_partial + min(first + i, row.parts - 1));
       totals[i] = total_of(from);
       UNROLL
       for (int strip = 0; strip < STRIPS; ++strip) {
@@ -46,14 +46,13 @@ DEVICE void merge_piece(const Params& p, const MergedRow& row, int column, bool 
   }
   const int entry = (u32)row.token / p.results.q_rows;
   const int token = row.token - entry * p.results.q_rows;
-  const float factor = p.results.finish(entry, token, row.head, total, stores && column == 0);
+  const float factor = p.results.finish(entry, token, row.head, total, column == 0);
   u16* line = p.results.out.at(entry, token, row.head);
   UNROLL
   for (int strip = 0; strip < STRIPS; ++strip) {
     const float4 x = sums[strip];
     const int own = column + 128 * strip;
-    if (stores && own < VALUE_DIM)
-      *(uint2*)(line + own) = {pack_result(x.x, x.y, factor), pack_result(x.z, x.w, factor)};
+    if (own < VALUE_DIM) *(uint2*)(line + own) = {pack_result(x.x, x.y, factor), pack_result(x.z, x.w, factor)};
   }
 }
 
@@ -63,23 +62,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_merge(con
   if (p.check.q_start) p.check.run(blockIdx.x, gridDim.x, 32 * WARPS);
   // Whatever the other blocks do, this kernel must not end before that one.
   if (blockIdx.x >= pieces && blockIdx.x > 0) return;
+  await_previous_kernel();
   auto record_of = [&](u32 piece) {
     return piece < pieces ? __ldcg((const int4*)p.table.merged() + piece / PIECES) : int4{};
   };
-  // As in the attention kernel, a rehearsal brings the code from memory meanwhile.
   u32 piece = threadIdx.x / 32 * gridDim.x + blockIdx.x;
-  int4 next = __builtin_bit_cast(int4, MergedRow{.parts = AT_ONCE});
   NO_UNROLL
-  for (bool is_real = false; piece < pieces; is_real = true) {
+  for (int4 next = record_of(piece); piece < pieces; piece += WARPS * gridDim.x) {
     const MergedRow row = __builtin_bit_cast(MergedRow, next);
-    if (is_real) next = record_of(piece + WARPS * gridDim.x);
-    merge_piece(p, row, piece % PIECES * 128 * STRIPS + 4 * lane_index(), is_real);
-    if (is_real) {
-      piece += WARPS * gridDim.x;
-    } else {
-      await_previous_kernel();
-      next = record_of(piece);
-    }
+    next = record_of(piece + WARPS * gridDim.x);
+    merge_piece(p, row, piece % PIECES * 128 * STRIPS + 4 * lane_index());
   }
-  await_previous_kernel();
 }

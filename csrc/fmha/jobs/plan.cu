@@ -324,9 +324,8 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_plan(const __grid_constant__ Params p) {
-  // The attention kernel may read its inputs as soon as it starts.
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   const Sequence own_first(p, own_first_number());
   const Load load(p, own_first);
   write_table(p, load, own_first, best_limit(p, load, own_first));

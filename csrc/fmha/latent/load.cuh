@@ -16,8 +16,10 @@ DEVICE void prefetch_row(const u16* row, int columns) {
 
 // The scoring warps read their own queries, which this brings to L2.
 DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
+  await_previous_kernel();  // everything else follows from a job, and so from this wait
+  admit_next_kernel();
   auto count_tiles = [](const Position&, KeyRange keys) { return keys.tiles(); };
-  deal_jobs<1>(p.schedule, shared.jobs, shared.next_job_wanted, count_tiles, [&](QueuedJob job) {
+  deal_jobs(p.schedule, shared.jobs, shared.next_job_wanted, count_tiles, [&](QueuedJob job) {
     NO_UNROLL
     for (int row = lane_index(); row < job.extent().rows; row += 32) {
       prefetch_row(query_of(p, job, row), VALUE_DIM + ROTARY_DIM);

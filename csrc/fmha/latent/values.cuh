@@ -16,7 +16,7 @@ DEVICE void write_columns(const Params& p, QueuedJob job, int half, Columns& o, 
 
   const u32 thread = thread_here();
   const Target target = job.target();
-  const int rows = job.real_rows() - warp_row(thread);
+  const int rows = job.extent().rows - warp_row(thread);
   float factors[2];
   u16* lines[2];
   UNROLL

@@ -22,7 +22,7 @@ DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, 
   // Each lane finds one of the warp's rows.
   const u32 thread = thread_here();
   const int first = 64 * block + warp_row(thread);
-  const int rows = job.real_rows() - first;
+  const int rows = job.extent().rows - first;
   const Row found(p.schedule, target, first + thread % 16);
   const u64 found_line = (u64)p.results.out.at(found.batch, target.q_start + found.token, found.head);
   float factors[2];

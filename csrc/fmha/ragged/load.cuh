@@ -25,11 +25,9 @@ DEVICE void copy_queries(const Params& p, u32 tile, const Target& target, int fi
 }
 
 // Each math warp gets a copy of a narrow job's rows.
-DEVICE void load_queries(const Params& p, QRing ring, QueuedJob job, int first) {
-  const Target target = job.target();
-  const int rows = job.real_rows();
+DEVICE void load_queries(const Params& p, QRing ring, const Target& target, int first, int rows) {
   ring.await_empty();
-  if (job.extent().rows <= NARROW_ROWS) {
+  if (rows <= NARROW_ROWS) {
     copy_queries<NARROW_ROWS>(p, ring.buffer(), target, 0, rows, 64 / NARROW_ROWS);
   } else {
     NO_UNROLL
@@ -41,19 +39,21 @@ DEVICE void load_queries(const Params& p, QRing ring, QueuedJob job, int first) 
 }
 
 DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
+  await_previous_kernel();  // everything else follows from a job, and so from this wait
+  admit_next_kernel();
   Rotation rotation;
   u32 loaded = 0;  // four bits for each group count its blocks, as a ring does
   auto count_tiles = [&](const Position& at, KeyRange keys) {
     return TILED ? p.visibility.count_seen_tiles(p.visibility.mask(at.sequence, at.kv_head)) : keys.tiles();
   };
-  deal_jobs<(GROUPS > 1 ? 2 : 1)>(p.schedule, shared.jobs, shared.next_job_wanted, count_tiles, [&](QueuedJob job) {
+  deal_jobs(p.schedule, shared.jobs, shared.next_job_wanted, count_tiles, [&](QueuedJob job) {
     const int rows = job.extent().rows;
     NO_UNROLL
     for (int block = 0; 64 * block < rows; ++block) {
       const int group = (u32)(rotation.first_group + block) % GROUPS;
       QRing ring = shared.queries_of(group);
       ring.count = loaded >> 4 * group & 3;
-      load_queries(p, ring, job, 64 * block);
+      load_queries(p, ring, job.target(), 64 * block, rows);
       loaded = (loaded + (1 << 4 * group)) & 0x3333;
     }
     rotation.pass(rows, job.part());
