@@ -55,11 +55,12 @@ def test_sparse_mlp_learns(tmp_path):
 def test_a_pretrained_model_is_pruned_tuned_and_served():
     options = ["--model", "distilbert/distilgpt2", "--device", "cpu", "--steps", "2", "--batch", "2", "--length", "64"]
     command = [sys.executable, "examples/prune_language_model.py", *options, "--batches", "2", "--new-tokens", "2"]
+    command.append("--control")
     printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
     rows = re.findall(r"^(\S.*?) +perplexity +(\S+) +(\S+) MB", printed, re.MULTILINE)
     perplexity = {stage: float(number) for stage, number, _ in rows}
     megabytes = {stage: float(number) for stage, _, number in rows}
-    assert perplexity["dense"] < perplexity["pruned"] < perplexity["by magnitude"]
+    assert perplexity["dense"] < perplexity["pruned"] < perplexity["by input norms"] < perplexity["by magnitude"]
     assert perplexity["fine-tuned"] < perplexity["pruned"]
     assert perplexity["loaded"] == perplexity["frozen"] == pytest.approx(perplexity["fine-tuned"], rel=1e-3)
     assert megabytes["frozen"] < 0.8 * megabytes["dense"]
