@@ -3,7 +3,11 @@
 import importlib
 from types import ModuleType
 
+import torch.nn.attention
+
 from . import flex, fmha, indexing, sp24, sparse24
+from ._attention.routes import FORWARD_OPERATORS as _ATTENTION_OPERATORS
+from ._runtime.pytorch_kernels import OUR_IMPLEMENTATION as _OUR_IMPLEMENTATION
 from ._runtime.settings import backend
 from .flex import create_block_mask, flex_attention
 from .fmha import (
@@ -56,6 +60,13 @@ __version__ = "0.2.0"
 
 AttentionMask = AttentionBias
 
+OPERATORS_TO_SAVE = (*_ATTENTION_OPERATORS, *sparse24._steps.FORWARD_PRODUCTS)
+"""Our costly forward operators, whose results a selective checkpointing policy should keep."""
+
+torch.nn.attention.register_flash_attention_impl(
+    _OUR_IMPLEMENTATION, register_fn=lambda: importlib.import_module("fusedops.compat._aten").activate()
+)
+
 
 def __getattr__(name: str) -> ModuleType:
     if name not in ("compat", "distributed", "flash_attn", "flash_attn_interface", "tree_attention"):
@@ -64,6 +75,7 @@ def __getattr__(name: str) -> ModuleType:
 
 
 __all__ = [
+    "OPERATORS_TO_SAVE",
     "AttentionBias",
     "AttentionMask",
     "AttentionOp",

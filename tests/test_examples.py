@@ -96,3 +96,16 @@ def test_generation_from_pages_equals_a_plain_loop():
 def test_the_tables_in_the_docs_are_the_saved_results():
     for page in report.PAGES:
         assert report.render(page.read_text()) == page.read_text()
+
+
+def test_the_long_context_loss_does_not_depend_on_the_ranks():
+    def losses(ranks):
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--rdzv-backend", "c10d"]
+        launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+        example = ["examples/train_long_context.py", "--device", "cpu", "--tokens", "1024", "--steps", "4"]
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+        printed = subprocess.check_output([sys.executable, *launcher, *example], cwd=ROOT, text=True, env=environment)
+        return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+
+    alone = losses(1)
+    assert losses(2) == pytest.approx(alone, abs=2e-3) and alone[3] < alone[0]

@@ -28,9 +28,9 @@ is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 forward_gradients_enabled = _C._is_fwd_grad_enabled
 
 
-def has_function_modes() -> bool:
-    """Other than the one behind `torch.set_default_device`."""
-    return any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
+def is_making_graph() -> bool:
+    """Inside `make_fx`."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
 def active_flop_registries() -> list[dict[Any, Any]]:
@@ -84,6 +84,7 @@ raw_allocate: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None)  #
 raw_free = getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete)
 
 # Autograd.
+below_autograd = _C._AutoDispatchBelowAutograd
 increment_versions = _C._increment_version  # torch.autograd.graph.increment_version
 
 
@@ -177,9 +178,11 @@ def jagged_parts(x: Any) -> tuple[int, int | None]:
 
 
 # For the shims.
-def script_as(function: Callable[..., Any], operator: str) -> None:
-    """Makes TorchScript compile calls of `function` to that operator."""
-    torch.jit._builtins._register_builtin(function, operator)
+def pytorchs_flex_operator() -> Any:
+    """What a checkpointing policy lists to keep the results of PyTorch's `flex_attention`."""
+    from torch._higher_order_ops import flex_attention
+
+    return flex_attention
 
 
 def activation_wrapper() -> type[torch.nn.Module]:
@@ -197,7 +200,7 @@ def plot_memory_history() -> str:
 
 
 # The kernels that PyTorch ships.
-pytorch_attention = _C._nn.scaled_dot_product_attention  # torch.nn.functional's, until a shim replaces that
+_sdpa = _C._nn.scaled_dot_product_attention
 unsafe_view = _aten._unsafe_view.default
 to_copy = _aten._to_copy.default
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
@@ -217,7 +220,7 @@ cusparselt_search_operator = _aten._cslt_sparse_mm_search
 def in_context_parallel() -> bool:
     """Inside `torch.distributed.tensor.experimental.context_parallel`, which wraps PyTorch's attention function."""
     function = torch.nn.functional.scaled_dot_product_attention
-    return function is not pytorch_attention and "._context_parallel" in getattr(function, "__module__", "")
+    return function is not _sdpa and "._context_parallel" in getattr(function, "__module__", "")
 
 
 def raw_environment_reader(names: Sequence[str]) -> Callable[[], tuple[Any, ...]]:

@@ -12,6 +12,7 @@ from .torch_private import (
     functorch_is_active,
     in_forward_mode,
     is_legacy_batched,
+    is_making_graph,
     jit_is_tracing,
     stream_is_capturing,
 )
@@ -34,6 +35,12 @@ def needs_operator(*tensors: Tensor) -> bool:
         or in_forward_mode()
         or jit_is_tracing()
     )
+
+
+def is_only_watched(*tensors: Tensor) -> bool:
+    """True if a dispatch mode sees an eager call on real tensors, and nothing records it for later."""
+    is_recorded = torch.compiler.is_compiling() or jit_is_tracing() or is_making_graph()
+    return dispatch_modes() > 0 and _PLAIN.issuperset(map(type, tensors)) and not is_recorded
 
 
 def is_ordinary_backward(gradient: Tensor) -> bool:

@@ -1,8 +1,8 @@
-"""Puts fusedops in the place of xFormers, flash-attn or PyTorch's attention, for code that cannot be edited."""
+"""Puts fusedops in the place of other attention libraries, for code that cannot be edited."""
 
 from __future__ import annotations
 
-from . import _flash_attn, _flex, _sdpa, _workers, _xformers_shim
+from . import _aten, _flash_attn, _flex, _kernels, _sage, _workers, _xformers_shim
 from ._flash_attn import FLASH_ATTN_VERSION
 from ._stand_ins import refuse_if_imported
 from ._xformers_shim import XFORMERS_VERSION
@@ -13,7 +13,9 @@ _SHIMS = {
     "xformers": (_xformers_shim.PACKAGES, _xformers_shim.install),
     "flash_attn_2": (_flash_attn.PACKAGES_2, _flash_attn.install_2),
     "flash_attn_3": (_flash_attn.PACKAGES_3, _flash_attn.install_3),
-    "sdpa": ((), _sdpa.install),
+    "kernels": ((), _kernels.install),
+    "sageattention": (_sage.PACKAGES, _sage.install),
+    "sdpa": ((), _aten.install),
     "flex": ((), _flex.install),
 }
 """Each name has the packages that it replaces, and the function that installs it."""
@@ -26,8 +28,8 @@ def install(*names: str) -> None:
 
     Args:
         names: Any of "xformers", which is the default; "flash_attn_2", "flash_attn_3", or "flash_attn" for both;
-            "sdpa", for `torch.nn.functional.scaled_dot_product_attention`; and "flex", for PyTorch's FlexAttention.
-            Calls add up.
+            "kernels", for those two from the Hugging Face hub; "sageattention"; "sdpa", for PyTorch's
+            `scaled_dot_product_attention` and `varlen_attn`; and "flex", for its FlexAttention. Calls add up.
     """
     for name in names:
         if not isinstance(name, str) or name not in _SHIMS | _GROUPS:

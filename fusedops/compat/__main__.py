@@ -16,7 +16,8 @@ def main() -> None:
         "--with",
         dest="names",
         default="xformers",
-        help="any of xformers (the default), flash_attn, flash_attn_2, flash_attn_3, sdpa and flex, joined by commas",
+        help="any of xformers (the default), flash_attn, flash_attn_2, flash_attn_3, kernels, sageattention, sdpa "
+        "and flex, joined by commas",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
     parser.add_argument("target")

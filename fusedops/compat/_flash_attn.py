@@ -9,7 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import flash_attn
+from . import _aten
 from ._stand_ins import Distribution, add_distribution, add_module, exported
 
 FLASH_ATTN_VERSION = flash_attn.__version__
@@ -65,4 +68,6 @@ def install_3() -> None:
     add_module("flash_attn_3", {"__version__": _VERSION_3.release}, _real_folders("flash_attn_3"))
     add_module("flash_attn_3.flash_attn_interface", version_3)
     add_distribution(_VERSION_3)
+    # PyTorch's own "FA3" would look for the operators of the real package.
+    torch.nn.attention.register_flash_attention_impl("FA3", register_fn=_aten.activate)
     _tell_transformers()

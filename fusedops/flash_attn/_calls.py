@@ -292,6 +292,20 @@ def _in_engine_layout(lowered: Lowered, q: Tensor, dout: Tensor, out: Tensor, ls
     return as_rows(dout), as_rows(out), (lse if q.ndim == 3 else lse.transpose(0, 1).flatten(1)).unsqueeze(0)
 
 
+def gradients(
+    lowered: Lowered, q: Tensor, dout: Tensor, out: Tensor, softmax_lse: Tensor, rng_state: Any = None
+) -> tuple[Tensor, ...]:
+    """Those of q, k and v, in the engine's layout."""
+    call, options = lowered.engine_call, lowered.options
+    dout, out, lse = _in_engine_layout(lowered, q, dout, out, softmax_lse)
+    validate.check_backward(call, options, dout=dout, out=out, softmax_lse=lse)
+    if options.p and not (isinstance(rng_state, Tensor) and rng_state.dtype == torch.int64 and rng_state.numel() == 2):
+        raise ValueError("rng_state must be the one that the forward pass returned, since dropout_p is not 0")
+    lse = lse.to(torch.float64 if call.q.dtype == torch.float64 else torch.float32)
+    lse = lse.nan_to_num(torch.nan, -torch.inf, -torch.inf)  # either infinity marks a query without keys
+    return routes.backward_alone(Saved(call, out, lse, dout, None, rng_state if options.p else None), options)[:3]
+
+
 def backward_alone(
     lowered: Lowered,
     inputs: tuple[Tensor, Tensor, Tensor],
@@ -302,17 +316,10 @@ def backward_alone(
     rng_state: Any = None,
 ) -> None:
     """Fills those `buffers` that are not None with the gradients of `inputs`."""
-    call, options = lowered.engine_call, lowered.options
-    dout, out, lse = _in_engine_layout(lowered, inputs[0], dout, out, softmax_lse)
-    validate.check_backward(call, options, dout=dout, out=out, softmax_lse=lse)
     for name, buffer, x in zip(("dq", "dk", "dv"), buffers, inputs, strict=True):
         if buffer is not None and not (isinstance(buffer, Tensor) and buffer.shape == x.shape):
             raise ValueError(f"{name} must be a tensor of shape {list(x.shape)}, or None")
-    if options.p and not (isinstance(rng_state, Tensor) and rng_state.dtype == torch.int64 and rng_state.numel() == 2):
-        raise ValueError("rng_state must be the one that the forward pass returned, since dropout_p is not 0")
-    lse = lse.to(torch.float64 if call.q.dtype == torch.float64 else torch.float32)
-    lse = lse.nan_to_num(torch.nan, -torch.inf, -torch.inf)  # either infinity marks a query without keys
-    grads = routes.backward_alone(Saved(call, out, lse, dout, None, rng_state if options.p else None), options)
-    for buffer, grad in zip(buffers, grads[:3], strict=True):
+    grads = gradients(lowered, inputs[0], dout, out, softmax_lse, rng_state)
+    for buffer, grad in zip(buffers, grads, strict=True):
         if buffer is not None:
             buffer.copy_(grad.reshape(buffer.shape))

@@ -39,7 +39,9 @@ def _gains(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     return pairs >= _LEAST_PAIRS_PER_ROW * rows and batch * pairs * dim >= _LEAST_WORK
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: Any) -> Tensor | None:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: Any, needs_lse: bool = False
+) -> routes.Results | None:
     """Attends over `[batch, length, heads, dim]`. It gives None for a call that should stay in 16 bits."""
     q, k, v = routes.make_call(query, key, value, NO_MASK).operands
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
@@ -48,6 +50,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: Any) 
     if not (inquiries.has_own_kernels(q.device, scoped_names()) and _gains(q, k, v, causal)):
         return None
     of_q, of_k, of_v = quantize.quantize([q, k, v], quantize.int8_formats(rotate=True, centre=True, fp8_product=True))
-    scales = Quantization(of_q.scale, of_k.scale, of_v.scale, None)  # without an LSE, the keys' shift changes nothing
+    # The keys' shift changes only the LSE.
+    scales = Quantization(of_q.scale, of_k.scale, of_v.scale, of_k.shift if needs_lse else None)
     call = Call(of_q.codes, of_k.codes, of_v.codes, Mask(CAUSAL) if causal else NO_MASK, NO_MODIFIERS, scales)
-    return routes.attend(call, routes.make_options(call, scale=scale, output_dtype=q.dtype))[0]
+    return routes.attend(call, routes.make_options(call, scale=scale, output_dtype=q.dtype, needs_lse=needs_lse))

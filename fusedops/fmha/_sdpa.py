@@ -126,9 +126,9 @@ def scaled_dot_product_attention(
     """
     refuse_context_parallel("fusedops.scaled_dot_product_attention")
     if eight_bits and attn_mask is None and not dropout_p and _is_usual(query, key, value, enable_gqa):
-        out = _eight_bits.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_causal, scale)
-        if out is not None:
-            return out.transpose(1, 2)
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if (results := _eight_bits.attend(q, k, v, is_causal, scale)) is not None:
+            return results[0].transpose(1, 2)
     if (attn_mask is None or type(attn_mask) is Tensor) and _is_usual(query, key, value, enable_gqa):
         if attn_mask is not None:
             return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)

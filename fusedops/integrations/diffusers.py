@@ -95,8 +95,9 @@ class AttnProcessor:
         q, k = (y if norm is None else norm(y) for y, norm in ((q, attn.norm_q), (k, attn.norm_k)))
         if attention_mask is not None:
             attention_mask = attn.prepare_attention_mask(attention_mask, k.shape[1], len(k)).unflatten(0, (len(k), -1))
-        out = _eight_bits.attend(q, k, v, False, attn.scale) if self.eight_bits and attention_mask is None else None
-        out = (memory_efficient_attention(q, k, v, attention_mask, scale=attn.scale) if out is None else out).flatten(2)
+        results = _eight_bits.attend(q, k, v, False, attn.scale) if self.eight_bits and attention_mask is None else None
+        out = results[0] if results else memory_efficient_attention(q, k, v, attention_mask, scale=attn.scale)
+        out = out.flatten(2)
         for layer in attn.to_out:
             out = layer(out)
         out = out.mT.unflatten(2, x.shape[2:]) if x.ndim == 4 else out

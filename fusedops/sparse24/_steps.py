@@ -157,6 +157,12 @@ fp8_linear = _step(
 )
 
 
+FORWARD_PRODUCTS = tuple(
+    getattr(torch.ops.fusedops, f"_sparse24_{name}").default
+    for name in ("product", "kept_product", "activated_product", "fp8_product", "fp8_linear")
+)
+
+
 def _product_flops(scoped: str, values: Tensor, meta: Tensor, rows: int, dense: Tensor, *_: Any) -> int:
     """A multiplication and an addition for each kept element, which is every other one."""
     return rows * dense.numel()

@@ -132,3 +132,14 @@ def test_diffusers(device, backend, calls, monkeypatch):
     with torch.no_grad():
         torch.testing.assert_close(model(*inputs).sample, expected, atol=1e-4, rtol=1e-4)
     assert len(calls) == 2
+
+
+def test_pytorch_can_activate_version_3(device):
+    q = torch.randn(4, 8, 1024, 64, device=device).bfloat16()
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    torch.nn.attention.activate_flash_attention_impl("FA3")
+    try:
+        assert torch.nn.attention.current_flash_attention_impl() == "FA3"
+        torch.testing.assert_close(torch.nn.functional.scaled_dot_product_attention(q, q, q), wanted, atol=0.04, rtol=0)
+    finally:
+        torch.nn.attention.restore_flash_attention_impl()

@@ -1,10 +1,14 @@
 """Run by `test_install.py` under the shim for PyTorch's FlexAttention."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedops
+from fusedops._attention.routes import operators
 from fusedops.flex import _functions
 
 
@@ -45,3 +49,24 @@ def test_transformers_flex_attention(device, requests):
     model.set_attn_implementation("eager")
     torch.testing.assert_close(ours[real], model(tokens, real)[0][real], atol=1e-4, rtol=1e-4)
     assert requests
+
+
+@pytest.mark.parametrize("form", ["list", "function", "neither"])
+def test_a_policy_that_keeps_pytorchs_flex_keeps_ours(monkeypatch, device, form):
+    kept = [torch._higher_order_ops.flex_attention] if form != "neither" else []
+    policy = kept if form == "list" else lambda context, operator, *_, **__: operator in kept
+    passes, plan_for = [], operators.plan_for
+    monkeypatch.setattr(operators, "plan_for", lambda *arguments: passes.append(1) or plan_for(*arguments))
+    q, slope = (
+        torch.randn(1, 2, 40, 16, device=device, requires_grad=True),
+        torch.rand(2, device=device).requires_grad_(),
+    )
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 40, 40, device=device)
+
+    def layer(x):
+        return flex_attention(x, x, x, lambda s, b, h, q, k: s + slope[h] * (k - q), mask).sin()
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    results = layer(q), checkpoint(layer, q, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (q, slope)) for out in results))
+    assert len(passes) == 1 + (form == "neither")

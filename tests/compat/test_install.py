@@ -110,7 +110,7 @@ def test_an_unknown_name_installs_nothing():
     assert not compat._installed
 
 
-@pytest.mark.parametrize("name", ["xformers", "flash_attn", "sdpa", "flex"])
+@pytest.mark.parametrize("name", ["xformers", "flash_attn", "kernels", "sageattention", "flex"])
 def test_under_the_shim(name):
     cases = Path(__file__).with_name(f"shimmed_{name}.py")
     done = python("-m", "fusedops.compat", "--with", name, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases)

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import itertools
 import os
 
@@ -13,7 +14,9 @@ from torch.testing import assert_close
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
+from fusedops._attention.mask import Band
 from fusedops.distributed import all_to_all_attention, gather_sequence, ring_attention, shard_sequence
+from fusedops.distributed._layout import Layout, blocks_between
 
 
 def leaves(*shapes):
@@ -48,6 +51,36 @@ def context_parallelism():
         if dist.get_rank() == 0:  # alone, so anything sent would never be received
             with pytest.raises(ValueError, match="softcap"):
                 function(x, x, x, softcap=-1)
+
+
+def check_masked(lengths, balanced, causal, window):
+    *whole, sinks, d_out = leaves((1, 48, 4, 8), (1, 48, 2, 8), (1, 48, 2, 6), (4,), (1, 48, 4, 6))
+    ahead = torch.arange(48) - torch.arange(48)[:, None]
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    visible = (document == document[:, None]) & (ahead.abs() < (window or 48)) & (ahead <= (0 if causal else 48))
+    expected = attention(*whole, visible, sinks=sinks)
+    wanted = [expected, *torch.autograd.grad(expected, [*whole, sinks], d_out)]
+
+    def check(attend, **layout):
+        *own, own_d_out = (shard_sequence(x.detach(), **layout).requires_grad_() for x in (*whole, d_out))
+        assert own[0].shape[1] == 48 // dist.get_world_size()
+        out = attend(*own)
+        *grads, d_sinks = torch.autograd.grad(out, [*own, sinks], own_d_out)
+        dist.all_reduce(d_sinks)
+        assert_close([*(gather_sequence(x, **layout) for x in (out, *grads)), d_sinks], wanted)
+
+    layout = {"balanced": balanced, "documents": lengths}
+    check(functools.partial(ring_attention, causal=causal, window=window, sinks=sinks, **layout), **layout)
+    if causal and not balanced:
+        mask = fusedops.fmha.BlockDiagonalMask.from_seqlens(lengths).make_local_attention(window or 48)
+        check(functools.partial(all_to_all_attention, attn_bias=mask, sinks=sinks))
+
+
+def documents_windows_and_sinks():
+    for case in itertools.product(([48], [13, 1, 0, 2, 27, 5]), (False, True), (False, True), (None, 1, 5, 20)):
+        check_masked(*case)
+    with pytest.raises(ValueError, match="add up to all"):
+        ring_attention(*[torch.ones(1, 4, 2, 8)] * 3, balanced=True, documents=[5])
 
 
 def dtensors():
@@ -180,7 +213,13 @@ def worker(rank, ranks, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
     on_dtensors = (dtensors, dropout_on_dtensors, flex_on_dtensors, pytorchs_context_parallel)
-    for check in (context_parallelism, *on_dtensors, data_parallelism, sharded_sparse_layers):
+    for check in (
+        context_parallelism,
+        documents_windows_and_sinks,
+        *on_dtensors,
+        data_parallelism,
+        sharded_sparse_layers,
+    ):
         torch.manual_seed(0)
         check()
     dist.barrier()
@@ -214,3 +253,23 @@ def gpu_worker(rank, store):
 def test_one_nccl_rank(tmp_path):
     """Nothing travels, but the GPU's kernels and NCCL's process group meet this code."""
     torch.multiprocessing.spawn(gpu_worker, (tmp_path / "store",))
+
+
+def work_of_each_step_and_rank(balanced, window):
+    layout = Layout((9001, 377, 5, 3000, 1213, 2788), 4, balanced)
+
+    def pairs(step, rank):
+        calls = blocks_between(layout, Band(window, 0), rank, (rank - step) % 4)
+        return sum(
+            band.pairs(len(q), len(k)) for band, queries, keys in calls for q, k in zip(queries, keys, strict=True)
+        )
+
+    return torch.tensor([[pairs(step, rank) for rank in range(4)] for step in range(4)]).double()
+
+
+def test_a_balanced_ring_gives_each_rank_the_same_work():
+    """Each step takes as long as its slowest rank. Under a window, the first tokens of a document have less to do."""
+    balanced, plain = (work_of_each_step_and_rank(choice, None) for choice in (True, False))
+    assert balanced.amax(1).sum() < 1.01 * balanced.sum() / 4 and plain.amax(1).sum() > 1.5 * plain.sum() / 4
+    by_rank = work_of_each_step_and_rank(True, 700).sum(0)
+    assert by_rank.max() < 1.1 * by_rank.mean()

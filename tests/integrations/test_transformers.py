@@ -434,3 +434,40 @@ def test_gemma_3_with_an_image(implementation):
         model.set_attn_implementation(each)
         results.append((model(**inputs).logits, model.generate(**inputs, **generation)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_vision_tower_makes_one_call_for_all_its_images(monkeypatch, device):
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    sizes = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 16}
+    config = qwen.Qwen2_5_VLVisionConfig(**sizes, fullatt_block_indexes=[1], window_size=56, initializer_range=0.2)
+    tower = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config, attn_implementation="fusedops").to(
+        device
+    )
+    grids = torch.tensor([[1, 8, 6], [2, 4, 4], [1, 2, 2]], device=device)
+    pixels = torch.randn(84, 3 * 2 * 14 * 14, device=device, requires_grad=True)
+    calls, attend = [], routes.attend
+    monkeypatch.setattr(routes, "attend", lambda *arguments: calls.append(1) or attend(*arguments))
+
+    def results():
+        out = tower(pixels, grids).pooler_output
+        return out, torch.autograd.grad(out.square().mean(), pixels)
+
+    ours = results()
+    tower.set_attn_implementation("eager")
+    torch.testing.assert_close(ours, results(), atol=1e-4, rtol=1e-3)
+    assert len(calls) == 2
+
+
+def test_sentence_transformers_leave_out_the_padding(monkeypatch, device):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    sentences = ["One.", "A sentence that is a good deal longer than the others are.", "Three short words."]
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    ours, theirs = (
+        sentence_transformers.SentenceTransformer(name, device=device, model_kwargs={"attn_implementation": choice})
+        for choice in ("fusedops", "eager")
+    )
+    rows, attend = [], routes.attend
+    monkeypatch.setattr(routes, "attend", lambda call, *rest: rows.append(call.q.numel() // 384) or attend(call, *rest))
+    torch.testing.assert_close(ours.encode(sentences), theirs.encode(sentences), atol=1e-4, rtol=1e-3)
+    assert set(rows) == {sum(len(tokens) for tokens in ours.tokenizer(sentences).input_ids)}

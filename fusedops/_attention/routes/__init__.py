@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._runtime.settings import scoped_names
 from ..._runtime.torch_private import any_autocast_enabled, dispatch_modes
-from ..._runtime.tracing import is_transformed, needs_operator
+from ..._runtime.tracing import is_only_watched, is_transformed, needs_operator
 from .. import validate
 from ..call import BACKWARD, BOTH_PASSES, FORWARD, Call, Grads, Options, Outputs, Saved
 from ..functions.records import Functions
@@ -28,8 +28,10 @@ from . import autograd, batching, derivatives, operators, reference  # noqa: F40
 __all__ = [
     "AUTOMATIC",
     "END_TO_END",
+    "FORWARD_OPERATORS",
     "HEADS_FIRST",
     "ROWS",
+    "Results",
     "View",
     "attend",
     "backward_alone",
@@ -41,6 +43,8 @@ __all__ = [
 
 Results = tuple[Tensor, Any, Any]
 """The output; the LSE, if it is needed; and with a score function, the `softmax_stats` of `Outputs`."""
+
+FORWARD_OPERATORS = operators.FORWARD_OPERATORS
 
 AUTOMATIC = ("", "")
 """The backends of the two passes, when no `op=` names any."""
@@ -150,6 +154,10 @@ def _attend_traced(call: Call, options: Options) -> Results:
         return out, lse, softmax_stats
     if is_transformed():
         return derivatives.attend(call, options)
+    modifiers = call.modifiers
+    if options.passes != FORWARD and is_only_watched(*call.operands, *modifiers.all_tensors()):
+        differentiable = (*call.operands, modifiers.bias, modifiers.sinks, *modifiers.score_tensors)
+        return autograd.apply_watched(options, operators.lowered(call, options), None, *differentiable)
     return _results(operators.forward(call, options))
 
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_private import direct_apply, is_view
-from ..._runtime.tracing import is_ordinary_backward
-from ..call import INDICES, Call, Saved
+from ..._runtime.torch_private import below_autograd, direct_apply, is_legacy_batched, is_view
+from ..._runtime.tracing import is_ordinary_backward, is_transformed
+from ..call import BACKWARD, INDICES, Call, Options, Outputs, Saved
 from ..functions.records import Functions
 from ..mask import Band, Mask, Packing, Sequences
 from ..modifiers import AXES, NO_MODIFIERS, Modifiers
-from ..plans.planning import Plan
+from ..plans.planning import Plan, plan_for
 from ..plans.views import View
-from . import derivatives
+from . import derivatives, operators
 
 
 def _watchable(x: Any) -> Any:
@@ -26,7 +26,9 @@ def _watchable(x: Any) -> Any:
 class _Kept(NamedTuple):
     """What the backward pass needs besides its tensors."""
 
-    plan: Plan
+    plan: Plan | None
+    """It is None if the forward pass went through its operator."""
+    options: Options
     view: View | None
     band: Band
     packing: Packing | None
@@ -47,6 +49,31 @@ class _Kept(NamedTuple):
         return Call(q, k, v, Mask(self.band, seqs), modifiers, None)
 
 
+def _remember(
+    ctx: Any, plan: Plan | None, options: Options, call: Call, view: View | None, outputs: Outputs
+) -> tuple[Tensor | None, ...]:
+    """Saves what the backward pass needs, and returns the node's results."""
+    out, lse, dropout_state, softmax_stats = outputs
+    if is_view(out):  # autograd would refuse to let the caller write to it
+        out = out.detach()
+    q, k, v, (band, seqs), modifiers, _ = call
+    others: list[Tensor | None] = [] if seqs is None else [*map(_watchable, seqs.indices)]
+    numbers = functions = None
+    if modifiers is not NO_MODIFIERS:
+        others += modifiers.tensors
+        numbers = modifiers.numbers
+        if modifiers.functions is not None:
+            captured = modifiers.functions.tensors
+            others += map(_watchable, captured)
+            functions = modifiers.functions.with_tensors([None] * len(captured))
+    if softmax_stats is not None:
+        ctx.mark_non_differentiable(softmax_stats)
+    ctx.kept = _Kept(plan, options, view, band, seqs and seqs.packing, numbers, functions, dropout_state)
+    ctx.save_for_backward(q, k, v, out, lse, softmax_stats, *others)
+    ctx.set_materialize_grads(False)
+    return out, lse if options.needs_lse else None, softmax_stats
+
+
 class Attention(torch.autograd.Function):
     """After the plan, the call and its view come the call's differentiable tensors again, in the order of `Grads`."""
 
@@ -55,40 +82,24 @@ class Attention(torch.autograd.Function):
     def forward(
         ctx: Any, plan: Plan, call: Call, view: View | None, *differentiable: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        out, lse, dropout_state, softmax_stats = plan.forward.run(call)
-        if is_view(out):  # autograd would refuse to let the caller write to it
-            out = out.detach()
-        q, k, v, (band, seqs), modifiers, _ = call
-        others: list[Tensor | None] = [] if seqs is None else [*map(_watchable, seqs.indices)]
-        numbers = functions = None
-        if modifiers is not NO_MODIFIERS:
-            others += modifiers.tensors
-            numbers = modifiers.numbers
-            if modifiers.functions is not None:
-                captured = modifiers.functions.tensors
-                others += map(_watchable, captured)
-                functions = modifiers.functions.with_tensors([None] * len(captured))
-        if softmax_stats is not None:
-            ctx.mark_non_differentiable(softmax_stats)
-        ctx.kept = _Kept(plan, view, band, seqs and seqs.packing, numbers, functions, dropout_state)
-        ctx.save_for_backward(q, k, v, out, lse, softmax_stats, *others)
-        ctx.set_materialize_grads(False)
-        return out, lse if plan.kind.options.needs_lse else None, softmax_stats
+        return _remember(ctx, plan, plan.kind.options, call, view, plan.forward.run(call))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         q, k, v, out, lse, softmax_stats, *others = ctx.saved_tensors
         kept: _Kept = ctx.kept
-        plan, view, call = kept.plan, kept.view, kept.call(q, k, v, others)
+        plan, options, view, call = kept.plan, kept.options, kept.view, kept.call(q, k, v, others)
         if d_out is None:
             d_out = torch.zeros_like(out)
         call = call if view is None else view.inputs(call)
         saved = Saved(call, out, lse, d_out, d_lse, kept.dropout_state, softmax_stats)
         if is_ordinary_backward(d_out) and (d_lse is None or is_ordinary_backward(d_lse)):
+            plan = plan or plan_for(call, options._replace(passes=BACKWARD))
             dq, dk, dv, d_bias, d_sinks, captured = plan.backward(saved)
+        elif plan is None and not (torch.is_grad_enabled() or is_transformed() or is_legacy_batched(d_out)):
+            dq, dk, dv, d_bias, d_sinks, captured = operators.backward(saved, options)
         else:
-            options = plan.kind.options
-            if options.p:
+            if options.p and plan is not None:
                 options = options._replace(forward_op=plan.forward.backend)
             dq, dk, dv, d_bias, d_sinks, captured = derivatives.backward(saved, options, ctx.needs_input_grad[3:])
         if view is not None:
@@ -96,4 +107,20 @@ class Attention(torch.autograd.Function):
         return None, None, None, dq, dk, dv, d_bias, d_sinks, *captured
 
 
+class WatchedAttention(Attention):
+    """Shows a dispatch mode, such as that of selective checkpointing, the forward operator.
+
+    The node that `torch.library` would make for the operator takes several times as long as the whole call.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, call: Call, view: None, *_: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        with below_autograd():
+            out, lse, dropout_state, softmax_stats = operators.forward(call, options)
+        has_stats = operators.has_score_function(call)
+        outputs = Outputs(out, lse, dropout_state if options.p else None, softmax_stats if has_stats else None)
+        return _remember(ctx, None, options, call, view, outputs)
+
+
 apply = direct_apply(Attention)
+apply_watched = direct_apply(WatchedAttention)

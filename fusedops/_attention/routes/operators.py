@@ -90,10 +90,11 @@ def unflatten_saved(arguments: Sequence[Any]) -> tuple[Saved, Options]:
 
 def _packed_strides(x: Tensor) -> Tensor:
     """Acts as `contiguous`, but also on dimensions of size 1, which compiled code asserts too."""
-    return x.contiguous().view(-1).view(x.shape)
+    x = x.contiguous()
+    return x.view(-1).view(x.shape) if 1 in x.shape or 0 in x.shape else x
 
 
-def _has_score_function(call: Call) -> bool:
+def has_score_function(call: Call) -> bool:
     return call.modifiers.functions is not None and call.modifiers.functions.score is not None
 
 
@@ -114,7 +115,7 @@ def _forward(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     if state is None:
         state = out.new_zeros(2 if options.p else 0, dtype=torch.int64)
     if stats is None:  # a call without queries or keys has none either
-        stats = lse.new_zeros((2, *lse.shape) if _has_score_function(call) else 0)
+        stats = lse.new_zeros((2, *lse.shape) if has_score_function(call) else 0)
     out = _packed_strides(out.transpose(1, 2)).transpose(1, 2) if options.heads_first else _packed_strides(out)
     return out, _packed_strides(lse), state, _packed_strides(stats)
 
@@ -132,7 +133,7 @@ def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     lse_shape = (q.shape[0], *(q.shape[2:-1] or (1,)), q.shape[1])
     lse = q.new_empty(lse_shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
     state = q.new_empty(2 if options.p else 0, dtype=torch.int64)
-    return out, lse, state, lse.new_empty((2, *lse_shape) if _has_score_function(call) else 0)
+    return out, lse, state, lse.new_empty((2, *lse_shape) if has_score_function(call) else 0)
 
 
 def _differentiated(call: Call, options: Options) -> list[Tensor | None]:
@@ -177,6 +178,12 @@ LIBRARY.impl(BACKWARD_NAME, _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(BACKWARD_NAME, _backward_shapes, lib=LIBRARY)
 
 
+FORWARD_OPERATORS = (
+    torch.ops.fusedops._attention_forward.default,
+    torch.ops.fusedops._attention_dropout_forward.default,
+)
+
+
 def draw_for(call: Call, options: Options) -> Tensor | None:
     return torch.rand((), device=call.q.device) if options.p else None
 
@@ -185,7 +192,7 @@ def forward_with(draw: Tensor | None, call: Call, options: Options) -> Outputs:
     """Every field is a tensor, which is empty where the call has no such result."""
     if not torch.compiler.is_dynamo_compiling():
         flops.hand_over()
-    operator = torch.ops.fusedops._attention_dropout_forward if options.p else torch.ops.fusedops._attention_forward
+    operator = FORWARD_OPERATORS[1 if options.p else 0]
     out, lse, dropout_state, softmax_stats = operator(draw, *flatten(call, options))
     return Outputs(out, lse, dropout_state, softmax_stats)
 
@@ -196,8 +203,8 @@ def forward(call: Call, options: Options) -> Outputs:
 
 def backward(saved: Saved, options: Options) -> Grads:
     call, out, lse, d_out, d_lse, dropout_state, softmax_stats = saved
-    stats = softmax_stats if _has_score_function(call) else None
-    results = torch.ops.fusedops._attention_backward(
+    stats = softmax_stats if has_score_function(call) else None
+    results = torch.ops.fusedops._attention_backward.default(
         out, lse, d_out, d_lse, dropout_state, stats, *flatten(call, options)
     )
     grads: list[Any] = [

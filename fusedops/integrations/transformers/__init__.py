@@ -20,7 +20,7 @@ from . import _batching, _block_masks, _compiled_masks, _masks, _models
 from ._compiled_masks import MaskSizes
 from ._lowering import block_mask_of, lower, refusal, with_documents
 from ._masks import StructuredMask
-from ._models import NAME
+from ._names import FLASH_NAME, NAME
 
 __all__ = ["register"]
 
@@ -33,16 +33,16 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _attention)
-    AttentionInterface.register(_batching.BATCHING_NAME, _attention_while_batching)
+    AttentionInterface.register(FLASH_NAME, _attention_while_batching)
     AttentionMaskInterface.register(NAME, _masks.mask)
-    AttentionMaskInterface.register(_batching.BATCHING_NAME, AttentionMaskInterface()["flash_attention_2"])
+    AttentionMaskInterface.register(FLASH_NAME, AttentionMaskInterface()["flash_attention_2"])
     _wrap_once()
 
 
 @functools.cache
 def _wrap_once() -> None:
     """None of these changes what a model does under another implementation."""
-    from transformers import PreTrainedModel, masking_utils
+    from transformers import PreTrainedModel, masking_utils, modeling_flash_attention_utils
     from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
     for owner, name, wrap in (
@@ -50,6 +50,7 @@ def _wrap_once() -> None:
         (PreTrainedModel, "set_attn_implementation", _models.switching_copies),
         (masking_utils, "_preprocess_mask_arguments", _masks.noting_static_caches),
         (ContinuousBatchingManager, "switch_to_cb_friendly_attn", _batching.switching_names),
+        (modeling_flash_attention_utils, "lazy_import_flash_attention", _batching.finding_our_functions),
         *(
             (initialization, name, _batching.finding_our_functions)
             for name in _batching.IMPORTERS.keys() & vars(initialization)

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from ...flash_attn_interface import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._lowering import refusal
-from ._models import NAME
+from ._names import FLASH_NAME, NAME
 
-BATCHING_NAME = "fusedops_flash_2"
 _REFUSED = ("indices", "block_indices", "position_bias", "sinks", "cache")
 
 
@@ -26,9 +25,9 @@ def switching_names(switch: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(switch)
     def wrapper(manager: Any, model: Any, *arguments: Any, **options: Any) -> None:
         if model.config._attn_implementation == NAME:
-            model.config._attn_implementation = BATCHING_NAME
+            model.config._attn_implementation = FLASH_NAME
             manager._original_attn_impl = NAME
-        elif model.config._attn_implementation != BATCHING_NAME:
+        elif model.config._attn_implementation != FLASH_NAME:
             switch(manager, model, *arguments, **options)
 
     return wrapper
@@ -46,7 +45,7 @@ def finding_our_functions(importer: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(importer)
     def wrapper(name: str, *arguments: Any, **options: Any) -> Any:
-        return IMPORTERS[importer.__name__] if name == BATCHING_NAME else importer(name, *arguments, **options)
+        return IMPORTERS[importer.__name__] if name == FLASH_NAME else importer(name, *arguments, **options)
 
     return wrapper
 

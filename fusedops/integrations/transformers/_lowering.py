@@ -14,7 +14,7 @@ from ..._runtime.tracing import can_read
 from . import _compiled_masks, _documents
 from ._compiled_masks import MaskSizes
 from ._masks import StructuredMask, as_structured
-from ._models import NAME
+from ._names import NAME
 
 _CAUSAL = Mask(Band(right=0, bottom_right=True))
 

@@ -17,7 +17,7 @@ from ..._attention.mask import Mask
 from ..._runtime import torch_private
 from ..._runtime.tracing import can_read
 from . import _block_masks, _compiled_masks, _documents
-from ._models import NAME
+from ._names import NAME
 from ._patterns import Pattern, Spans, intervals, pattern_of, recognize, structure_of
 
 _ELEMENTS_AT_ONCE = 1 << 26

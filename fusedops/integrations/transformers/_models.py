@@ -11,9 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _documents
-
-NAME = "fusedops"
+from . import _documents, _unpadded
+from ._names import NAME
 
 
 def _keep_own_attention(model: Any) -> None:
@@ -66,7 +65,9 @@ def preparing_models(choose: Callable[..., str]) -> Callable[..., str]:
         chosen = choose(model, *arguments, **options)
         if chosen == NAME:
             _add_positions_hook(model)
+            _unpadded.pack_sentences()
             if type(model).__module__.startswith("transformers"):
+                _unpadded.pack_towers(type(model).__module__)
                 _keep_own_attention(model)
         return chosen
 

@@ -1,5 +1,6 @@
 """Attention and PyTorch's tools: the FLOP counter, export, fake tensors, `CausalBias` and nested tensors."""
 
+import functools
 import io
 
 import pytest
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops
 from fusedops import memory_efficient_attention as attention
+from fusedops._attention.routes import operators
 from fusedops.fmha import attn_bias as masks
 from tests.support.attention import FP32, Target, dense_bias
 from tests.support.masks import masked_case
@@ -98,3 +101,25 @@ def test_jagged_tensors(device, is_causal, kv_lengths):
     expected = torch.cat([F.scaled_dot_product_attention(*each, is_causal=is_causal) for each in sequences], 1)
     torch.testing.assert_close(got, expected.transpose(0, 1))
     torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5])
+def test_a_policy_that_lists_our_operators_runs_attention_once(monkeypatch, device, p):
+    passes, plan_for = [], operators.plan_for
+    monkeypatch.setattr(operators, "plan_for", lambda *arguments: passes.append(1) or plan_for(*arguments))
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 9, 2, 8), (2, 9, 9), (2,))]
+    contexts = functools.partial(create_selective_checkpoint_contexts, list(fusedops.OPERATORS_TO_SAVE))
+
+    def layer(x, bias, sinks):
+        return fusedops.memory_efficient_attention(x, x, x, bias, p, sinks=sinks).sin()
+
+    def gradients(**options):
+        torch.manual_seed(1)
+        out = checkpoint(layer, *leaves, use_reentrant=False, **options)
+        return torch.autograd.grad(out.sum(), leaves)
+
+    kept = gradients(context_fn=contexts)
+    assert len(passes) == 1
+    recomputed = gradients(context_fn=functools.partial(create_selective_checkpoint_contexts, []))
+    torch.testing.assert_close(kept, recomputed)
+    assert len(passes) == 3

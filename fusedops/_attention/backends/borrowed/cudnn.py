@@ -7,6 +7,7 @@ import functools
 import torch
 
 from ...._runtime import torch_private
+from ...._runtime.pytorch_kernels import unreplaced
 from ... import adapters
 from ...adapters import compact
 from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
@@ -30,9 +31,11 @@ STEPS = (adapters.TrimUnseenKeys, adapters.PadHeads, _AlignInOrder)
 
 
 def _plan_forward(problem: Problem) -> Kernel[Forward]:
+    attention = unreplaced(torch_private.cudnn_attention)
+
     def run(call: Call) -> Outputs:
         q, k, v = (x.transpose(1, 2) for x in call.operands)
-        out, lse, _, _, _, _, seed, offset, _ = torch_private.cudnn_attention(
+        out, lse, _, _, _, _, seed, offset, _ = attention(
             q, k, v, call.modifiers.bias, problem.needs_lse, problem.dropout, problem.band != FULL, scale=problem.scale
         )
         state = torch.cat([seed.view(1), offset.view(1)]) if problem.dropout else None
@@ -42,7 +45,7 @@ def _plan_forward(problem: Problem) -> Kernel[Forward]:
 
 
 def _plan_backward(problem: Problem) -> Kernel[Backward]:
-    attention = torch_private.cudnn_attention_backward
+    attention = unreplaced(torch_private.cudnn_attention_backward)
 
     def run(saved: Saved) -> Grads:
         tensors = (x.transpose(1, 2) for x in (compact(saved.d_out), *saved.call.operands, compact(saved.out)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...._runtime import torch_private
+from ...._runtime.pytorch_kernels import unreplaced
 from ... import adapters
 from ...adapters import compact
 from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
@@ -38,7 +39,7 @@ def _sequence_arguments(problem: Problem, mask: Mask) -> tuple[Any, ...]:
 
 
 def _plan_forward(problem: Problem) -> Kernel[Forward]:
-    attention = torch_private.efficient_attention
+    attention = unreplaced(torch_private.efficient_attention)
 
     def run(call: Call) -> Outputs:
         mask = call.mask
@@ -76,7 +77,7 @@ def _padded_lse(problem: Problem, saved: Saved) -> Tensor:
 
 
 def _plan_backward(problem: Problem) -> Kernel[Backward]:
-    attention = torch_private.efficient_attention_backward
+    attention = unreplaced(torch_private.efficient_attention_backward)
     bias_gradient = problem.bias is not None and problem.bias.needs_gradient
 
     def run(saved: Saved) -> Grads:

@@ -6,10 +6,10 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.nn.attention import current_flash_attention_impl
 
 from ...._runtime import torch_private
 from ...._runtime.device import Device
+from ...._runtime.pytorch_kernels import foreign_replacement, unreplaced
 from ... import adapters
 from ...adapters import compact
 from ...call import HALF, Backward, Call, Forward, Grads, Kernel, Outputs, Saved
@@ -54,7 +54,7 @@ def lengths(problem: Problem) -> tuple[int, int]:
 
 def _plan_forward(problem: Problem) -> Kernel[Forward]:
     band, longest = _band_arguments(problem), lengths(problem)
-    attention = torch_private.flash_attention
+    attention = unreplaced(torch_private.flash_attention)
 
     def run(call: Call) -> Outputs:
         q, k, v = call.operands
@@ -83,7 +83,7 @@ def _plan_forward(problem: Problem) -> Kernel[Forward]:
 
 def _plan_backward(problem: Problem) -> Kernel[Backward]:
     band, longest = _band_arguments(problem), lengths(problem)
-    attention = torch_private.flash_attention_backward
+    attention = unreplaced(torch_private.flash_attention_backward)
 
     def run(saved: Saved) -> Grads:
         lse = own_lse(problem, saved.lse)
@@ -121,13 +121,13 @@ def _band_fits(problem: Problem) -> str | None:
 
 def _replacement_fits(problem: Problem) -> str | None:
     """`activate_flash_attention_impl` puts other kernels behind PyTorch's operators."""
-    if (replacement := current_flash_attention_impl()) and (problem.dropout or problem.packing is not None):
+    if (replacement := foreign_replacement()) and (problem.dropout or problem.packing is not None):
         return f"is replaced by {replacement}, which has no dropout and may read past a packed sequence's end"
     return None
 
 
 def _replacement_fits_backward(problem: Problem) -> str | None:
-    if (replacement := current_flash_attention_impl()) and problem.band != FULL:
+    if (replacement := foreign_replacement()) and problem.band != FULL:
         return f"is replaced by {replacement}, whose backward may refuse a window"
     return None
 
