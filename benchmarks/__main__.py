@@ -35,6 +35,7 @@ from . import (
     results,
     serving,
     sparse24,
+    trainers,
     training,
 )
 
@@ -69,7 +70,9 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
     "models": models.rows,
     "compiled": functools.partial(models.rows, models.COMPILED),
     "diffusers": diffusion.rows,
+    "sage": diffusion.sage_rows,
     "training": training.steps,
+    "trainers": trainers.rows,
     "sparse24": sparse24.rows,
     "sparse24-more": sparse24.more_rows,
     "frozen": frozen.rows,

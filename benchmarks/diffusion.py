@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedops import compat
 from fusedops.integrations.diffusers import AttnProcessor
 
 from .results import Row
@@ -58,3 +59,21 @@ def rows(cases: Sequence[Case] = CASES, device: str = "cuda", dtype: torch.dtype
         if not (error := (ours - theirs).norm() / theirs.norm()) < 0.1:  # both are rounded to bf16 in every layer
             raise AssertionError(f"the result of {case.title} differs from sdpa's by {error:.2g}")
         yield Row("step", case.title, wall_us_in_turns(step, switches, 21, device))
+
+
+def sage_rows() -> Iterator[Row]:
+    """Wan 1.3B on 81 frames of 480x832, through diffusers' `sage` backend under the shim, and through its default."""
+    compat.install("sageattention")
+    import diffusers
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
+    model.to("cuda", torch.bfloat16).eval().requires_grad_(False)
+    video, text = (torch.randn(shape, device="cuda").bfloat16() for shape in ((1, 16, 21, 60, 104), (1, 512, 4096)))
+    step = functools.partial(model, video, torch.tensor([500], device="cuda"), text)
+    backends = {"auto": "sage", "sdpa": "native"}
+    switches = {name: functools.partial(model.set_attention_backend, each) for name, each in backends.items()}
+    ours, theirs = ((switch(), step().sample.float())[1] for switch in switches.values())
+    title = f"Wan 1.3B in 8 bits, 32760 tokens, {(ours - theirs).norm() / theirs.norm():.1%} from 16 bits"
+    yield Row("step", title, wall_us_in_turns(step, switches, 2, "cuda"))

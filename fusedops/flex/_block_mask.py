@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._attention.functions import partial_count
-from .._attention.functions.blocks import lists_of
-from .._attention.functions.records import EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK, Blocks
+from .._attention.functions.records import Blocks
+from .._attention.routes import block_masks
 from .._runtime.device_values import require
 from .._runtime.settings import scoped_names
 from .._runtime.tracing import is_capturing, needs_operator
@@ -41,13 +41,6 @@ def _block_sizes(size: Any) -> tuple[int, int]:
 def _full_name(device: Any) -> torch.device:
     """Returns the device with its index."""
     return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True) or "cpu").device
-
-
-def _lists(grid: Tensor, separate_full_blocks: bool) -> list[Any]:
-    """The partial and the full ones."""
-    if not separate_full_blocks:
-        return [*lists_of(grid != EMPTY_BLOCK), None, None]
-    return [*lists_of(grid == PARTIAL_BLOCK), *lists_of(grid == FULL_BLOCK)]
 
 
 def create_block_mask(
@@ -88,14 +81,14 @@ def create_block_mask(
         from . import _dynamo
 
         grid = _dynamo.grid_from(mask_mod, sizes, block_size, device, scoped_names())
-        by_query = _lists(grid, separate_full_blocks)
+        by_query = block_masks.lists(grid, separate_full_blocks)
     else:
         with torch.inference_mode(False), torch.no_grad():  # so that the lists count their edits
             grid = grid_from(mask_mod, sizes, Blocks(*block_size), device, scoped_names())
-            by_query = _lists(grid, separate_full_blocks)
+            by_query = block_masks.lists(grid, separate_full_blocks)
         if device.type == "cuda" and not needs_operator(grid) and not is_capturing(device.index):
             partial_count.note_made(by_query[0])
-    return BlockMask(sizes[2:], *by_query, *_lists(grid.mT, separate_full_blocks), block_size, mask_mod)  # type: ignore[arg-type, call-arg]
+    return BlockMask(sizes[2:], *by_query, *block_masks.lists(grid.mT, separate_full_blocks), block_size, mask_mod)  # type: ignore[arg-type, call-arg]
 
 
 def _check_values(counts: Tensor | None, indices: Tensor, blocks: int) -> None:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..._runtime.tracing import needs_operator
-from ..functions.records import Blocks, Function, Functions, ScoreShape
+from ..functions.blocks import lists_of
+from ..functions.records import EMPTY_BLOCK, FULL_BLOCK, PARTIAL_BLOCK, Blocks, Function, Functions, ScoreShape
 from ..plans import block_masks
 from ..plans.block_masks import new_grid
 from . import report_opaque
 from .operators import LIBRARY
 
-__all__ = ["classify", "new_grid"]
+__all__ = ["classify", "lists", "new_grid"]
 
 _NAME = "fusedops::_classify_blocks"
 
@@ -47,6 +48,28 @@ LIBRARY.define(
 )
 LIBRARY.impl(_NAME, _run, "CompositeExplicitAutograd")
 torch.library.register_fake(_NAME, _shapes, lib=LIBRARY)
+
+
+def _lists(grid: Tensor, separate_full_blocks: bool) -> list[Tensor]:
+    classes = [grid == PARTIAL_BLOCK, grid == FULL_BLOCK] if separate_full_blocks else [grid != EMPTY_BLOCK]
+    return [x for each in classes for x in lists_of(each)]
+
+
+def _list_shapes(grid: Tensor, separate_full_blocks: bool) -> list[Tensor]:
+    shapes = (grid.shape[:-1], grid.shape) * (1 + separate_full_blocks)
+    return [grid.new_empty(shape, dtype=torch.int32) for shape in shapes]
+
+
+# A compiler would take far longer over its own kernels for the sorting than they could ever save.
+LIBRARY.define("_block_lists(Tensor grid, bool separate_full_blocks) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+LIBRARY.impl("_block_lists", _lists, "CompositeExplicitAutograd")
+torch.library.register_fake("fusedops::_block_lists", _list_shapes, lib=LIBRARY)
+
+
+def lists(grid: Tensor, separate_full_blocks: bool) -> list[Any]:
+    """Returns the counts and the indices of each row's partial blocks, and then those of its full ones or None."""
+    run = torch.ops.fusedops._block_lists if needs_operator(grid) else _lists
+    return [*run(grid, separate_full_blocks), None, None][:4]
 
 
 def classify(mask: Function, sizes: ScoreShape, blocks: Blocks, device: torch.device, scoped: str) -> Tensor:
