@@ -37,6 +37,7 @@ from . import (
     sparse24,
     trainers,
     training,
+    wide_heads,
 )
 
 SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
@@ -46,6 +47,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
         for name in ("long", "vision")
     },
     "sharp": attention.sharp,
+    "wide": wide_heads.rows,
     "busy": lambda: itertools.chain(busy.rows(), busy.against_idle()),
     "flex": flex.rows,
     "flex-more": flex.more_rows,

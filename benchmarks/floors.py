@@ -16,6 +16,7 @@ FLOORS = {
     ("long", "forward"): (1.08, 1.00),
     ("sharp", "forward"): (0.97, 0.0),
     ("long", "backward"): (1.04, 0.97),
+    ("wide", "long backward"): (1.00, 1.00),
     ("vision", "forward"): (1.15, 0.95),
     ("vision", "backward"): (1.25, 0.90),
     ("packed", "forward"): (1.20, 0.95),

@@ -49,7 +49,9 @@ def torchtitan(attention: str, length: int = 8192, width: int = 2048) -> Trainer
         model.init_weights()
     for parameter in model.parameters():  # the buffer of rotations is complex, and must stay so
         parameter.data = parameter.data.bfloat16()
-    apply_ac(model, ActivationCheckpoint(mode="selective", selective_ac_option="op"), op_sac_save_list=_op_sac_save_list)
+    apply_ac(
+        model, ActivationCheckpoint(mode="selective", selective_ac_option="op"), op_sac_save_list=_op_sac_save_list
+    )
     tokens, tokenizer = _tokens(1, length, documents=7), types.SimpleNamespace(eos_id=_END_OF_TEXT)
 
     def loss() -> Tensor:

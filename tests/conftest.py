@@ -37,9 +37,15 @@ def pytest_configure(config):
 
 
 SLOW_IN_THE_EMULATOR = (
-    "test_it_is_right_and_hides_nan[with sinks",
-    "test_it_is_right_and_hides_nan[padding",
-    "test_it_is_right_and_hides_nan[shared",
+    "test_booleans[bias-by head",
+    "test_booleans[bias-with sinks",
+    "test_booleans[tiles-with sinks",
+    "test_minus_infinity[tiles-1-1",
+    "test_padding_with_the_lowest_number[bias",
+    "test_one_other_element_makes_it_a_bias[bias--2",
+    "test_one_other_element_makes_it_a_bias[tiles-90",
+    "test_a_long_call_in_blocks[264",
+    "test_few_queries_on_many_keys[packed",
     "test_head_sizes[(256, 256)",
     "test_head_sizes[(20, 20)",
     "test_head_sizes[128",

@@ -1,28 +1,28 @@
 // Before attention with a bias, in one launch:
 //
-// - Copies K and V, with zeros for each key that is not finite and that no query sees, since a weight
-//   of 0 would let its NaN through. The bias is read only for such keys.
+// - Finds the keys that no query sees and that are not finite, since a weight of 0 would let their NaN through. The
+//   attention kernel's loader zeroes those. A key that the last query sees is not read at all.
 // - Copies a bias that TMA cannot read: a boolean one, or one whose rows are not aligned runs.
 #include "common/element.cuh"
 #include "common/sm80.cuh"
 #include "common/strided.cuh"
+#include "fmha/gate.cuh"
 
 struct Params {
-  Strided v, k;          // K may be null
-  u16 *v_copy, *k_copy;  // contiguous
+  Strided v, k;  // K may be null
+  u32* seen;     // [batch, kv_heads, key_pitch / 32]: a bit for each key, which is 0 for such a one
   const void* bias;
   u16* bias_copy;  // contiguous rows of bias_pitch, or null
   i64 bias_strides[4];
   int bias_sizes[3], bias_pitch;
-  int value_dim, head_dim, key_blocks;
+  int value_dim, head_dim, key_pitch, key_blocks;
   int batch, q_rows, kv_rows, kv_heads, heads_per_kv;
   int keys_ahead;  // query i sees keys up to i + keys_ahead
+  Gate gate;
 };
 #include "generated/params.cuh"
 
 constexpr int THREADS = 256;
-constexpr int LANES_PER_KEY = 8;
-constexpr int KEYS = THREADS / LANES_PER_KEY;
 constexpr int ROWS_PER_WARP = 4;
 constexpr int RUN = 256;
 constexpr u32 EXPONENT = ELEMENT_IS_BF16 ? 0x7f80 : 0x7c00;
@@ -47,23 +47,37 @@ DEVICE bool is_seen(const Params& p, int batch, int key, int kv_head) {
   return false;
 }
 
-DEVICE void copy_keys(const Params& p, bool of_k, u32 block) {
-  const u32 index = block * KEYS + threadIdx.x / LANES_PER_KEY;
-  const u32 head = index % p.kv_heads;
-  const u32 rest = index / p.kv_heads;
-  const int key = rest % p.kv_rows;
-  const int batch = rest / p.kv_rows;
-  const int chunks = (of_k ? p.head_dim : p.value_dim) / 8;
-  if (batch >= p.batch) return;
-  const uint4* from = (const uint4*)(of_k ? p.k : p.v).at(batch, key, head);
-  uint4* to = (uint4*)(of_k ? p.k_copy : p.v_copy) + (i64)index * chunks;
+DEVICE bool is_finite(const u16* row, int columns) {
   // Adding the lowest bit of an exponent that is all ones carries into the sign.
   auto special = [](u32 pair) { return (pair & EXPONENT * 0x10001) + (EXPONENT & -EXPONENT) * 0x10001 & 0x80008000; };
-  for (int chunk = threadIdx.x % LANES_PER_KEY; chunk < chunks; chunk += LANES_PER_KEY) {
-    const uint4 x = __ldcs(from + chunk);
-    const bool harmful = (special(x.x) | special(x.y) | special(x.z) | special(x.w)) && !is_seen(p, batch, key, head);
-    to[chunk] = harmful ? uint4{} : x;
+  u32 found = 0;
+  UNROLL_EIGHT_TIMES
+  for (int chunk = 0; chunk < columns / 8; ++chunk) {
+    const uint4 x = __ldg((const uint4*)row + chunk);
+    found |= special(x.x) | special(x.y) | special(x.z) | special(x.w);
   }
+  return !found;
+}
+
+DEVICE bool is_harmless(const Params& p, int batch, int key, int kv_head) {
+  if (key >= p.kv_rows) return true;
+  const i64* strides = p.bias_strides;
+  const int last = p.q_rows - 1;
+  const i64 of_last = batch * strides[0] + kv_head * p.heads_per_kv * strides[1] + last * strides[2] + key * strides[3];
+  if (key <= last + p.keys_ahead && bias_at(p, of_last) != HIDDEN) return true;
+  const bool is_clean = is_finite(p.v.at(batch, key, kv_head), p.value_dim) &&
+                        (!p.k.data || is_finite(p.k.at(batch, key, kv_head), p.head_dim));
+  return is_clean || is_seen(p, batch, key, kv_head);
+}
+
+// A thread takes a key.
+DEVICE void check_keys(const Params& p, u32 block) {
+  const u64 index = (u64)block * THREADS + threadIdx.x;
+  const u32 head = index / p.key_pitch;
+  const int batch = head / p.kv_heads;
+  if (batch >= p.batch) return;
+  const u32 word = __ballot_sync(ALL_LANES, is_harmless(p, batch, index % p.key_pitch, head % p.kv_heads));
+  if (lane_index() == 0) p.seen[index / 32] = word;
 }
 
 // A warp takes RUN keys of a few rows, with all its loads in flight at once.
@@ -104,10 +118,10 @@ DEVICE void copy_bias(const Params& p, u32 block) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_guard(const __grid_constant__ Params p) {
   admit_next_kernel();
-  const u32 tensors = p.k.data ? 2 : 1;
-  if (blockIdx.x < tensors * p.key_blocks) {
-    copy_keys(p, blockIdx.x / p.key_blocks, blockIdx.x % p.key_blocks);
+  if (p.gate.is_closed()) return;
+  if (blockIdx.x < p.key_blocks) {
+    check_keys(p, blockIdx.x);
   } else {
-    copy_bias(p, blockIdx.x - tensors * p.key_blocks);
+    copy_bias(p, blockIdx.x - p.key_blocks);
   }
 }

@@ -1,4 +1,4 @@
-// Softcap, ALiBi, a tensor bias and dropout on a tile of scores. The host defines SOFTCAP, ALIBI,
+// Softcap, ALiBi and dropout on a tile of scores, and what bias.cuh needs. The host defines SOFTCAP, ALIBI,
 // SINKS, BIAS, DROPOUT, TILED for a tile mask, and SCORE for a score function: see hopper/modifiers.py.
 //
 // A score times `logit_scale` is its logit. A bias is added to logits, which then stay in base e until their
@@ -34,36 +34,6 @@ DEVICE void apply_alibi(float (&s)[N], float slope, int diagonal) {
   const float own = diagonal + upper_row() - 2 * (int)(thread_here() % 4);
   UNROLL
   for (int i = 0; i < N; ++i) s[i] = fmaf(fabsf(own + (8 * half_of(i) - column_of(i))), slope, s[i]);
-}
-
-// A bias tile is queries by keys. `first` is the warp's first query, or key if `Transposed`.
-// This is the row of an 8 x 8 matrix that a lane names for the 16 columns of scores from 16 * `step`.
-template <class BiasTile, bool Transposed>
-DEVICE u32 bias_offset(u32 first, u32 lane, int step) {
-  return Transposed ? BiasTile::offset(16 * step + lane / 16 * 8 + lane % 8, first / 8 + lane / 8 % 2)
-                    : BiasTile::offset(first + lane % 16, 2 * step + lane / 16);
-}
-
-// With `Select`, a bias of -inf hides even a score that is NaN.
-template <class BiasTile, bool Transposed, bool Select, int N>
-DEVICE void apply_bias(float (&s)[N], float logit_scale, u32 tile, u32 block) {
-  const u32 thread = thread_here();
-  const u32 first = 64 * block + warp_row(thread);
-  UNROLL
-  for (int step = 0; step < N / 8; ++step) {
-    u32 words[4];
-    const u32 address = tile + bias_offset<BiasTile, Transposed>(first, thread % 32, step);
-    if constexpr (Transposed) {
-      load_matrices_transposed(words, address);
-    } else {
-      load_matrices(words, address);
-    }
-    UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const float bias = i % 2 ? unpack(words[i / 2]).y : unpack(words[i / 2]).x;
-      s[8 * step + i] = Select && bias == -INFINITY ? bias : fmaf(s[8 * step + i], logit_scale, bias);
-    }
-  }
 }
 
 // Each query and each key has a random odd word, and a weight is kept if their product is large

@@ -9,7 +9,10 @@ using Integers = int[KEYS / 2];  // with INT8, the scores come as these
 using Weights = u32[KEYS / 4];
 using Output = float[VALUE_DIM / 2];
 
-struct Queries : Rows<QTile, HEAD_DIM, false> {
+// The widest heads leave room only for narrow tiles of keys, whose products would wait for Q from shared memory.
+constexpr int QUERY_REGISTER_STEPS = HEAD_DIM > 384 ? 12 : HEAD_DIM > 256 ? 8 : 0;
+
+struct Queries : Rows<QTile, HEAD_DIM, false, QUERY_REGISTER_STEPS> {
   using Rows::Rows;
 
   DEVICE void issue_scores(Scores& s, Integers& x, u32 keys) const {

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/ring.cuh"
 #include "fmha/band.cuh"
+#include "fmha/gate.cuh"
 
 // One for each tile of a packed batch, written by table.cu. Row 0 is a header:
 // its `tiles` counts the others, and its first word is a zeroed job counter.
@@ -14,6 +15,7 @@ struct alignas(16) TableRow {
 struct Schedule {
   const TableRow* table;  // null for a dense batch
   u32* counter;           // zero between launches; null deals the jobs round-robin
+  Gate gate;
   int batch, heads;
   int q_rows, kv_rows;                    // of the tensors: one sequence if dense, all of them if packed
   int tiles;                              // of one dense sequence
@@ -39,7 +41,9 @@ DEVICE Origin origin(const Schedule& s, int batch, int start, int length) {
   return s.table ? Origin{FAR - length, start + length} : Origin{0, batch};
 }
 
-DEVICE u32 count_jobs(const Schedule& s) { return (s.table ? s.table->tiles : s.tiles * s.batch) * s.heads; }
+DEVICE u32 count_jobs(const Schedule& s) {
+  return s.gate.is_closed() ? 0 : (s.table ? s.table->tiles : s.tiles * s.batch) * s.heads;
+}
 
 // Heads form sections of about `section_tiles` jobs, whose keys stay in L2 together. Within a
 // section the last tiles come first, across all its heads: under a causal mask they are the longest.

@@ -25,12 +25,13 @@
 //                            DQ_SUMMED, the long form: dQ goes through shared memory into float32 sums;
 //                            DQ_IN_PLACE, the short form: a job has all the keys of a head, and writes dQ itself
 //   IN_CHUNKS                a launch takes only some of the heads: see hopper/backward/workspace.py
-//   SCORES                   RECOMPUTED by each launch; STORED by the one that makes dV; or LOADED, for dk_or_dq
+//   SCORES                   RECOMPUTED by each launch; STORED by the one that makes dV; or LOADED, for dk_or_dq.
+//                            Above head size 256, also WEIGHTS_STORED and WEIGHTS_REPLACED: see stored.cuh
 //   PARTS                    groups that share 64 rows of dQ, by columns
 //   CONVERT_DQ_EARLY         the scheduler converts finished sums to 16 bits: see dq_accumulate.cuh
 //   SKIPS                    a group leaves out the products of a tile that it does not see
 //   ORDERED                  jobs add to the sums of dQ in a fixed order
-//   SPLIT_MODE               UNSPLIT, or what jobs on the same keys do:
+//   SPLIT_MODE               UNSPLIT, or what jobs on the same fixed rows do:
 //                            INTO_SUMS: they add to float32 sums, in no fixed order;
 //                            INTO_PARTS: each writes a head of its own, and the host adds them up
 //   BIAS_GRADIENT            0, BIAS_STORED in 16 bits, or BIAS_ADDED to float32 sums where the bias is broadcast
@@ -53,13 +54,13 @@
 //   sums.full          4 * PARTS: the warps that made 64 rows of dQ     one helper of DQ_SUMMED
 //   sums.empty         1: that helper                                   those warps
 //   next_job_wanted    1: the loader                                    the scheduler, if jobs come from a counter
-//   landing            1: the loader, and its copies' bytes             the loader, under a tile mask
+//   landing            1: the loader, and its copies' bytes             the loader, under a tile mask or a bias
 //   named 1 + g        groups g - 1 and g                               group g, for its turn
 #pragma once
 #include "common/strided.cuh"
 #include "common/tile.cuh"
 #include "fmha/backward/statistics.cuh"
-#include "fmha/modifiers.cuh"
+#include "fmha/bias.cuh"
 #include "fmha/schedule.cuh"
 #include "fmha/tile_mask/layout.cuh"
 #include "generated/backward_modes.cuh"
@@ -104,9 +105,10 @@ constexpr int HELPER_WARPS = 2;
 constexpr bool BASE_E = BIAS || SCORE;  // see fmha/modifiers.cuh
 // A step's dQ is DQ_BLOCKS blocks of 64 rows, each in PARTS by columns. One warpgroup makes one such tile.
 constexpr int DQ_BLOCKS = STREAM_ROWS / 64;
-constexpr int DQ_COLUMNS = PARTS > 1 ? 64 : HEAD_DIM;
+constexpr int DQ_COLUMNS = PARTS > 1 || !FUSED_DQ ? 64 : HEAD_DIM;
 constexpr int DQ_TILES = DQ_BLOCKS * PARTS;
 static_assert(!FUSED_DQ || (DQ_TILES <= GROUPS && (PARTS == 1 || round_up(HEAD_DIM, SLAB) == 64 * PARTS)));
+constexpr bool STORES_WEIGHTS = SCORES == WEIGHTS_STORED || SCORES == WEIGHTS_REPLACED;
 constexpr bool MAKES_DS = SCORES == STORED || (DK_OR_DQ && SCORES == RECOMPUTED);
 static_assert(SCORES == RECOMPUTED || !(FUSED_DQ || BIAS || TILED || SCORE));
 constexpr bool OWN_STATISTICS = FUSED_DQ == DQ_IN_PLACE;
@@ -116,7 +118,12 @@ using Fixed2 = Tile<FIXED_ROWS, VALUE_DIM, SLAB>;
 using Stream1 = Tile<STREAM_ROWS, HEAD_DIM, SLAB>;
 using Stream2 = Tile<STREAM_ROWS, VALUE_DIM, SLAB>;
 using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
-using BiasTile = Tile<OVER_KEYS ? STREAM_ROWS : FIXED_ROWS, OVER_KEYS ? FIXED_ROWS : STREAM_ROWS, 64>;
+constexpr int STEP_QUERIES = OVER_KEYS ? STREAM_ROWS : FIXED_ROWS;
+constexpr int STEP_KEYS = OVER_KEYS ? FIXED_ROWS : STREAM_ROWS;
+using BiasTile = Tile<bias_tile_rows(STEP_QUERIES), STEP_KEYS, 64>;
+// The loader zeroes keys that no query sees. With a bias, the mask has only `seen`, from guard.cu.
+constexpr bool ZEROES_KEYS = TILED || BIAS;
+static_assert(!BIAS || STREAM_ROWS == MASK_TILE);
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BASE_E || !OWN_STATISTICS);
 static_assert(!PUBLISH_DS_FIRST || FUSED_DQ);
@@ -218,7 +225,7 @@ struct Shared {
     tasks.init(MATH_WARPS + 1 + (FUSED_DQ ? HELPER_WARPS : 0));
     if (lane_index() < STREAM_STAGES) barrier_init(all_ready + lane_index() * MBARRIER_BYTES, HELPER_WARPS);
     if (lane_index() == 0) barrier_init(next_job_wanted, 1);
-    if (TILED && lane_index() == 0) barrier_init(landing, 1);
+    if (ZEROES_KEYS && lane_index() == 0) barrier_init(landing, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);

@@ -39,13 +39,13 @@ DEVICE void write_gradients(const Params& p, const Shared& shared, const volatil
     const int row = task.row + own;
     if (rows <= 0) return;
     const i64 head = task.batch * p.gradient_heads + task.head;
-    const i64 index = head * p.schedule.kv_rows + row;
+    const i64 index = head * (OVER_KEYS ? p.schedule.kv_rows : p.schedule.q_rows) + row;
     if constexpr (DK_OR_DQ) Sums<HEAD_DIM>::add(p.dk_sums + index * HEAD_DIM, row, rows, first);
     if constexpr (DV) Sums<VALUE_DIM>::add(p.dv_sums + index * VALUE_DIM, row, rows, second);
   } else {
     if constexpr (FUSED_DQ) shared.scores.await_empty();
     const u32 staging = shared.scores.buffer() + group * 64 * ScoreTile::ROW_BYTES;
-    if constexpr (DV) write_gradient(p.dv, task, own, staging, second, 1.f);
+    if constexpr (DV) write_gradient(p.dv, task, own, staging, second, SCORES == WEIGHTS_REPLACED ? p.scale : 1.f);
     if constexpr (DK_OR_DQ) write_gradient(p.dk_or_dq, task, own, staging, first, p.scale);
   }
 }

@@ -1,6 +1,7 @@
 // After the backward pass: scales float32 sums, and converts them into a gradient.
 #include "common/strided.cuh"
 #include "fmha/backward/sums.cuh"
+#include "fmha/gate.cuh"
 
 struct Params {
   Strided gradient;
@@ -9,6 +10,7 @@ struct Params {
   i64 first_head;         // of a head chunk, counted over the batch
   int heads, all_heads, rows;
   float scale;
+  Gate gate;
 };
 #include "generated/params.cuh"
 
@@ -26,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_finish(const
   const int first = block % tiles * BLOCK_ROWS;
   const i64 first_index = (i64)number * p.rows + first;
   await_previous_kernel();
-  if (number >= p.all_heads) return;
+  if (number >= p.all_heads || p.gate.is_closed()) return;
 
   int state = ROW_CONVERTED;
   if (threadIdx.x < BLOCK_ROWS) {

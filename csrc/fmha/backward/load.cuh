@@ -36,6 +36,7 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
       tile = __ldg(&own->number);
       listed = __ldg(&own->entries);
     }
+    if constexpr (BIAS) task.mask = p.mask.index(job.batch, q_head / p.heads_per_kv);
     task.batch = job.batch;
     task.sequence = job.sequence;
     task.head = head;
@@ -116,7 +117,7 @@ DEVICE void load_fixed(const Params& p, Shared& shared, Landing& landing, const 
   FixedRing& ring = shared.fixed;
   auto seen_by = [&](int group) { return *p.mask.seen_in(task.mask, task.tile * GROUPS + group); };
   bool has_unseen_keys = false;
-  if constexpr (TILED && OVER_KEYS) {
+  if constexpr (ZEROES_KEYS && OVER_KEYS) {
     const int group = lane_index();
     const bool matters = task.begin < task.end && group < GROUPS && 64 * group < task.rows;
     has_unseen_keys = __any_sync(ALL_LANES, matters && seen_by(group) != ~0ull);
@@ -165,6 +166,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
     tile = entry & ~HAS_UNSEEN_KEYS;
     has_unseen_keys = !OVER_KEYS && entry != tile;
   }
+  if constexpr (BIAS && !OVER_KEYS) has_unseen_keys = uniform(*p.mask.seen_in(task.mask, tile) != ~0ull);
   const int row = task.stream.row + tile * STREAM_ROWS;
   const int outer = task.stream.outer;
   head += task.stream_head;
@@ -192,7 +194,7 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
   } else {
     ring.await_empty();
   }
-  const int bytes = StreamRing::BYTES / STREAM_STAGES + STATISTICS_IN_PRODUCT * STATISTICS_BYTES;
+  const int bytes = BIAS_AT + bias_loaded_bytes(STEP_QUERIES, STEP_KEYS) + STATISTICS_IN_PRODUCT * STATISTICS_BYTES;
   landing.fill(ring.full(), bytes, has_unseen_keys, copy, zero);
   if constexpr (LANES_COPY_STATISTICS) {
     // A sequence may start on any row, which rules out a bulk copy. Rows past its end get zeros:

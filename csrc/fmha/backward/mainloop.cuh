@@ -134,6 +134,14 @@ struct Step {
     }
   }
 
+  // X is dP here, and the weights become dS: see stored.cuh.
+  DEVICE void replace_weights(Packed& weights, Scores& x) const {
+    with_statistics(shared.statistics(), row_statistics.deltas, [&](int i, float delta) {
+      x[i] = (i % 2 ? unpack(weights[i / 2]).y : unpack(weights[i / 2]).x) * (x[i] - delta);
+    });
+    pack(weights, x);
+  }
+
   // Y becomes dS. A bias is added after softcap, so its gradient is taken before the product with `d_softcap`.
   DEVICE void make_score_gradients(Packed& d_scores, Scores& x, Scores& y, const Scores& d_softcap,
                                    CapturedGradients& captured_gradients) const {
@@ -174,6 +182,7 @@ struct Step {
         publish_ds(shared.scores, d_scores);
       }
       if constexpr (SCORES == STORED) stored.store(p, tile, head, d_scores);
+      if constexpr (STORES_WEIGHTS) stored.store(p, tile, head, weights);
     };
     auto await_gradients = [&] {
       wgmma_wait<0>();
@@ -242,8 +251,13 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       Scores x, y, d_softcap;
       Packed weights, d_scores;
       const float slope = modifiers.slope(head);
+      if constexpr (SCORES == WEIGHTS_REPLACED) stored.load(p, tile, head, weights);
       step.multiply_scores(x, y, fixed1, fixed2);
-      step.make_weights(weights, x, d_softcap, slope, edges);
+      if constexpr (SCORES == WEIGHTS_REPLACED) {
+        step.replace_weights(weights, x);
+      } else {
+        step.make_weights(weights, x, d_softcap, slope, edges);
+      }
       if constexpr (MAKES_DS) step.make_score_gradients(d_scores, x, y, d_softcap, captured_gradients);
       step.accumulate(dk_or_dq, dv, weights, d_scores, pending);
     }

@@ -40,11 +40,13 @@ struct Modifiers {
     }
     if constexpr (ALIBI) {
       apply_alibi(x, slope, task.alibi_diagonal + 64 * group - tile * STREAM_ROWS);
-      // Under a negative slope, a query past the end could get a weight of inf.
-      const int last = uniform(task.stream_len) - tile * STREAM_ROWS;
-      if (OVER_KEYS && last < STREAM_ROWS) hide_from(x, last, last, -INFINITY);
     }
     if constexpr (BIAS) apply_bias<BiasTile, OVER_KEYS, false>(x, p.modifiers.logit_scale, bias, group);
+    if constexpr (OVER_KEYS && (ALIBI || BIAS_BY_KEY)) {
+      // Under a negative slope or a large bias, a query past the end could get a weight of inf.
+      const int last = uniform(task.stream_len) - tile * STREAM_ROWS;
+      if (last < STREAM_ROWS) hide_from(x, last, last, -INFINITY);
+    }
   }
 
   // A dropped weight is marked by its sign.

@@ -3,6 +3,7 @@
 #include "common/strided.cuh"
 #include "fmha/backward/lse_correction.cuh"
 #include "fmha/backward/statistics.cuh"
+#include "fmha/gate.cuh"
 
 struct Params {
   Strided out, d_out;
@@ -15,6 +16,7 @@ struct Params {
   float scale;
   BiasedScores scores;  // with a bias, `lse_log2` stays in base e
   float* lse_corrections;
+  Gate gate;
 };
 #include "generated/params.cuh"
 
@@ -24,6 +26,7 @@ constexpr int CHUNKS = VALUE_DIM / 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_prepare(const __grid_constant__ Params p) {
   admit_next_kernel();
+  if (p.gate.is_closed()) return;
   const u32 tiles = ceil_div(p.rows, BLOCK_ROWS);
   const u32 head = blockIdx.x % p.heads;
   const u32 rest = blockIdx.x / p.heads;

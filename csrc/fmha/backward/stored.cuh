@@ -1,5 +1,9 @@
 // dS in global memory. The pass that makes dV stores it, and dK and dQ are then one product each.
 //
+// Above head size 256, K and V do not fit in shared memory together. So the pass with WEIGHTS_STORED stores P instead.
+// The one with WEIGHTS_REPLACED gets V for K, dO for Q, Q for dO and the deltas for the LSE. Its first product is then
+// dP, with which it turns P into dS in place, and its second is dK.
+//
 // A head's dS lies as [keys / 64, queries / 8, keys % 64, 8 queries]. So a register of a warp is 128 bytes in a row,
 // which `ldmatrix` reads either way round, and any run of queries on 64 keys is one copy.
 //
@@ -36,7 +40,7 @@ struct StoredKeys {
   int queries;
 
   DEVICE StoredKeys(const Params& p, const volatile Task& task, int group) {
-    if constexpr (SCORES == STORED) {
+    if constexpr (SCORES == STORED || STORES_WEIGHTS) {
       const int key = uniform(stored_start(task, task.row)) + 64 * group;
       first = stored_at(p, uniform(task.batch), uniform(task.stream_head), key,
                         uniform(stored_start(task, task.stream_start)));
@@ -45,14 +49,32 @@ struct StoredKeys {
   }
 
   DEVICE void store(const Params& p, int tile, int head, const Packed& d_scores) const {
+    each_word(p, tile, head, [&](int i, u32* word) { *word = d_scores[i]; });
+  }
+
+  // It also brings the weights of the next tile, which is the one before, to L2.
+  DEVICE void load(const Params& p, int tile, int head, Packed& weights) const {
+    UNROLL
+    for (u32& pair : weights) pair = 0;
+    each_word(p, tile, head, [&](int i, u32* word) { weights[i] = __ldcg(word); });
+    const u32 line = thread_here() % WARPGROUP_THREADS;
+    if (line < STREAM_ROWS) prefetch_line(of_query(p, max(tile - 1, 0) * STREAM_ROWS + line, head));
+  }
+
+ private:
+  DEVICE char* of_query(const Params& p, int query, int head) const {
+    return first + (u64)(u32)(head * p.ds_layout.per_head + query) * QUERY_BYTES;
+  }
+
+  template <class Use>
+  DEVICE void each_word(const Params& p, int tile, int head, Use use) const {
     const u32 thread = thread_here();
     const int query = tile * STREAM_ROWS;
-    char* to = first + (u64)(u32)(head * p.ds_layout.per_head + query) * QUERY_BYTES;
-    to += warp_row(thread) / 8 * MATRIX_BYTES + thread % 32 * 4;
+    char* own = of_query(p, query, head) + (warp_row(thread) / 8 * MATRIX_BYTES + thread % 32 * 4);
     UNROLL
     for (int i = 0; i < STREAM_ROWS / 4; ++i) {
       const bool has_room = query + i / 4 * 16 < queries;
-      if (has_room) *(u32*)(to + i / 2 * EIGHT_QUERIES_BYTES + i % 2 * MATRIX_BYTES) = d_scores[i];
+      if (has_room) use(i, (u32*)(own + i / 2 * EIGHT_QUERIES_BYTES + i % 2 * MATRIX_BYTES));
     }
   }
 };
@@ -108,7 +130,7 @@ DEVICE void zero_hidden(Packed& d_scores, const Band& band, int diagonal, int co
 }
 
 DEVICE void multiply_stored(const Params& p, Shared& shared, const volatile Task& task, int group) {
-  float gradient[HEAD_DIM / 2] = {};
+  float gradient[(STORES_WEIGHTS ? SLAB : HEAD_DIM) / 2] = {};  // such a pass never gets here
   const int diagonal = uniform(task.diagonal) + group * 64;
   const int stream_len = uniform(task.stream_len);
   each_step(p, task, [&](int tile, int) {

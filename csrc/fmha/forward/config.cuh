@@ -10,6 +10,7 @@
 //   HAS_SHORTCUT          softcap or ALiBi can join the exponent: see forward/modifiers.cuh
 //   FP8, INT8             Q and K hold pairs of such numbers. With FP8, V is widened: see widen.cuh
 //   FP8_WEIGHTS           with INT8: V is transposed FP8, and K and V have a scale for each tile. See fp8_weights.cuh
+//   IN_HALVES             VALUE_DIM is half of V and of the output, and a second launch takes the other
 //   PRODUCER_REGISTERS, MATH_REGISTERS, SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //
 //   barrier            arrivals                                 who waits
@@ -19,12 +20,12 @@
 //   q.empty            4: the warps of that group               the loader
 //   k, v .empty        MATH_WARPS                               the loader
 //   next_job_wanted    1: the loader                            the scheduler, if jobs come from a counter
-//   landing            1: the loader, and its copies' bytes     the loader, under a tile mask
+//   landing            1: the loader, and its copies' bytes     the loader, under a tile mask or a bias
 //   named 1 + g        groups g - 1 and g                       group g, for its turn
 #pragma once
 #include "common/element.cuh"
 #include "common/tile.cuh"
-#include "fmha/modifiers.cuh"
+#include "fmha/bias.cuh"
 #include "fmha/schedule.cuh"
 #include "fmha/tile_mask/layout.cuh"
 #include "fmha/widening.cuh"
@@ -37,7 +38,7 @@ struct SoftcapSeries {
 
 struct Params {
   TensorMap q, k, v, bias;
-  u16* out;    // contiguous [batch, q_rows, heads, VALUE_DIM], or with functions by `out_strides`
+  u16* out;    // contiguous [batch, q_rows, heads, VALUE_DIM], or with functions or in halves by `out_strides`
   float* lse;  // contiguous [batch, heads, q_rows], or null
   Schedule schedule;
   int heads_per_kv;
@@ -50,7 +51,7 @@ struct Params {
   Widening widening;
   int tile_scale_strides[3], key_rows;  // for FP8_WEIGHTS: K is contiguous [batch, heads, key_rows, dim]
   SoftcapSeries series;
-  TileMask mask;
+  TileMask mask;         // with a bias it has only `seen`, from guard.cu
   float* softmax_stats;  // with a score function: see `Outputs` in call.py
   i64 out_strides[3];
   Captured captured;
@@ -68,7 +69,7 @@ using VTile = Tile<KEYS, VALUE_DIM, SLAB>;
 using TransposedVTile = Tile<VALUE_DIM, 64, 64>;  // of pairs of FP8
 constexpr int SUM_ROWS = 8;                       // of ones, which follow it
 constexpr int V_BYTES = FP8_WEIGHTS ? (VALUE_DIM + SUM_ROWS) * KEYS : VTile::BYTES;
-using BiasTile = Tile<JOB_ROWS, KEYS, 64>;  // follows K in its stage
+using BiasTile = Tile<bias_tile_rows(JOB_ROWS), KEYS, 64>;  // follows K in its stage
 using OutTile = Tile<64, VALUE_DIM, SLAB>;
 
 // With a second Q buffer for the next job, the output is staged in the first.
@@ -155,7 +156,7 @@ struct Shared {
       v.init(MATH_WARPS);
     }
     if (threadIdx.x == 3 * 32) barrier_init(next_job_wanted, 1);
-    if (TILED && threadIdx.x == 0) barrier_init(landing, 1);
+    if ((TILED || BIAS) && threadIdx.x == 0) barrier_init(landing, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);

@@ -55,7 +55,7 @@ DEVICE void write_block(const Params& p, u32 job, int block, u32 staging, const 
   for (int i = 0; i < VALUE_DIM / 4; ++i) packed[i] = pack(o[2 * i] * inverse[i % 2], o[2 * i + 1] * inverse[i % 2]);
   i64 stride = (i64)s.heads * VALUE_DIM;
   u16* to = p.out + ((i64)target.batch * s.q_rows + row) * stride + (i64)target.head * VALUE_DIM;
-  if constexpr (TILED || SCORE) {
+  if constexpr (TILED || SCORE || IN_HALVES) {
     stride = p.out_strides[1];
     to = p.out + target.batch * p.out_strides[0] + row * stride + target.head * p.out_strides[2];
   }

@@ -52,7 +52,29 @@ DEVICE void load_transposed_values(const Params& p, VRing& ring, const Target& t
   ring.advance();
 }
 
+// This is so rare that one thread does it. `seen` has a bit for each of the tile's keys.
+DEVICE void load_values_with_zeros(const Params& p, Shared& shared, const Target& target, int first, const u64* seen,
+                                   u32& phase) {
+  VRing& ring = shared.v;
+  ring.await_empty();
+  barrier_expect(shared.landing, VTile::BYTES);
+  VTile::load(ring.buffer(), p.v, shared.landing, first, target.kv_head, target.batch);
+  barrier_wait(shared.landing, phase);
+  phase ^= 1;
+  NO_UNROLL
+  for (u32 row = 0; row < KEYS; ++row) {
+    NO_UNROLL
+    for (int chunk = 0; !(seen[row / MASK_TILE] >> row % MASK_TILE & 1) && chunk < VALUE_DIM / 8; ++chunk) {
+      store_shared(ring.buffer() + VTile::offset(row, chunk), int4{});
+    }
+  }
+  fence_async();
+  barrier_arrive(ring.full());
+  ring.advance();
+}
+
 DEVICE void load_jobs(const Params& p, Shared shared) {
+  u32 landing_phase = 0;
   NO_UNROLL
   while (true) {
     shared.jobs.await_full();
@@ -70,7 +92,7 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
       KRing& ring = shared.k;
       if constexpr (FP8_WEIGHTS) return load_scaled_keys(p, shared, target, source.kv.row + t * KEYS);
       ring.await_empty();
-      barrier_expect(ring.full(), KRing::BYTES / K_STAGES);
+      barrier_expect(ring.full(), KTile::BYTES + bias_loaded_bytes(JOB_ROWS, KEYS));
       KTile::load(ring.buffer(), p.k, ring.full(), source.kv.row + t * KEYS, target.kv_head, source.kv.outer);
       if constexpr (BIAS) {
         BiasTile::load(ring.buffer() + KTile::BYTES, p.bias, ring.full(), target.row, target.head, target.batch,
@@ -80,6 +102,13 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     };
     auto load_v = [&](int step) {
       const int t = tile_at(step, tiles);
+      if constexpr (BIAS) {
+        static_assert(!BIAS || KEYS % MASK_TILE == 0 && KEYS <= 2 * MASK_TILE);
+        const u64* seen = p.mask.seen_in(p.mask.index(target.batch, target.kv_head), t * STEP_TILES);
+        if (~(__ldg(seen) & __ldg(seen + STEP_TILES - 1))) {
+          return load_values_with_zeros(p, shared, target, t * KEYS, seen, landing_phase);
+        }
+      }
       if constexpr (FP8_WEIGHTS) {
         load_transposed_values(p, shared.v, target, source.kv.row + t * KEYS);
       } else {

@@ -1,7 +1,9 @@
 // Turns lists of blocks into cells and bits. `splits` blocks share each tile of queries of each mask.
 //
 // The host defines GROUPS and OVER_KEYS as for the attention kernel. Without HAS_FUNCTION, a partial block is full.
+// With HAS_BITS, a matrix of bits takes the place of the lists and the function.
 #include "common/sm80.cuh"
+#include "fmha/gate.cuh"
 #include "fmha/tile_mask/blocks.cuh"
 #include "fmha/tile_mask/evaluate.cuh"
 
@@ -13,6 +15,9 @@ struct Params {
   int tiles_down, tiles_across;  // of a block
   int heads;                     // of the masks
   int q_len, kv_len, splits, slots;
+  const u64* bit_rows;  // contiguous [masks, bit_row_count, key tiles], with one row or all
+  int bit_row_count, padding;
+  Gate gate;
   Captured captured;
 };
 #include "generated/params.cuh"
@@ -58,6 +63,33 @@ DEVICE u64 keys_seen(const u32 (&words)[4]) {
     seen <<= column_of_bit(0);
   }
   return seen;
+}
+
+DEVICE u64 of_any_lane(u64 own) {
+  return (u64)__reduce_or_sync(ALL_LANES, (u32)(own >> 32)) << 32 | __reduce_or_sync(ALL_LANES, (u32)own);
+}
+
+// Lane l has the bits of queries l and 32 + l.
+DEVICE void to_accumulator_order(u32 (&words)[4], const u64 (&rows)[2]) {
+  UNROLL
+  for (u32& word : words) word = 0;
+  if constexpr (OVER_KEYS) {
+    UNROLL
+    for (int i = 0; i < 32; ++i) {
+      if (half_of(i)) continue;
+      const u64 row = of_lane(rows[column_of(i) / 32], column_of_bit(i) % 32) >> row_of_bit(0, 0);
+      UNROLL
+      for (int eighth = 0; eighth < 8; ++eighth)
+        words[eighth / 2] |= (u32)(row >> 8 * eighth & 1) << i + 2 * (eighth % 2);
+    }
+  } else {
+    UNROLL
+    for (int eighth = 0; eighth < 8; ++eighth) {
+      const u64 row = of_lane(rows[eighth / 4], (8 * eighth + row_of_bit(0, 0)) % 32) >> column_of_bit(0);
+      UNROLL
+      for (int i = 0; i < 32; i += 4) words[eighth / 2] |= (u32)(row >> column_of(i) & 3) << i + 2 * (eighth % 2);
+    }
+  }
 }
 
 // One tile of queries of one mask.
@@ -115,11 +147,46 @@ struct Row {
       if (lane_index() == 0) mark_full(key_tile);
       return;
     }
-    const u64 own = keys_seen(words);
-    const u64 seen = (u64)__reduce_or_sync(ALL_LANES, (u32)(own >> 32)) << 32 | __reduce_or_sync(ALL_LANES, (u32)own);
+    const u64 seen = of_any_lane(keys_seen(words));
     if (!seen) return;
+    mark_partial(key_tile, take_slot(), words, seen);
+  }
+
+  // Called by a whole warp. Each lane reads two rows.
+  DEVICE void read_bits(int key_tile) const {
+    const int keys = p.kv_len - key_tile * MASK_TILE;
+    const int queries = p.q_len - tile * MASK_TILE;
+    u64 rows[2];
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(tile * MASK_TILE + 32 * half + lane_index(), p.bit_row_count - 1);
+      rows[half] = p.bit_rows[((i64)mask * p.bit_row_count + row) * key_tiles() + key_tile];
+    }
+    const u64 existing = keys < MASK_TILE ? ~(~0ull << keys) : ~0ull;
+    if (__all_sync(ALL_LANES, (rows[0] & rows[1]) == existing)) {
+      if (lane_index() == 0) mark_full(key_tile);
+      return;
+    }
+    const u64 seen = of_any_lane(rows[0] | rows[1]);
+    if (!seen) return;
+    u32 words[4];
+    to_accumulator_order(words, rows);
+    UNROLL
+    for (int warp = 0; warp < 4; ++warp) words[warp] &= existing_word(warp, queries, keys);
+    // Where all queries have the same bits, all their whole tiles share a slot.
+    const int shared_slot = SHARED_SLOTS + 2 * (mask * key_tiles() + key_tile) + (queries < MASK_TILE);
+    mark_partial(key_tile, p.bit_row_count == 1 ? shared_slot : take_slot(), words, seen);
+  }
+
+ private:
+  DEVICE int take_slot() const {
     const int slot = SHARED_SLOTS + uniform(lane_index() == 0 ? atomicAdd(p.slots_taken, 1) : 0);
     if (slot >= p.slots) fail("the lists of block_mask changed in a way that their version counter does not show");
+    return slot;
+  }
+
+  DEVICE void mark_partial(int key_tile, int slot, const u32 (&words)[4], u64 seen) const {
+    const int keys = p.kv_len - key_tile * MASK_TILE;
     UNROLL
     for (int warp = 0; warp < 4; ++warp) p.mask.bits[(i64)slot * SLOT_WORDS + 32 * warp + lane_index()] = words[warp];
     if (lane_index() == 0) {
@@ -131,6 +198,7 @@ struct Row {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_mask_cells(const __grid_constant__ Params p) {
   admit_next_kernel();
+  if (p.gate.is_closed()) return;
   if (blockIdx.x == 0 && threadIdx.x < SLOT_WORDS) write_shared_slots(p);
   const u32 query_tiles = ceil_div(p.q_len, MASK_TILE);
   const u32 all_rows = blockIdx.x / p.splits;
@@ -138,7 +206,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_mask_cells(con
   const Row row{p, mask, mask / p.heads, mask % p.heads, (int)(all_rows % query_tiles)};
   const int thread = blockIdx.x % p.splits * 32 * WARPS + threadIdx.x;
 
-  if constexpr (HAS_FUNCTION) {
+  if constexpr (HAS_BITS) {
+    NO_UNROLL
+    for (int key_tile = thread / 32; key_tile < row.key_tiles(); key_tile += p.splits * WARPS) row.read_bits(key_tile);
+  } else if constexpr (HAS_FUNCTION) {
     const int count = p.partial.counts ? row.listed_tiles(p.partial) : row.key_tiles();
     NO_UNROLL
     for (int n = thread / 32; n < count; n += p.splits * WARPS) {

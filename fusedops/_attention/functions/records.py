@@ -145,6 +145,8 @@ class FunctionsSignature(NamedTuple):
     mask: Program | Opaque | None = None
     masks: tuple[int, int] | None = None
     """With blocks, this counts the different masks over the batch, and over the heads."""
+    bit_rows: int = 0
+    """A backend may give its own kernels a matrix of bits for the mask function, with one row or one for each query."""
 
     @property
     def learns(self) -> bool:

@@ -16,6 +16,7 @@ _HOPPER = {
     "general": ("hopper", "flash3", "flash2", "triton", "cudnn", "cutlass", "torch", "flash4"),
     "float32": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
     "FP8 cache": ("hopper", "triton", "torch", "flash3", "flash2", "cudnn", "cutlass", "flash4"),
+    "wide decoding": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
     "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
 }
 
@@ -38,6 +39,9 @@ def regime(problem: Problem, backward: bool) -> str:
         return "float32"
     if problem.reads_fp8_cache:
         return "FP8 cache"
+    is_wide = max(problem.head_dim, problem.value_dim) > 256 and not problem.latent
+    if is_wide and problem.max_q_len <= MOST_DECODED_QUERIES and not backward:  # `hopper` would not split the keys
+        return "wide decoding"
     return "quantized cache" if problem.cache_groups and not backward else "general"
 
 

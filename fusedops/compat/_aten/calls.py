@@ -9,7 +9,7 @@ from ..._attention.routes import inquiries
 from ..._runtime.settings import scoped_names
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 _LEAST_WORK = 1 << 30
 """A call with fewer products of channels than this is launch-bound, and PyTorch launches it sooner."""
 _TILE_ROWS = 64

@@ -10,14 +10,16 @@ import torch
 from ... import adapters
 from ...adapters.base import Steps
 from ...adapters.operands import WidenQueries
-from ...call import HALF, Forward, Kernel
+from ...call import HALF, Backward, Forward, Kernel
 from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from .. import rules
 from ..checked import CheckSequences
-from . import choice, decode, guard, latent
+from . import choice, decode, halves, latent, tuning
+from .backward import in_blocks, in_halves
 from .backward import plan as backward
-from .block_mask.boolean_bias import BooleanBias
+from .backward.workspace import DsLayout
+from .block_mask import bias_as_mask
 from .forward import fp8, int8
 from .forward import plan as forward
 from .ragged import plan as ragged
@@ -38,7 +40,25 @@ def _bias_fits(problem: Problem) -> str | None:
     return None
 
 
+def _wide_heads_fit(problem: Problem) -> str | None:
+    is_plain = problem.modifiers.has_only("sinks") and not (problem.dropout or problem.is_quantized)
+    return None if is_plain or not halves.are_needed(problem) else "takes no modifier but sinks above head size 256"
+
+
+def _wide_heads_fit_backward(problem: Problem) -> str | None:
+    """The weights of one head go through memory. They may take as much as the call's own tensors do."""
+    if not halves.are_needed(problem):
+        return None
+    if problem.uses_cache:
+        return "has no backward pass on a cache above head size 256"
+    own_bytes = 8 * problem.batch * problem.q_len * problem.heads * (problem.head_dim + problem.value_dim)
+    fits = DsLayout.of(problem).head_bytes <= max(own_bytes, tuning.MOST_WORKSPACE_BYTES)
+    return None if fits or in_blocks.are_possible(problem) else "takes no sequences so long above head size 256"
+
+
 def _cannot_read_pages(problem: Problem) -> str | None:
+    if problem.table_width and halves.are_needed(problem):
+        return "takes pages only up to head size 256"
     return "takes no dropout on pages" if problem.table_width and problem.dropout else None
 
 
@@ -57,18 +77,30 @@ def _check_before_gathering(problem: Problem) -> adapters.Adapter:
     return CheckSequences(problem) if _cannot_read_pages(problem) else adapters.Adapter(problem)
 
 
+def _plan_dense_forward(problem: Problem) -> Kernel[Forward]:
+    if bias_as_mask.gains(problem, backward=False):
+        return bias_as_mask.plan_forward(problem, forward.plan)
+    return forward.plan(problem)
+
+
+def _plan_backward(problem: Problem) -> Kernel[Backward]:
+    plan = in_halves.plan if halves.are_needed(problem) else backward.plan
+    if bias_as_mask.gains(problem, backward=True):
+        return bias_as_mask.plan_backward(problem, plan)
+    return in_blocks.plan(problem, plan) if in_blocks.suit(problem) else plan(problem)
+
+
 def _plan_forward(problem: Problem) -> Kernel[Forward]:
     steps, plan = _FORWARD_KERNELS[choice.kernel_for(problem)]
     return adapters.adapted_forward(steps, plan, problem)
 
 
 _FEATURES = frozenset(Feature) - {Feature.EXTREMES}
-_RULES = (_indices_fit, _bias_fits, rules.bias_dtype_matches, rules.functions_compile)
+_RULES = (_indices_fit, _bias_fits, _wide_heads_fit, rules.bias_dtype_matches, rules.functions_compile)
 _ROW_STEPS = (adapters.PadHeads, adapters.Align)
-_STEPS = (*_ROW_STEPS, BooleanBias)
-_FORWARD_STEPS = (int8.InPairs, _check_before_gathering, _GatherPages, *_STEPS, fp8.InPairs, guard.GuardValues)
+_FORWARD_STEPS = (int8.InPairs, _check_before_gathering, _GatherPages, *_ROW_STEPS, fp8.InPairs)
 _FORWARD_KERNELS: dict[str, tuple[Steps, Callable[[Problem], Kernel[Forward]]]] = {
-    choice.FORWARD: (_FORWARD_STEPS, forward.plan),
+    choice.FORWARD: (_FORWARD_STEPS, _plan_dense_forward),
     choice.DECODING: (_ROW_STEPS, decode.plan),
     choice.RAGGED: ((WidenQueries, *_ROW_STEPS, BiasInPairs), ragged.plan),
 }
@@ -87,17 +119,21 @@ _LATENT = Backend(
 
 BACKEND = Backend(
     "hopper",
-    Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn, torch.int8), 256, (*_RULES, _pages_fit)),
+    Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn, torch.int8), 512, (*_RULES, _pages_fit)),
     Capabilities(
         _FEATURES - {Feature.PAGED},
         HALF,
-        256,
-        (*_RULES, rules.key_sums_are_ordered, rules.bias_sum_is_ordered, rules.captured_sums_are_ordered),
+        512,
+        (
+            *_RULES,
+            _wide_heads_fit_backward,
+            rules.key_sums_are_ordered,
+            rules.bias_sum_is_ordered,
+            rules.captured_sums_are_ordered,
+        ),
     ),
     _plan_forward,
-    functools.partial(
-        adapters.adapted_backward, (adapters.TrimUnseenKeys, *_STEPS, guard.GuardKeysAndValues), backward.plan
-    ),
+    functools.partial(adapters.adapted_backward, (adapters.TrimUnseenKeys, *_ROW_STEPS), _plan_backward),
     archs=(90, 90),
     checks_sequences=True,
     takes_quantized=lambda problem: choice.reads_fp8(problem) or int8.takes(problem),

@@ -15,7 +15,7 @@ from ...functions.records import TILE
 from ...mask import MOST_DECODED_QUERIES
 from ...plans.buckets import bucket_bounds
 from ...problem import Problem
-from . import decode, tuning
+from . import decode, halves, tuning
 from .forward import fp8
 from .jobs import memory_clocks
 
@@ -26,7 +26,7 @@ _ROUNDING = 1.5
 
 
 def _ragged_takes(problem: Problem) -> bool:
-    if problem.dropout or problem.dtype == torch.int8:
+    if problem.dropout or problem.dtype == torch.int8 or halves.are_needed(problem):
         return False
     if problem.has_fp8_keys and (not problem.has_fp8_keys_by_head or problem.head_dim % 16 or problem.value_dim % 16):
         return False

@@ -1,33 +1,33 @@
-"""Launches `csrc/fmha/guard.cu`, which makes a bias readable and the keys that it hides harmless."""
+"""Launches `csrc/fmha/guard.cu`, which makes a bias readable and finds the harmful keys that it hides."""
 
 from __future__ import annotations
 
 import ctypes as C
-import functools
 import math
 
 import torch
+from torch import Tensor
 
-from ...._runtime import launch, params, torch_private
+from ...._runtime import launch, params
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Variant
 from ...._runtime.params import INT, INT64, POINTER, fields
-from ...adapters import Adapter
-from ...call import Call
+from ...functions.records import TILE
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
-from .operands import ELEMENTS, Strided
+from .block_mask.tile_mask import TileMask
+from .operands import ELEMENTS, Gate, Strided
 from .schedule import keys_ahead
 
-_THREADS, _KEYS_PER_BLOCK, _ROWS_PER_WARP, _RUN = 256, 32, 4, 256
+_THREADS, _ROWS_PER_WARP, _RUN = 256, 4, 256
+_MOST_JOB_KEYS = 192
 
 
 class _Params(C.Structure):
     _fields_ = fields(
         v=Strided,
         k=Strided,
-        v_copy=POINTER,
-        k_copy=POINTER,
+        seen=POINTER,
         bias=POINTER,
         bias_copy=POINTER,
         bias_strides=INT64 * 4,
@@ -35,6 +35,7 @@ class _Params(C.Structure):
         bias_pitch=INT,
         value_dim=INT,
         head_dim=INT,
+        key_pitch=INT,
         key_blocks=INT,
         batch=INT,
         q_rows=INT,
@@ -42,6 +43,7 @@ class _Params(C.Structure):
         kv_heads=INT,
         heads_per_kv=INT,
         keys_ahead=INT,
+        gate=Gate,
     )
 
 
@@ -50,25 +52,33 @@ def variant(dtype: torch.dtype, boolean: bool) -> Variant:
     return Variant("fmha/guard.cu", "fusedops_fmha_guard", constants, (params.header(_Params),))
 
 
-class _Guard(Adapter):
+def mask_of(problem: Problem) -> TileMask:
+    """Returns the layout of `seen`, which reaches as far past the keys as a job may."""
+    return TileMask(batch_step=problem.kv_heads, head_step=1, key_pitch=ceil_div(problem.kv_len + _MOST_JOB_KEYS, TILE))
+
+
+class Guard:
+    """The forward kernel selects the scores that the bias hides, so it needs no clean K."""
+
     def __init__(self, problem: Problem, with_k: bool) -> None:
-        super().__init__(problem)
-        if (given := problem.bias) is None:
-            return
+        given = problem.bias
+        assert given is not None
         bias, (*outer, last) = given, given.strides
         readable = bias.dtype != torch.bool and bias.aligned and last == 1 and not any(stride % 8 for stride in outer)
         full = (problem.batch, problem.heads, problem.q_len)
         sizes = tuple(size if stride else 1 for size, stride in zip(full, outer, strict=True))
         pitch = round_up(problem.kv_len, 16)
-        self._with_k, self._copy_shape = with_k, None if readable else (*sizes, pitch)
+        self._copy_shape = None if readable else (*sizes, pitch)
         if not readable:
             strides = broadcast_strides((*sizes, pitch), Operand.contiguous((*sizes, pitch)).strides)
             bias = bias._replace(dtype=problem.dtype, strides=strides, aligned=True)
-        (q, k, v), (_, new_k, new_v) = problem.operands, problem.with_contiguous_operands().operands
-        self.inner = problem.with_bias(bias)._replace(operands=(q, new_k if with_k else k, new_v))
+        self.inner = problem.with_bias(bias)
 
-        key_blocks = ceil_div(problem.batch * problem.kv_len * problem.kv_heads, _KEYS_PER_BLOCK)
+        mask = mask_of(problem)
+        self._words = problem.batch * problem.kv_heads * mask.key_pitch
+        key_blocks = ceil_div(self._words * TILE, _THREADS)
         warps = 0 if readable else math.prod(sizes[:2]) * ceil_div(sizes[2], _ROWS_PER_WARP) * ceil_div(pitch, _RUN)
+        _, k, v = problem.operands
         arguments = _Params(
             v=Strided.of(v.strides),
             k=Strided.of(k.strides),
@@ -77,6 +87,7 @@ class _Guard(Adapter):
             bias_pitch=pitch,
             value_dim=problem.value_dim,
             head_dim=problem.head_dim,
+            key_pitch=mask.key_pitch * TILE,
             key_blocks=key_blocks,
             batch=problem.batch,
             q_rows=problem.q_len,
@@ -84,27 +95,22 @@ class _Guard(Adapter):
             kv_heads=problem.kv_heads,
             heads_per_kv=problem.heads // problem.kv_heads,
             keys_ahead=keys_ahead(problem),
+            gate=Gate.of(has_bias=True),
         )
         self._launch = launch.Launch(
             launch.load(variant(problem.dtype, given.dtype == torch.bool), problem.device.ordinal),
             arguments,
-            blocks=key_blocks * (1 + with_k) + ceil_div(warps, _THREADS // 32),
+            blocks=key_blocks + ceil_div(warps, _THREADS // 32),
             threads=_THREADS,
-            pointers=("v.data", "k.data", "v_copy", "k_copy", "bias", "bias_copy"),
+            pointers=("v.data", *["k.data"] * with_k, "seen", "bias", "bias_copy", "gate.gate"),
         )
 
-    def inputs(self, call: Call) -> Call:
-        q, k, v = call.operands
-        v_copy = v.new_empty(v.shape)
-        k_copy = k.new_empty(k.shape) if self._with_k else None
-        bias_copy = None if self._copy_shape is None else q.new_empty(self._copy_shape)
-        sources = {"v": v, "k": k if self._with_k else None, "bias": call.modifiers.bias}
-        copies = {"v_copy": v_copy, "k_copy": k_copy, "bias_copy": bias_copy}
-        self._launch(torch_private.current_stream(self.problem.device.ordinal), launch.addresses_of(sources | copies))
-        call = call.with_operands(q, k if k_copy is None else k_copy, v_copy)
-        return call if bias_copy is None else call.with_bias(bias_copy)
-
-
-GuardValues = functools.partial(_Guard, with_k=False)
-"""This serves the forward kernel, which selects the scores that the bias hides and so needs no clean K."""
-GuardKeysAndValues = functools.partial(_Guard, with_k=True)
+    def __call__(self, q: Tensor, stream: int, addresses: dict[str, int]) -> tuple[Tensor, Tensor | None]:
+        """Adds `seen` and the readable bias to `addresses`. The result must be held until attention is queued."""
+        seen = q.new_empty(self._words, dtype=torch.int64)
+        copy = None if self._copy_shape is None else q.new_empty(self._copy_shape)
+        addresses |= launch.addresses_of({"seen": seen, "bias_copy": copy})
+        self._launch(stream, addresses)
+        if copy is not None:
+            addresses["bias"] = addresses["bias_copy"]
+        return seen, copy

@@ -33,6 +33,8 @@ class Flags(NamedTuple):
     tiled: bool = False
     """A tile mask takes the place of the band."""
     score: Program | None = None
+    bias_by_key: bool = False
+    """All queries have the same bias, so a tile of it is one row."""
 
     @classmethod
     def of(cls, problem: Problem, backward: bool) -> Flags:
@@ -47,6 +49,7 @@ class Flags(NamedTuple):
             bias=modifiers.bias is not None,
             dropout=problem.dropout > 0,
             bias_gradient=gradient,
+            bias_by_key=modifiers.bias is not None and modifiers.bias.strides[2] == 0 and gradient != STORED,
             tiled=functions is not None and functions.masks is not None,
             score=functions.score if functions is not None and isinstance(functions.score, Program) else None,
         )
@@ -59,6 +62,10 @@ class Flags(NamedTuple):
     @property
     def has_functions(self) -> bool:
         return self.tiled or self.score is not None
+
+    def bias_bytes(self, queries: int, keys: int) -> int:
+        """What a tile of the bias takes in shared memory."""
+        return self.bias * (8 if self.bias_by_key else queries) * keys * 2
 
     def has_shortcut(self, reversed_keys: bool) -> bool:
         """Whether softcap or ALiBi joins the forward kernel's exponent: see `csrc/fmha/forward/modifiers.cuh`."""
@@ -128,9 +135,9 @@ def tensors(modifiers: Modifiers, seed: Tensor | None) -> dict[str, Tensor | Non
     return {"bias": modifiers.bias, "slopes": slopes, "sinks": sinks, "seed": seed}
 
 
-def bias_layout(problem: Problem, box_rows: int) -> MapLayout:
+def bias_layout(problem: Problem, flags: Flags, queries: int) -> MapLayout:
     """A stride of zero broadcasts."""
     assert problem.bias is not None
     batch, head, row, column = problem.bias.strides
     shape = (problem.batch, problem.q_len, problem.heads, problem.kv_len)
-    return map_layout(shape, (batch, row, head, column), False, box_rows, 64)
+    return map_layout(shape, (batch, row, head, column), False, 1 if flags.bias_by_key else queries, 64)

@@ -26,6 +26,17 @@ class BandBounds(C.Structure):
         return cls(NO_BOUND if left is None else left, NO_BOUND if right is None else right, bottom_right)
 
 
+class Gate(C.Structure):
+    """See `csrc/fmha/gate.cuh`. A launch gets its address under the name "gate", which is 0 where there is none."""
+
+    _fields_ = fields(gate=POINTER, open_at=INT, padding=INT)
+
+    @classmethod
+    def of(cls, has_bias: bool) -> Gate:
+        """The word says whether a bias is more than a mask."""
+        return cls(open_at=has_bias)
+
+
 class Divisor(C.Structure):
     _fields_ = fields(inverse=UINT64, value=UINT)
 

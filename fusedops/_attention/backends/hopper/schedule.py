@@ -16,7 +16,7 @@ from ...mask import Mask
 from ...problem import Problem
 from . import check_sequences, tuning
 from .check_sequences import SequenceCheck
-from .operands import NO_BOUND, BandBounds
+from .operands import NO_BOUND, BandBounds, Gate
 
 _TABLE_ROW_INTS = 8
 _TABLE_THREADS = 1024
@@ -44,6 +44,7 @@ class Schedule(C.Structure):
     _fields_ = fields(
         table=POINTER,
         counter=POINTER,
+        gate=Gate,
         batch=INT,
         heads=INT,
         q_rows=INT,
@@ -114,6 +115,7 @@ class Jobs:
     """
 
     POINTERS = ("schedule.table", "schedule.counter")
+    GATE = "schedule.gate.gate"
 
     def __init__(
         self,
@@ -132,6 +134,7 @@ class Jobs:
         # A packed batch ends on its shortest sequences anyway.
         last_section = max(order.section_tiles, order.last_section_tiles) if problem.packing is None else 0
         self.schedule = Schedule(
+            gate=Gate.of(problem.bias is not None),
             batch=problem.batch,
             heads=heads,
             tiles=tiles,

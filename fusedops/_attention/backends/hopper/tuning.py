@@ -81,6 +81,8 @@ MOST_SHORT_PACKED_QUERIES = 1024
 """In a packed batch every block keeps the longest sequence's dQ in memory, so the short form limits its queries."""
 MOST_WORKSPACE_BYTES = 560 << 20
 """This holds the dS of two causal heads of 16384 tokens, which fill the card."""
+MOST_BLOCK_SCORES = 1 << 28
+"""A call whose dS does not fit is cut into blocks of so many scores, whose jobs nearly make a wave."""
 LAUNCH_ROWS = 400
 """The gaps around a launch take as long as streaming this many rows."""
 STORED_MARGIN_OVER_7_PRODUCTS, STORED_MARGIN_OVER_8_PRODUCTS = 0.72, 0.85
@@ -101,7 +103,11 @@ DRIFTING_GROUP, DRIFTING_JOB_ROWS = 6, 6000
 DRIFTING_GROUP_IN_A_WINDOW, DRIFTING_JOB_ROWS_IN_A_WINDOW = 4, 2500
 """Under a window that happens sooner."""
 
-# Boolean masks: the suite `flex-more`.
+# A bias that may be a mask: the suites `random-masked` and `flex-more`.
 
-LEAST_SCORES_FOR_TILES, LEAST_QUERIES_FOR_TILES = 1 << 20, 64
-"""If a head has fewer scores or queries, the launches that turn a mask into tiles cost more than they save."""
+LEAST_SCORES_FOR_TILES = {False: 1 << 26, True: 1 << 25}
+"""With fewer in a forward or a backward pass, the launches that turn a mask into tiles cost more than they save.
+
+An additive one needs twice as many, since the kernels for any bias are launched too.
+"""
+LEAST_LENGTH_FOR_TILES = 256

@@ -30,5 +30,9 @@ def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]
     found += [jobs.merge_variant(dtype, value_dim, modifiers.PLAIN, few_rows) for few_rows in (False, True)]
     for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:
         passes = backward_tiles.possible_passes(head_dim, value_dim, deterministic=deterministic)
-        found += [backward_passes.variant(dtype, each, split_mode, deterministic) for each in passes]
+        found += [
+            backward_passes.variant(dtype, each, split_mode, deterministic)
+            for each in passes
+            if each.over_keys or split_mode != INTO_PARTS
+        ]
     return list(dict.fromkeys(found))

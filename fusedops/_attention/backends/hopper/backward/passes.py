@@ -16,7 +16,7 @@ from ....call import Call
 from ....mask import FULL
 from ....problem import Problem
 from ....strides import Strides
-from .. import modifiers, tuning
+from .. import guard, modifiers, tuning
 from ..block_mask import tile_mask
 from ..block_mask.tile_mask import TileMask
 from ..function_source import score_header, with_captured
@@ -24,7 +24,17 @@ from ..modifiers import ModifierParams
 from ..operands import ELEMENTS, Strided, map_layout
 from ..schedule import Jobs, Order, Schedule
 from .splits import INTO_PARTS, INTO_SUMS, UNSPLIT, Splits
-from .tiles import DQ_IN_PLACE, DQ_SUMMED, LOADED, NO_DQ, RECOMPUTED, STORED, BackwardTiles
+from .tiles import (
+    DQ_IN_PLACE,
+    DQ_SUMMED,
+    LOADED,
+    NO_DQ,
+    RECOMPUTED,
+    STORED,
+    WEIGHTS_REPLACED,
+    WEIGHTS_STORED,
+    BackwardTiles,
+)
 from .workspace import DsLayout, HeadChunks, gradient_heads
 
 _MODES = params.enumeration(
@@ -35,6 +45,8 @@ _MODES = params.enumeration(
     RECOMPUTED=RECOMPUTED,
     STORED=STORED,
     LOADED=LOADED,
+    WEIGHTS_STORED=WEIGHTS_STORED,
+    WEIGHTS_REPLACED=WEIGHTS_REPLACED,
     UNSPLIT=UNSPLIT,
     INTO_SUMS=INTO_SUMS,
     INTO_PARTS=INTO_PARTS,
@@ -100,13 +112,15 @@ _POINTERS = (
         "finished",
     ),
     *Jobs.POINTERS,
+    Jobs.GATE,
 )
 _MODIFIER_POINTERS = ("lse_corrections", "d_bias", *ModifierParams.POINTERS)
 
 # Which tensor plays each of the kernel's roles.
-_EITHER_WAY = {"dk_sums": "k_sums", "dv_sums": "v_sums"}
-_OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "dk_or_dq": "dk", **_EITHER_WAY}
-_OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "dk_or_dq": "dq", **_EITHER_WAY}
+_KEY_SUMS = {"dk_sums": "k_sums", "dv_sums": "v_sums"}
+_SPLIT_SUMS = {"dk_sums": "split_q_sums", "dv_sums": "v_sums"}
+_OVER_KEYS = {"fixed1": "k", "fixed2": "v", "stream1": "q", "stream2": "d_out", "dk_or_dq": "dk", **_KEY_SUMS}
+_OVER_QUERIES = {"fixed1": "q", "fixed2": "d_out", "stream1": "k", "stream2": "v", "dk_or_dq": "dq", **_SPLIT_SUMS}
 _WITH_OWN_STATISTICS = {"lse_log2": "lse", "deltas": "d_lse", **_OVER_KEYS}
 _WITH_SOFTMAX_STATS = {"lse_log2": "row_max", "lse_corrections": "log_row_sum"}
 
@@ -160,7 +174,7 @@ def variant(
 ) -> Variant:
     constants: Constants = (
         ("ELEMENT", ELEMENTS[dtype]),
-        ("SPLIT_MODE", split_mode if tiles.over_keys else UNSPLIT),
+        ("SPLIT_MODE", split_mode),
         ("ORDERED", _is_ordered(tiles, deterministic)),
         ("IN_CHUNKS", in_chunks or tiles.scores != RECOMPUTED),
         *tiles._replace(convert_dq_early=convert_dq_early(tiles, deterministic)).constants(),
@@ -230,7 +244,7 @@ def _maps(tiles: BackwardTiles, layouts: Layouts, roles: dict[str, str]) -> dict
         for role, rows in box_rows.items()
     }
     if problem.bias is not None:
-        maps["bias"] = modifiers.bias_layout(problem, tiles.stream_rows if tiles.over_keys else fixed_rows)
+        maps["bias"] = modifiers.bias_layout(problem, tiles.flags, tiles.stream_rows if tiles.over_keys else fixed_rows)
     return maps
 
 
@@ -248,12 +262,12 @@ class Pass:
     """One launch, planned for the bounds of a length bucket. A call gives the layouts of any problem in that bucket."""
 
     def __init__(self, problem: Problem, tiles: BackwardTiles, splits: Splits, chunks: HeadChunks | None) -> None:
-        compiled = variant(problem.dtype, tiles, splits.mode, problem.deterministic, chunks is not None)
+        own_splits = splits.of_pass(tiles.over_keys)
+        compiled = variant(problem.dtype, tiles, own_splits.mode, problem.deterministic, chunks is not None)
         kernel = launch.load(compiled, problem.device.ordinal)
         own_statistics = tiles.fused_dq == DQ_IN_PLACE
         roles = _WITH_OWN_STATISTICS if own_statistics else _OVER_KEYS if tiles.over_keys else _OVER_QUERIES
         heads = gradient_heads(problem) if tiles.over_keys else problem.heads
-        own_splits = splits if tiles.over_keys else Splits()
         launched = problem if chunks is None else chunks.one_of(problem)
         jobs_per_head = own_splits.head_splits * own_splits.row_splits
         launched_heads = gradient_heads(launched) if tiles.over_keys else launched.heads
@@ -285,6 +299,9 @@ class Pass:
             self._build_mask = tile_mask.Builder(problem, tiles.groups, tiles.over_keys)
             arguments.mask = self._build_mask.arguments
             pointers += TileMask.POINTERS
+        if tiles.flags.bias:
+            arguments.mask = guard.mask_of(problem)
+            pointers += ("mask.seen",)
         self._launch = launch.Launch(
             kernel,
             arguments,

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from ....._runtime import launch, params, torch_private
 from ....._runtime.arithmetic import ceil_div
@@ -18,8 +19,8 @@ from ....adapters.modifiers import sink_gradient
 from ....call import Backward, Call, Grads, Kernel, Saved
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
-from .. import modifiers
-from ..operands import ELEMENTS, Strided, readable
+from .. import guard, modifiers
+from ..operands import ELEMENTS, Gate, Strided, readable
 from ..schedule import keys_ahead
 from . import workspace
 from .buffers import BiasGradient, Gradients, Scratch
@@ -86,6 +87,7 @@ class _PrepareParams(C.Structure):
         scale=FLOAT,
         scores=_BiasedScores,
         lse_corrections=POINTER,
+        gate=Gate,
     )
 
 
@@ -99,6 +101,7 @@ class _FinishParams(C.Structure):
         all_heads=INT,
         rows=INT,
         scale=FLOAT,
+        gate=Gate,
     )
 
 
@@ -127,8 +130,18 @@ def _fit_prepare(prepare: launch.Launch, layouts: Layouts) -> None:
     prepare.set_blocks(problem.batch * ceil_div(problem.q_len, _BLOCK_ROWS) * problem.heads)
 
 
-def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
-    pointers = ("out.data", "d_out.data", "lse", "d_lse", "lse_log2", "deltas", "statistics_operand", "zeroed")
+def prepare_launch(problem: Problem, zeroed_floats: int) -> launch.Launch:
+    pointers: tuple[str, ...] = (
+        "out.data",
+        "d_out.data",
+        "lse",
+        "d_lse",
+        "lse_log2",
+        "deltas",
+        "statistics_operand",
+        "zeroed",
+    )
+    pointers += ("gate.gate",)
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
         _PrepareParams(
@@ -137,6 +150,7 @@ def _prepare(problem: Problem, zeroed_floats: int) -> launch.Launch:
             head_dim=problem.head_dim,
             scale=problem.scale,
             scores=_BiasedScores.of(problem),
+            gate=Gate.of(problem.bias is not None),
         ),
         threads=_BLOCK_THREADS,
         pointers=pointers if problem.bias is None else (*pointers, *_BiasedScores.POINTERS, "lse_corrections"),
@@ -151,17 +165,19 @@ def _fit_finish(gradient: str, launched_heads: int, finish: launch.Launch, layou
     finish.set_blocks(launched_heads * ceil_div(rows, _BLOCK_ROWS))
 
 
-def _finish(problem: Problem, name: str, chunks: HeadChunks | None = None) -> launch.Launch:
+def _finish(problem: Problem, name: str, chunks: HeadChunks | None = None, sums: str = "") -> launch.Launch:
     """Converts the sums of "q", "k" or "v" into its gradient."""
     heads = problem.heads if name == "q" else gradient_heads(problem)
     dim, scale = (problem.value_dim, 1) if name == "v" else (problem.head_dim, problem.scale)
     optional = ("row_states",) * (name == "q") + ("first_head",) * (chunks is not None)
     return launch.Launch(
         launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
-        _FinishParams(heads=heads, all_heads=problem.batch * heads, scale=scale),
+        _FinishParams(
+            heads=heads, all_heads=problem.batch * heads, scale=scale, gate=Gate.of(problem.bias is not None)
+        ),
         threads=_BLOCK_THREADS,
-        pointers=("gradient.data", "sums", *optional),
-        sources={"gradient": f"d{name}", "sums": f"{name}_sums"},
+        pointers=("gradient.data", "sums", "gate.gate", *optional),
+        sources={"gradient": f"d{name}", "sums": sums or f"{name}_sums"},
         dependent=True,
         fit=functools.partial(_fit_finish, f"d{name}", problem.batch * heads if chunks is None else chunks.heads),
     )
@@ -189,6 +205,7 @@ def _scratch(problem: Problem, tiles: BackwardTiles, splits: Splits, chunks: Hea
     zeroed = {
         "k_sums": k_size * (splits.mode == INTO_SUMS),
         "v_sums": v_size * (splits.mode == INTO_SUMS),
+        "split_q_sums": q_size * (splits.key_splits > 1),
         "row_states": rows * (tiles.fused_dq == DQ_SUMMED),
         "finished": lists * _finished_words(chunks.one_of(problem)),
     }
@@ -201,16 +218,18 @@ class _Kernels:
     def __init__(self, bounds: Problem, tiles: Sequence[BackwardTiles], chunks: HeadChunks | None) -> None:
         first = tiles[0]
         launched = bounds if chunks is None else chunks.one_of(bounds)
-        self.splits = choose_splits(bounds, launched, first)
+        self.splits = choose_splits(bounds, launched, tiles)
         self.scratch = _scratch(bounds, first, self.splits, chunks or HeadChunks.single(bounds))
         self.bias_gradient = BiasGradient(bounds)
         self.reads_modifiers = first.flags.per_score
         self._chunks, self._finished_bytes = chunks, 4 * _finished_words(launched)
         self._score_bytes = DsLayout.of(bounds).head_bytes
-        self.prepare = _prepare(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
+        self.prepare = prepare_launch(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
         self._passes = [Pass(bounds, each, self.splits, chunks) for each in tiles]
         self._finish_dq = _finish(bounds, "q", chunks) if first.fused_dq == DQ_SUMMED else None
         self._finishes = [_finish(bounds, name) for name in "kv"] if self.splits.mode == INTO_SUMS else []
+        if self.splits.key_splits > 1:
+            self._finishes.append(_finish(bounds, "q", sums="split_q_sums"))
 
     def _each_chunk(self, chunks: HeadChunks, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
         """The kernels index by the heads of the whole call, so each buffer is moved back by the earlier chunks."""
@@ -238,13 +257,14 @@ class _Kernels:
 
 
 class _Backward:
-    def __init__(self, kernels: _Kernels, problem: Problem) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: _Kernels, problem: Problem, guard_keys: guard.Guard | None = None) -> None:
+        self._kernels, self._guard_keys = kernels, guard_keys
         self._gradients = Gradients(problem, kernels.splits)
         dq, dk, dv = self._gradients.strides
         self._last_layouts = Layouts(problem, (), (), dq, dk, dv, kernels.bias_gradient.strides)
 
-    def __call__(self, saved: Saved) -> Grads:
+    def __call__(self, saved: Saved, grads: Sequence[Tensor] = (), gate: int = 0) -> Grads:
+        """With the address of a gate, another backward pass may have made the tensors for the gradients."""
         kernels, gradients, layouts = self._kernels, self._gradients, self._last_layouts
         q, k, v, _, given, _ = saved.call
         (out, out_strides), (d_out, d_out_strides) = readable(saved.out), readable(saved.d_out)
@@ -252,7 +272,7 @@ class _Backward:
             layouts = self._last_layouts = layouts._replace(out=out_strides, d_out=d_out_strides)
         lse, d_lse = compact(saved.lse), None if saved.d_lse is None else compact(saved.d_lse)
 
-        grads = gradients.allocate(q)
+        grads = grads or gradients.allocate(q)
         dq, dk, dv = targets = gradients.targets(grads)
         buffer, parts = kernels.scratch.allocate(lse, zero=kernels.prepare is None)
         addresses = parts | {
@@ -266,6 +286,7 @@ class _Backward:
             "dq": dq.data_ptr(),
             "dk": dk.data_ptr(),
             "dv": dv.data_ptr(),
+            "gate": gate,
         }
         d_bias = d_sinks = None
         if kernels.reads_modifiers:
@@ -274,6 +295,8 @@ class _Backward:
             if saved.softmax_stats is not None:
                 alive["row_max"], alive["log_row_sum"] = compact(saved.softmax_stats)
             addresses |= launch.addresses_of(alive)
+            if self._guard_keys is not None:
+                _guarded = self._guard_keys(q, torch_private.current_stream(layouts.problem.device.ordinal), addresses)
         kernels.launch(saved.call, addresses, layouts)
 
         if given.sinks is not None and buffer is not None:
@@ -298,8 +321,13 @@ def passes_for(problem: Problem) -> tuple[tuple[BackwardTiles, ...], HeadChunks 
 
 def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Kernel[Backward]:
     """`tiles` replaces the choice of `passes_for`, for tuning."""
+    guard_keys = None if problem.bias is None else guard.Guard(problem, with_k=True)
+    problem = problem if guard_keys is None else guard_keys.inner
     bounds = bucket_bounds(problem)
     tiles, chunks = (tiles, None) if tiles else passes_for(bounds)
     if tiles[0].fused_dq == DQ_SUMMED:
         chunks = workspace.for_sums(bounds)
-    return Kernel.resizable(functools.partial(_Backward, _Kernels(bounds, tiles, chunks)), problem)
+    kernels = _Kernels(bounds, tiles, chunks)
+    if guard_keys is not None:
+        return Kernel(_Backward(kernels, problem, guard_keys))
+    return Kernel.resizable(functools.partial(_Backward, kernels), problem)

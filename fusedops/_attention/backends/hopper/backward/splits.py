@@ -7,6 +7,7 @@ Work is counted in rows of queries that pass one tile of keys.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....._runtime.arithmetic import ceil_div
@@ -23,6 +24,12 @@ class Splits(NamedTuple):
     head_splits: int = 1
     row_splits: int = 1
     mode: int = UNSPLIT
+    key_splits: int = 1
+    """A pass over queries splits its keys over so many jobs, which add to float32 sums of dQ."""
+
+    def of_pass(self, over_keys: bool) -> Splits:
+        """Returns them in the kernel's terms, in which rows are what it streams."""
+        return self if over_keys else Splits(1, self.key_splits, INTO_SUMS if self.key_splits > 1 else UNSPLIT)
 
     @property
     def parts(self) -> int:
@@ -90,11 +97,36 @@ def _sums_bytes(problem: Problem) -> int:
     return 4 * problem.batch * problem.kv_len * gradient_heads(problem) * (problem.head_dim + problem.value_dim)
 
 
-def choose_splits(problem: Problem, launched: Problem, tiles: BackwardTiles) -> Splits:
+def _key_splits(launched: Problem, tiles: BackwardTiles) -> int:
+    """With few queries on many keys, a pass over queries has too few jobs."""
+    fixed_rows, sequences = 64 * tiles.groups, launched.sequences or launched.batch
+    mean_q, mean_kv = (launched.batch * rows / sequences for rows in (launched.q_len, launched.kv_len))
+    longest = launched.max_kv_len
+    left, right, _ = launched.band
+    if left is not None and right is not None:
+        mean_kv, longest = (min(keys, left + right + fixed_rows) for keys in (mean_kv, longest))
+    elif right is not None:
+        mean_kv -= min(mean_q, mean_kv) / 2
+    of_mean_sequences = sequences * math.ceil(mean_q / fixed_rows) * mean_kv
+    of_longest_sequence = launched.max_q_len / fixed_rows * longest / 2
+    fair_share = launched.heads * max(of_mean_sequences, of_longest_sequence) / launched.device.multiprocessors
+    if not _Work(1, mean_kv, longest, fair_share).is_delayed_by(longest):
+        return 1
+    return min(max(round(longest / max(fair_share / 2, 256)), 1), 256)
+
+
+def choose_splits(problem: Problem, launched: Problem, passes: Sequence[BackwardTiles]) -> Splits:
+    """`launched` has the sizes of one head chunk."""
+    splits = _splits_over_keys(problem, launched, passes[0])
+    if passes[-1].over_keys or problem.deterministic:
+        return splits
+    return splits._replace(key_splits=_key_splits(launched, passes[-1]))
+
+
+def _splits_over_keys(problem: Problem, launched: Problem, tiles: BackwardTiles) -> Splits:
     """Splits a group's query heads, and then the queries, until the longest job no longer sets the time.
 
     The long form also splits heads where that is merely faster, if the sums fit the workspace.
-    `launched` has the sizes of one head chunk.
     """
     work = _Work.of(launched, tiles)
     for_balance = work.longest_job / max(work.fair_share / 2, 256) if work.is_delayed_by(work.longest_job) else 1

@@ -16,7 +16,7 @@ from ..modifiers import PLAIN, Flags
 from ..tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, registers, row_bytes, slab_for
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
-RECOMPUTED, STORED, LOADED = range(3)
+RECOMPUTED, STORED, LOADED, WEIGHTS_STORED, WEIGHTS_REPLACED = range(5)
 _SELECTOR_BYTES, _WHOLE_SELECTORS_BYTES, _SHORTER_QUEUE_BYTES = 256, 128 + 2048, 448
 
 
@@ -73,7 +73,9 @@ class BackwardTiles(NamedTuple):
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
         statistics = 16 if self.statistics_in_product else 12 if self.flags.bias or self.flags.score is not None else 8
-        stage = self.stream_rows * (first + second + statistics + 128 * self.groups * self.flags.bias)
+        step = (self.stream_rows, 64 * self.groups)
+        stage = self.stream_rows * (first + second + statistics)
+        stage += self.flags.bias_bytes(*(step if self.over_keys else step[::-1]))
         cells = 16 * self.groups * self.flags.tiled
         stage += cells
         stages = min((HOPPER.shared_bytes - used) // stage, 4)
@@ -187,6 +189,17 @@ def _stored_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
     )
     keys = base._replace(dv=False, scores=LOADED, flags=PLAIN)
     return storing, keys, keys._replace(over_keys=False)
+
+
+def storing_weights(head_dim: int, columns: int, scores: int) -> BackwardTiles:
+    """A pass of `halves.py` that sums over `head_dim`, and makes so many columns of a gradient."""
+    rows, register_steps = (32, 14) if head_dim > 384 else (48, 8)
+    base = BackwardTiles(head_dim, columns, slab_for(head_dim, columns), stream_rows=rows, scores=scores)
+    return base._replace(ping_pong=True, dk_or_dq=False, register_steps=min(register_steps, head_dim // 16))
+
+
+def loading_scores(columns: int, over_keys: bool) -> BackwardTiles:
+    return BackwardTiles(columns, columns, slab_for(columns, columns), over_keys=over_keys, dv=False, scores=LOADED)
 
 
 def _long_pass(base: BackwardTiles, deterministic: bool) -> BackwardTiles:

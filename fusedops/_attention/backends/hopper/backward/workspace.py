@@ -150,3 +150,9 @@ def for_stored_scores(problem: Problem) -> HeadChunks | None:
     together = problem.head_dim + problem.value_dim <= MOST_COLUMNS_TOGETHER
     margin = tuning.STORED_MARGIN_OVER_7_PRODUCTS if together else tuning.STORED_MARGIN_OVER_8_PRODUCTS
     return chunks if _time(problem, chunks, 4, 1) < margin * _time(problem, whole, 5, 3) else None
+
+
+def for_stored_weights(problem: Problem) -> HeadChunks:
+    """For `halves.py`, which has no other way, and so takes one unit at a time even if that passes the bound."""
+    unit_bytes = HeadChunks.single(problem).heads_per_unit * DsLayout.of(problem).head_bytes
+    return _fastest(problem, max(tuning.MOST_WORKSPACE_BYTES // max(unit_bytes, 1), 1), 4, 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes as C
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,9 +20,11 @@ from ....._runtime.compiler import Constants, Variant
 from ....._runtime.params import INT, POINTER, fields
 from ....functions import partial_count
 from ....functions.lowering import Program
-from ....functions.records import TILE, Blocks, Functions, Lists
+from ....functions.records import TILE, Blocks, Function, Functions, FunctionsSignature, Lists
+from ....mask import FULL
 from ....problem import Problem
 from ..function_source import mask_header, with_captured
+from ..operands import Gate
 
 _SLOT_BYTES, _SHARED_SLOTS, _JOB_BYTES = 512, 5, 48
 _CELL_WARPS, _JOB_WARPS = 8, 4
@@ -70,6 +73,10 @@ _CELL_FIELDS = fields(
     kv_len=INT,
     splits=INT,
     slots=INT,
+    bit_rows=POINTER,
+    bit_row_count=INT,
+    padding=INT,
+    gate=Gate,
 )
 
 
@@ -92,9 +99,10 @@ class _CellArguments(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def cells_variant(program: Program | None, groups: int, over_keys: bool) -> Variant:
+def cells_variant(program: Program | None, groups: int, over_keys: bool, has_bits: bool = False) -> Variant:
     captured, header = mask_header(program)
     constants: Constants = (("GROUPS", groups), ("OVER_KEYS", over_keys), ("HAS_FUNCTION", program is not None))
+    constants += (("HAS_BITS", has_bits),)
     headers = (params.header(with_captured(_CELL_FIELDS, captured)), header)
     return Variant("fmha/tile_mask/cells.cu", "fusedops_mask_cells", constants, headers)
 
@@ -113,6 +121,17 @@ def _offsets(**sizes: int) -> tuple[dict[str, int], int]:
 
 def mask_steps(batch: int, heads: int) -> tuple[int, int]:
     return heads if batch > 1 else 0, 1 if heads > 1 else 0
+
+
+def from_bits(bits: Tensor) -> Functions:
+    """`bits` is contiguous int64 `[batch or 1, heads or 1, queries or 1, tiles of keys]`, with zeros past the keys."""
+    return Functions(None, Function("", (bits,)), Blocks())
+
+
+def with_bits(problem: Problem, shape: Sequence[int]) -> Problem:
+    """Returns the problem that the kernels see, when bits of this shape take the place of its band and its bias."""
+    signature = FunctionsSignature(masks=(shape[0], shape[1]), bit_rows=shape[2])
+    return problem._replace(band=FULL, modifiers=problem.modifiers._replace(bias=None, functions=signature))
 
 
 class Builder:
@@ -143,12 +162,13 @@ class Builder:
             lists=4 * masks * jobs * pitch, unsorted=job_bytes, by_work=job_bytes, bits=0
         )
 
+        self._bit_rows = signature.bit_rows
         self._captured = mask_header(signature.mask)[0]
         self._cells = launch.Launch(
-            launch.load(cells_variant(signature.mask, groups, over_keys), device),
-            with_captured(_CELL_FIELDS, self._captured)(mask=self.arguments, heads=heads),
+            launch.load(cells_variant(signature.mask, groups, over_keys, self._bit_rows > 0), device),
+            with_captured(_CELL_FIELDS, self._captured)(mask=self.arguments, heads=heads, bit_row_count=self._bit_rows),
             threads=32 * _CELL_WARPS,
-            pointers=(*TileMask.POINTERS, "slots_taken", *self._captured.paths),
+            pointers=(*TileMask.POINTERS, "slots_taken", "bit_rows", "gate.gate", *self._captured.paths),
             fit=self._fit_cells,
         )
         self._lists, self._order = (
@@ -169,6 +189,8 @@ class Builder:
 
     def _partial_tiles(self, blocks: Blocks, q: Tensor) -> int:
         """A bound on them."""
+        if self._bit_rows == 1:  # a tile of keys has one slot for whole tiles of queries, and one for the last
+            return self._masks * 2 * self._key_tiles
         if blocks.partial is None:
             return self._masks * self._query_tiles * self._key_tiles
         counts, columns = blocks.partial
@@ -208,6 +230,7 @@ class Builder:
         partial, full = BlockLists.of(blocks.partial), BlockLists.of(blocks.full)
         list_shape = None if blocks.partial is None else blocks.partial.counts.shape
         arguments = _CellArguments(problem, partial, full, list_shape, self._tiles_of(blocks), slots)
+        addresses["bit_rows"] = functions.mask.tensors[0].data_ptr() if functions.mask and self._bit_rows else 0
         self._cells(stream, addresses | self._captured.words(functions.mask), arguments)
         self._lists(stream, addresses)
         self._order(stream, addresses)

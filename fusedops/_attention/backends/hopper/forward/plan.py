@@ -18,10 +18,11 @@ from ....mask import FULL
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
 from ....strides import Operand
-from .. import modifiers, tuning
+from .. import guard, modifiers, tuning
 from ..block_mask import tile_mask
 from ..block_mask.tile_mask import TileMask
 from ..function_source import Captured, score_header, with_captured
+from ..halves import Halves
 from ..modifiers import ModifierParams, SoftcapSeries
 from ..operands import ELEMENTS, map_layout
 from ..schedule import Jobs, Order, Schedule
@@ -57,7 +58,7 @@ _FIELDS = fields(
 
 
 _POINTERS = ("out", "lse", *Jobs.POINTERS)
-_OPTIONAL_POINTERS = (*ModifierParams.POINTERS, "q_scales", "k_scales", "v_tile_scales")
+_OPTIONAL_POINTERS = (*ModifierParams.POINTERS, Jobs.GATE, "q_scales", "k_scales", "v_tile_scales")
 
 
 @functools.cache
@@ -100,12 +101,12 @@ def _maps(problem: Problem, tiles: ForwardTiles) -> dict[str, MapLayout]:
     maps = {
         "q": map_layout((batch, q_len, problem.heads, problem.head_dim), q.strides, packed, 64, slab),
         "k": map_layout((batch, seen, kv_heads, problem.head_dim), k.strides, packed, key_rows, slab),
-        "v": map_layout((batch, seen, kv_heads, problem.value_dim), v.strides, packed, key_rows, slab),
+        "v": map_layout((batch, seen, kv_heads, tiles.value_dim), v.strides, packed, key_rows, slab),
     }
     if tiles.fp8_weights:
         maps |= int8.tile_maps(problem, seen, slab)
     if tiles.flags.bias:
-        maps["bias"] = modifiers.bias_layout(problem, 64 * tiles.groups)
+        maps["bias"] = modifiers.bias_layout(problem, tiles.flags, 64 * tiles.groups)
     return maps
 
 
@@ -113,7 +114,7 @@ def _fit(tiles: ForwardTiles, start: launch.Launch, problem: Problem) -> None:
     start.arguments.schedule.fit(problem)
     if problem.packing is not None:
         start.arguments.last_sequence = max(problem.sequences - 1, 0)
-    if problem.functions is not None:
+    if problem.functions is not None or tiles.in_halves:
         start.arguments.out_strides = problem.out_strides[:3]
     start.set_maps(_maps(problem, tiles))
 
@@ -148,6 +149,9 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.LoadedKernel) ->
 
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]:
+    """The kernel takes, after the call, a tensor for its output, another for its LSE, and the address of a gate."""
+    guard_keys = None if problem.bias is None else guard.Guard(problem, with_k=False)
+    problem = problem if guard_keys is None else guard_keys.inner
     bounds = bucket_bounds(problem)
     # In deterministic mode no bit may depend on the batch, and so neither may the tiles.
     tiles = tiles or forward_tiles(bounds._replace(batch=1) if problem.deterministic else bounds)
@@ -164,6 +168,9 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         build_mask = tile_mask.Builder(bounds, tiles.groups, over_keys=False, step_tiles=tiles.keys // TILE)
         arguments.mask = build_mask.arguments
         pointers += TileMask.POINTERS
+    if guard_keys is not None:
+        arguments.mask = guard.mask_of(problem)
+        pointers += ("mask.seen",)
     if tiles.flags.score is not None:
         pointers += ("softmax_stats", *captured.paths)
     start = launch.Launch(
@@ -181,7 +188,11 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         fit=functools.partial(_fit, tiles),
     )
 
-    def run(problem: Problem, call: Call, out: torch.Tensor | None = None) -> Outputs:
+    second_half = Halves.of(problem.value_dim).byte_offsets[-1]
+
+    def run(
+        problem: Problem, call: Call, out: torch.Tensor | None = None, lse: torch.Tensor | None = None, gate: int = 0
+    ) -> Outputs:
         q, k, v, mask, _, scales = call
         batch, q_len, heads = problem.batch, problem.q_len, problem.heads
         if out is None and plain:
@@ -190,7 +201,8 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
             out = v.new_empty_strided(
                 (batch, q_len, heads, problem.value_dim), problem.out_strides, dtype=problem.dtype
             )
-        lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if problem.needs_lse else None
+        if lse is None and problem.needs_lse:
+            lse = q.new_empty(batch, heads, q_len, dtype=torch.float32)
         stream = torch_private.current_stream(device)
         addresses = {
             "q": q.data_ptr(),
@@ -201,6 +213,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         }
         state = stats = None
         if not plain:
+            addresses["gate"] = gate
             state = draw_seed(q.device, problem.dropout_shard) if problem.dropout else None
             alive = modifiers.tensors(call.modifiers, state)
             alive["q_scales"], alive["k_scales"], alive["v_tile_scales"] = (
@@ -215,8 +228,16 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
                     alive["softmax_stats"] = stats = q.new_empty(2, batch, heads, q_len, dtype=torch.float32)
                     addresses |= captured.words(functions.score)
             addresses |= launch.addresses_of(alive)
+            _guarded = guard_keys and guard_keys(q, stream, addresses)
         _table = jobs.prepare(problem, mask, stream, addresses)
         start(stream, addresses, problem)
+        if second_half:
+            addresses["v"] += second_half
+            addresses["out"] += second_half
+            _table = jobs.prepare(problem, mask, stream, addresses)
+            start(stream, addresses, problem)
         return outputs_of((out, lse, state, stats))
 
+    if guard_keys is not None:
+        return Kernel(functools.partial(run, problem), takes_any_view=True)
     return Kernel.resizable(lambda member: functools.partial(run, member), problem)

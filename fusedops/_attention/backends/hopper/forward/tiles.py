@@ -15,6 +15,7 @@ from ....functions.lowering import Program
 from ....mask import FULL, Band
 from ....problem import Problem
 from .. import tuning
+from ..halves import Halves
 from ..modifiers import PLAIN, Flags
 from ..tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, registers, row_bytes, slab_for
 
@@ -39,6 +40,7 @@ class ForwardTiles(NamedTuple):
     fp8_weights: bool = False
     reversed_keys: bool = False
     """A causal call with ALiBi starts at the diagonal, so that it can keep its first maximum."""
+    in_halves: bool = False
 
     def constants(self) -> Constants:
         """K and V get as many stages as fit."""
@@ -48,7 +50,7 @@ class ForwardTiles(NamedTuple):
         )
         used += _TILE_MASK_BYTES * (self.flags.tiled or self.fp8_weights)
         v_row = self.value_dim + 8 if self.fp8_weights else v_row
-        k_row += 128 * self.groups * self.flags.bias
+        k_row += self.flags.bias_bytes(64 * self.groups, 1)
         room = (HOPPER.shared_bytes - used) // self.keys
         v_stages = min(room // (k_row + v_row), 8)
         k_stages = min((room - v_stages * v_row) // k_row, 8)
@@ -86,6 +88,8 @@ _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     160: (_Option(1.0, 2, 96),),
     192: (_Option(1.0, 2, 96, q_stages=1),),
     256: (_Option(1.0, 2, 64, q_stages=1), _Option(0.95, 2, 80, q_stages=1, least_keys=1024)),
+    384: (_Option(1.0, 2, 48, q_stages=1),),
+    512: (_Option(1.0, 2, 32, q_stages=1),),
 }
 _FORWARD_OPTIONS_WITH_MODIFIERS: dict[int, tuple[_Option, ...]] = {
     64: (_Option(1.0, 4, 64, False), _Option(1.15, 2, 128)),
@@ -227,15 +231,22 @@ def with_fp8_weights(dim: int, flags: Flags = PLAIN) -> ForwardTiles:
 
 def _suits_taller_jobs(problem: Problem, tiles: ForwardTiles) -> bool:
     """Under a tile mask, three groups gain 5% on bands and documents, but lose 25% on blocks that are scattered."""
-    mask = None if problem.functions is None else problem.functions.mask
+    if (functions := problem.functions) is None:
+        return False
     fits = tiles.flags.tiled and not tiles.flags.per_score and 64 < max(problem.head_dim, problem.value_dim) <= 128
-    return fits and problem.q_len > 512 and isinstance(mask, Program) and not mask.looks_up_pairs()
+    is_regular = functions.bit_rows == 1 or (
+        isinstance(functions.mask, Program) and not functions.mask.looks_up_pairs()
+    )
+    return fits and problem.q_len > 512 and is_regular
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:
     if problem.int8 is not None and problem.int8.fp8_values:
         return with_fp8_weights(problem.value_dim, Flags.of(problem, backward=False))
-    tiles = _fastest(_Workload.of(problem))
+    columns = Halves.of(problem.value_dim).columns
+    tiles = _fastest(_Workload.of(problem._replace(value_dim=columns)))
+    if columns < problem.value_dim:
+        return tiles._replace(in_halves=True)
     if _suits_taller_jobs(problem, tiles):
         return tiles._replace(groups=3, keys=64)
     if problem.int8 is not None:

@@ -118,7 +118,7 @@ def tiles_for(head_dim: int, value_dim: int, flags: Flags = PLAIN, fp8_cache: bo
 def ragged_tiles(problem: Problem) -> RaggedTiles:
     flags = Flags.of(problem, backward=False)
     if problem.bias is not None:  # what it hides becomes bits, and a boolean one says no more than that
-        flags = flags._replace(tiled=True, bias=problem.bias.dtype.is_floating_point)
+        flags = flags._replace(tiled=True, bias_by_key=False, bias=problem.bias.dtype.is_floating_point)
     tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
     tiles = tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
     bounds = bucket_bounds(problem)
