@@ -48,13 +48,14 @@ class Step(NamedTuple):
 
 def steps_for(head_dim: int, value_dim: int) -> list[Step]:
     of_keys, of_values = Halves.of(head_dim), Halves.of(value_dim)
-    steps = [Step(storing_weights(head_dim, of_values.columns, WEIGHTS_STORED), {})]
+    widest = max(head_dim, value_dim)
+    steps = [Step(storing_weights(head_dim, of_values.columns, widest, WEIGHTS_STORED), {})]
     for offset in of_values.byte_offsets[1:]:
         parts = {"q": ("d_out", offset), "dk": ("dv", offset)}
         steps.append(Step(loading_scores(of_values.columns, over_keys=True), parts, is_scaled=False))
     swapped = {"k": "v", "q": "d_out", "d_out": "q", "dv": "dk", "lse_log2": "deltas"}
     parts = {name: (source, 0) for name, source in swapped.items()}
-    steps.append(Step(storing_weights(value_dim, of_keys.columns, WEIGHTS_REPLACED), parts))
+    steps.append(Step(storing_weights(value_dim, of_keys.columns, widest, WEIGHTS_REPLACED), parts))
     for offset in of_keys.byte_offsets[1:]:
         steps.append(Step(loading_scores(of_keys.columns, over_keys=True), {"q": ("q", offset), "dk": ("dk", offset)}))
     for offset in of_keys.byte_offsets:

@@ -191,9 +191,12 @@ def _stored_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
     return storing, keys, keys._replace(over_keys=False)
 
 
-def storing_weights(head_dim: int, columns: int, scores: int) -> BackwardTiles:
-    """A pass of `halves.py` that sums over `head_dim`, and makes so many columns of a gradient."""
-    rows, register_steps = (32, 14) if head_dim > 384 else (48, 8)
+def storing_weights(head_dim: int, columns: int, widest: int, scores: int) -> BackwardTiles:
+    """A pass of `in_halves.py` that sums over `head_dim`, and makes so many columns of a gradient.
+
+    Both such passes must visit the same tiles, so those go by the wider of the call's head sizes.
+    """
+    rows, register_steps = (32, 14) if widest > 384 else (48, 8)
     base = BackwardTiles(head_dim, columns, slab_for(head_dim, columns), stream_rows=rows, scores=scores)
     return base._replace(ping_pong=True, dk_or_dq=False, register_steps=min(register_steps, head_dim // 16))
 

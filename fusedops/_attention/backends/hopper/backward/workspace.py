@@ -153,6 +153,6 @@ def for_stored_scores(problem: Problem) -> HeadChunks | None:
 
 
 def for_stored_weights(problem: Problem) -> HeadChunks:
-    """For `halves.py`, which has no other way, and so takes one unit at a time even if that passes the bound."""
+    """For `in_halves.py`, which has no other way, and so takes one unit at a time even if that passes the bound."""
     unit_bytes = HeadChunks.single(problem).heads_per_unit * DsLayout.of(problem).head_bytes
     return _fastest(problem, max(tuning.MOST_WORKSPACE_BYTES // max(unit_bytes, 1), 1), 4, 1)
