@@ -26,13 +26,13 @@ _SCALE = _KEY_DIM**-0.5
 
 
 @functools.cache
-def _flash_mla() -> Any:
+def flash_mla() -> Any:
     """SGLang's `sglang-kernel` package has a build of it."""
     package = importlib.util.find_spec("sgl_kernel")
     if package is None or not package.submodule_search_locations:
-        raise ModuleNotFoundError("the suite `latent` needs FlashMLA: pip install --no-deps sglang-kernel")
+        raise ModuleNotFoundError("this suite needs FlashMLA: pip install --no-deps sglang-kernel")
     torch.ops.load_library(Path(package.submodule_search_locations[0], "flashmla_ops.abi3.so"))
-    return torch.ops.sgl_kernel.dense_decode_fwd
+    return torch.ops.sgl_kernel
 
 
 def _ours(q: Tensor, cache: Tensor, mask: Any) -> Call:
@@ -57,7 +57,7 @@ def calls_for(
         table = torch.randperm(batch * padding // _PAGE, device="cuda").int().view(batch, -1)
         on_pages = mask.make_paged(table, _PAGE, masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask)
         pages = cache.view(-1, _PAGE, 1, _KEY_DIM)
-        peer = functools.partial(_flash_mla(), q, pages, _VALUE_DIM, used, table, _SCALE, True)
+        peer = functools.partial(flash_mla().dense_decode_fwd, q, pages, _VALUE_DIM, used, table, _SCALE, True)
         plan = peer(None, None)[2:]
         calls = {"auto": _ours(q, cache, on_pages), "FlashMLA": lambda: peer(*plan)[0]}
     else:

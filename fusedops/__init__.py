@@ -55,6 +55,7 @@ from .sparse24 import (
     sparsify24_ste,
     sparsify_linears,
 )
+from .top_k import select_keys, selection_loss, sparse_attention
 
 __version__ = "0.2.0"
 
@@ -118,8 +119,11 @@ __all__ = [
     "rope_padded",
     "scaled_dot_product_attention",
     "scaled_index_add",
+    "select_keys",
+    "selection_loss",
     "sp24",
     "sparse24",
+    "sparse_attention",
     "sparsify24",
     "sparsify24_like",
     "sparsify24_ste",

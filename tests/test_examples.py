@@ -52,6 +52,16 @@ def test_sparse_mlp_learns(tmp_path):
     assert "2:4 weights" in (tmp_path / "a.svg").read_text()
 
 
+def test_an_indexer_warms_up_and_the_model_trains_sparsely(tmp_path):
+    command = [sys.executable, "examples/train_sparse_attention.py", "--device", "cpu", "--plot", tmp_path / "a.svg"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    losses = [list(map(float, re.findall(r"\d\.\d+", line))) for line in printed.splitlines()[:4]]
+    _, warming_up, dense, sparse = losses
+    assert warming_up[3] < warming_up[2] / 2
+    assert sparse[1] < sparse[0] and sparse[1] < dense[1] + 0.1
+    assert "milliseconds a step" in (tmp_path / "a.svg").read_text()
+
+
 def test_a_pretrained_model_is_pruned_tuned_and_served():
     options = ["--model", "distilbert/distilgpt2", "--device", "cpu", "--steps", "2", "--batch", "2", "--length", "64"]
     command = [sys.executable, "examples/prune_language_model.py", *options, "--batches", "2", "--new-tokens", "2"]

@@ -43,7 +43,9 @@ def test_inputs_and_outputs_are_freed(name, device):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("name", ["attention", "packed_attention", "paged_attention", "sparse_linear"])
+@pytest.mark.parametrize(
+    "name", ["attention", "packed_attention", "paged_attention", "sparse_attention", "sparse_linear"]
+)
 def test_our_kernels_free_them_too(name, monkeypatch):
     randn = torch.randn
     monkeypatch.setattr(torch, "randn", lambda *shape, **options: randn(*shape, **options).half())

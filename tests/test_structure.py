@@ -27,7 +27,8 @@ MAY_IMPORT = {
     "flash_attn_interface": {"_attention", "fmha", "flash_attn"},
     "tree_attention": {"_attention", "fmha"},
     "distributed": {"_runtime", "_attention", "fmha"},
-    "integrations": {"_runtime", "_attention", "fmha", "flex", "flash_attn_interface"},
+    "top_k": {"_runtime", "_attention", "fmha"},
+    "integrations": {"_runtime", "_attention", "fmha", "flex", "top_k", "flash_attn_interface"},
 }
 
 
@@ -64,8 +65,7 @@ def test_imports_run_one_way():
 INTERFACES = [
     module
     for module in FILES
-    if family(module)
-    in ("fmha", "flex", "flash_attn", "flash_attn_interface", "integrations", "distributed", "compat", "tree_attention")
+    if family(module) in {*MAY_IMPORT, "compat"} - {"_runtime", "_attention", "sparse24", "indexing", "layers"}
 ]
 ENGINE_INSIDES = tuple(f"fusedops._attention.{name}" for name in ("plans", "backends", "adapters"))
 OWN_ROUTE = re.compile(r"\.arch\b|get_device_capability|\bHOPPER\b|\bdescribe\(|\bplan_for\(")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .functions.records import Functions
-from .mask import NO_MASK, Band, Mask, Packing, Sequences
+from .mask import NO_MASK, Band, KeyLists, Mask, Packing, Sequences
 from .modifiers import AXES, NO_MODIFIERS, Modifiers
 from .problem import Problem
 
@@ -71,16 +71,17 @@ class Call(NamedTuple):
 
     def tensors(self) -> list[Any]:
         """Returns the tensors in the order of `TENSORS`, with None for an absent one, and then its functions' own."""
-        seqs, functions = self.mask.seqs, self.modifiers.functions
+        (_, seqs, lists), functions = self.mask, self.modifiers.functions
         indices = (None,) * len(INDICES) if seqs is None else seqs.indices
         scales = (None,) * len(SCALES) if self.quantization is None else self.quantization
         captured = () if functions is None else functions.tensors
-        return [*self.operands, *self.modifiers.tensors, *indices, *scales, *captured]
+        listed = None if lists is None else lists.indices
+        return [*self.operands, *self.modifiers.tensors, *indices, listed, *scales, *captured]
 
     def flatten(self) -> tuple[list[Any], Scalars]:
-        band, seqs = self.mask
+        band, seqs, lists = self.mask
         bounds = [_UNBOUNDED if bound is None else bound for bound in (band.left, band.right)]
-        integers = [*bounds, int(band.bottom_right)]
+        integers = [*bounds, int(band.bottom_right), 0 if lists is None else lists.block_size]
         if seqs is not None:
             integers += seqs.packing.to_integers()
         functions = self.modifiers.functions
@@ -90,10 +91,11 @@ class Call(NamedTuple):
     @classmethod
     def unflatten(cls, tensors: Sequence[Any], scalars: Scalars) -> Call:
         """Its functions are not lowered yet: see `Functions.lowered`."""
-        left, right, bottom_right, *packed = scalars.integers
+        left, right, bottom_right, block_size, *packed = scalars.integers
         band = Band(None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right, bool(bottom_right))
         indices = tensors[len(VARIABLES) : len(VARIABLES) + len(INDICES)]
         seqs = Sequences(Packing.from_integers(packed), *indices) if packed else None
+        listed = tensors[len(VARIABLES) + len(INDICES)]
         q, k, v, *modifiers = tensors[: len(VARIABLES)]
         quantization = Quantization(*tensors[len(TENSORS) - len(SCALES) : len(TENSORS)])
         functions = Functions.unflatten(tensors[len(TENSORS) :], *scalars[2:]) if scalars.functions else None
@@ -101,7 +103,7 @@ class Call(NamedTuple):
             q,
             k,
             v,
-            Mask(band, seqs),
+            Mask(band, seqs, None if listed is None else KeyLists(listed, block_size)),
             Modifiers(*modifiers, *scalars.numbers, functions),  # type: ignore[arg-type, call-arg]
             None if quantization.k is None else quantization,
         )
@@ -110,7 +112,7 @@ class Call(NamedTuple):
 VARIABLES = ("q", "k", "v", *AXES)
 INDICES = Sequences._fields[1:]
 SCALES = ("q_scale", "k_scale", "v_scale", "k_shift")
-TENSORS = VARIABLES + INDICES + SCALES
+TENSORS = (*VARIABLES, *INDICES, "lists", *SCALES)
 
 
 class Options(NamedTuple):
@@ -141,6 +143,8 @@ class Options(NamedTuple):
     """Which shard of a `DTensor` the call is, from 1. Shards draw different dropout patterns from equal generators."""
     heads_first: bool = False
     """The output should lie in memory as `[batch, heads, length, dim]`. Only calls with functions ask for that."""
+    values_in_keys: bool = False
+    """V is the first channels of K, and nobody reads its own gradient. So a kernel may add that to the keys'."""
 
 
 class Outputs(NamedTuple):

@@ -189,11 +189,42 @@ class Sequences(NamedTuple):
         return start, self.kv_len - start if self.packing.layout == PAGED_GAPPY else self.kv_len
 
 
+class ListsSignature(NamedTuple):
+    """`KeyLists` without its tensor."""
+
+    heads: int
+    places: int
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def keys(self) -> int:
+        """A list names at most so many."""
+        return self.places * self.block_size
+
+
+class KeyLists(NamedTuple):
+    """Index i names the keys of the query's own sequence from `i * block_size` on, and -1 names none."""
+
+    indices: Tensor
+    """`[batch, queries, 1 or key heads, places]`, in any order. A repeat counts once."""
+    block_size: int = 1
+
+    @property
+    def signature(self) -> ListsSignature:
+        return ListsSignature(self.indices.shape[2], self.indices.shape[3], self.block_size, self.indices.dtype)
+
+    def key(self) -> Hashable:
+        """Returns all that a plan may depend on."""
+        return self.indices.shape, self.indices.dtype, self.indices.device, self.block_size
+
+
 class Mask(NamedTuple):
-    """Which keys each query sees, by their positions alone."""
+    """Which keys each query sees: those of its sequence that are in its band and, if there are lists, in its list."""
 
     band: Band = FULL
     seqs: Sequences | None = None
+    lists: KeyLists | None = None
 
 
 NO_MASK = Mask()

@@ -9,7 +9,7 @@ import torch
 from .._runtime.device import Device
 from .functions import records
 from .latent import APART
-from .mask import FULL, PACKED, PADDED, Band, Packing
+from .mask import FULL, PACKED, PADDED, Band, ListsSignature, Packing
 from .modifiers import Bias, ModifiersSignature
 from .strides import Operand, Strides, broadcast_strides
 
@@ -60,6 +60,7 @@ class Problem(NamedTuple):
     packing: Packing | None = None
     sequences: int = 0
     """How many a packed batch has."""
+    lists: ListsSignature | None = None
     modifiers: ModifiersSignature = ModifiersSignature()
     dropout: float = 0.0
     dropout_shard: int = 0
@@ -84,6 +85,7 @@ class Problem(NamedTuple):
     int8: Int8 | None = None
     latent: int = 0
     """`JOINED` or `APART`, for a call of latent attention."""
+    values_in_keys: bool = False
     cache_groups: int = 0
     """If K and V are codes in int32 words: how many coefficients a row has."""
     heads_first: bool = False
@@ -145,7 +147,7 @@ class Problem(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (self.batch, self.q_len, self.kv_len, self.heads)
+        return 0 in (self.batch, self.q_len, self.kv_len, self.heads, self.lists and self.lists.places)
 
     @property
     def may_have_empty_rows(self) -> bool:
@@ -202,6 +204,8 @@ class Problem(NamedTuple):
             parts.append(f"{self.sequences} {self.packing.layout} sequences")
         if self.band != FULL:
             parts.append(str(self.band))
+        if self.lists is not None:
+            parts.append(f"lists of {self.lists.keys} keys")
         parts += self.modifiers.phrases()
         if self.dropout:
             parts.append(f"dropout {self.dropout}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .call import HALF, Call, Options, Quantization
-from .mask import PACKED, PAGED, PAGED_GAPPY, Sequences
+from .mask import PACKED, PAGED, PAGED_GAPPY, KeyLists, Sequences
 from .modifiers import NO_MODIFIERS
 from .quantization.formats import FP8, SCALE_TILE
 
@@ -93,6 +93,8 @@ def check_sizes(call: Call) -> None:
         raise _wrong_shapes("key and value have different lengths", q, k, v)
     if call.mask.seqs is not None:
         _check_sequences(call.mask.seqs, q, k)
+    if call.mask.lists is not None:
+        check_lists(call.mask.lists, q, k)
     if call.modifiers is not NO_MODIFIERS:
         call.modifiers.check(q, k, call.sequences)
     if call.quantization is not None:
@@ -191,6 +193,22 @@ def _check_sequences(seqs: Sequences, q: Tensor, k: Tensor) -> None:
             )
     elif packing.kv_rows != k.shape[1] if packing.layout == PACKED else packing.kv_rows > k.shape[1]:
         raise ValueError(f"attn_bias describes {packing.kv_rows} keys, but key has length {k.shape[1]}")
+
+
+def check_lists(lists: KeyLists, q: Tensor, k: Tensor) -> None:
+    indices = lists.indices
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"indices must be int32 or int64, got {indices.dtype}")
+    if indices.ndim != 4 or indices.shape[:2] != q.shape[:2] or indices.shape[2] not in (1, k.shape[2]):
+        start = f"{q.shape[0]}, {q.shape[1]}"
+        raise ValueError(
+            f"indices must be [{start}, count] or [{start}, {k.shape[2]}, count], got {list(indices.squeeze(2).shape)}"
+        )
+    if indices.device != q.device:
+        raise ValueError(f"indices is on {indices.device}, but q is on {q.device}")
+    for name, x in (("q", q), ("k", k)):
+        if not x.is_floating_point() or x.dtype.itemsize == 1:
+            raise TypeError(f"with indices, {name} must have a floating-point dtype of 16 bits or more, got {x.dtype}")
 
 
 def check_backward(call: Call, options: Options, **tensors: Tensor) -> None:

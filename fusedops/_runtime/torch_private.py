@@ -5,8 +5,9 @@ Most are here for speed: the public function, named beside them, costs several t
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -232,3 +233,10 @@ def raw_environment_reader(names: Sequence[str]) -> Callable[[], tuple[Any, ...]
 
 
 is_view = torch.Tensor._is_view
+
+
+@contextlib.contextmanager
+def ignoring_autocast() -> Iterator[None]:
+    """`without_autocast`, in a form that can decorate a function."""
+    with without_autocast():
+        yield

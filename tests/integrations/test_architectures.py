@@ -20,9 +20,12 @@ integration.register()
 COMPUTE_ATTENTION_THEMSELVES = ["bloom", "mpnet", "falcon", "gptj", "gpt_neo", "git", "sam_vision_model"]
 ONE_OF_EACH_KIND = ["t5", "bart", "gemma3_text", "modernbert", "vit", "clip", "whisper", "wav2vec2", "llava", "gemma3"]
 ONE_OF_EACH_KIND += ["gemma4_text", "qwen2_5_vl"]
+PASS_LISTS = ["axk2", "deepseek_v32", "dots3_note", "glm5_next", "glm_moe_dsa", "hy_v4", "hy_v4_vl", "minimax_m3_vl"]
+PASS_LISTS += ["mistral_large4", "qwen4", "qwen4_exp", "qwen4_moe"]
+"""Each has an indexer. Older releases of transformers lack some."""
 EAGER_SEES_THE_FUTURE = [("moshi", "no mask")]
 """The model then makes no causal mask. We follow its `is_causal`, as "sdpa" does."""
-ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND
+ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND + sorted({*PASS_LISTS} & {*tiny_models.architectures()})
 
 
 def chosen():

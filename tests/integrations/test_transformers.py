@@ -144,7 +144,7 @@ def test_position_bias_window_and_sinks_for_each_token():
     torch.testing.assert_close(out, (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v).transpose(1, 2))
 
 
-@pytest.mark.parametrize("keyword", [{"output_attentions": True}, {"indices": torch.zeros(1)}], ids=str)
+@pytest.mark.parametrize("keyword", [{"output_attentions": True}, {"head_mask": torch.zeros(1)}], ids=str)
 def test_a_keyword_is_never_dropped(keyword):
     with pytest.raises(NotImplementedError, match=next(iter(keyword))):
         call(**keyword)

@@ -54,6 +54,21 @@ def attention_with_modifiers(new, n):
 
 
 @case
+def sparse_attention(new, n):
+    q, k, v = operands(new, n)
+    return fusedops.sparse_attention, [q, k, v, integers(q, 2, -1, 0).repeat(1, n, 1)]
+
+
+@case
+def selection(new, n):
+    def call(index_q, index_k, weights, q, k):
+        indices = fusedops.select_keys(index_q, index_k, weights, 4)
+        return fusedops.selection_loss(index_q, index_k, weights, q, k, indices, reduction="none")
+
+    return call, [new(1, n, 2, 32), new(1, n, 32), new(1, n, 2), *(x.detach() for x in operands(new, n)[:2])]
+
+
+@case
 def packed_attention(new, n):
     q, k, v = operands(new, n)
     mask = masks.BlockDiagonalCausalMask.from_seqlens([3, n - 3], device=q.device)

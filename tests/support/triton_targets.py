@@ -10,10 +10,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusedops
-from fusedops._attention.backends.triton import helpers, tiles
+from fusedops._attention.backends.triton import helpers, lists, tiles
 from fusedops._attention.cache import triton as cache_triton
 from fusedops._attention.cache.step import CacheStep, Rotary
-from fusedops._attention.call import Options
+from fusedops._attention.call import Call, Options
+from fusedops._attention.lists.passes import Term
 from fusedops._attention.plans import planning
 from fusedops._attention.routes import inquiries
 from fusedops._runtime import triton_launch, triton_support
@@ -104,6 +105,21 @@ def latent_decoding():
     fusedops.memory_efficient_attention(torch.zeros(1, 2, 128, 576).half(), cache, cache[..., :512])
 
 
+def listed_keys(has_fp8):
+    q, k, rows = (
+        torch.zeros(1, 2, 128, 576).bfloat16(),
+        torch.zeros(1, 64, 1, 576).bfloat16(),
+        torch.zeros(1, 2, 1, 256).int(),
+    )
+    v, d_out, by_head = k[..., :512], q[..., :512], torch.zeros(1, 2, 128)
+    weights, d_scores = lists.score_gradients(Call(q, k, v), d_out, by_head, by_head, rows, 0.1)
+    lists.sum_keys(q, lists.scores(q, k, rows), k, rows)
+    lists.add_to_keys(k.float(), rows, Term(d_scores, q), 0.1, Term(weights, d_out))
+    for queries, dtype in ((64, torch.bfloat16), (1, torch.float8_e4m3fn if has_fp8 else torch.float32)):
+        q, bounds = torch.zeros(1, queries, 32, 128, dtype=dtype), torch.zeros(1, queries).int()
+        lists.index_scores(torch.zeros(1, queries, 32), q, q[:, 0], torch.zeros(1, queries, 32), None, bounds, bounds)
+
+
 def quantizing(dim):
     x = torch.empty(1, 8192, 16, dim, dtype=torch.bfloat16)
     helpers.quantize(x, torch.empty(dim, dim, dtype=x.dtype), True, 1e-12)
@@ -122,7 +138,7 @@ def main(backend, arch, *flags):
     triton.runtime.driver.set_active(AbsentDriver(target))
     triton_launch._start = compile_only
     triton_support.objections = lambda *_: []
-    planning.describe = lambda _: card
+    planning.describe = lists.describe = lambda _: card
     object.__setattr__(planning.BACKENDS["triton"], "missing", lambda _: None)
     indexing._can_overlap = lambda _: card.arch >= 90
     with fusedops.backend("triton"):
@@ -134,6 +150,8 @@ def main(backend, arch, *flags):
             attention(torch.bfloat16, 128, True), paged_decoding()
         if "--all" in flags or card.arch == 86:  # it has the least shared memory
             flexible(), latent_decoding()
+        if "--all" in flags or card.arch in (86, 90):
+            listed_keys(card.arch >= 89)
         if card.arch >= 89:
             quantizing(tiles.largest_rotation(card))
         if "--indexing" in flags:

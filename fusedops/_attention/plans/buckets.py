@@ -37,8 +37,8 @@ def _packed_sizes(problem: Problem, packing: Packing) -> tuple[int, int, int, in
 
 
 def has_buckets(problem: Problem) -> bool:
-    """A call with a bias has no bucket, since that has a shape of its own. Nor has a quantised one, but for a cache."""
-    if problem.modifiers.bias is not None or problem.fp8_pairs or problem.int8:
+    """A bias and lists have shapes of their own, and so no bucket. Nor has a quantised call, but on a cache."""
+    if problem.modifiers.bias is not None or problem.lists is not None or problem.fp8_pairs or problem.int8:
         return False
     return not problem.is_quantized or problem.reads_fp8_cache
 

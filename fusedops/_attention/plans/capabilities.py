@@ -112,6 +112,8 @@ class Backend:
     """An optional package that serves, under the same name, calls that this cannot."""
     for_latent: Backend | None = None
     """Its forward pass of latent attention. Without one, it gets whole keys."""
+    for_lists: Backend | None = None
+    """Its passes over lists of keys. Without them, it declines such a call."""
 
     def extended_by(self, extension: Backend) -> Backend:
         """Only the extension may read quantised inputs."""
@@ -139,4 +141,6 @@ class Backend:
         return reasons
 
     def serving(self, problem: Problem, backward: bool) -> Backend:
+        if problem.lists is not None and self.for_lists is not None:
+            return self.for_lists
         return self.extension if self.extension is not None and self._own_objections(problem, backward) else self

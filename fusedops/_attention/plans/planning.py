@@ -53,7 +53,7 @@ class Kind:
     def __init__(self, call: Call, options: Options) -> None:
         validate.check_kind(call, options)
         self.options = options
-        self.layout = Layout(call)
+        self.layout = Layout(call, narrow_shared_heads=call.mask.lists is None)
         self.override = ATTENTION.override(options.scoped)
         self._declared: dict[tuple[Hashable, ...], list[str]] = {}
         q, k, v = self.layout.operands(call)
@@ -82,11 +82,13 @@ class Kind:
             allow_tf32=q.dtype == torch.float32 and not options.refuses_tf32 and tf32_is_allowed(),
             dropout_shard=options.dropout_shard,
             heads_first=options.heads_first,
+            values_in_keys=options.values_in_keys,
         )
 
     def problem(self, call: Call) -> Problem:
         validate.check_sizes(call)
-        q, k, v, (band, seqs), modifiers, scales = call if self.layout.is_canonical else self.layout.inputs(call)
+        call = call if self.layout.is_canonical else self.layout.inputs(call)
+        q, k, v, (band, seqs, lists), modifiers, scales = call
         (batch, q_len, heads, _), kv_len = q.shape, k.shape[1]
         more: dict[str, Any] = {}
         if seqs is None:
@@ -95,6 +97,8 @@ class Kind:
             band = Band(band.left, band.right) if seqs.packing.same_lengths else band
             table_width = 0 if seqs.page_table is None else seqs.page_table.shape[1]
             more = {"packing": seqs.packing, "sequences": seqs.size, "table_width": table_width}
+        if lists is not None:
+            more["lists"] = lists.signature
         if modifiers is not NO_MODIFIERS:
             more["modifiers"] = modifiers.signature(heads, self.options.bias_gradient)
         if scales is not None and not self._template.cache_groups:
@@ -113,6 +117,9 @@ class Kind:
 
     def _objections(self, name: str, problem: Problem, backward: bool) -> list[str]:
         backend = BACKENDS[name]
+        if problem.lists is not None:
+            part = backend.for_lists
+            return ["does not take lists of keys"] if part is None else part.objections(problem, backward)
         if problem.is_quantized or problem.latent:  # how it reaches the backend depends on the lengths
             if backward:
                 return backend.objections(problem, backward)
@@ -158,6 +165,8 @@ class Kind:
 
 def _forward_route(backend: Backend, problem: Problem) -> tuple[Backend, Steps]:
     """The backend's part that serves the call, and the adapters on the way to it."""
+    if problem.lists is not None:
+        return backend.serving(problem, False), ()
     if problem.latent:
         return (backend, (JoinKeys,)) if backend.for_latent is None or problem.is_empty else (backend.for_latent, ())
     if not problem.is_quantized:
@@ -323,8 +332,8 @@ def _plan_forward(problem: Problem, name: str, override: Override) -> Kernel[For
 
 
 def _plan_backward(problem: Problem, name: str, override: Override) -> Kernel[Backward]:
-    backend = BACKENDS[name]
-    plan = (empty if problem.is_empty else backend.serving(problem, True)).plan_backward
+    backend = BACKENDS[name].serving(problem, True)
+    plan = (empty if problem.is_empty else backend).plan_backward
     return adapted_backward(_checks(backend, override), plan, problem)
 
 
@@ -349,7 +358,7 @@ def _kind(call: Call, options: Options, settings: Hashable, types: Hashable) -> 
     key = (
         q.shape[2:], k.shape[2:], v.shape[2:], types,
         shares_key_heads(q, k, v),
-        mask.seqs and mask.seqs.packing.layout,
+        mask.seqs and mask.seqs.packing.layout, mask.lists is None,
         modifiers is NO_MODIFIERS or modifiers.kind(),
         quantization is None, options, settings,
     )  # fmt: skip
@@ -368,7 +377,7 @@ def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
 
     The key holds everything that validation and planning read.
     """
-    q, k, v, (band, seqs), modifiers, quantization = call
+    q, k, v, (band, seqs, lists), modifiers, quantization = call
     try:
         settings, k_address, v_address = settings_for(q), k.data_ptr(), v.data_ptr()
         types = (q.dtype, k.dtype, v.dtype, q.device, k.device, v.device)
@@ -378,7 +387,7 @@ def plan_for(call: Call, options: Options, view: View | None = None) -> Plan:
             band, options, settings, view,
             modifiers is NO_MODIFIERS or modifiers.key(),
             quantization and tuple(x is None or form(x) for x in quantization),
-            seqs and seqs.key(),
+            seqs and seqs.key(), lists and lists.key(),
         )  # fmt: skip
     except RuntimeError:  # a sparse or nested tensor has no strides; the validator says which it is
         validate.check_call(call, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..backends.hopper.lists.choice import prefers_bits
 from ..mask import MOST_DECODED_QUERIES
 from ..problem import Problem
 from . import calibration
@@ -17,6 +18,7 @@ _HOPPER = {
     "float32": ("cutlass", "triton", "hopper", "flash3", "flash2", "cudnn", "torch", "flash4"),
     "FP8 cache": ("hopper", "triton", "torch", "flash3", "flash2", "cudnn", "cutlass", "flash4"),
     "wide decoding": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
+    "long lists": ("triton", "hopper", "torch", "flash2", "flash3", "cudnn", "cutlass", "flash4"),
     "quantized cache": ("triton", "hopper", "flash2", "flash3", "cudnn", "cutlass", "torch", "flash4"),
 }
 
@@ -35,6 +37,8 @@ def _is_small_float32_training(problem: Problem) -> bool:
 
 
 def regime(problem: Problem, backward: bool) -> str:
+    if problem.lists is not None:  # the backward pass of `hopper` does not gather
+        return "long lists" if backward and not prefers_bits(problem, backward) else "general"
     if _is_small_float32_training(problem):
         return "float32"
     if problem.reads_fp8_cache:
@@ -68,5 +72,5 @@ def usual_order(problem: Problem, backward: bool) -> tuple[str, ...]:
 
 def preference(problem: Problem, backward: bool) -> tuple[str, ...]:
     usual = usual_order(problem, backward)
-    finding = calibration.finding_for(problem, backward)
+    finding = None if problem.lists else calibration.finding_for(problem, backward)
     return usual if finding is None else finding.applied_to(usual)

@@ -11,7 +11,7 @@ from ..._runtime.torch_private import below_autograd, direct_apply, is_legacy_ba
 from ..._runtime.tracing import is_ordinary_backward, is_transformed
 from ..call import BACKWARD, INDICES, Call, Options, Outputs, Saved
 from ..functions.records import Functions
-from ..mask import Band, Mask, Packing, Sequences
+from ..mask import Band, KeyLists, Mask, Packing, Sequences
 from ..modifiers import AXES, NO_MODIFIERS, Modifiers
 from ..plans.planning import Plan, plan_for
 from ..plans.views import View
@@ -32,6 +32,8 @@ class _Kept(NamedTuple):
     view: View | None
     band: Band
     packing: Packing | None
+    block_size: int
+    """Of the lists, or 0 without any."""
     numbers: tuple[float, ...] | None
     """Of the modifiers, if there are any."""
     functions: Functions | None
@@ -39,14 +41,16 @@ class _Kept(NamedTuple):
     dropout_state: Tensor | None
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, others: list[Any]) -> Call:
-        """`others` are the tensors of the sequences, of the modifiers and of the functions, as far as there are any."""
-        seqs, modifiers = None, NO_MODIFIERS
+        """`others` are the tensors of the sequences, lists, modifiers and functions, as far as there are any."""
+        seqs, lists, modifiers = None, None, NO_MODIFIERS
         if self.packing is not None:
             seqs, others = Sequences(self.packing, *others[: len(INDICES)]), others[len(INDICES) :]
+        if self.block_size:
+            lists, others = KeyLists(others[0], self.block_size), others[1:]
         if self.numbers is not None:
             functions = self.functions and self.functions.with_tensors(others[len(AXES) :])
             modifiers = Modifiers._make([*others[: len(AXES)], *self.numbers, functions])
-        return Call(q, k, v, Mask(self.band, seqs), modifiers, None)
+        return Call(q, k, v, Mask(self.band, seqs, lists), modifiers, None)
 
 
 def _remember(
@@ -56,8 +60,12 @@ def _remember(
     out, lse, dropout_state, softmax_stats = outputs
     if is_view(out):  # autograd would refuse to let the caller write to it
         out = out.detach()
-    q, k, v, (band, seqs), modifiers, _ = call
+    q, k, v, (band, seqs, lists), modifiers, _ = call
     others: list[Tensor | None] = [] if seqs is None else [*map(_watchable, seqs.indices)]
+    block_size = 0
+    if lists is not None:
+        others.append(_watchable(lists.indices))
+        block_size = lists.block_size
     numbers = functions = None
     if modifiers is not NO_MODIFIERS:
         others += modifiers.tensors
@@ -68,7 +76,7 @@ def _remember(
             functions = modifiers.functions.with_tensors([None] * len(captured))
     if softmax_stats is not None:
         ctx.mark_non_differentiable(softmax_stats)
-    ctx.kept = _Kept(plan, options, view, band, seqs and seqs.packing, numbers, functions, dropout_state)
+    ctx.kept = _Kept(plan, options, view, band, seqs and seqs.packing, block_size, numbers, functions, dropout_state)
     ctx.save_for_backward(q, k, v, out, lse, softmax_stats, *others)
     ctx.set_materialize_grads(False)
     return out, lse if options.needs_lse else None, softmax_stats

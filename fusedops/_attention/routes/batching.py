@@ -105,9 +105,9 @@ def _dims(call: Call, tensor_dims: Sequence[int | None]) -> Dims:
 
 
 def _folds(call: Call, options: Options, dims: Dims) -> bool:
-    """A dropout pattern belongs to one call's shape, one call has one set of lengths and scales, and a function reads
-    the numbers of the batch entry and the head."""
-    if options.p or call.quantization is not None or call.modifiers.functions is not None:
+    """A dropout pattern belongs to one call's shape, one call has one set of lengths, lists and scales, and a function
+    reads the numbers of the batch entry and the head."""
+    if options.p or call.quantization is not None or call.modifiers.functions is not None or call.mask.lists:
         return False
     return all(dims[name] is None for name in INDICES + SCALES)
 

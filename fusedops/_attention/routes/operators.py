@@ -29,7 +29,7 @@ _CALL = (
 _OPTIONS = (
     "float p, float? scale, ScalarType? output_dtype, str forward_op, str backward_op, str scoped, int passes, "
     "bool bias_gradient, int[] learned, bool deterministic, bool traced, bool keys_apart, bool refuses_tf32, "
-    "int dropout_shard, bool heads_first"
+    "int dropout_shard, bool heads_first, bool values_in_keys"
 )
 """The fields of `Options`, but for `needs_lse`: the operators always return the LSE."""
 _NEEDS_LSE = Options._fields.index("needs_lse")
@@ -219,7 +219,7 @@ def _visible_pairs(call: Call) -> int:
 
     Lengths on the device are read, or, where there are none to read, taken to be equal.
     """
-    (band, seqs), (batch, q_len, *heads, _) = call.mask, call.q.shape
+    (band, seqs, lists), (batch, q_len, *heads, _) = call.mask, call.q.shape
     kv_len = call.k.shape[1]
     if seqs is None:
         pairs = batch * band.pairs(q_len, kv_len)
@@ -228,6 +228,8 @@ def _visible_pairs(call: Call) -> int:
         pairs = sum(band.pairs(queries, keys) for queries, keys in lengths)
     else:
         pairs = seqs.size * band.pairs(q_len // seqs.size, kv_len // seqs.size)
+    if lists is not None:
+        pairs = torch.sym_min(pairs, batch * q_len * lists.signature.keys)
     return pairs * math.prod(heads)
 
 

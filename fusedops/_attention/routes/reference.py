@@ -37,6 +37,8 @@ class _Keys(NamedTuple):
     visible: Tensor
     ahead: Tensor
     """Both are `[rows, keys]`. This is how far a key lies past the row's bottom-right diagonal."""
+    position: Tensor
+    """Where each key lies in the row's sequence."""
     sequence: Tensor | None = None
 
 
@@ -51,6 +53,7 @@ def _dense_keys(call: Call, rows: range) -> _Keys:
         lambda x, dim: x.narrow(dim, keys.start, len(keys)),
         ~band.hides(ahead - band.shift(q_len, kv_len)),
         ahead - (kv_len - q_len),
+        torch.arange(keys.start, keys.stop, device=device).expand_as(ahead),
     )
 
 
@@ -76,8 +79,21 @@ def _packed_keys(call: Call, rows: range) -> _Keys:
         lambda x, dim: x.index_select(dim, index),
         (position >= seen.first[:, None]) & (position < seen.end[:, None]),
         position - diagonal[:, None],
+        position,
         seen.sequence,
     )
+
+
+def _listed(call: Call, rows: range, position: Tensor) -> Tensor:
+    """Says which of the keys at `position` are in each row's list, as `[batch, heads, rows, keys]`."""
+    assert call.mask.lists is not None
+    (indices, block_size), seqs = call.mask.lists, call.mask.seqs
+    blocks = (call.k.shape[1] if seqs is None else seqs.packing.max_kv_len) // block_size + 1
+    indices = indices.narrow(1, rows.start, len(rows)).transpose(1, 2).long()
+    is_named = indices.new_zeros((*indices.shape[:3], 1 + blocks), dtype=torch.bool)
+    is_named = is_named.scatter(3, (indices + 1).clamp(0, blocks), True)
+    listed = is_named.gather(3, (position // block_size + 1).clamp(1, blocks).expand(*indices.shape[:2], -1, -1))
+    return listed.repeat_interleave(call.q.shape[2] // indices.shape[1], 1)
 
 
 def attend_with_functions(call: Call, options: Options, rows: range | None = None) -> tuple[Tensor, ...]:
@@ -102,6 +118,8 @@ def attend_rows(call: Call, options: Options, rows: range, kept: Tensor | None) 
     keys = (_dense_keys if call.mask.seqs is None else _packed_keys)(call, rows)
 
     bias, slopes, visible = call.modifiers.bias, call.modifiers.slopes, keys.visible[None, None]
+    if call.mask.lists is not None:
+        visible = visible & _listed(call, rows, keys.position)
     if bias is not None:
         bias = bias if bias.shape[2] == 1 else bias.narrow(2, rows.start, len(rows))
         bias = bias if bias.shape[3] == 1 else keys.take(bias, 3)

@@ -16,7 +16,7 @@ from ..._attention.modifiers import Modifiers
 from ..._attention.routes import END_TO_END, HEADS_FIRST
 from ..._runtime.tracing import needs_operator
 from ...fmha._sdpa import refuse_context_parallel
-from . import _batching, _block_masks, _compiled_masks, _masks, _models
+from . import _batching, _block_masks, _compiled_masks, _lists, _masks, _models
 from ._compiled_masks import MaskSizes
 from ._lowering import block_mask_of, lower, refusal, with_documents
 from ._masks import StructuredMask
@@ -24,7 +24,7 @@ from ._names import FLASH_NAME, NAME
 
 __all__ = ["register"]
 
-_REFUSED = ("output_attentions", "indices", "block_indices", "head_mask", "cache")
+_REFUSED = ("output_attentions", "head_mask", "cache")
 """Keywords that other implementations act on."""
 
 
@@ -112,6 +112,10 @@ def _attention(
     if not batch == key_shape[0] == value_shape[0]:
         batch = max(batch, key_shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+    if options.get("indices") is not None or options.get("block_indices") is not None:
+        if dropout or softcap or sinks is not None or options.get("position_bias") is not None:
+            raise refusal(module, "combine an indexer's lists with dropout, softcap or a bias")
+        return _lists.attend(module, query, key, value, attention_mask, scaling, s_aux, options), None
     if q_len > 1:
         attention_mask = with_documents(attention_mask, options)
     if q_len > 1 and not dropout and s_aux is None and sinks is None:
@@ -151,6 +155,8 @@ def _attention_while_batching(
     """The manager also makes an ordinary call, to learn the shapes of the cache."""
     if attention_mask is not None:
         raise refusal(module, "take a padded batch while a batching manager runs")
+    if options.get("indices") is not None or options.get("block_indices") is not None:
+        raise refusal(module, "take an indexer's lists while a batching manager runs")
     if "write_index" in options:
         return _batching.attention(module, query, key, value, **options)
     return _attention(module, query, key, value, None, **options)

@@ -69,6 +69,13 @@ def with_documents(given: Tensor | None, options: dict[str, Any]) -> Tensor | No
     return given if separated is None else separated
 
 
+def dense_with_documents(given: Tensor, options: dict[str, Any]) -> Tensor:
+    """The model's mask as a plain tensor that also separates packed documents."""
+    mask = with_documents(given, options) if given.shape[2] > 1 else given
+    assert mask is not None
+    return mask.dense() if isinstance(mask, StructuredMask) else _documents.cut_dense_mask(mask, _positions(options))
+
+
 def block_mask_of(given: Tensor | None, options: dict[str, Any]) -> Any:
     """The mask's form for `flex_attention`, if it has one and the call adds nothing to it."""
     if options.get("position_bias") is not None or options.get("cu_seq_lens_q") is not None:

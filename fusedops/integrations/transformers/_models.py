@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _documents, _unpadded
+from . import _documents, _lists, _unpadded
 from ._names import NAME
 
 
@@ -68,6 +68,7 @@ def preparing_models(choose: Callable[..., str]) -> Callable[..., str]:
             _unpadded.pack_sentences()
             if type(model).__module__.startswith("transformers"):
                 _unpadded.pack_towers(type(model).__module__)
+                _lists.reveal_padding(type(model).__module__)
                 _keep_own_attention(model)
         return chosen
 

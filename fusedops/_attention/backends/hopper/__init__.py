@@ -22,6 +22,8 @@ from .backward.workspace import DsLayout
 from .block_mask import bias_as_mask
 from .forward import fp8, int8
 from .forward import plan as forward
+from .lists import choice as list_choice
+from .lists import plan as lists
 from .ragged import plan as ragged
 from .ragged.visible import BiasInPairs
 
@@ -65,6 +67,18 @@ def _cannot_read_pages(problem: Problem) -> str | None:
 def _pages_fit(problem: Problem) -> str | None:
     """A copy of the pages is made only for a caller who insists."""
     return None if problem.forced else _cannot_read_pages(problem)
+
+
+def _lists_fit(problem: Problem) -> str | None:
+    if list_choice.gathering_is_possible(problem):
+        return None
+    return "takes lists up to head size 256, and for latent attention"
+
+
+def _lists_fit_backward(problem: Problem) -> str | None:
+    if list_choice.bits_are_possible(problem):
+        return None
+    return "takes lists in a backward pass only as bits: up to head size 256, on no cache, and while they are small"
 
 
 class _GatherPages(adapters.GatherPages):
@@ -117,6 +131,15 @@ _LATENT = Backend(
     checks_sequences=True,
 )
 
+_LISTS = Backend(
+    "hopper",
+    Capabilities(_FEATURES, HALF, 576, (_indices_fit, _lists_fit)),
+    Capabilities(_FEATURES, HALF, 256, (_indices_fit, _lists_fit_backward)),
+    lists.plan_forward,
+    lists.plan_backward,
+    archs=(90, 90),
+)
+
 BACKEND = Backend(
     "hopper",
     Capabilities(_FEATURES, (*HALF, torch.float8_e4m3fn, torch.int8), 512, (*_RULES, _pages_fit)),
@@ -138,4 +161,5 @@ BACKEND = Backend(
     checks_sequences=True,
     takes_quantized=lambda problem: choice.reads_fp8(problem) or int8.takes(problem),
     for_latent=_LATENT,
+    for_lists=_LISTS,
 )

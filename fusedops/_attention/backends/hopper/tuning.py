@@ -111,3 +111,12 @@ LEAST_SCORES_FOR_TILES = {False: 1 << 26, True: 1 << 25}
 An additive one needs twice as many, since the kernels for any bias are launched too.
 """
 LEAST_LENGTH_FOR_TILES = 256
+
+# Lists of keys: the suite `top-k`. Each pair is for the forward and the backward pass.
+
+SECONDS_WITH_BITS = {False: 4e-15, True: 1.1e-14}
+"""The dense kernels take this long on a score, for each column of the key and its value."""
+SECONDS_OF_GATHERING = {False: (5e-13, 4e-15), True: (2.7e-12, 1.7e-14)}
+"""A column of a gathered key takes this long to move, and this long for each head that shares it."""
+MOST_TABLE_ROWS = 1 << 26
+"""One launch gathers at most so many keys, which bounds its table."""

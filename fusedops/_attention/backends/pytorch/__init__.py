@@ -10,9 +10,10 @@ from ...adapters import adapted_backward, adapted_forward
 from ...adapters.modifiers import ApplySinks, draw_seed
 from ...adapters.operands import ScaleQueriesAndOutput
 from ...call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
+from ...lists import passes as over_lists
 from ...plans.capabilities import Backend, Capabilities
 from ...problem import Problem
-from . import dense, flex, gathered, looped
+from . import dense, flex, gathered, lists, looped
 from .dropout import Dropout
 
 
@@ -61,4 +62,5 @@ BACKEND = Backend(
     functools.partial(adapted_forward, (ScaleQueriesAndOutput, ApplySinks), _plan_forward),
     functools.partial(adapted_backward, (ApplySinks,), _plan_backward),
     takes_quantized=lambda problem: problem.has_fp8_keys_by_head and problem.functions is None,
+    for_lists=over_lists.backend("torch", lambda: lists, Capabilities(), Capabilities()),
 )

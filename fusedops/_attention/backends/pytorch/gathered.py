@@ -22,7 +22,7 @@ from .tiled import Settings
 class _Slots:
     def __init__(self, call: Call) -> None:
         q, k, _ = call.operands
-        band, seqs = call.mask
+        band, seqs, _ = call.mask
         assert seqs is not None
         self.seqs, self.q_rows, self.kv_rows = seqs, q.shape[1], k.shape[1]
         starts, packing = self.seqs.q_start.long(), self.seqs.packing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 import torch
@@ -11,6 +12,7 @@ from ... import adapters
 from ...adapters.modifiers import ClearUnseenKeys
 from ...adapters.operands import WidenQueries
 from ...call import HALF, Backward, Forward, Kernel
+from ...lists import passes as over_lists
 from ...plans.capabilities import Backend, Capabilities, Feature
 from ...problem import Problem
 from ...strides import Operand
@@ -38,6 +40,16 @@ def _plan_backward(problem: Problem) -> Kernel[Backward]:
     from . import flex, passes
 
     return (passes if problem.functions is None else flex).plan_backward(problem)
+
+
+def _list_products() -> over_lists.Products:
+    from . import lists
+
+    return lists
+
+
+def _list_sums_are_ordered(problem: Problem) -> str | None:
+    return "adds the gradients of listed keys in no fixed order" if problem.deterministic else None
 
 
 class _Align(adapters.Align):
@@ -101,6 +113,13 @@ _LATENT = Backend(
     missing=triton_support.unavailable,
 )
 
+_LISTS = over_lists.backend(
+    "triton",
+    _list_products,
+    Capabilities(dtypes=_DTYPES, rules=(_interpreter_fits,)),
+    Capabilities(dtypes=_DTYPES, rules=(_interpreter_fits, _list_sums_are_ordered)),
+)
+
 BACKEND = Backend(
     "triton",
     Capabilities(dtypes=(*_DTYPES, torch.float8_e4m3fn), max_head_dim=512, rules=_RULES),
@@ -114,4 +133,5 @@ BACKEND = Backend(
     takes_quantized=_reads_codes,
     missing=triton_support.unavailable,
     for_latent=_LATENT,
+    for_lists=dataclasses.replace(_LISTS, missing=triton_support.unavailable),
 )

@@ -1,0 +1,1 @@
+"""Attention over lists of keys on Hopper, and the selection of those keys."""

@@ -1,0 +1,1 @@
+"""Attention over lists of keys, the selection of those keys, and the loss that trains it."""
