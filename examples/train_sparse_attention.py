@@ -59,15 +59,16 @@ class Block(nn.Module):
         q, k, v = self.qkv(normed).unflatten(2, (self.heads + 2, -1)).split([self.heads, 1, 1], 2)
         q, k = rotate(q), rotate(k)
         if stage == SPARSE:
-            indexer = self.indexer(normed)
-            indices = fusedops.select_keys(*indexer, self.count, causal=True)
+            index_q, index_k, weights = self.indexer(normed)
+            indices = fusedops.select_keys(index_q, index_k, weights, self.count, causal=True)
             out = fusedops.sparse_attention(q, k, v, indices, causal=True)
-            index_loss = fusedops.selection_loss(*indexer, q, k, indices)
+            index_loss = fusedops.selection_loss(index_q, index_k, weights, q, k, indices)
         else:
             out = fusedops.memory_efficient_attention(q, k, v, fusedops.LowerTriangularMask())
         if stage == WARMING_UP:
             all_keys = torch.arange(x.shape[1], device=x.device).expand(*x.shape[:2], -1)
-            index_loss = fusedops.selection_loss(*self.indexer(normed), q, k, all_keys, causal=True)
+            index_q, index_k, weights = self.indexer(normed)
+            index_loss = fusedops.selection_loss(index_q, index_k, weights, q, k, all_keys, causal=True)
         x = x + self.project(out.flatten(2))
         return x + self.mlp(x), index_loss
 

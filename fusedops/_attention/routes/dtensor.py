@@ -83,10 +83,9 @@ def attend(call: Call, options: Options, local: Local) -> tuple[Tensor, Any, Any
         modifiers = modifiers.replacing(functions=Functions(score, mask, blocks))
     if options.p and any(dim is not None for dim in dims):
         options = options._replace(dropout_shard=1 + _shard_number(mesh, [dim is not None for dim in dims]))
-    mask = call.mask
-    if mask.lists is not None:
-        mask = mask._replace(lists=mask.lists._replace(indices=own(mask.lists.indices, 0, 2)))
-    out, lse, stats = local(Call(local_q, own(k, 0, 2), own(v, 0, 2), mask, modifiers), options)
+    lists = call.mask.lists
+    local_mask = call.mask._replace(lists=lists and lists._replace(indices=own(lists.indices, 0, 2)))
+    out, lse, stats = local(Call(local_q, own(k, 0, 2), own(v, 0, 2), local_mask, modifiers), options)
 
     def whole(x: Tensor | None, batch: int) -> Any:
         """The heads of `x` follow its dimension `batch`."""

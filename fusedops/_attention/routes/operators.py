@@ -222,7 +222,7 @@ def _visible_pairs(call: Call) -> int:
     (band, seqs, lists), (batch, q_len, *heads, _) = call.mask, call.q.shape
     kv_len = call.k.shape[1]
     if seqs is None:
-        pairs = batch * band.pairs(q_len, kv_len)
+        pairs: Any = batch * band.pairs(q_len, kv_len)
     elif type(seqs.q_start) is Tensor and not seqs.q_start.is_meta:
         lengths = zip(seqs.q_start.diff().tolist(), seqs.key_spans()[1].tolist(), strict=True)
         pairs = sum(band.pairs(queries, keys) for queries, keys in lengths)

@@ -231,7 +231,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
     merge = _merge_launch(merging, device, arguments)
 
     def run(problem: Problem, call: Call, out: Tensor | None = None) -> Outputs:
-        q, k, v, (_, seqs), _, _ = call
+        q, k, v, (_, seqs, _), _, _ = call
         out, lse, _partials, addresses = _allocate(problem, q, splits, head_blocks * 16 * row_tiles, out)
         addresses["q"], addresses["k"], addresses["v"] = q.data_ptr(), k.data_ptr(), v.data_ptr()
         addresses |= sequence_addresses(seqs)
