@@ -22,6 +22,9 @@ _GROUPS = {
     "packed, backward": ("packed", "backward"),
     "bias, dropout, float32, forward": ("extras", "forward"),
     "bias, dropout, float32, backward": ("extras", "backward"),
+    "random masks, forward": ("random-masked", "forward"),
+    "random masks, backward": ("random-masked", "backward"),
+    "random steps on a cache": ("random-cache", "forward"),
     "FlexAttention, forward": ("flex", "forward"),
     "FlexAttention, backward": ("flex", "backward"),
     "decoding": ("decode", "full"),
@@ -36,7 +39,7 @@ _GROUPS = {
 
 def draw_ratios() -> None:
     """Every row of the saved results."""
-    figure = Figure((7, 5.2), layout="constrained")
+    figure = Figure((7, 5.8), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours; a dot for each shape")
     for height, (suite, direction) in enumerate(_GROUPS.values()):
         ratios = [
@@ -45,7 +48,7 @@ def draw_ratios() -> None:
         axes.scatter(ratios, [height] * len(ratios), 22, ["C0" if ratio >= 1 else "C3" for ratio in ratios], alpha=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(_GROUPS)), _GROUPS)
-    axes.set_xticks([0.75, 1, 1.5, 2, 3, 4], ["0.75", "1", "1.5", "2", "3", "4"])
+    axes.set_xticks([0.5, 0.75, 1, 1.5, 2, 3, 5], ["0.5", "0.75", "1", "1.5", "2", "3", "5"])
     axes.minorticks_off()
     axes.invert_yaxis()
     figure.savefig(_DOCS / "images/ratios.png", dpi=110)

@@ -23,6 +23,7 @@ _PEERS = [
     ("Sharp attention", "FlashAttention-3", "sharp", "forward"),
     ("Training beside another stream's kernel", "FlashAttention-3, cuDNN, cuBLAS", "busy", "both"),
     ("A bias, dropout or float32", "cuDNN, FlashAttention-2, CUTLASS", "extras", "forward", "backward"),
+    ("Randomly drawn calls with a mask tensor", "PyTorch's attention", "random-masked", "forward", "backward"),
     ("Mask functions", _FLEX, "flex", "forward", "backward"),
     ("Score functions", _FLEX, "flex", "score"),
     ("The `triton` backend, 1k to 16k tokens", "FlashAttention-2", "triton-long", "forward", "backward"),
@@ -36,6 +37,7 @@ _PEERS = [
     ("The host time of a small call", "PyTorch, xFormers", "host", "forward", "both"),
     ("The host time of a new length", "FlashAttention-2, xFormers", "fresh", "host"),
     ("Attention on a CPU", "PyTorch", "cpu", "forward", "backward"),
+    ("A step of another project's trainer", "its own default", "trainers", "step"),
     ("2:4 pruning", "xFormers", "sparse24", "prune"),
     ("A 2:4 product", "cuSPARSELt, after its search", "sparse24", "product"),
     ("Training a 2:4 MLP", "PyTorch's dense MLP", "fused", "weights"),
@@ -57,7 +59,7 @@ _YARDSTICKS = [
     ("Decoding with a bias, a mask or functions", "our plain decoding", "serving-more", "masked"),
     ("A step in deterministic mode", "our usual one", "serving-more", "deterministic"),
 ]
-_MODEL_SUITES = ("models", "compiled", "diffusers", "batching")
+_MODEL_SUITES = ("models", "compiled", "diffusers", "sage", "batching")
 _HEADLINE_MODELS = (
     "Llama 1B, training, 8192 packed",
     "Llama 1B, training, 2x4096",
@@ -78,8 +80,12 @@ def _summaries(suite: str) -> dict[str, floors.Summary]:
 def _floors() -> str:
     lines = []
     for (suite, direction), (mean, worst) in floors.FLOORS.items():
+        floor = f"{mean:.2f}" + (f" ({worst:.2f})" if worst else "")
+        if not results.is_saved(suite):
+            lines.append((f"{suite}, {direction}", "no saved rows", "", floor, ""))
+            continue
         each = _summaries(suite)[direction]
-        floor = f"{mean:.2f}" + (f" ({worst:.2f})" if worst else "") + ("" if each.met else ", **missed**")
+        floor += "" if each.met else ", **missed**"
         automatic = "" if each.worst_automatic is None else f"{each.worst_automatic:.2f}"
         lines.append((f"{suite}, {direction}", f"{each.mean:.2f}", f"{each.worst:.2f}", floor, automatic))
     return _table(("Suite", "Geometric mean", "Worst row", "Floor (worst row)", "Worst with default dispatch"), lines)

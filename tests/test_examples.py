@@ -85,6 +85,7 @@ def test_a_pretrained_model_is_pruned_tuned_and_served():
         "docs/flash_attn.md",
         "docs/flex.md",
         "docs/indexing.md",
+        "docs/sparse_attention.md",
         "docs/sparsity.md",
         "docs/inference.md",
         "docs/integrations.md",

@@ -7,6 +7,7 @@ VOCABULARY, IMAGE = 400, 32
 # The largest value of each setting, by its name.
 _SIZES = {
     r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|emb_dim|proj_dim|projection_dim)": 64,
+    r"adapter_(in_dim|out_dim|input_size)": 64,
     r"d_model|n_embd|dim|d_embed|lru_width|width|projection_size|true_hidden_size|hidden_size_global": 64,
     r"(.*_)?(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_dim)(_mlp)?|d_ff|d_inner|n_inner|dff": 64,
     r"(.*_)?(attention_heads|num_heads|n_heads?|query_groups|key_heads|value_heads)|(.*_)?(key_value|kv)_heads": 4,
@@ -55,6 +56,9 @@ _BY_TYPE = {
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
     },
     "deepseek_v4": {"head_dim": 64, "o_groups": 2},
+    "dots3_note_text": {"head_dim": 16, "per_layer_config": None},
+    "glm5_next_text": {"index_topk": 4, "index_kpool": 2},
+    "hy_v4_vl_text": _rope(2, 1, 1),
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
     "esm": {"pad_token_id": 0, "mask_token_id": 1},
     "perceiver": {"d_latents": 64, "num_latents": 16, "num_self_attends_per_block": 2},

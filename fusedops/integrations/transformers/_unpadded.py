@@ -34,7 +34,7 @@ def pack_towers(module_name: str) -> None:
     ask = getattr(module, _QUESTION)
 
     def answer(config: Any = None, *arguments: Any, **options: Any) -> bool:
-        is_ours = config is not None and isinstance(config, configs) and config._attn_implementation == NAME
+        is_ours = issubclass(type(config), configs) and config._attn_implementation == NAME
         return is_ours or ask(config, *arguments, **options)
 
     setattr(module, _QUESTION, answer)

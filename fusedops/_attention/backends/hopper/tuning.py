@@ -105,12 +105,13 @@ DRIFTING_GROUP_IN_A_WINDOW, DRIFTING_JOB_ROWS_IN_A_WINDOW = 4, 2500
 
 # A bias that may be a mask: the suites `random-masked` and `flex-more`.
 
-LEAST_SCORES_FOR_TILES = {False: 1 << 26, True: 1 << 25}
-"""With fewer in a forward or a backward pass, the launches that turn a mask into tiles cost more than they save.
+LEAST_SCORES_FOR_TILES = {False: 1 << 22, True: 1 << 26}
+"""With fewer, the launches that turn a boolean or an additive mask into tiles cost more than they save.
 
-An additive one needs twice as many, since the kernels for any bias are launched too.
+An additive one needs more, since the kernels for any bias are launched too.
 """
-LEAST_LENGTH_FOR_TILES = 256
+LEAST_KEYS_FOR_TILES = 192
+"""Shorter rows have too few tiles to skip."""
 
 # Lists of keys: the suite `top-k`. Each pair is for the forward and the backward pass.
 

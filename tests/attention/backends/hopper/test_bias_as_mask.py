@@ -16,7 +16,7 @@ KEYS = LENGTH + 60
 @pytest.fixture(params=["tiles", "bias"])
 def gates(request, monkeypatch):
     """Sends every call one way. It lists what each packing found: None for booleans, or whether the bias is general."""
-    monkeypatch.setattr(tuning, "LEAST_LENGTH_FOR_TILES", 0 if request.param == "tiles" else 1 << 30)
+    monkeypatch.setattr(tuning, "LEAST_KEYS_FOR_TILES", 0 if request.param == "tiles" else 1 << 30)
     monkeypatch.setattr(tuning, "LEAST_SCORES_FOR_TILES", {False: 0, True: 0})
     monkeypatch.setattr(choice, "kernel_for", lambda _: choice.FORWARD)
     fusedops._runtime.plan_cache.forget_plans()

@@ -101,7 +101,7 @@ def _key_splits(launched: Problem, tiles: BackwardTiles) -> int:
     """With few queries on many keys, a pass over queries has too few jobs."""
     fixed_rows, sequences = 64 * tiles.groups, launched.sequences or launched.batch
     mean_q, mean_kv = (launched.batch * rows / sequences for rows in (launched.q_len, launched.kv_len))
-    longest = launched.max_kv_len
+    longest: float = launched.max_kv_len
     left, right, _ = launched.band
     if left is not None and right is not None:
         mean_kv, longest = (min(keys, left + right + fixed_rows) for keys in (mean_kv, longest))

@@ -21,7 +21,7 @@ from ....._runtime.params import INT, INT64, POINTER, fields
 from ....call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ....functions import partial_count
 from ....functions.records import TILE
-from ....mask import FULL
+from ....mask import FULL, MOST_DECODED_QUERIES
 from ....problem import Problem
 from .. import tuning
 from ..operands import ELEMENTS
@@ -68,7 +68,7 @@ def _may_be_a_mask(problem: Problem) -> bool:
     return is_shared and problem.modifiers.has_only("bias", "softcap")
 
 
-def gains(problem: Problem, backward: bool) -> bool:
+def gains(problem: Problem) -> bool:
     bias = problem.bias
     if bias is None or problem.dropout or problem.is_quantized or not _may_be_a_mask(problem):
         return False
@@ -76,8 +76,8 @@ def gains(problem: Problem, backward: bool) -> bool:
     if not all(bias.strides[2:]) and 8 * math.prod(_bits_shape(problem)) > partial_count.CHEAP_BYTES:
         return False
     scores = problem.batch * problem.heads * problem.q_len * problem.kv_len
-    least_scores = tuning.LEAST_SCORES_FOR_TILES[backward] * (1 if bias.dtype == torch.bool else 2)
-    return scores >= least_scores and min(problem.q_len, problem.kv_len) >= tuning.LEAST_LENGTH_FOR_TILES
+    is_long = problem.q_len > MOST_DECODED_QUERIES and problem.kv_len >= tuning.LEAST_KEYS_FOR_TILES
+    return is_long and scores >= tuning.LEAST_SCORES_FOR_TILES[bias.dtype != torch.bool]
 
 
 class _Packer:
