@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from . import (
+    activations,
     attention,
     batching,
     busy,
@@ -48,6 +49,7 @@ SUITES: dict[str, Callable[[], Iterable[results.Row]]] = {
         for name in ("long", "vision")
     },
     "sharp": attention.sharp,
+    "activations": activations.rows,
     "wide": wide_heads.rows,
     "busy": lambda: itertools.chain(busy.rows(), busy.against_idle()),
     "flex": flex.rows,

@@ -15,6 +15,8 @@ FLOORS = {
     ("trainers", "step"): (1.00, 1.00),
     ("long", "forward"): (1.08, 1.00),
     ("sharp", "forward"): (0.97, 0.0),
+    ("activations", "real"): (1.04, 0.97),
+    ("activations", "doubled"): (1.00, 0.95),
     ("long", "backward"): (1.04, 0.97),
     ("wide", "long backward"): (1.00, 1.00),
     ("vision", "forward"): (1.15, 0.95),

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
 
 import fusedops
 from fusedops import flash_attn_interface
@@ -28,6 +29,8 @@ _HEADS = [(8, 8), (12, 12), (16, 16), (32, 32), (32, 8), (28, 4), (64, 8), (16, 
 _SIZES = [64, 64, 128, 128, 128, 128, 256, 96, 80, 192, 32]
 _MOST_ELEMENTS = 3e8
 _COMPILING_PROCESSES = min(os.cpu_count() or 1, 8)
+_WITH_DROPOUT = " with dropout"
+"""Each contender draws its own pattern, so such a row's results are not compared."""
 
 Drawn = tuple[str, dict[str, tuple[Call, Call]]]
 """A title, and for each pass our call and the peer's."""
@@ -52,6 +55,10 @@ def _both_passes(attend: Callable[..., Tensor], inputs: Sequence[Tensor], grad: 
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = attend(*leaves)
     return lambda: attend(*inputs), lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True)
+
+
+def _paired(ours: tuple[Call, Call], theirs: tuple[Call, Call]) -> dict[str, tuple[Call, Call]]:
+    return {"forward": (ours[0], theirs[0]), "backward": (ours[1], theirs[1])}
 
 
 def _against_flash3(
@@ -165,10 +172,65 @@ def _masked(rng: random.Random) -> Drawn:
         for attend in (fusedops.scaled_dot_product_attention, F.scaled_dot_product_attention)
     )
     title = f"{batch}x{queries}:{keys}x{heads}x{size} {kind}"
-    return title, {"forward": (ours[0], theirs[0]), "backward": (ours[1], theirs[1])}
+    return title, _paired(ours, theirs)
 
 
-FAMILIES = {"dense": _dense, "packed": _packed, "cache": _cache, "masked": _masked}
+def _heads_first(rng: random.Random, sizes: Sequence[tuple[int, int]]) -> tuple[str, list[Tensor], Tensor]:
+    """Self-attention in either 16-bit dtype. Returns a title, the inputs and the output's gradient."""
+    while True:
+        (heads, kv_heads), (size, value_size) = rng.choice(_HEADS), rng.choice(sizes)
+        batch, length = _log_uniform(rng, 1, 256), _log_uniform(rng, 128, 32768)
+        if 2e9 < 4 * batch * heads * length**2 * size < 1e12 and batch * length * heads * size < _MOST_ELEMENTS:
+            break
+    dtype = rng.choice([torch.float16, BF16])
+    shapes = ((heads, size), (kv_heads, size), (kv_heads, value_size), (heads, value_size))
+    *inputs, grad = (_randn(batch, length, *shape).to(dtype).transpose(1, 2) for shape in shapes)
+    return f"{batch}x{length}x{heads}/{kv_heads}x{size}/{value_size} {str(dtype).removeprefix('torch.')}", inputs, grad
+
+
+def _features(rng: random.Random) -> Drawn:
+    title, inputs, grad = _heads_first(rng, [*((size, size) for size in _SIZES), (192, 128), (96, 64), (64, 128)])
+    causal, dropout = rng.choice([False, True]), rng.choice([0.0, 0.125])
+    ours, theirs = (
+        _both_passes(functools.partial(attend, dropout_p=dropout, is_causal=causal, enable_gqa=True), inputs, grad)
+        for attend in (fusedops.scaled_dot_product_attention, F.scaled_dot_product_attention)
+    )
+    return f"{title} causal={causal}{_WITH_DROPOUT if dropout else ''}", _paired(ours, theirs)
+
+
+def _flex(rng: random.Random) -> Drawn:
+    title, inputs, grad = _heads_first(rng, [(64, 64), (128, 128)])
+    length, device = inputs[0].shape[2], inputs[0].device
+    span = torch.tensor(_log_uniform(rng, 16, length), device=device)
+    document = (torch.rand(length, device=device) * span < 1).cumsum(0)
+    patterns = {
+        "window": lambda b, h, q, k: (q >= k) & (q - k < span),
+        "prefix": lambda b, h, q, k: (q >= k) | (k < span),
+        "documents": lambda b, h, q, k: (q >= k) & (document[q] == document[k]),
+    }
+    pattern, softcap = rng.choice(list(patterns)), rng.choice([False, True])
+    options: dict[str, Any] = {
+        "score_mod": (lambda score, *_: 30 * torch.tanh(score / 30)) if softcap else None,
+        "block_mask": fusedops.create_block_mask(patterns[pattern], None, None, length, length, device),
+        "enable_gqa": True,
+    }
+    torch.compiler.reset()  # each row compiles anew, and so never meets the limit on recompiles
+    ours, theirs = (
+        _both_passes(functools.partial(attend, **options), inputs, grad)
+        for attend in (fusedops.flex_attention, torch.compile(flex_attention, dynamic=False))
+    )
+    return f"{title} {pattern} of {int(span)} softcap={softcap}", _paired(ours, theirs)
+
+
+FAMILIES = {
+    "dense": _dense,
+    "packed": _packed,
+    "cache": _cache,
+    "masked": _masked,
+    "features": _features,
+    "flex": _flex,
+}
+_PEERS = {"masked": "sdpa", "features": "sdpa", "flex": "compiled Flex"}
 
 
 def draw(family: str, seed: int, index: int) -> Drawn:
@@ -187,9 +249,11 @@ def _compile(family: str, seed: int, index: int) -> None:
 def rows(family: str, seed: int) -> Iterator[Row]:
     with ProcessPoolExecutor(_COMPILING_PROCESSES, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(functools.partial(_compile, family, seed), range(COUNT)))
-    peer = "sdpa" if family == "masked" else "FA3"
+    peer = _PEERS.get(family, "FA3")
     for index in range(COUNT):
         title, passes = draw(family, seed, index)
         for direction, (ours, theirs) in passes.items():
-            serving.check_agreement(ours(), theirs())
+            results = ours(), theirs()
+            if not title.endswith(_WITH_DROPOUT):
+                serving.check_agreement(*results)
             yield Row(direction, title, device_us({"auto": ours, peer: theirs}, rounds=2, count=3))

@@ -55,12 +55,13 @@ def sparse_attention(
     """
     validate.check_rank(4, q=q, k=k)
     values_in_keys = isinstance(v, int)
+    values = k if isinstance(v, int) else v
+    validate.check_rank(4, v=values)
+    call = lower(q, k, values, attn_bias, Modifiers.from_keywords(sinks=sinks))
     if isinstance(v, int):
         if not 0 < v <= k.shape[3]:
             raise ValueError(f"v, as a number of channels of k, must be from 1 to {k.shape[3]}, got {v}")
-        v = k[..., :v]
-    validate.check_rank(4, v=v)
-    call = lower(q, k, v, attn_bias, Modifiers.from_keywords(sinks=sinks))
+        call = call.with_operands(call.q, call.k, call.k[..., :v])  # after autocast, so that it stays a view
     if call.modifiers.bias is not None:
         raise TypeError("attn_bias must be a mask without a tensor bias; put -1 in indices to hide a key")
     band = call.mask.band

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .._attention import routes, validate
 from .._attention.lists import loss, selection
-from .._attention.mask import Mask
+from .._attention.mask import NO_MASK, Mask
 from .._attention.modifiers import Modifiers
+from .._attention.quantization.scaled_tensor import ScaledTensor
 from .._runtime.settings import scoped_names
+from .._runtime.tracing import is_transformed
 from ._attention import key_lists
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
@@ -23,7 +25,8 @@ def _check_shape(name: str, x: Tensor, shape: tuple[int, ...], like: Tensor) -> 
         raise ValueError(f"{name} is on {x.device}, but the queries are on {like.device}")
 
 
-def _check_indexer(q: Tensor, k: Tensor, weights: Tensor, prefix: str = "") -> None:
+def _checked_indexer(q: Tensor, k: Tensor, weights: Tensor, prefix: str = "") -> tuple[Tensor, Tensor]:
+    """Returns `q` and `k` after autocast."""
     validate.check_rank(4, **{f"{prefix}q": q})
     validate.check_types(**{f"{prefix}k": k})
     if k.ndim != 3:
@@ -32,8 +35,12 @@ def _check_indexer(q: Tensor, k: Tensor, weights: Tensor, prefix: str = "") -> N
     _check_shape("weights", weights, q.shape[:3], q)
     if not weights.is_floating_point():
         raise TypeError(f"weights must have a floating-point dtype, got {weights.dtype}")
+    if ScaledTensor in (type(q), type(k)):
+        raise TypeError(f"{prefix}q and {prefix}k must be plain tensors; scales belong in weights and key_scale")
+    q, k, _ = routes.make_call(q, k, k, NO_MASK).operands
     if q.dtype != k.dtype or q.dtype not in _DTYPES:
         raise TypeError(f"{prefix}q and {prefix}k must have one floating-point dtype, got {q.dtype} and {k.dtype}")
+    return q, k
 
 
 def _bound(x: Tensor | None, q: Tensor) -> Tensor | None:
@@ -73,7 +80,7 @@ def select_keys(
         block_size: Selects blocks of so many keys instead, each by the best score of its keys within the range.
         key_scale: `[batch, keys]`, which multiplies each key's score. A scale of `q` belongs in `weights`.
     """
-    _check_indexer(q, k, weights)
+    q, k = _checked_indexer(q, k, weights)
     validate.check_at_least("count", count, 0)
     validate.check_at_least("block_size", block_size, 1)
     if key_scale is not None:
@@ -111,9 +118,11 @@ def selection_loss(
             must share one list.
         reduction: "mean" or "sum" over the queries, or "none" for `[batch, queries]`.
     """
-    _check_indexer(index_q, index_k, weights, "index_")
+    index_q, index_k = _checked_indexer(index_q, index_k, weights, "index_")
     if index_q.dtype.itemsize == 1:
         raise TypeError(f"index_q and index_k must have 16 bits or more to get gradients, got {index_q.dtype}")
+    if is_transformed():
+        raise NotImplementedError("selection_loss has only an ordinary backward pass: no forward mode, no torch.func")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
     validate.check_rank(4, q=q, k=k)

@@ -98,6 +98,9 @@ def dtensors():
         grads = torch.autograd.grad(out.full_tensor().square().sum(), [*sharded, bias, sinks])
         wanted = torch.autograd.grad(expected[0].square().sum(), [*whole, bias, sinks])
         assert_close([*(grad.full_tensor() for grad in grads[:3]), *grads[3:]], list(wanted))
+        for indices in (torch.randint(-1, 7, (4, 5, 3)), torch.randint(-1, 7, (4, 5, 4, 3))):
+            listed = fusedops.sparse_attention(*sharded, indices).full_tensor()
+            assert_close(listed, fusedops.sparse_attention(*whole, indices))
     by_length = distribute_tensor(torch.ones(2, 4, 2, 8), mesh, [Shard(1), Replicate()])
     with pytest.raises(ValueError, match="batch or the heads"):
         attention(by_length, by_length, by_length)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import fusedops
 from fusedops._attention.lists import rows, selection
@@ -137,6 +138,19 @@ def step_inputs(length, device, dtype):
 def results(function, inputs):
     value = function(*inputs)
     return value, *torch.autograd.grad(value, inputs)
+
+
+def test_autocast_settles_mixed_dtypes():
+    inputs = step_inputs(20, "cpu", FP32)
+    with torch.autocast("cpu", BF16):
+        mixed = step(inputs[0].bfloat16(), *inputs[1:])
+    assert mixed == step(*(x if x is inputs[2] else x.bfloat16() for x in inputs))
+
+
+def test_a_tangent_is_never_dropped():
+    index_q, *others = step_inputs(20, "cpu", FP32)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        step(forward_ad.make_dual(index_q, torch.ones_like(index_q)), *others)
 
 
 def test_a_training_step_compiles_once_for_all_lengths(device):

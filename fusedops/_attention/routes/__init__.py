@@ -98,8 +98,10 @@ def make_options(
 
 def attend(call: Call, options: Options, view: View | None = None, into: Tensor | None = None) -> Results:
     """The results are in the engine's layout, even if q, k and v need a `view`. The output may lie in `into`."""
-    q, k, v, _, modifiers, _ = call
+    q, k, v, (_, _, lists), modifiers, _ = call
     more = () if modifiers is NO_MODIFIERS else modifiers.all_tensors()
+    if lists is not None:
+        more = [*more, lists.indices]
     if needs_operator(q, k, v, *more):
         return _attend_traced(call if view is None else view.inputs(call), options)
     captured: tuple[Tensor, ...] = ()

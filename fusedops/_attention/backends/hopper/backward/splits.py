@@ -101,10 +101,11 @@ def _key_splits(launched: Problem, tiles: BackwardTiles) -> int:
     """With few queries on many keys, a pass over queries has too few jobs."""
     fixed_rows, sequences = 64 * tiles.groups, launched.sequences or launched.batch
     mean_q, mean_kv = (launched.batch * rows / sequences for rows in (launched.q_len, launched.kv_len))
-    longest: float = launched.max_kv_len
+    longest = launched.max_kv_len
     left, right, _ = launched.band
     if left is not None and right is not None:
-        mean_kv, longest = (min(keys, left + right + fixed_rows) for keys in (mean_kv, longest))
+        mean_kv = min(mean_kv, left + right + fixed_rows)
+        longest = min(longest, left + right + fixed_rows)
     elif right is not None:
         mean_kv -= min(mean_q, mean_kv) / 2
     of_mean_sequences = sequences * math.ceil(mean_q / fixed_rows) * mean_kv
