@@ -66,6 +66,9 @@ DEVICE void make_dq_alone(const Params& p, const Shared& shared, const volatile 
   }
 }
 
+// With these modifiers ptxas would put off the rounding of P into the middle of dV's product, and then wait there.
+constexpr bool ROUNDS_KEPT_WEIGHTS_LAST = DV && DROPOUT && ALIBI && BIAS_GRADIENT;
+
 // One warpgroup's work on one streamed tile, in the order of these phases.
 struct Step {
   const Params& p;
@@ -128,7 +131,7 @@ struct Step {
     }
     if constexpr (DROPOUT) modifiers.to_weights(x, tile, head);
     if constexpr (DV && DROPOUT) {
-      pack_kept(weights, x);
+      if constexpr (!ROUNDS_KEPT_WEIGHTS_LAST) pack_kept(weights, x);
     } else if constexpr (DV) {
       pack(weights, x);
     }
@@ -259,6 +262,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
         step.make_weights(weights, x, d_softcap, slope, edges);
       }
       if constexpr (MAKES_DS) step.make_score_gradients(d_scores, x, y, d_softcap, captured_gradients);
+      if constexpr (ROUNDS_KEPT_WEIGHTS_LAST) pack_kept(weights, x);
       step.accumulate(dk_or_dq, dv, weights, d_scores, pending);
     }
     if constexpr (SKIPS && TILED) is_skipped = functions.skips_next;

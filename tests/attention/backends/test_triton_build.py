@@ -9,6 +9,7 @@ from tests.support import ROOT
 ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_parts"}
 OTHERS = {"invert", "add", "add_backward", "sum_rows", "select", "select_backward", "gate", "rope"}
 OTHERS |= {"elect", "mark", "clear", "scatter", "rotate", "append", "check_sequences"}
+LISTS = {"listed_scores", "listed_score_gradients", "sum_listed", "add_to_listed", "index_scores"}
 
 
 @pytest.mark.parametrize("arch", ["80", "86", "90", "100", "120", "gfx942"])
@@ -26,4 +27,5 @@ def test_kernels_compile_for(arch):
     )
     with_fp8 = {"quantize_rows"} if arch in ("90", "100", "120") else set()
     flexible = {"flex_forward", "flex_dkv", "flex_dq"} if arch == "86" else set()
-    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION) | with_fp8 | flexible
+    lists = LISTS if arch in ("86", "90") else set()
+    assert set(compiled.split()) == (ATTENTION | OTHERS if others else ATTENTION) | with_fp8 | flexible | lists

@@ -63,7 +63,8 @@ def bias(kv_len=512, dtype=BF16, learned=False):
         ("H100", {"dtype": FP32, "mask": bias(dtype=FP32)}, "triton", "triton"),
         ("H100", {"dtype": FP32, "q_len": 8192, "kv_len": 8192}, "triton", "triton"),
         ("H100", {"dtype": FP32, "dim": 128, "q_len": 4096, "kv_len": 4096}, "triton", "triton"),
-        ("H100", {"dim": 512, "dtype": FP16}, "triton", "triton"),
+        ("H100", {"dim": 512, "dtype": FP16}, "hopper", "hopper"),
+        ("H100", {"q_len": 1, "dim": 512, "dtype": FP16}, "triton", "hopper"),
         ("H100", {"dim": 520}, "cutlass", "cutlass"),
         ("H100", {"dtype": FP64}, "torch", "torch"),
         ("H100", {"scale": 0.0, "dtype": FP16}, "triton", "triton"),
@@ -230,7 +231,7 @@ def test_a_new_length_repeats_no_validation_of_types(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "call, cause", [({"dtype": FP32}, "float32"), ({"dtype": FP64}, "float64"), ({"dim": 264}, "256")]
+    "call, cause", [({"dtype": FP32}, "float32"), ({"dtype": FP64}, "float64"), ({"dim": 520}, "512")]
 )
 def test_what_hopper_declines(explain, call, cause):
     with fusedops.backend("hopper"):

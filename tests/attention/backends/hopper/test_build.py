@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from fusedops._attention.backends.hopper import decode, guard, latent
+from fusedops._attention.backends.hopper.backward import in_halves
 from fusedops._attention.backends.hopper.backward import passes as backward_passes
 from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
+from fusedops._attention.backends.hopper.block_mask import bias_as_mask
 from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.forward import plan as forward
+from fusedops._attention.backends.hopper.lists import resolve, select
 from fusedops._attention.backends.hopper.modifiers import ADDED, Flags
 from fusedops._attention.backends.hopper.ragged import plan as ragged
 from fusedops._attention.backends.hopper.ragged.tiles import tiles_for
@@ -95,6 +98,20 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         backward_passes.variant(
             BF16, backward_tiles.passes_of(backward_tiles.Form.LONG, 128, 128)[0], 0, False, in_chunks=True
         ),
+    ):
+        _, report = compiler.compile_variant(variant)
+        assert not re.findall(r"C75\d\d|warning", report), variant
+        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1], variant
+
+
+def test_wide_heads_masks_as_tiles_and_lists_compile_cleanly(nvrtc):
+    for variant in (
+        forward.variant(BF16, next(iter(tiles.forward_candidates(512, 256)))._replace(in_halves=True)),
+        *{backward_passes.variant(BF16, step.tiles, 0, False, True) for step in in_halves.steps_for(512, 512)},
+        bias_as_mask.variant(BF16, boolean=False, aligned=True),
+        resolve.variant(torch.int32, as_bits=False),
+        resolve.variant(torch.int64, as_bits=True),
+        select.SELECT,
     ):
         _, report = compiler.compile_variant(variant)
         assert not re.findall(r"C75\d\d|warning", report), variant
