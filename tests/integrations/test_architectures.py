@@ -6,11 +6,15 @@ This runs a sample. `ALL_ARCHITECTURES=1 pytest tests/integrations/test_architec
 import functools
 import os
 import random
+from importlib.metadata import version
+from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 
 from fusedops.integrations import transformers as integration
+from fusedops.integrations.transformers import _lists
 
 pytest.importorskip("transformers")
 from tests.support import tiny_models
@@ -23,9 +27,15 @@ ONE_OF_EACH_KIND += ["gemma4_text", "qwen2_5_vl"]
 PASS_LISTS = ["axk2", "deepseek_v32", "dots3_note", "glm5_next", "glm_moe_dsa", "hy_v4", "hy_v4_vl", "minimax_m3_vl"]
 PASS_LISTS += ["mistral_large4", "qwen4", "qwen4_exp", "qwen4_moe"]
 """Each has an indexer. Older releases of transformers lack some."""
+IS_OLD = Version(version("transformers")) < Version("5.27")
+PASS_A_MASK = ["deepseek_v4", "kolibri1_1", *(["glm5_next", "qwen4_exp"] if IS_OLD else [])]
+"""These have an indexer too, and turn its lists into a mask themselves."""
 EAGER_SEES_THE_FUTURE = [("moshi", "no mask")]
 """The model then makes no causal mask. We follow its `is_causal`, as "sdpa" does."""
-ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND + sorted({*PASS_LISTS} & {*tiny_models.architectures()})
+TAKE_NO_LEFT_PADDING = ["minimax_m3_vl"] if IS_OLD else []
+"""In `generate` its indexer takes positions for slots, and lists only padding for a padded row's first tokens."""
+WITH_AN_INDEXER = sorted({*PASS_LISTS, *PASS_A_MASK} & {*tiny_models.architectures()})
+ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND + WITH_AN_INDEXER
 
 
 def chosen():
@@ -77,7 +87,7 @@ def with_images(model):
 def generate(cache, model):
     inputs = on_device(tiny_models.inputs_for(model), model)
     inputs.pop("decoder_input_ids", None)
-    if "input_ids" in inputs:
+    if "input_ids" in inputs and model.config.model_type not in TAKE_NO_LEFT_PADDING:
         inputs["attention_mask"] = real_tokens("left", inputs).long()
     options = {"do_sample": False, "num_beams": 1, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
     options |= {"cache_implementation": cache, "disable_compile": True} if cache else {}
@@ -128,7 +138,8 @@ def test_it_matches_eager_or_refuses(device, architecture, monkeypatch, record_p
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     config, expected = eager_results(architecture, device)
     record_property("uses", list(expected))
-    errors = {}
+    errors, over_lists = {}, mock.Mock(wraps=_lists.sparse_attention)
+    monkeypatch.setattr(_lists, "sparse_attention", over_lists)
     try:
         model = tiny_models.build(architecture, config, "fusedops").to(device)
         for name, wanted in expected.items():
@@ -139,3 +150,38 @@ def test_it_matches_eager_or_refuses(device, architecture, monkeypatch, record_p
         assert 'attn_implementation="fusedops" cannot' in str(refusal)
         record_property("refusal", str(refusal))
     assert not {name: found for name, found in errors.items() if not all(error < 1e-3 for error in found)}
+    if architecture in PASS_LISTS and architecture not in PASS_A_MASK:
+        assert any(0 < call.args[3].shape[3] < call.args[1].shape[1] for call in over_lists.call_args_list)
+
+
+def packed_and_apart(architecture, topk=None, use_cache=False, offsets=False):
+    config = tiny_models.tiny_config(architecture)
+    if topk is not None:
+        config.index_topk = topk
+    model = tiny_models.build(architecture, config, "fusedops")
+    tokens, bounds = torch.randint(5, 90, (1, 19)), torch.tensor([0, 9, 19], dtype=torch.int32)
+    options = {"position_ids": torch.tensor([[*range(9), *range(10)]]), "use_cache": use_cache}
+    if offsets:
+        options |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 10, "max_length_k": 10}
+    apart = [model(input_ids=document).logits for document in tokens.split([9, 10], 1)]
+    return model(input_ids=tokens, **options).logits, torch.cat(apart, 1)
+
+
+@pytest.mark.parametrize("options", [{"offsets": True}, {"topk": 19}, {"topk": 19, "use_cache": True}], ids=str)
+def test_packed_documents_stay_apart_under_an_indexer(options):
+    torch.testing.assert_close(*packed_and_apart("deepseek_v32", **options), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "minimax_m3_vl", "glm5_next" if IS_OLD else "kolibri1_1"])
+def test_an_indexer_that_mixes_documents_is_an_error(architecture):
+    with pytest.raises(ValueError, match="packed documents"):
+        packed_and_apart(architecture, use_cache=architecture == "deepseek_v32")
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "minimax_m3_vl"])
+def test_padding_at_position_zero_is_no_document(architecture):
+    config, tokens = tiny_models.tiny_config(architecture), torch.randint(5, 90, (1, 12))
+    real = torch.arange(12)[None] < 8
+    inputs = {"input_ids": tokens, "attention_mask": real.long(), "position_ids": torch.arange(12) * real}
+    logits = [tiny_models.build(architecture, config, name)(**inputs).logits[real] for name in ("fusedops", "eager")]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)

@@ -38,6 +38,8 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 _ZAMBA |= {"attention_hidden_size": 128, "attention_head_dim": 32}
+_QWEN_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_QWEN_INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
 _SWIN = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "num_layers": 2, "window_size": 2, "hidden_size": 32}
 
 
@@ -67,20 +69,25 @@ _BY_TYPE = {
     "granitemoehybrid": _MAMBA | _HYBRID,
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": dict.fromkeys(("index_layers", "kv_source_layers", "mlp_only_layers"))
+    | {"index_num_heads": 2, "index_pool_size": 8, "index_compression": 2}
+    | {"index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "layoutlmv3": {"coordinate_size": 8, "shape_size": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "lilt": {"hidden_size": 96},
     "longcat_flash": {"head_dim": 8, "num_layers": 1},
     "mamba2": {"num_heads": 8},
+    # The sparse layer comes first. In 5.17 its indexer scores padded tokens, whose states differ after any attention.
+    "minimax_m3_vl_text": {"layer_types": None, "sparse_attention_config": {"sparse_attention_freq": [1, 0]}}
+    | {"index_n_heads": 2, "index_block_size": 3, "index_topk_blocks": 2},
     "mobilebert": {"intra_bottleneck_size": 64},
-    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
-    | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds_dim": [16, 48], "is_decoder": True},
     "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_blocks": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 2], "mamba_headdim": 16},
+    **dict.fromkeys(("qwen4_text", "qwen4_exp_text", "qwen4_moe_text"), _QWEN_INDEXER),
     **dict.fromkeys(("swin", "swinv2", "donut-swin", "maskformer-swin"), _SWIN),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), _rope(2, 3, 3)),
     **dict.fromkeys(("glm4v_text", "glm_image_text", "glm_ocr_text"), _rope(2, 3, 3)),

@@ -16,7 +16,7 @@ from ..._attention.modifiers import Modifiers
 from ..._attention.routes import END_TO_END, HEADS_FIRST
 from ..._runtime.tracing import needs_operator
 from ...fmha._sdpa import refuse_context_parallel
-from . import _batching, _block_masks, _compiled_masks, _lists, _masks, _models
+from . import _batching, _block_masks, _compiled_masks, _lists, _masks, _models, _packed_lists
 from ._compiled_masks import MaskSizes
 from ._lowering import block_mask_of, lower, refusal, with_documents
 from ._masks import StructuredMask
@@ -117,6 +117,8 @@ def _attention(
             raise refusal(module, "combine an indexer's lists with dropout, softcap or a bias")
         return _lists.attend(module, query, key, value, attention_mask, scaling, s_aux, options), None
     if q_len > 1:
+        if type(attention_mask) is Tensor and getattr(module, "indexer", None) is not None:
+            _packed_lists.check_own_mask(attention_mask, options)
         attention_mask = with_documents(attention_mask, options)
     if q_len > 1 and not dropout and s_aux is None and sinks is None:
         block_mask = block_mask_of(attention_mask, options)

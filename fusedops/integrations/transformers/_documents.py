@@ -13,6 +13,12 @@ POSITIONS_KEYWORD = "fusedops_position_ids"
 """Brings `position_ids` to the attention layers of a model that does not pass them on itself."""
 
 
+def positions_in(options: dict[str, Any]) -> Any:
+    """The `position_ids` among the keywords of an attention call."""
+    position_ids = options.get("position_ids")
+    return options.get(POSITIONS_KEYWORD) if position_ids is None else position_ids
+
+
 def fits(position_ids: Any, batch: int, length: int) -> bool:
     """Whether `position_ids` could describe documents in such a batch."""
     if not isinstance(position_ids, Tensor) or position_ids.ndim != 2 or length < 2:

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from ..._runtime.device_values import require
 from ...top_k import sparse_attention
-from ._lowering import dense_with_documents, refusal
+from . import _packed_lists
+from ._masks import StructuredMask
 from ._names import NAME
 
 _COUNTS_KEYWORD = "fusedops_key_counts"
@@ -85,13 +86,13 @@ def attend(
     """The inputs have their heads first, and the result has not."""
     keys, positions = _listed_keys(module, options, key.shape[2]), options.get("cache_position")
     if mask is not None:
-        keys = keys.where(_visible_by_mask(dense_with_documents(mask, options), keys), -1)
-    elif options.get("cu_seq_lens_q") is not None:
-        raise refusal(module, "combine cu_seq_lens_q with an indexer's lists and no mask")
+        keys = keys.where(_visible_by_mask(mask.dense() if isinstance(mask, StructuredMask) else mask, keys), -1)
     elif positions is not None:
         keys = keys.where(keys <= positions[:, None], -1)
     if (counts := options.get(_COUNTS_KEYWORD)) is not None:
         keys = keys.where(_visible_by_counts(counts, keys), -1)
+    if query.shape[2] == key.shape[2] > 1:
+        keys = _packed_lists.in_own_document(keys, options)
     causal = mask is None and positions is None and getattr(module, "is_causal", False)
     q, k, v, indices = (x.transpose(1, 2) for x in (query, key, value, keys))
     return sparse_attention(q, k, v, indices, causal=causal, scale=scale, sinks=sinks)

@@ -56,8 +56,7 @@ def _positions(options: dict[str, Any]) -> Any:
     """The `position_ids` that say where documents begin, unless the call has offsets for that."""
     if options.get("cu_seq_lens_q") is not None and options.get("cu_seq_lens_k") is not None:
         return None
-    position_ids = options.get("position_ids")
-    return options.get(_documents.POSITIONS_KEYWORD) if position_ids is None else position_ids
+    return _documents.positions_in(options)
 
 
 def with_documents(given: Tensor | None, options: dict[str, Any]) -> Tensor | None:
@@ -67,13 +66,6 @@ def with_documents(given: Tensor | None, options: dict[str, Any]) -> Tensor | No
         return given
     separated = given.separated(position_ids)
     return given if separated is None else separated
-
-
-def dense_with_documents(given: Tensor, options: dict[str, Any]) -> Tensor:
-    """The model's mask as a plain tensor that also separates packed documents."""
-    mask = with_documents(given, options) if given.shape[2] > 1 else given
-    assert mask is not None
-    return mask.dense() if isinstance(mask, StructuredMask) else _documents.cut_dense_mask(mask, _positions(options))
 
 
 def block_mask_of(given: Tensor | None, options: dict[str, Any]) -> Any:
