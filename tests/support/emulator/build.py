@@ -18,8 +18,10 @@ LAUNCH = """
 extern "C" const char* launch(unsigned blocks, unsigned threads, unsigned shared_bytes, const Params* given) {
   static const Params* params;
   params = given, gridDim.x = blocks;
+  // The stacks are freed after each launch, since a process loads hundreds of kernels and never unloads one.
+  const auto stacks = std::make_unique_for_overwrite<char[]>(threads * emulator::STACK_BYTES);
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-    if (auto fault = emulator::run_block(threads, shared_bytes, [] { ENTRY(*params); })) return fault;
+    if (auto fault = emulator::run_block(threads, shared_bytes, stacks.get(), [] { ENTRY(*params); })) return fault;
   return nullptr;
 }
 """

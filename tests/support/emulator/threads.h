@@ -7,6 +7,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <vector>
 
 struct Index { unsigned x; };
@@ -138,9 +139,7 @@ static bool step(unsigned warp) {
 }
 
 // Returns the fault, if any.
-static const char* run_block(unsigned threads, uint32_t shared_bytes, void (*kernel)()) {
-  static std::vector<char> stacks;
-  stacks.resize(threads * STACK_BYTES);
+static const char* run_block(unsigned threads, uint32_t shared_bytes, char* stacks, void (*kernel)()) {
   static void (*body)();
   body = kernel, block = {std::vector<Thread>(threads), std::vector<Warp>(threads / 32)};
   block.shared_bytes = shared_bytes;
