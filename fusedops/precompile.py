@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ._attention.backends.hopper.variants import variants
+from ._attention.backends.hopper.variants import LATENT_SIZES, variants
 from ._runtime import compiler, cubin_cache, progress
 from ._runtime.dispatch import KernelUnavailable
 
@@ -21,8 +21,12 @@ _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 def _head_sizes(text: str) -> tuple[int, int]:
     parts = text.split("/")
-    if len(parts) > 2 or not all(part.isdecimal() and 0 < int(part) <= 256 for part in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a head size from 1 to 256, or a pair such as 192/128")
+    if parts == [str(size) for size in LATENT_SIZES]:
+        return LATENT_SIZES
+    if len(parts) > 2 or not all(part.isdecimal() and 0 < int(part) <= 512 for part in parts):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a head size from 1 to 512, a pair such as 192/128, or 576/512"
+        )
     sizes = [int(part) + -int(part) % 8 for part in parts]
     return sizes[0], sizes[-1]
 

@@ -73,12 +73,12 @@ def test_the_size_bound_drops_the_least_used_and_only_our_files(folder, monkeypa
 
 def test_precompile_fills_the_cache(compiled, folder, capsys):
     for _ in range(2):
-        precompile.main(["--head-sizes", "60", "192/128", "--dtypes", "bf16"])
+        precompile.main(["--head-sizes", "60", "192/128", "512", "576/512", "--dtypes", "bf16"])
     assert len(list(folder.iterdir())) == len(compiled) > 10
     assert f"{len(compiled)} kernels are ready" in capsys.readouterr().out
     with pytest.raises(SystemExit):
-        precompile.main(["--head-sizes", "300"])
-    assert "'300' is not a head size" in capsys.readouterr().err
+        precompile.main(["--head-sizes", "600"])
+    assert "'600' is not a head size" in capsys.readouterr().err
 
 
 def test_a_compile_error_carries_its_cause():

@@ -39,7 +39,7 @@ class _Params(C.Structure):
     )
 
 
-def _job_shape(invariant: bool) -> jobs.JobShape:
+def job_shape(invariant: bool) -> jobs.JobShape:
     return jobs.JobShape(_ROWS, _KEYS, invariant, groups_per_row=2)
 
 
@@ -50,7 +50,7 @@ def variant(dtype: torch.dtype, paged: bool, flags: Flags = modifiers.PLAIN, inv
         ("PAGED", paged),
         ("SHARED_BYTES", HOPPER.shared_bytes),
         *jobs.result_constants(dtype, VALUE_DIM, flags),
-        *_job_shape(invariant).constants(),
+        *job_shape(invariant).constants(),
         *flags.constants(),
     )
     return Variant("fmha/latent/kernel.cu", "fusedops_fmha_latent", constants, (params.header(_Params),))
@@ -81,7 +81,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
         partial_row=VALUE_DIM * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,
     )
-    planned = jobs.Jobs(problem, problem.band, _job_shape(problem.deterministic), flags, costs, _KEY_BYTES)
+    planned = jobs.Jobs(problem, problem.band, job_shape(problem.deterministic), flags, costs, _KEY_BYTES)
     start = launch.Launch(
         launch.load(variant(problem.dtype, problem.table_width > 0, flags, problem.deterministic), device),
         _Params(

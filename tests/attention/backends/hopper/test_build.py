@@ -2,12 +2,13 @@
 
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
 
+import fusedops
 from fusedops._attention.backends.hopper import decode, guard, latent
-from fusedops._attention.backends.hopper.backward import in_halves
 from fusedops._attention.backends.hopper.backward import passes as backward_passes
 from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
 from fusedops._attention.backends.hopper.block_mask import bias_as_mask
@@ -17,10 +18,10 @@ from fusedops._attention.backends.hopper.lists import resolve, select
 from fusedops._attention.backends.hopper.modifiers import ADDED, Flags
 from fusedops._attention.backends.hopper.ragged import plan as ragged
 from fusedops._attention.backends.hopper.ragged.tiles import tiles_for
-from fusedops._attention.backends.hopper.variants import variants
+from fusedops._attention.backends.hopper.variants import LATENT_SIZES, variants
 from fusedops._attention.functions.tracing import trace
-from fusedops._runtime import compiler
-from tests.support.attention import BF16, FP16, FP32
+from fusedops._runtime import compiler, job_counters, launch
+from tests.support.attention import BF16, EMULATED, FP16, FP32
 from tests.support.variants import EVERYTHING, with_extras
 
 # The largest size of each row of the table and each slab width, and some that end inside a slab.
@@ -106,8 +107,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
 
 def test_wide_heads_masks_as_tiles_and_lists_compile_cleanly(nvrtc):
     for variant in (
-        forward.variant(BF16, next(iter(tiles.forward_candidates(512, 256)))._replace(in_halves=True)),
-        *{backward_passes.variant(BF16, step.tiles, 0, False, True) for step in in_halves.steps_for(512, 512)},
+        *variants(BF16, 512, 512),
         bias_as_mask.variant(BF16, boolean=False, aligned=True),
         resolve.variant(torch.int32, as_bits=False),
         resolve.variant(torch.int64, as_bits=True),
@@ -143,3 +143,20 @@ def test_every_head_size_fits_in_shared_memory():
             assert all(
                 dict(each.constants).get("SHARED_BYTES", 0) <= 227 << 10 for each in variants(BF16, head_dim, value_dim)
             )
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("head_dim, value_dim", [(512, 512), LATENT_SIZES])
+def test_a_plain_call_needs_only_the_kernels_that_are_compiled_ahead(monkeypatch, head_dim, value_dim):
+    loaded = []
+    monkeypatch.setattr(
+        launch, "load", lambda variant, _: loaded.append(variant) or mock.Mock(device=0, shared_bytes=0)
+    )
+    monkeypatch.setattr(launch.Launch, "__call__", lambda *_: None)
+    monkeypatch.setattr(job_counters, "of", lambda _: mock.Mock(take=lambda _: (0, None)))
+    q, k, _ = (x.requires_grad_(head_dim == 512) for x in EMULATED.inputs(1, 300, 300, 2, head_dim, kv_heads=1))
+    with fusedops.backend("hopper"):
+        out = fusedops.memory_efficient_attention(q, k, k[..., :value_dim], fusedops.LowerTriangularMask())
+    if out.requires_grad:
+        out.sum().backward()
+    assert loaded and set(loaded) <= set(variants(BF16, head_dim, value_dim))
