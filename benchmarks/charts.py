@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from . import results
+from . import report, results
 
 _DOCS = Path(__file__).parent.parent / "docs"
 _GROUPS = {
@@ -22,9 +22,6 @@ _GROUPS = {
     "packed, backward": ("packed", "backward"),
     "bias, dropout, float32, forward": ("extras", "forward"),
     "bias, dropout, float32, backward": ("extras", "backward"),
-    "random masks, forward": ("random-masked", "forward"),
-    "random masks, backward": ("random-masked", "backward"),
-    "random steps on a cache": ("random-cache", "forward"),
     "FlexAttention, forward": ("flex", "forward"),
     "FlexAttention, backward": ("flex", "backward"),
     "decoding": ("decode", "full"),
@@ -37,21 +34,29 @@ _GROUPS = {
 }
 
 
-def draw_ratios() -> None:
-    """Every row of the saved results."""
-    figure = Figure((7, 5.8), layout="constrained")
+def _random_groups() -> dict[str, tuple[str, str]]:
+    return {
+        f"{report.RANDOM_SUITES[suite][0].lower()}, {row.direction}": (suite, row.direction)
+        for suite in filter(results.is_saved, report.RANDOM_SUITES)
+        for row in results.load(suite)[1]
+    }
+
+
+def draw_ratios(groups: dict[str, tuple[str, str]], name: str) -> None:
+    """Draws every saved row of each group, which is a suite and a direction."""
+    figure = Figure((7, 0.9 + 0.24 * len(groups)), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours; a dot for each shape")
-    for height, (suite, direction) in enumerate(_GROUPS.values()):
+    for height, (suite, direction) in enumerate(groups.values()):
         ratios = [
             row.best_peer / row.ours for row in results.load(suite)[1] if row.direction == direction and row.best_peer
         ]
         axes.scatter(ratios, [height] * len(ratios), 22, ["C0" if ratio >= 1 else "C3" for ratio in ratios], alpha=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(_GROUPS)), _GROUPS)
+    axes.set_yticks(range(len(groups)), groups)
     axes.set_xticks([0.5, 0.75, 1, 1.5, 2, 3, 5], ["0.5", "0.75", "1", "1.5", "2", "3", "5"])
     axes.minorticks_off()
-    axes.invert_yaxis()
-    figure.savefig(_DOCS / "images/ratios.png", dpi=110)
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    figure.savefig(_DOCS / f"images/{name}.png", dpi=110)
 
 
 def draw_patterns() -> None:
@@ -64,5 +69,6 @@ def draw_patterns() -> None:
 
 
 if __name__ == "__main__":
-    draw_ratios()
+    draw_ratios(_GROUPS, "ratios")
+    draw_ratios(_random_groups(), "random_calls")
     draw_patterns()

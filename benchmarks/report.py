@@ -23,13 +23,11 @@ _PEERS = [
     ("Sharp attention", "FlashAttention-3", "sharp", "forward"),
     ("Training beside another stream's kernel", "FlashAttention-3, cuDNN, cuBLAS", "busy", "both"),
     ("A bias, dropout or float32", "cuDNN, FlashAttention-2, CUTLASS", "extras", "forward", "backward"),
-    ("Randomly drawn calls with a mask tensor", "PyTorch's attention", "random-masked", "forward", "backward"),
     ("Mask functions", _FLEX, "flex", "forward", "backward"),
     ("Score functions", _FLEX, "flex", "score"),
     ("The `triton` backend, 1k to 16k tokens", "FlashAttention-2", "triton-long", "forward", "backward"),
     ("Decoding", f"{_BEST_OF_THREE}, xFormers", "decode", "full"),
     ("An engine's step: prompts beside decoding", "FlashAttention-3", "serving", "step"),
-    ("Randomly drawn steps", "FlashAttention-3", "random-cache", "forward"),
     ("Latent attention", "FlashMLA, FlashAttention-3", "latent", "forward"),
     ("A step on a cache", "FlashAttention-3", "kvcache", "step"),
     ("The host time of that step", "FlashAttention-3", "kvcache", "host"),
@@ -59,6 +57,14 @@ _YARDSTICKS = [
     ("Decoding with a bias, a mask or functions", "our plain decoding", "serving-more", "masked"),
     ("A step in deterministic mode", "our usual one", "serving-more", "deterministic"),
 ]
+RANDOM_SUITES = {
+    "random-dense": ("Dense", "FlashAttention-3"),
+    "random-packed": ("Packed", "FlashAttention-3"),
+    "random-cache": ("An engine's step", "FlashAttention-3"),
+    "random-masked": ("With a mask tensor", "PyTorch's attention"),
+    "random-features": ("With float16, dropout or unequal sizes", "PyTorch's attention"),
+    "random-flex": ("With mask and score functions", _FLEX),
+}
 _MODEL_SUITES = ("models", "compiled", "diffusers", "sage", "batching")
 _HEADLINE_MODELS = (
     "Llama 1B, training, 8192 packed",
@@ -107,6 +113,18 @@ def _comparisons(comparisons: Sequence[Sequence[str]]) -> str:
     return _table(("Calls", "Against", "Mean", "Worst", "On", "Suite"), lines)
 
 
+def _random_calls() -> str:
+    """Leaves out a suite that has no saved rows."""
+    lines = []
+    for suite in filter(results.is_saved, RANDOM_SUITES):
+        title, against = RANDOM_SUITES[suite]
+        command = f"`{suite} --seed {results.load(suite)[0]['seed']}`"
+        for direction, each in _summaries(suite).items():
+            figures = (f"{each.mean:.2f}", f"{each.worst:.2f}", f"{each.behind:.0%}")
+            lines.append((f"{title}: {direction}", against, *figures, _card(suite), command))
+    return _table(("Calls", "Against", "Mean", "Worst", f"Under {floors.BEHIND}", "On", "Suite"), lines)
+
+
 def _models(only: Sequence[str] | None = None) -> str:
     rows = {row.case: (row, _card(suite)) for suite in _MODEL_SUITES for row in results.load(suite)[1]}
     chosen = (rows[case] for case in only or rows)
@@ -146,7 +164,8 @@ def _suite(suite: str, *directions: str) -> str:
         f"{name} {facts[name]}" for name in ("torch", "cudnn", "xformers", "commit") if facts.get(name)
     )
     title = f"The rows of <code>{suite}</code>{': ' * bool(directions)}{', '.join(directions)}"
-    source = f"`python -m benchmarks {suite}` on {facts['device']}; {versions}."
+    seed = f" --seed {facts['seed']}" if "seed" in facts else ""
+    source = f"`python -m benchmarks {suite}{seed}` on {facts['device']}; {versions}."
     table = _table(header, (cells(*item) for item in cases.items()))
     return f"<details><summary>{title}</summary>\n\n{source}\n\n{table}\n\n</details>"
 
@@ -154,6 +173,7 @@ def _suite(suite: str, *directions: str) -> str:
 _OVERVIEWS: dict[str, Callable[[], str]] = {
     "floors": _floors,
     "peers": lambda: _comparisons(_PEERS),
+    "random-calls": _random_calls,
     "yardsticks": lambda: _comparisons(_YARDSTICKS),
     "all-models": _models,
     "headline-models": lambda: _models(_HEADLINE_MODELS),

@@ -43,6 +43,11 @@ class Row(NamedTuple):
     def best_peer(self) -> float | None:
         return min((us for name, us in self.us.items() if name not in OURS + YARDSTICKS), default=None)
 
+    def against_rate(self, direction: str, teraflops: float) -> Row:
+        """Takes a fixed rate for the peer, where a floor has no library to stand against."""
+        own = {name: us for name, us in self.us.items() if name in OURS}
+        return self._replace(direction=direction, us=own | {"fixed rate": self.flops / teraflops / 1e6})
+
     def __str__(self) -> str:
         times = "  ".join(f"{name} {us:.1f}" for name, us in self.us.items())
         return f"{self.direction:<8} {self.case:<44} {times}" + (

@@ -22,6 +22,8 @@ _KEY_DIM, _VALUE_DIM = 576, 512
 LATENT = [(128, 8192, False), (128, 32768, False), (128, 131072, False), (64, 32768, False), (64, 32768, True)]
 LATENT += [(64, 8192, False), (16, 32768, False)]
 """Heads, keys, and whether neighbouring queries choose alike."""
+BACKWARD_RATES = {(8192, False): 250, (32768, True): 250, (32768, False): 180}
+"""The backward pass has no peer, and must reach so many TFLOP/s. Random lists on many keys miss L2."""
 APART = [(length, 16, 2, 256, 1) for length in (8192, 16384)] + [(8192, 32, 32, 128, 1)]
 APART += [(length, 64, 4, 128, 128) for length in (8192, 16384, 32768, 65536, 131072)]
 """Tokens, heads, key heads, head size and block size. Blocks come in a list for each key head."""
@@ -60,7 +62,9 @@ def _latent_rows(heads: int, keys: int, alike: bool) -> Iterator[Row]:
     yield Row("latent" if heads >= 64 else "few heads", title, times, 2 * pairs * (_KEY_DIM + _VALUE_DIM))
     if heads >= 64:
         times = _measure({"auto": _backward(ours, q, k)})
-        yield Row("latent backward", title, times, 2 * pairs * (3 * _KEY_DIM + 2 * _VALUE_DIM))
+        row = Row("latent backward", title, times, 2 * pairs * (3 * _KEY_DIM + 2 * _VALUE_DIM))
+        rate = BACKWARD_RATES.get((keys, alike))
+        yield row if rate is None else row.against_rate(row.direction, rate)
 
 
 def _apart_rows(length: int, heads: int, kv_heads: int, dim: int, block_size: int) -> Iterator[Row]:
@@ -72,9 +76,8 @@ def _apart_rows(length: int, heads: int, kv_heads: int, dim: int, block_size: in
     }
     check_agreement(*(attention(q, k, v)[:, :COUNT] for attention in contenders.values()))
     title = f"{length} tokens, {heads}/{kv_heads} heads of {dim}, blocks of {block_size}"
-    measure, prefix = (
-        (_measure, "short") if length <= 16384 else (functools.partial(device_us, rounds=1, count=1), "long")
-    )
+    prefix = "short" if length <= 16384 else "long" if length < 131072 else "longest"
+    measure = _measure if prefix == "short" else functools.partial(device_us, rounds=1, count=1)
     yield Row(f"{prefix} forward", title, measure({n: functools.partial(f, q, k, v) for n, f in contenders.items()}))
     calls = {name: _backward(attention, q, k, v) for name, attention in contenders.items()}
     for call in calls.values():

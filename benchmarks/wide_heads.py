@@ -26,6 +26,8 @@ ALONE = [
     packed("32 documents", document_lengths(32), 8, 512, causal=True),
 ]
 """PyTorch would need a dense mask for these."""
+RATES = {"forward": 400, "backward": 250}
+"""The first case must reach so many TFLOP/s."""
 LONG = Case(1, 65536, 4, 256, causal=True)
 
 
@@ -55,7 +57,10 @@ def _rows(case: Case, others: dict[str, peers.Attention], prefix: str = "") -> I
 
 def rows() -> Iterator[Row]:
     for case in CASES:
-        yield from _rows(case, {"sdpa": _pytorch(case)})
+        for row in _rows(case, {"sdpa": _pytorch(case)}):
+            yield row
+            if case is CASES[0]:
+                yield row.against_rate(f"{row.direction} rate", RATES[row.direction])
     for case in ALONE:
         yield from _rows(case, {})
     yield from _rows(LONG, {"FA3": peers.contenders(LONG)["FA3"]}, "long ")
