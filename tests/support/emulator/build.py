@@ -11,6 +11,7 @@ from fusedops._runtime import compiler
 
 HERE = Path(__file__).parent
 OPTIONS = "-std=c++20 -Og -w -Wno-narrowing -fwrapv -fno-strict-aliasing -fno-gnu-unique -fPIC"
+OPTIONS += " " + os.environ.get("CXXFLAGS", "")
 STRING = r'"(?:[^"\\]|\\.)*"'
 # The text, and everything up to the parenthesis and semicolon that end the statement.
 ASM = re.compile(rf'\basm(?: volatile)?\(((?:{STRING}|[\s\w])+?)\s*(:(?:{STRING}|[^";])*?)?\)(?=;|\n(?!\s*:))')
