@@ -32,7 +32,7 @@ PASS_A_MASK = ["deepseek_v4", "kolibri1_1", *(["glm5_next", "qwen4_exp"] if IS_O
 """These have an indexer too, and turn its lists into a mask themselves."""
 EAGER_SEES_THE_FUTURE = [("moshi", "no mask")]
 """The model then makes no causal mask. We follow its `is_causal`, as "sdpa" does."""
-TAKE_NO_LEFT_PADDING = ["minimax_m3_vl"] if IS_OLD else []
+TAKE_NO_LEFT_PADDING = ["minimax_m3_vl", "minimax_m3_vl_text"] if IS_OLD else []
 """In `generate` its indexer takes positions for slots, and lists only padding for a padded row's first tokens."""
 WITH_AN_INDEXER = sorted({*PASS_LISTS, *PASS_A_MASK} & {*tiny_models.architectures()})
 ALWAYS = COMPUTE_ATTENTION_THEMSELVES + ONE_OF_EACH_KIND + WITH_AN_INDEXER
