@@ -1,12 +1,16 @@
 """Steps on a cache: what is written, and what attention then sees."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import fusedops
 from fusedops import flash_attn as fa2
 from fusedops import flash_attn_interface as fa3
+from fusedops._attention import routes
 from fusedops._runtime import triton_launch
+from fusedops._runtime.plan_cache import forget_plans
 from tests.support import flash_attn as reference
 from tests.support.attention import FP16, Target
 from tests.support.cache_steps import CASES, CHANGED_BY_A_STEP, PAGES, by_definition, check, step
@@ -28,7 +32,7 @@ def test_packed_queries_and_new_keys(target, paged):
 
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("layout", ["sliced", "heads first", "beside the values"])
-def test_a_cache_is_written_through_any_view(target, layout, paged):
+def test_a_cache_is_written_and_read_through_any_view(target, layout, paged, monkeypatch):
     arguments = step(target, new=2, pairs=32, causal=True, **(PAGES if paged else {}))
     k, v = arguments["k_cache"], arguments["v_cache"]
     if layout == "sliced":
@@ -37,7 +41,12 @@ def test_a_cache_is_written_through_any_view(target, layout, paged):
         k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
     else:
         k, v = torch.stack([k, v], 1).unbind(1)
+    attend = mock.Mock(wraps=routes.attend)
+    monkeypatch.setattr(routes, "attend", attend)
+    forget_plans()
     check(arguments | {"k_cache": k, "v_cache": v})
+    call = attend.call_args.args[0]
+    assert (call.k.data_ptr(), call.v.data_ptr()) == (k.data_ptr(), v.data_ptr())
 
 
 def test_flash_attention_2s_form(target):
