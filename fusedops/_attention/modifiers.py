@@ -155,6 +155,12 @@ class Bias(NamedTuple):
         strides = broadcast_strides(bias.shape, bias.stride())
         return cls(bias.dtype, needs_gradient, tuple(bias.shape), strides, bias.data_ptr() % 16 == 0)
 
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether the keys of every row lie in aligned runs of eight."""
+        *outer, last = self.strides
+        return self.aligned and last == 1 and not any(stride % 8 for stride in outer)
+
 
 class ModifiersSignature(NamedTuple):
     """The modifiers without their tensors."""

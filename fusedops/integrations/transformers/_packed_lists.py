@@ -50,8 +50,10 @@ def in_own_document(keys: Tensor, options: dict[str, Any]) -> Tensor:
     _, _, length, places = keys.shape
     has_blocks = options.get("indices") is None
     lists_every_key = places >= length and not has_blocks
-    lists_itself = (keys[:, 0] == torch.arange(length, device=keys.device)[:, None]).any(2)
-    starts = _starts(options, keys, lists_itself if lists_every_key else None)
+    real = None
+    if lists_every_key:  # a real token then lists itself
+        real = (keys[:, 0] == torch.arange(length, device=keys.device)[:, None]).any(2)
+    starts = _starts(options, keys, real)
     if starts is None:
         return keys
     if has_blocks:

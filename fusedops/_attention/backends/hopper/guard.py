@@ -63,8 +63,8 @@ class Guard:
     def __init__(self, problem: Problem, with_k: bool) -> None:
         given = problem.bias
         assert given is not None
-        bias, (*outer, last) = given, given.strides
-        readable = bias.dtype != torch.bool and bias.aligned and last == 1 and not any(stride % 8 for stride in outer)
+        bias, outer = given, given.strides[:3]
+        readable = bias.dtype != torch.bool and bias.has_aligned_rows
         full = (problem.batch, problem.heads, problem.q_len)
         sizes = tuple(size if stride else 1 for size, stride in zip(full, outer, strict=True))
         pitch = round_up(problem.kv_len, 16)

@@ -58,6 +58,12 @@ MOST_SPILLED_BYTES = {1: 64, 2: 192}
 """With at most one modifier, and with more."""
 
 
+def assert_compiles_cleanly(variant, most_spilled=MOST_SPILLED_BYTES[1]):
+    _, report = compiler.compile_variant(variant)
+    assert not re.findall(r"C75\d\d|warning", report), variant
+    assert int(re.search(r"(\d+) bytes stack", report)[1]) <= most_spilled, variant
+
+
 def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
     plain = next(iter(tiles.forward_candidates(64, 128)))
     for variant in (
@@ -76,10 +82,8 @@ def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
         guard.variant(FP16, True),
         fp8.variant(64),
     ):
-        _, report = compiler.compile_variant(variant)
-        assert not re.findall(r"C75\d\d|warning", report), variant
         modifiers = sum(bool(dict(variant.constants).get(name)) for name in ("SOFTCAP", "ALIBI", "BIAS", "DROPOUT"))
-        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1 + (modifiers > 1)], variant
+        assert_compiles_cleanly(variant, MOST_SPILLED_BYTES[1 + (modifiers > 1)])
 
 
 def with_functions(dim, score_mod=None):
@@ -100,9 +104,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
             BF16, backward_tiles.passes_of(backward_tiles.Form.LONG, 128, 128)[0], 0, False, in_chunks=True
         ),
     ):
-        _, report = compiler.compile_variant(variant)
-        assert not re.findall(r"C75\d\d|warning", report), variant
-        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1], variant
+        assert_compiles_cleanly(variant)
 
 
 def test_wide_heads_masks_as_tiles_and_lists_compile_cleanly(nvrtc):
@@ -113,9 +115,7 @@ def test_wide_heads_masks_as_tiles_and_lists_compile_cleanly(nvrtc):
         resolve.variant(torch.int64, as_bits=True),
         select.SELECT,
     ):
-        _, report = compiler.compile_variant(variant)
-        assert not re.findall(r"C75\d\d|warning", report), variant
-        assert int(re.search(r"(\d+) bytes stack", report)[1]) <= MOST_SPILLED_BYTES[1], variant
+        assert_compiles_cleanly(variant)
 
 
 def test_every_head_size_fits_with_extras():

@@ -13,6 +13,7 @@ from ....call import Backward, Grads, Kernel, Saved
 from ....mask import FULL, Band
 from ....problem import Problem
 from .. import halves, tuning
+from ..schedule import keys_ahead
 from . import workspace
 from .workspace import JOB_ROWS, DsLayout, HeadChunks
 
@@ -32,18 +33,13 @@ def _cut(length: int, most: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _keys_ahead(problem: Problem) -> int:
-    right = problem.band.right
-    return problem.kv_len if right is None else right + problem.band.shift(problem.q_len, problem.kv_len)
-
-
 def _side(problem: Problem) -> int:
     heads = 1 if halves.are_needed(problem) else HeadChunks.single(problem).heads_per_unit
     return max(math.isqrt(tuning.MOST_BLOCK_SCORES // heads) // JOB_ROWS, 1) * JOB_ROWS
 
 
 def _blocks(problem: Problem) -> Iterator[_Block]:
-    side, ahead = _side(problem), _keys_ahead(problem)
+    side, ahead = _side(problem), keys_ahead(problem)
     for queries in _cut(problem.q_len, side):
         diagonal = min(queries.start + ahead, problem.kv_len)
         yield from (_Block(queries, keys, FULL) for keys in _cut(diagonal, side))
@@ -53,7 +49,7 @@ def _blocks(problem: Problem) -> Iterator[_Block]:
 
 def are_possible(problem: Problem) -> bool:
     """No modifier may depend on the positions."""
-    is_dense = problem.packing is None and problem.band.left is None and _keys_ahead(problem) >= 0
+    is_dense = problem.packing is None and problem.band.left is None and keys_ahead(problem) >= 0
     return is_dense and not problem.dropout and problem.modifiers.has_only("softcap", "sinks")
 
 

@@ -140,8 +140,8 @@ def prepare_launch(problem: Problem, zeroed_floats: int) -> launch.Launch:
         "deltas",
         "statistics_operand",
         "zeroed",
+        "gate.gate",
     )
-    pointers += ("gate.gate",)
     return launch.Launch(
         launch.load(prepare_variant(problem.dtype, problem.value_dim), problem.device.ordinal),
         _PrepareParams(

@@ -48,27 +48,36 @@ class _Work(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, tiles: BackwardTiles) -> _Work:
-        group = problem.heads // gradient_heads(problem)
-        fixed_rows = 64 * tiles.groups
+        """A job keeps some rows fixed and streams the others. In a pass over keys, the keys are fixed."""
+        group = problem.heads // gradient_heads(problem) if tiles.over_keys else 1
+        job_rows = 64 * tiles.groups
         sequences = problem.sequences or problem.batch
-        mean_q, mean_kv = (problem.batch * rows / sequences for rows in (problem.q_len, problem.kv_len))
-        longest_q, longest_kv = problem.max_q_len, max(problem.max_kv_len, 1)
+        queries = problem.batch * problem.q_len / sequences, problem.max_q_len
+        keys = problem.batch * problem.kv_len / sequences, problem.max_kv_len
+        mean_fixed, longest_fixed = keys if tiles.over_keys else queries
+        mean_streamed, longest_streamed = queries if tiles.over_keys else keys
+        longest_fixed = max(longest_fixed, 1)
         left, right, _ = problem.band
         if left is not None and right is not None:
-            mean_q = min(mean_q, left + right + fixed_rows)
-            longest_q = min(longest_q, left + right + fixed_rows)
+            mean_streamed = min(mean_streamed, left + right + job_rows)
+            longest_streamed = min(longest_streamed, left + right + job_rows)
         elif right is not None:
-            mean_q -= min(mean_q, mean_kv) / 2
+            mean_streamed -= min(mean_streamed, mean_fixed) / 2
 
-        tiles_per_job = ceil_div(longest_kv, fixed_rows) if tiles.fused_dq == DQ_IN_PLACE else 1
-        of_mean_sequences = sequences * math.ceil(mean_kv / fixed_rows) * mean_q
-        of_longest_sequence = longest_q * longest_kv / fixed_rows / 2
+        tiles_per_job = ceil_div(longest_fixed, job_rows) if tiles.fused_dq == DQ_IN_PLACE else 1
+        of_mean_sequences = sequences * math.ceil(mean_fixed / job_rows) * mean_streamed
+        of_longest_sequence = longest_streamed * longest_fixed / job_rows / 2
         return cls(
             group=group,
-            mean_job=group * mean_q,
-            longest_job=group * longest_q * tiles_per_job,
+            mean_job=group * mean_streamed,
+            longest_job=group * longest_streamed * tiles_per_job,
             fair_share=problem.heads * max(of_mean_sequences, of_longest_sequence) / problem.device.multiprocessors,
         )
+
+    @property
+    def splits_for_balance(self) -> float:
+        """Cut into so many parts, the longest job would no longer set the time."""
+        return self.longest_job / max(self.fair_share / 2, 256) if self.is_delayed_by(self.longest_job) else 1
 
     def is_delayed_by(self, rows: int) -> bool:
         """Whether a multiprocessor with so many rows would end later than a launch with split jobs."""
@@ -99,21 +108,7 @@ def _sums_bytes(problem: Problem) -> int:
 
 def _key_splits(launched: Problem, tiles: BackwardTiles) -> int:
     """With few queries on many keys, a pass over queries has too few jobs."""
-    fixed_rows, sequences = 64 * tiles.groups, launched.sequences or launched.batch
-    mean_q, mean_kv = (launched.batch * rows / sequences for rows in (launched.q_len, launched.kv_len))
-    longest = launched.max_kv_len
-    left, right, _ = launched.band
-    if left is not None and right is not None:
-        mean_kv = min(mean_kv, left + right + fixed_rows)
-        longest = min(longest, left + right + fixed_rows)
-    elif right is not None:
-        mean_kv -= min(mean_q, mean_kv) / 2
-    of_mean_sequences = sequences * math.ceil(mean_q / fixed_rows) * mean_kv
-    of_longest_sequence = launched.max_q_len / fixed_rows * longest / 2
-    fair_share = launched.heads * max(of_mean_sequences, of_longest_sequence) / launched.device.multiprocessors
-    if not _Work(1, mean_kv, longest, fair_share).is_delayed_by(longest):
-        return 1
-    return min(max(round(longest / max(fair_share / 2, 256)), 1), 256)
+    return min(max(round(_Work.of(launched, tiles).splits_for_balance), 1), 256)
 
 
 def choose_splits(problem: Problem, launched: Problem, passes: Sequence[BackwardTiles]) -> Splits:
@@ -130,9 +125,7 @@ def _splits_over_keys(problem: Problem, launched: Problem, tiles: BackwardTiles)
     The long form also splits heads where that is merely faster, if the sums fit the workspace.
     """
     work = _Work.of(launched, tiles)
-    for_balance = work.longest_job / max(work.fair_share / 2, 256) if work.is_delayed_by(work.longest_job) else 1
-
-    wanted = for_balance
+    wanted = work.splits_for_balance
     may_choose = (
         tiles.fused_dq == DQ_SUMMED and not tiles.flags.tiled and _sums_bytes(problem) <= tuning.MOST_WORKSPACE_BYTES
     )
@@ -143,7 +136,7 @@ def _splits_over_keys(problem: Problem, launched: Problem, tiles: BackwardTiles)
         wanted = work.group
 
     head_splits = next((n for n in range(1, work.group) if work.group % n == 0 and n >= wanted), work.group)
-    row_splits = min(max(round(for_balance / head_splits / 2), 1), 64)
+    row_splits = min(max(round(work.splits_for_balance / head_splits / 2), 1), 64)
     if head_splits * row_splits == 1:
         keys_overlap = problem.packing is not None and problem.packing.layout == GAPPY
         return Splits(mode=INTO_SUMS if keys_overlap else UNSPLIT)

@@ -88,11 +88,9 @@ class _Packer:
         self._shape = batch, heads, rows, tiles = _bits_shape(problem)
         self._device = problem.device.ordinal
         self.inner = tile_mask.with_bits(problem, self._shape)
-        *outer, last = bias.strides
-        is_aligned = bias.aligned and last == 1 and not any(stride % 8 for stride in outer)
         threads = min(max(power_of_two(ceil_div(problem.kv_len, _KEYS_PER_THREAD)), 32), _MOST_THREADS)
         self._launch = launch.Launch(
-            launch.load(variant(problem.dtype, self.is_boolean, is_aligned), self._device),
+            launch.load(variant(problem.dtype, self.is_boolean, bias.has_aligned_rows), self._device),
             _Params(
                 None, None, None, bias.strides, heads, rows, problem.kv_len, 8 * tiles, threads, keys_ahead(problem)
             ),
