@@ -15,3 +15,11 @@ struct TileRange {
   int begin, end;
   DEVICE bool has(int t) const { return t >= begin && t < end; }
 };
+
+DEVICE TileRange uniform(TileRange range) { return {uniform(range.begin), uniform(range.end)}; }
+
+// The tiles that lie wholly between two keys.
+template <int Keys>
+DEVICE TileRange tiles_within(int first, int end) {
+  return {(int)((u32)(max(first, 0) + Keys - 1) / Keys), (int)((u32)max(end, 0) / Keys)};
+}

@@ -13,9 +13,6 @@ using MathPingPong = PingPong<GROUPS, PING_PONG>;
 // the maximum is always taken.
 constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
-// Always true. ptxas cannot know that, so it keeps what follows the branch after what is inside it.
-DEVICE bool scheduling_fence(const Params& p) { return p.schedule.heads; }
-
 // One block of queries on its way over `tiles`, which is not empty. A step counts tiles in the order of the visit.
 template <class Edges, class Modifiers, class Functions>
 struct Mainloop {
@@ -31,41 +28,30 @@ struct Mainloop {
   Functions functions;
 
   const Queries queries{shared.q.buffer()};
+  const TileRange whole_tiles = TILED ? TileRange{} : uniform(edges.whole_tiles(p.schedule.band));
 
   DEVICE void run() {
     Weights weights;  // of the step before, for the product with V
-    float factor[2];  // by which that step's softmax shrank the earlier weights
-    first_step(weights, factor);
+    first_step(weights);
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = 0;
 
-    bool moved = false;  // whether a row_max did, so that `o` needs the factor
     NO_UNROLL
     for (int step = tiles.begin + 1; step < tiles.end; ++step) {
       Scores s;
       if constexpr (OVERLAP) {
-        multiply_overlapped(s, weights, step, moved, factor);
+        multiply_overlapped(s, weights, step);
       } else {
         multiply_in_series(s, weights, step);
       }
       if constexpr (!HAS_SHORTCUT) modify_and_mask(s, step);
-
-      // The branches also keep ptxas from hoisting the wait for the values above the exponentials.
-      if constexpr (LAZY) {
-        moved = softmax.method == Softmax::LAZY ? lazy_softmax(s, step, factor) : exact_softmax(s, step, factor);
-        if constexpr (OVERLAP) await_values();
-        if (!OVERLAP && moved) rescale_output(factor);
+      if (LAZY && softmax.method == Softmax::LAZY) {
+        lazy_step(weights, s, step);
       } else {
-        __syncwarp();
-        shared.k.release();
-        if (scheduling_fence(p)) exponentiate_exactly(s, factor);
-        if constexpr (OVERLAP) await_values();
-        if (any_moved(factor)) rescale_output(factor);
+        exact_step(weights, s, step);
       }
-      round_weights(weights, s, step);
     }
 
-    if (OVERLAP && moved) rescale_output(factor);
     if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
@@ -73,7 +59,7 @@ struct Mainloop {
     await_values();
   }
 
-  DEVICE void first_step(Weights& weights, float (&factor)[2]) {
+  DEVICE void first_step(Weights& weights) {
     Scores s;
     shared.k.await_full();
     Integers x;
@@ -89,19 +75,19 @@ struct Mainloop {
       __syncwarp();
       shared.k.release();
     }
+    float factor[2];
     exponentiate_exactly(s, factor);
     round_weights(weights, s, tiles.begin);
   }
 
   // Returns with this step's scores, while the product of the last step's weights and V still runs.
-  DEVICE void multiply_overlapped(Scores& s, const Weights& weights, int step, bool moved, const float (&factor)[2]) {
+  DEVICE void multiply_overlapped(Scores& s, const Weights& weights, int step) {
     const bool takes_turn = PING_PONG && in_turn.has(step);
     shared.k.await_full();
     if (takes_turn) ping_pong.await_turn();
     Integers x;
     queries.issue_scores(s, x, shared.k.buffer());
     functions.fetch(p, shared);
-    if (moved) rescale_output(factor);
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
     if (takes_turn) ping_pong.pass_turn();
@@ -137,15 +123,10 @@ struct Mainloop {
 
   // Takes the shortcut where it applies, and says whether it did.
   DEVICE bool weigh_with_modifiers(Scores& s, int step) {
-    const Band& band = p.schedule.band;
     const int tile = tile_at(step, edges.tiles);
     const bool shortcut = modifiers.allows_shortcut(softmax, tile);
     if (shortcut) {
-      if constexpr (TILED) {
-        functions.hide(s);
-      } else if (edges.cut(band, tile)) {
-        edges.apply(s, band, tile);
-      }
+      mask(s, tile);
       modifiers.take_shortcut(s, p, softmax, tile);
     } else {
       modify_and_mask(s, step);
@@ -162,9 +143,9 @@ struct Mainloop {
     return Softmax::FLOAT32_LIMIT;
   }
 
-  // Keeps the row maxima if the sums allow it, and says whether they moved. K is held until then, since the scores
-  // may be needed again.
-  DEVICE bool lazy_softmax(Scores& s, int step, float (&factor)[2]) {
+  // Keeps the row maxima if the sums allow it. K is held until then, since the scores may be needed again. The branches
+  // also keep ptxas from hoisting the wait for the values above the exponentials.
+  DEVICE void lazy_step(Weights& weights, Scores& s, int step) {
     bool shortcut = false;
     if constexpr (HAS_SHORTCUT) {
       shortcut = weigh_with_modifiers(s, step);
@@ -172,42 +153,66 @@ struct Mainloop {
       softmax.lazy(s, modifiers.scale);
     }
 
-    bool moved = true;
     if (softmax.within_bounds()) {
       softmax.accept();
-      moved = false;
-    } else if (softmax.within(valid_sums(shortcut))) {
-      softmax.catch_up(s, factor);
+      shared.k.release();
+      if constexpr (OVERLAP) await_values();
     } else {
-      Integers x;
-      queries.recompute_scores(s, x, shared.k.buffer());
-      if constexpr (INT8) modifiers.to_floats(s, x);
-      functions.fetch(p, shared);
-      modify_and_mask(s, step);
-      softmax.method = Softmax::OPEN;
-      exponentiate_exactly(s, factor);
+      float factor[2];
+      if (softmax.within(valid_sums(shortcut))) {
+        softmax.catch_up(s, factor);
+      } else {
+        recompute_weights(s, step, factor);
+      }
+      shared.k.release();
+      if constexpr (OVERLAP) await_values();
+      rescale_output(factor);
     }
-    shared.k.release();
-    return moved;
+    round_weights(weights, s, step);
   }
 
-  // Takes the maximum, and says whether a row_max moved. After 2, 4, 8, ... tiles the method is chosen anew.
-  DEVICE bool exact_softmax(Scores& s, int step, float (&factor)[2]) {
+  DEVICE void recompute_weights(Scores& s, int step, float (&factor)[2]) {
+    Integers x;
+    queries.recompute_scores(s, x, shared.k.buffer());
+    if constexpr (INT8) modifiers.to_floats(s, x);
+    functions.fetch(p, shared);
+    modify_and_mask(s, step);
+    softmax.method = Softmax::OPEN;
+    exponentiate_exactly(s, factor);
+  }
+
+  // Takes the maximum, by which time the product with V has ended. No branch follows, so the rescaling and the rounding
+  // fill the gaps between the exponentials. After 2, 4, 8, ... tiles the method is chosen anew.
+  DEVICE void exact_step(Weights& weights, Scores& s, int step) {
+    if constexpr (!LAZY) __syncwarp();
     shared.k.release();
     if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
-    const bool moved = softmax.exact(s, modifiers.scale, factor);
+    float factor[2];
+    if constexpr (BASE_E) {
+      if constexpr (OVERLAP) await_values();
+      softmax.natural(s, factor);
+    } else {
+      const Softmax::Raised raised = softmax.begin_exact(s, modifiers.scale);
+      if constexpr (OVERLAP) await_values();
+      softmax.finish_exact(s, raised, factor);
+    }
+    rescale_output(factor);
+    round_weights(weights, s, step);
     const int visited = step - tiles.begin + 1;
-    if ((visited & (visited - 1)) == 0) softmax.reopen_method();
-    return moved;
+    if (LAZY && (visited & (visited - 1)) == 0) softmax.reopen_method();
   }
 
   DEVICE void modify_and_mask(Scores& s, int step) const {
     const int tile = tile_at(step, edges.tiles);
     modifiers.to_scores(s, p, tile, shared.k.buffer());
     functions.to_scores(s, p, shared.jobs.buffer(), tile);
+    mask(s, tile);
+  }
+
+  DEVICE void mask(Scores& s, int tile) const {
     if constexpr (TILED) {
       functions.hide(s);
-    } else {
+    } else if (!whole_tiles.has(tile)) {
       edges.apply(s, p.schedule.band, tile);
     }
   }

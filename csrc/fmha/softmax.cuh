@@ -47,39 +47,49 @@ struct Softmax {
   enum Method { EXACT, EXACT_POSITIVE, LAZY, OPEN, OPEN_AFTER_QUIET_TILE };
   Method method = OPEN;
 
-  // Leaves in `factor` what earlier weights must be multiplied by, unless it returns that no row_max has moved.
+  // Leaves in `factor` what earlier weights must be multiplied by.
   template <int N>
-  DEVICE bool exact(float (&s)[N], Scale scale, float (&factor)[2]) {
-    float largest[2];
-    bool moved = true;
+  DEVICE void exact(float (&s)[N], Scale scale, float (&factor)[2]) {
+    finish_exact(s, begin_exact(s, scale), factor);
+  }
+
+  struct Raised {
+    float row_max[2];
+    Scale scale;  // what the scores still need
+  };
+  // The first half of `exact` has all its branches.
+  template <int N>
+  DEVICE Raised begin_exact(float (&s)[N], Scale scale) {
+    float top[2];
     if (method == EXACT_POSITIVE) {
       UNROLL
-      for (int r = 0; r < 2; ++r) largest[r] = __fmul_rn(own_positive_max(s, r), scale.of_row[r]);
-      moved = !__all_sync(ALL_LANES, largest[0] <= row_max[0] & largest[1] <= row_max[1]);
+      for (int r = 0; r < 2; ++r) top[r] = own_positive_max(s, r);
     } else {
       UNROLL
-      for (int r = 0; r < 2; ++r) largest[r] = __fmul_rn(own_max(s, r), scale.of_row[r]);
+      for (int r = 0; r < 2; ++r) top[r] = own_max(s, r);
     }
-    float base[2] = {row_max[0], row_max[1]};
-    if (moved) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) top[r] = fmaxf(row_max[r], quad_max(__fmul_rn(top[r], scale.of_row[r])));
+    if (!are_moderate(top)) {
       UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const float top = fmaxf(row_max[r], quad_max(largest[r]));
-        base[r] = top == -INFINITY ? 0.f : top;
-        factor[r] = fast_exp2(row_max[r] - base[r]);
-        row_max[r] = top;
-        sum[r] *= factor[r];
-      }
-      if (!is_moderate()) {
-        UNROLL
-        for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
-        scale = {1, 1};
-        method = OPEN;
-      }
+      for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
+      scale = {1, 1};
+      method = OPEN;
     }
-    exponentiate(s, scale, base);
+    return {{top[0], top[1]}, scale};
+  }
+  template <int N>
+  DEVICE void finish_exact(float (&s)[N], const Raised& raised, float (&factor)[2]) {
+    float base[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      base[r] = raised.row_max[r] == -INFINITY ? 0.f : raised.row_max[r];
+      factor[r] = fast_exp2(row_max[r] - base[r]);
+      row_max[r] = raised.row_max[r];
+      sum[r] *= factor[r];
+    }
+    exponentiate(s, raised.scale, base);
     accept();
-    return moved;
   }
 
   // As `exact`, for logits in base e, which is then the base of `row_max` too.
@@ -142,7 +152,7 @@ struct Softmax {
   // `keys` counts those so far.
   DEVICE void choose_method(int keys) {
     const bool positive = __all_sync(ALL_LANES, fminf(row_max[0], row_max[1]) > 0);
-    const bool moderate = is_moderate();
+    const bool moderate = are_moderate(row_max);
     bool is_lazy = moderate;
     const float inverse_root = rsqrtf(keys);
     // A thread has a quarter of each of two rows.
@@ -161,7 +171,9 @@ struct Softmax {
   }
 
  private:
-  DEVICE bool is_moderate() const { return __all_sync(ALL_LANES, fmaxf(fabsf(row_max[0]), fabsf(row_max[1])) < LARGE); }
+  static DEVICE bool are_moderate(const float (&x)[2]) {
+    return __all_sync(ALL_LANES, fmaxf(fabsf(x[0]), fabsf(x[1])) < LARGE);
+  }
 
   template <int N>
   static DEVICE float own_max(const float (&s)[N], int r) {

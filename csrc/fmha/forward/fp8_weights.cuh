@@ -82,7 +82,7 @@ struct Fp8Mainloop {
     const TileScale scale = read_word<TileScale>(shared.tile_scale());
     pin(x);
     shared.k.release();
-    if (edges.cut(p.schedule.band, tile)) hide(x, tile);
+    if (!edges.whole_tiles(p.schedule.band).has(tile)) hide(x, tile);
     Codes codes;
     float share[2];
     encode(codes, share, x, scale.of_keys);

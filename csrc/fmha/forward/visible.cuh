@@ -17,9 +17,9 @@ DEVICE TileRange visible_tiles(const Band& band, const Extent& e, int block) {
 struct Edges {
   int diagonal, keys, tiles;
 
-  DEVICE bool cut(const Band& band, int tile) const {
-    const int own = diagonal - tile * KEYS;
-    return (min(own + band.right + 1, keys - tile * KEYS) < KEYS) | (own + 63 > band.left);
+  // The tiles of which it hides nothing.
+  DEVICE TileRange whole_tiles(const Band& band) const {
+    return tiles_within<KEYS>(diagonal + 63 - band.left, min(diagonal + band.right + 1, keys));
   }
 
   DEVICE void apply(Scores& s, const Band& band, int tile) const {

@@ -43,6 +43,11 @@ struct Edges {
     return begin < end ? TileRange{(int)((u32)begin / KEYS), (int)((u32)(end + KEYS - 1) / KEYS)} : TileRange{0, 0};
   }
 
+  // The tiles of which it hides nothing.
+  DEVICE TileRange whole_tiles(const Band& band) const {
+    return tiles_within<KEYS>(last - band.left, min(first + band.right + 1, keys));
+  }
+
   DEVICE void apply(float (&s)[Share::OWN_KEYS / 2], const Band& band, int tile) const {
     const int passed = tile * KEYS + Share::first_key();
     auto own = [&](int r) { return diagonal - passed + (int)group.quotient(first_row + Share::row(r)); };
