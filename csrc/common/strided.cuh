@@ -9,3 +9,13 @@ struct Strided {
     return data + batch * batch_stride + row * row_stride + head * head_stride;
   }
 };
+
+// A bias, whose elements are booleans or have 16 bits. A stride of 0 broadcasts.
+struct StridedBias {
+  const void* data;
+  i64 batch_stride, head_stride, row_stride, key_stride;
+
+  DEVICE i64 offset(int batch, int head, int row) const {
+    return batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};

@@ -14,7 +14,7 @@ struct Params {
   int most_keys;  // of one sequence
   int capacity;   // rows of the table after its header
   int tile_rows;  // 0 makes each sequence one tile
-  int over_keys;
+  int over_keys, lists_hidden_keys;
   Band band;
   SequenceCheck check;
 };
@@ -22,13 +22,12 @@ struct Params {
 
 // Two extra sequences, with nothing to attend to, cover the query rows and the packed key rows after
 // the last real one, so that they too are written. Lengths are clipped to the tensors.
-DEVICE TableRow describe(const Params& p, int b) {
+DEVICE TableRow clipped_lengths(const Params& p, int b) {
   const int n = p.sequences;
-  int q_start = clamp(p.q_start[min(b, n)], 0, p.q_rows);
+  const int q_start = clamp(p.q_start[min(b, n)], 0, p.q_rows);
   int q_end = q_start;
   int kv_start = 0;
   int kv_len = 0;
-  int keys_after = 0;
   if (b < n) {
     q_end = p.q_start[b + 1];
     kv_start = clamp(p.kv_start[b], 0, p.kv_rows);
@@ -39,24 +38,35 @@ DEVICE TableRow describe(const Params& p, int b) {
     kv_start = clamp(p.kv_start[n], 0, p.kv_rows);
     kv_len = p.kv_rows;
   }
-  const int q_len = clamp(q_end, q_start, p.q_rows) - q_start;
-  kv_len = clamp(kv_len, 0, min(p.kv_rows - kv_start, p.most_keys));
-  if (b < n) {
-    // Keys that no query sees are cut off. They lie at the end away from the band's anchor, so it stays put.
-    const int end = p.band.seen_keys(q_len, kv_len);
-    const int first = clamp(p.band.shift(q_len, kv_len) - p.band.left, 0, end);
-    keys_after = kv_len - end;
-    kv_start += first;
-    kv_len = end - first;
-  }
-  const int tiles = p.tile_rows ? ceil_div(p.over_keys ? kv_len : q_len, p.tile_rows) : q_len + kv_len > 0;
   return {.q_start = q_start,
-          .q_len = q_len,
+          .q_len = clamp(q_end, q_start, p.q_rows) - q_start,
           .kv_start = kv_start,
-          .kv_len = kv_len,
-          .tiles = tiles,
-          .sequence = b,
-          .keys_after = keys_after};
+          .kv_len = clamp(kv_len, 0, min(p.kv_rows - kv_start, p.most_keys)),
+          .sequence = b};
+}
+
+// Keys that no query sees are cut off. They lie at the end away from the band's anchor, so it stays put. With
+// `lists_hidden_keys`, each sequence's come again as an extra sequence.
+DEVICE int count_sequences(const Params& p) { return p.sequences + 2 + p.lists_hidden_keys * p.sequences; }
+
+DEVICE TableRow describe(const Params& p, int b) {
+  const bool is_hidden = b >= p.sequences + 2;
+  TableRow row = clipped_lengths(p, is_hidden ? b - p.sequences - 2 : b);
+  if (row.sequence < p.sequences) {
+    const int end = p.band.seen_keys(row.q_len, row.kv_len);
+    const int first = clamp(p.band.shift(row.q_len, row.kv_len) - p.band.left, 0, end);
+    if (is_hidden) {
+      row.kv_start += first ? 0 : end;
+      row.kv_len -= end - first;
+      row.q_len = 0;
+    } else {
+      row.keys_after = row.kv_len - end;
+      row.kv_start += first;
+      row.kv_len = end - first;
+    }
+  }
+  row.tiles = p.tile_rows ? ceil_div(p.over_keys ? row.kv_len : row.q_len, p.tile_rows) : row.q_len + row.kv_len > 0;
+  return row;
 }
 
 // Four buckets for each doubling of the length that a job walks; the longest has the lowest.
@@ -72,7 +82,7 @@ DEVICE void write_table(const Params& p) {
   __syncthreads();
 
   // Count each bucket's tiles.
-  for (int b = threadIdx.x; b < p.sequences + 2; b += THREADS) {
+  for (int b = threadIdx.x; b < count_sequences(p); b += THREADS) {
     const TableRow row = describe(p, b);
     atomicAdd(&cursor[bucket(p, row)], row.tiles);
   }
@@ -93,7 +103,7 @@ DEVICE void write_table(const Params& p) {
   __syncthreads();
 
   // Each sequence claims its rows of the table.
-  for (int b = threadIdx.x; b < p.sequences + 2; b += THREADS) {
+  for (int b = threadIdx.x; b < count_sequences(p); b += THREADS) {
     TableRow row = describe(p, b);
     row.first_tile = atomicAdd(&cursor[bucket(p, row)], row.tiles);
     for (int t = row.first_tile; t < min(row.first_tile + row.tiles, p.capacity); ++t) p.table[1 + t] = row;
@@ -104,4 +114,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_fmha_table(const 
   admit_next_kernel();
   if (blockIdx.x == 0) write_table(p);
   p.check.run(blockIdx.x, gridDim.x, THREADS);
+  await_previous_kernel();  // whatever follows this kernel also follows that one
 }

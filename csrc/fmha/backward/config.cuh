@@ -84,6 +84,7 @@ struct Params {
   // Over keys, a gradient's head is shared by head_splits * row_splits jobs of heads_per_job query heads each.
   int gradient_heads, heads_per_job, head_splits, row_splits;
   int most_finished, partial_steps;
+  int overlaps, padding;  // such a pass takes each multiprocessor as the pass before it leaves
   float scale, scale_log2;
   ModifierParams modifiers;
   // prepare.cu makes these under a bias. With a score function, `lse_log2` holds row_max and these log_row_sum.
@@ -151,7 +152,7 @@ struct Task {
 // Under a tile mask, each stage of the stream has one for each group.
 struct StepCell {
   int cell, tile;
-  int next_cell;  // so that the group knows a step ahead whether to skip
+  int next_cell;  // with SKIPS, so that the group knows it a step ahead
   int padding;
 };
 

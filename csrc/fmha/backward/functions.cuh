@@ -2,22 +2,29 @@
 #pragma once
 #include "fmha/backward/modifiers.cuh"
 
+// What a step learns of the next one, whose word of bits would arrive too late if it were loaded then.
+struct Ahead {
+  bool is_first = true;
+  bool is_skipped = false;  // the first step never is
+  u32 word;
+};
+
 struct Functions {
   const Params& p;
   const volatile Task& task;
   int group;
   int tile;  // under a tile mask, its place in the task's list until fetch()
   int head;
+  Ahead& ahead;
   u32 words[1];
-  bool skips_next;
 
-  // Once the step's tiles have arrived. Its first products hide the loads.
+  // Once the step's tiles have arrived.
   DEVICE void fetch(const Shared& shared) {
     if constexpr (TILED) {
       const StepCell own = __builtin_bit_cast(StepCell, load_shared(shared.step_cell(group)));
-      words[0] = p.mask.own_word(own.cell);
       tile = own.tile;
-      if constexpr (SKIPS) skips_next = __all_sync(ALL_LANES, own.next_cell == EMPTY);
+      words[0] = SKIPS && !ahead.is_first ? ahead.word : p.mask.own_word(own.cell);
+      if constexpr (SKIPS) ahead = {false, __all_sync(ALL_LANES, own.next_cell == EMPTY), p.mask.own_word(own.next_cell)};
     }
   }
 

@@ -11,7 +11,8 @@ constexpr int FIRST_HELPER = 2;
 constexpr bool IN_RUNS = FUSED_DQ == DQ_SUMMED && !ORDERED && !TILED;
 
 DEVICE void schedule(const Params& p, Shared shared) {
-  await_previous_kernel();  // everything else follows from a task, and so from this wait
+  if (!p.overlaps) await_previous_kernel();  // everything else follows from a task, and so from this wait
+  admit_next_kernel();
   auto publish = [&](const Job& job, TaskQueue& queue) { publish_job(p, job, queue); };
   if constexpr (CONVERT_DQ_EARLY) {
     EarlyConversion conversion;
@@ -22,6 +23,7 @@ DEVICE void schedule(const Params& p, Shared shared) {
   } else {
     deal_jobs<1, IN_RUNS>(p.schedule, shared.tasks, shared.next_job_wanted, publish);
   }
+  await_previous_kernel();  // whatever follows this pass also follows that one
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
@@ -41,7 +43,6 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + 1), 1)
     prefetch_map(p.stream2);
   }
   __syncthreads();
-  if constexpr (SCORES != RECOMPUTED) admit_next_kernel();
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();

@@ -244,11 +244,11 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Modifiers modifiers(p, task, group);
   PendingDQ pending{.stream_start = FUSED_DQ == DQ_SUMMED ? uniform(task.stream_start) : 0};
   CapturedGradients captured_gradients;
-  bool is_skipped = false;  // under a tile mask, the first step never is
+  Ahead ahead;
   each_step(p, task, [&](int tile, int head) {
-    Functions functions{p, task, group, tile, head};
+    Functions functions{p, task, group, tile, head, ahead};
     const Step step{p, shared, modifiers, row_statistics, stored, MathPingPong{group}, tile, head, functions};
-    if (SKIPS && (TILED ? is_skipped : edges.hides_all(p.schedule.band, tile))) {
+    if (SKIPS && (TILED ? ahead.is_skipped : edges.hides_all(p.schedule.band, tile))) {
       step.skip(pending);
     } else {
       Scores x, y, d_softcap;
@@ -265,7 +265,6 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
       if constexpr (ROUNDS_KEPT_WEIGHTS_LAST) pack_kept(weights, x);
       step.accumulate(dk_or_dq, dv, weights, d_scores, pending);
     }
-    if constexpr (SKIPS && TILED) is_skipped = functions.skips_next;
     if constexpr (FUSED_DQ) {
       shared.scores.advance();
       shared.sums.count += DQ_BLOCKS;

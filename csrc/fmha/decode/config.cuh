@@ -12,6 +12,7 @@
 //   ROW_TILES             tiles of 16 rows in a head block
 //   STAGES                tiles of K and V in flight
 //   PAGED                 keys are found through a page table
+//   BIAS_IS_BOOLEAN       see bias.cuh
 //   AT_ONCE               segments that a warp of the merge loads together
 //   SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //
@@ -32,6 +33,7 @@ struct Params {
   const int *q_start, *kv_start, *kv_len, *pages;  // null where the layout has none
   Divisor head_blocks, splits, heads_per_kv, page_size;
   ModifierParams modifiers;
+  StridedBias bias;
   Band band;
   int sequences, q_rows, kv_rows;
   int positions;                           // the rows of K, or of a sequence's pages
@@ -48,7 +50,8 @@ struct Params {
 constexpr int ROWS = 16 * ROW_TILES;
 constexpr int KEYS = 64;
 constexpr int MOST_ROW_TILES = 8;
-constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the normalised output, then a whole sector of the LSE in base 2
+constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the weighted values, then a sector that starts with row_max and the sum
+constexpr float TO_BASE_2 = BIAS ? LOG2_E : 1;  // of a row_max: see fmha/modifiers.cuh
 
 DEVICE float* partial_row(const Params& p, int split, bool started, int head_block, int row) {
   return p.partials + ((((i64)split * 2 + started) * p.head_blocks.value + head_block) * ROWS + row) * PARTIAL_FLOATS;
@@ -72,11 +75,18 @@ struct Query {
   }
 };
 
-// Writes four columns of a finished row.
-DEVICE void write_result(const Params& p, int batch, int row, int head, int column, float4 x, float lse) {
+DEVICE float4 add_scaled(float4 sum, float4 x, float weight) {
+  return {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z), fmaf(x.w, weight, sum.w)};
+}
+
+// Normalises four columns of a finished row, and writes them.
+DEVICE void write_result(const Params& p, int batch, int row, int head, int column, float4 x, float row_max,
+                         float total) {
+  x = add_scaled({}, x, total == 0 ? 0.f : __fdividef(1.f, total));
+  const float lse = row_max * (BIAS ? 1 : LN_2) + __log2f(total) * LN_2;
   *(uint2*)(p.out + (((i64)batch * p.q_rows + row) * p.heads + head) * VALUE_DIM + column) = {pack(x.x, x.y),
                                                                                               pack(x.z, x.w)};
-  if (p.lse && column == 0) p.lse[((i64)batch * p.heads + head) * p.q_rows + row] = lse * LN_2;
+  if (p.lse && column == 0) p.lse[((i64)batch * p.heads + head) * p.q_rows + row] = lse;
 }
 
 // The replays of a CUDA graph may leave rows after the last sequence. One block for each key head writes those.
@@ -88,11 +98,7 @@ DEVICE void clear_leftover_rows(const Params& p, int split, int head_block, int 
   for (int row = max(p.q_start[p.sequences], 0); row < p.q_rows; ++row) {
     NO_UNROLL
     for (int i = thread; i < group * COLUMNS; i += threads) {
-      write_result(p, 0, row, key_head(p, head_block) * group + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY);
+      write_result(p, 0, row, key_head(p, head_block) * group + i / COLUMNS, i % COLUMNS * 4, {}, -INFINITY, 0);
     }
   }
-}
-
-DEVICE float4 add_scaled(float4 sum, float4 x, float weight) {
-  return {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z), fmaf(x.w, weight, sum.w)};
 }

@@ -24,28 +24,26 @@ DEVICE void finish(const Params& p, const Sequence& s, const Segment& segment, i
     const Query query(p, head_block, row);
     if (query.token >= s.q_len) break;
     const float* own = sums + row * SUM_FLOATS;
-    const float sink = SINKS && segment.begin == 0 ? p.modifiers.sinks[query.head] * LOG2_E : -INFINITY;
+    const float sink = SINKS && segment.begin == 0 ? p.modifiers.sinks[query.head] * (LOG2_E / TO_BASE_2) : -INFINITY;
     float top = sink;
     UNROLL
     for (int slice = 0; slice < SLICES; ++slice) top = fmaxf(top, own[slice * ROWS * SUM_FLOATS + ROW_MAX]);
     const float base = top == -INFINITY ? 0.f : top;
-    float total = fast_exp2(sink - base);
+    float total = fast_exp2((sink - base) * TO_BASE_2);
     float4 x{};
     UNROLL
     for (int slice = 0; slice < SLICES; ++slice) {
-      const float weight = fast_exp2(own[ROW_MAX] - base);
+      const float weight = fast_exp2((own[ROW_MAX] - base) * TO_BASE_2);
       total += own[TOTAL] * weight;
       x = add_scaled(x, *(const float4*)(own + column), weight);
       own += ROWS * SUM_FLOATS;
     }
-    x = add_scaled({}, x, total == 0 ? 0.f : __fdividef(1.f, total));
-    const float lse = top + __log2f(total);
     if (segment.end - segment.begin == s.tiles) {
-      write_result(p, s.batch, s.q_start + query.token, query.head, column, x, lse);
+      write_result(p, s.batch, s.q_start + query.token, query.head, column, x, top, total);
     } else {
       float* to = partial_row(p, split, segment.begin == 0, head_block, row);
       __stcg((float4*)(to + column), x);
-      if (column < 8) __stcg((float4*)(to + VALUE_DIM + column), float4{lse, lse, lse, lse});
+      if (column < 8) __stcg((float4*)(to + VALUE_DIM + column), float4{top, total, top, total});
     }
   }
 }
@@ -75,7 +73,7 @@ struct QueryRows {
   }
 
   // `first` is the position of the scores' first key.
-  DEVICE void modify_and_mask(const Params& p, Scores& scores, int first, u32 lane) const {
+  DEVICE void modify_and_mask(const Params& p, Scores& scores, int first, u32 lane, const StagedBias& bias) const {
     if constexpr (SOFTCAP) apply_softcap(scores, p.modifiers);
     if constexpr (ALIBI) {
       UNROLL
@@ -83,8 +81,12 @@ struct QueryRows {
         scores[i] += slope[half_of(i)] * fabsf(diagonal[half_of(i)] - (first + (int)(lane % 4 * 2) + column_of(i)));
       }
     }
-    hide_before(scores, low[0] - first, low[1] - first, -INFINITY);
-    hide_from(scores, high[0] - first, high[1] - first, -INFINITY);
+    if constexpr (BIAS) {  // it holds the band too
+      bias.add_to(scores, p.modifiers.logit_scale);
+    } else {
+      hide_before(scores, low[0] - first, low[1] - first, -INFINITY);
+      hide_from(scores, high[0] - first, high[1] - first, -INFINITY);
+    }
   }
 };
 
@@ -110,7 +112,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Segment& segment, i
   const u32 lane = thread % 32;
   const int slice = warp / ROW_TILES;
   const int upper = warp % ROW_TILES * 16 + lane / 4;
-  Loader loader(p, s, segment, key_head(p, head_block), shared);
+  Loader loader(p, s, segment, head_block, shared);
   NO_UNROLL
   for (int i = 0; i < STAGES - 1; ++i) loader.next();
   const QueryRows rows(p, s, segment.sequence, head_block, upper, lane);
@@ -122,17 +124,23 @@ DEVICE void attend(const Params& p, const Sequence& s, const Segment& segment, i
   for (int tile = segment.begin; tile < segment.end; ++tile) {
     advance_stages(loader);
     const u32 keys = shared + stage * STAGE_BYTES + slice * SLICE_KEYS * K::ROW_BYTES;
+    const StagedBias bias(shared + stage * STAGE_BYTES + BIAS_AT);
+    stage = stage == STAGES - 1 ? 0 : stage + 1;
+    if (bias.hides_all()) continue;
     Scores scores = {};
     add_scores<K>(scores, rows.q, keys, lane);
-    rows.modify_and_mask(p, scores, s.origin + tile * KEYS + slice * SLICE_KEYS, lane);
+    rows.modify_and_mask(p, scores, s.origin + tile * KEYS + slice * SLICE_KEYS, lane, bias);
     float factor[2];
-    softmax.exact(scores, {p.scale_log2, p.scale_log2}, factor);
+    if constexpr (BIAS) {
+      softmax.natural(scores, factor);
+    } else {
+      softmax.exact(scores, {p.scale_log2, p.scale_log2}, factor);
+    }
     if (any_moved(factor)) {
       UNROLL
       for (int i = 0; i < 8 * V::STEPS; ++i) o[i] *= factor[half_of(i)];
     }
     add_values<V>(o, scores, keys + K::BYTES, lane);
-    stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 
   __syncthreads();

@@ -1,7 +1,7 @@
 // Streams a segment's tiles of K and V to shared memory. Each warp copies its own keys.
 #pragma once
 #include "common/tile.cuh"
-#include "fmha/decode/splits.cuh"
+#include "fmha/decode/bias.cuh"
 
 constexpr int WARPS = larger(ROW_TILES, 4);
 constexpr int THREADS = 32 * WARPS;
@@ -11,9 +11,8 @@ template <int Dim>
 struct KVTile : Tile<KEYS, Dim, 64> {
   static constexpr int STEPS = ceil_div(Dim, 16);
 
-  // Copies the warp's keys, 128 bytes of four at a time. Those outside `low` to `high`, counted from its first,
-  // become zeros unread.
-  static DEVICE void load(u32 to, const u16* from, i64 stride, int low, int high, u64 policy) {
+  // Copies the warp's keys, 128 bytes of four at a time. Those without a bit in `seen` become zeros unread.
+  static DEVICE void load(u32 to, const u16* from, i64 stride, u32 seen, u64 policy) {
     const u32 thread = thread_here();
     const u32 chunk = thread % 8;
     from += thread % 32 / 8 * stride + 8 * chunk;
@@ -24,7 +23,7 @@ struct KVTile : Tile<KEYS, Dim, 64> {
       UNROLL
       for (int slab = 0; slab < KVTile::SLABS; ++slab) {
         copy_chunk(first + slab * KVTile::SLAB_BYTES, from + 64 * slab,
-                   row >= low && row < high && 8 * slab + chunk < Dim / 8 ? 16 : 0, policy);
+                   seen >> row & 1 && 8 * slab + chunk < Dim / 8 ? 16 : 0, policy);
       }
       from += 4 * stride;
     }
@@ -32,7 +31,8 @@ struct KVTile : Tile<KEYS, Dim, 64> {
 };
 using K = KVTile<HEAD_DIM>;
 using V = KVTile<VALUE_DIM>;
-constexpr int STAGE_BYTES = K::BYTES + V::BYTES;
+constexpr int BIAS_AT = K::BYTES + V::BYTES;
+constexpr int STAGE_BYTES = BIAS_AT + BIAS_BYTES;
 
 class Loader {
   const Params& p;
@@ -45,7 +45,9 @@ class Loader {
   u32 shared;
   u32 stage = 0;
   u64 policy;
+  BiasReader bias;
 
+  static DEVICE u32 bits_below(int key) { return (1u << clamp(key, 0, LOADED_KEYS)) - 1; }
   DEVICE int first_key() const { return s.origin + tile * KEYS + threadIdx.x / 32 * LOADED_KEYS; }
 
   // An entry past the sequence's end may hold anything.
@@ -61,14 +63,15 @@ class Loader {
   }
 
  public:
-  DEVICE Loader(const Params& p, const Sequence& s, const Segment& segment, int kv_head, u32 shared)
+  DEVICE Loader(const Params& p, const Sequence& s, const Segment& segment, int head_block, u32 shared)
       : p(p),
         s(s),
         pages(p.pages + (i64)segment.sequence * p.table_width),
-        kv_head(kv_head),
+        kv_head(key_head(p, head_block)),
         tile(segment.begin),
         end(segment.end),
-        shared(shared) {
+        shared(shared),
+        bias(p, s, head_block, first_key()) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if constexpr (PAGED) look_up();
   }
@@ -84,8 +87,15 @@ class Loader {
         turn = 0;
         look_up();
       }
-      K::load(to, p.k.at(s.batch, row, kv_head), p.k.row_stride, s.low - first, s.high - first, policy);
-      V::load(to + K::BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, s.low - first, s.high - first, policy);
+      u32 seen = bits_below(s.high - first) & ~bits_below(s.low - first);
+      if constexpr (BIAS) {
+        seen = bias.stage(to + BIAS_AT);
+        if (tile < end) bias.fetch(first_key());
+      }
+      if (!BIAS || seen) {
+        K::load(to, p.k.at(s.batch, row, kv_head), p.k.row_stride, seen, policy);
+        V::load(to + K::BYTES, p.v.at(s.batch, row, kv_head), p.v.row_stride, seen, policy);
+      }
     }
     commit_copies();
     stage = stage == STAGES - 1 ? 0 : stage + 1;

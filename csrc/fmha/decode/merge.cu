@@ -11,20 +11,20 @@ struct Merged {
   float4 x[ROUNDS] = {};
 
   template <int N>
-  DEVICE void add(const float (&lse)[N], const float (&count)[N], const float4 (&part)[N][ROUNDS]) {
+  DEVICE void add(const float (&tops)[N], const float (&totals)[N], const float4 (&part)[N][ROUNDS]) {
     float raised = top;
     UNROLL
-    for (int i = 0; i < N; ++i) raised = fmaxf(raised, lse[i]);
+    for (int i = 0; i < N; ++i) raised = fmaxf(raised, tops[i]);
     const float base = raised == -INFINITY ? 0.f : raised;
-    const float shrink = fast_exp2(top - base);
+    const float shrink = fast_exp2((top - base) * TO_BASE_2);
     top = raised;
     total *= shrink;
     UNROLL
     for (int r = 0; r < ROUNDS; ++r) x[r] = add_scaled({}, x[r], shrink);
     UNROLL
     for (int i = 0; i < N; ++i) {
-      const float weight = fast_exp2(lse[i] - base);
-      total += count[i] * weight;
+      const float weight = fast_exp2((tops[i] - base) * TO_BASE_2);
+      total += totals[i] * weight;
       UNROLL
       for (int r = 0; r < ROUNDS; ++r) x[r] = add_scaled(x[r], part[i][r], weight);
     }
@@ -36,14 +36,16 @@ struct Merged {
     const u32 step = p.head_blocks.value * ROWS * PARTIAL_FLOATS;
     NO_UNROLL
     for (int first = threadIdx.x / 32; first < segments; first += WARPS * AtOnce) {
-      float lse[AtOnce], count[AtOnce];
+      float tops[AtOnce], totals[AtOnce];
       float4 part[AtOnce][ROUNDS];
       UNROLL
       for (int i = 0; i < AtOnce; ++i) {
         // No load is conditional, so that all are in flight at once.
         const int segment = min(first + WARPS * i, segments - 1);
         const float* from = row + max(2 * segment, 1) * step;
-        lse[i] = __ldcg(from + VALUE_DIM);
+        const float2 both = __ldcg((const float2*)(from + VALUE_DIM));
+        tops[i] = both.x;
+        totals[i] = both.y;
         UNROLL
         for (int r = 0; r < ROUNDS; ++r) {
           part[i][r] = __ldcg((const float4*)from + min(32 * r + lane_index(), VALUE_DIM / 4 - 1));
@@ -51,11 +53,8 @@ struct Merged {
       }
       __syncwarp();
       UNROLL
-      for (int i = 0; i < AtOnce; ++i) {
-        lse[i] = first + WARPS * i < segments ? lse[i] : -INFINITY;
-        count[i] = 1;
-      }
-      add(lse, count, part);
+      for (int i = 0; i < AtOnce; ++i) tops[i] = first + WARPS * i < segments ? tops[i] : -INFINITY;
+      add(tops, totals, part);
     }
   }
 };
@@ -123,8 +122,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
     for (int r = 0; r < ROUNDS; ++r) {
       const int column = 4 * (32 * r + lane);
       if (column < VALUE_DIM) {
-        const float4 out = add_scaled({}, all.x[r], all.total == 0 ? 0.f : __fdividef(1.f, all.total));
-        write_result(p, batch, q_start + query.token, query.head, column, out, all.top + __log2f(all.total));
+        write_result(p, batch, q_start + query.token, query.head, column, all.x[r], all.top, all.total);
       }
     }
   }

@@ -126,13 +126,14 @@ DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, Count
   if (lane_index() == 0) {
     const u32 to = jobs.buffer();
     const int first_row = at.tile * JOB_ROWS;
+    const bool is_read_once = entry.row_tiles == 1 && !s.shares_keys;
     write_word(to, Extent{.rows = min(entry.q_len * (int)s.group.value - first_row, JOB_ROWS),
                           .key_tiles = count,
                           .diagonal = s.band.shift(entry.q_len, entry.kv_len) - first,
                           .keys = min(keys.end - first, count * KEYS)});
     write_word(to + 16, Target{at.sequence, at.kv_head, first_row, entry.q_start});
     write_word(to + 32,
-               Source{first, entry.kv_start, entry.kv_len - entry.q_len, (u32)keys.first, entry.row_tiles == 1});
+               Source{first, entry.kv_start, entry.kv_len - entry.q_len, (u32)keys.first, is_read_once});
     write_word(to + 48, Part{at.part, entry.parts, entry.first_partial, entry.first_merged});
   }
   __syncwarp();

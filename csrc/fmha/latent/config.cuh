@@ -12,15 +12,16 @@
 //   barrier              arrivals                                  who waits
 //   jobs.full            1: the scheduler                          all other warps
 //   jobs.empty           15: those                                 the scheduler
-//   rows.full            1: the finder                             the two loaders
-//   rows.empty           2: those                                  the finder
-//   front, rest .full    33: a loader and its copies               the scoring warps
+//   rows.full            1: the scheduler, which is also the finder  the three loaders
+//   rows.empty           3: those                                  the scheduler
+//   front.full           33: a loader and its copies               the scoring warps
+//   rest.full            66: two loaders and their copies          the scoring warps
 //   front.empty          4: the warps of the first half            its loader
 //   rest.empty           8: those of both halves                   its loader
 //   weights              4: the scoring warps                      the warps of both halves
 //   totals.full          4: the scoring warps, after each job      the warps of both halves
 //   totals.empty         8: those                                  the scoring warps
-//   next_job_wanted      1: the loader of the rest                 the scheduler
+//   next_job_wanted      1: the scheduler, as it ends a job's rows  itself
 //   named 1              the scoring warps                         each other, before they overwrite keys
 #pragma once
 #include "fmha/jobs/gather.cuh"
@@ -94,8 +95,8 @@ struct Shared {
 
   DEVICE void init() const {
     front.init(4, LOADER_ARRIVALS);
-    rest.init(8, LOADER_ARRIVALS);
-    rows.init(2);
+    rest.init(8, 2 * LOADER_ARRIVALS);
+    rows.init(3);
     jobs.init(MATH_WARPS + 3);
     totals.init(8, 4);
     if (lane_index() < STAGES) barrier_init(all_weights + lane_index() * MBARRIER_BYTES, 4);

@@ -4,8 +4,8 @@
 
 // The producer's warps.
 constexpr int SCHEDULER = 0;
-constexpr int FINDER = 1;
-constexpr int FRONT_LOADER = 2;
+constexpr int FRONT_LOADER = 1;
+constexpr int MIDDLE_LOADER = 2;
 
 constexpr int PRODUCER_REGISTERS = 32;
 constexpr int MATH_REGISTERS = 160;
@@ -28,12 +28,12 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1)
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == SCHEDULER) {
       schedule_jobs(p, shared);
-    } else if (warp == FINDER) {
-      each_job(shared.jobs, [&](QueuedJob job) { find_rows(p.table, shared.rows, job); });
     } else if (warp == FRONT_LOADER) {
       load_front(p, shared);
+    } else if (warp == MIDDLE_LOADER) {
+      load_middle(p, shared);
     } else {
-      load_rest(p, shared);
+      load_end(p, shared);
     }
     await_all_copies();
   } else if (warp < 8) {

@@ -1,4 +1,4 @@
-// The producer's scheduler and its two loaders.
+// The producer's scheduler and its three loaders.
 #pragma once
 #include "fmha/latent/config.cuh"
 
@@ -15,7 +15,7 @@ DEVICE void prefetch_row(const u16* row, int columns) {
 }
 
 // The scoring warps read their own queries, which this brings to L2.
-DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
+DEVICE void schedule_jobs(const Params& p, Shared shared) {
   await_previous_kernel();  // everything else follows from a job, and so from this wait
   admit_next_kernel();
   auto count_tiles = [](const Position&, KeyRange keys) { return keys.tiles(); };
@@ -24,10 +24,13 @@ DEVICE void schedule_jobs(const Params& p, const Shared& shared) {
     for (int row = lane_index(); row < job.extent().rows; row += 32) {
       prefetch_row(query_of(p, job, row), VALUE_DIM + ROTARY_DIM);
     }
+    __syncwarp();
+    find_rows(p.table, shared.rows, job);
+    barrier_arrive_warp(shared.next_job_wanted);
   });
 }
 
-// Calls copy(gather, rows, whole, left) for each tile, once its stage is free. `left` counts it and the later ones.
+// Calls copy(gather, rows, whole) for each tile, once its stage is free.
 template <class RingType, class Copy>
 DEVICE void load_job(const Params& p, RowRing& found, RingType& ring, int stage_bytes, QueuedJob job, Copy copy) {
   const Gather gather(p.schedule, job);
@@ -37,7 +40,7 @@ DEVICE void load_job(const Params& p, RowRing& found, RingType& ring, int stage_
     const u32 whole = uniform(read_word<TileFacts>(found.buffer() + TILE_FACTS_OFFSET).whole_runs);
     ring.await_empty();
     gather.begin(ring.full(), whole, stage_bytes);
-    copy(gather, found.buffer(), whole, left);
+    copy(gather, found.buffer(), whole);
     gather.end(ring.full());
     ring.advance();
     found.release();
@@ -46,18 +49,29 @@ DEVICE void load_job(const Params& p, RowRing& found, RingType& ring, int stage_
 
 DEVICE void load_front(const Params& p, Shared shared) {
   FrontRing& ring = shared.front;
-  auto copy = [&](const Gather& gather, u32 rows, u32 whole, int) {
+  auto copy = [&](const Gather& gather, u32 rows, u32 whole) {
     gather.copy<FrontTile, FRONT_DIM / 8>(ring.buffer(), ring.full(), rows, whole, p.value_runs, p.values);
   };
   each_job(shared.jobs, [&](QueuedJob job) { load_job(p, shared.rows, ring, FrontTile::BYTES, job, copy); });
 }
 
-// The front has little time to arrive, so it comes to L2 with the rest of its row.
-DEVICE void load_rest(const Params& p, Shared shared) {
+constexpr int MIDDLE_DIM = 256;
+using MiddleTile = Tile<KEYS, MIDDLE_DIM, 64>;
+using EndTile = Tile<KEYS, BACK_DIM - MIDDLE_DIM, 64>;
+
+DEVICE void load_middle(const Params& p, Shared shared) {
   RestRing& ring = shared.rest;
-  auto copy = [&](const Gather& gather, u32 rows, u32 whole, int left) {
-    if (left == CLAIM_AHEAD) barrier_arrive_warp(shared.next_job_wanted);
-    gather.copy<BackTile, BACK_DIM / 8>(ring.buffer(), ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM);
+  auto copy = [&](const Gather& gather, u32 rows, u32 whole) {
+    gather.copy<MiddleTile, MIDDLE_DIM / 8>(ring.buffer(), ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM);
+  };
+  each_job(shared.jobs, [&](QueuedJob job) { load_job(p, shared.rows, ring, MiddleTile::BYTES, job, copy); });
+}
+
+// The front has little time to arrive, so it comes to L2 with the end of its row.
+DEVICE void load_end(const Params& p, Shared shared) {
+  RestRing& ring = shared.rest;
+  auto copy = [&](const Gather& gather, u32 rows, u32 whole) {
+    gather.copy<EndTile, (BACK_DIM - MIDDLE_DIM) / 8>(ring.buffer() + MiddleTile::BYTES, ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM + MIDDLE_DIM);
     gather.copy<SquareTile, ROTARY_DIM / 8>(shared.last_channels(), ring.full(), rows, whole, p.rotary_runs, p.rotary);
     UNROLL
     for (int i = 0; i < KEYS / 32; ++i) {
@@ -65,8 +79,6 @@ DEVICE void load_rest(const Params& p, Shared shared) {
       if (row != NO_KEY) prefetch_row(p.values.at(gather.batch, row, gather.head), FRONT_DIM);
     }
   };
-  each_job(shared.jobs, [&](QueuedJob job) {
-    if (uniform(job.extent().key_tiles) < CLAIM_AHEAD) barrier_arrive_warp(shared.next_job_wanted);
-    load_job(p, shared.rows, ring, RestRing::BYTES / STAGES, job, copy);
-  });
+  constexpr int BYTES = EndTile::BYTES + SquareTile::BYTES;
+  each_job(shared.jobs, [&](QueuedJob job) { load_job(p, shared.rows, ring, BYTES, job, copy); });
 }

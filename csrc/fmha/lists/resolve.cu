@@ -5,6 +5,7 @@
 //
 // The host also defines WIDE_INDICES if they have 64 bits, and WINDOW_WORDS.
 #include "common/scan.cuh"
+#include "common/sm80.cuh"
 #include "fmha/check_sequences.cuh"
 #include "generated/list_faults.cuh"
 
@@ -55,65 +56,67 @@ DEVICE Query locate(const Params& p, int row) {
 
 // Sets the bits of the listed keys from `first` to `end`. Bit 0 stands for key `zero`.
 DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, int end, int zero) {
+  constexpr int AT_ONCE = 8;  // loads in flight
   bool is_bad = false;
-  UNROLL_EIGHT_TIMES
-  for (int place = threadIdx.x; place < p.places; place += THREADS) {
-    const i64 at = list + place * p.index_strides[3];
-    const i64 index = WIDE_INDICES ? ((const i64*)p.indices)[at] : ((const int*)p.indices)[at];
-    is_bad |= index < -1 || index >= blocks;
-    if (index < 0 || index >= blocks) continue;
-    const int start = (int)index * p.block_size;
-    const int stop = min(start + p.block_size, end) - zero;
-    NO_UNROLL
-    for (int bit = max(start, first) - zero; bit < stop; bit = (bit | 31) + 1) {
-      atomicOr(&bitmap[bit / 32], ~0u >> (32 - min(stop - bit, 32)) << bit % 32);
+  NO_UNROLL
+  for (int place = threadIdx.x; place < p.places; place += AT_ONCE * THREADS) {
+    i64 indices[AT_ONCE];
+    UNROLL
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const i64 at = list + (place + i * THREADS) * p.index_strides[3];
+      indices[i] = -1;
+      if (place + i * THREADS < p.places) indices[i] = WIDE_INDICES ? ((const i64*)p.indices)[at] : ((const int*)p.indices)[at];
+    }
+    UNROLL
+    for (const i64 index : indices) {
+      is_bad |= index < -1 || index >= blocks;
+      if (index < 0 || index >= blocks) continue;
+      const int start = (int)index * p.block_size;
+      const int stop = min(start + p.block_size, end) - zero;
+      NO_UNROLL
+      for (int bit = max(start, first) - zero; bit < stop; bit = (bit | 31) + 1) {
+        atomicOr(&bitmap[bit / 32], ~0u >> (32 - min(stop - bit, 32)) << bit % 32);
+      }
     }
   }
   if (is_bad) fail(BAD_INDEX);
 }
 
-DEVICE int nth_bit(u32 word, int n) {
-  int bit = 0;
-  UNROLL
-  for (int width = 16; width; width /= 2) {
-    const int lower = __popc(word >> bit & (1u << width) - 1);
-    if (n >= lower) {
-      n -= lower;
-      bit += width;
-    }
-  }
-  return bit;
-}
-
-// Calls write(place, bit) for each set bit, and returns their number. Neighbouring threads take neighbouring places.
+// Calls write(place, bit) for each set bit, and returns their number. The bits pass through shared memory, so that
+// neighbouring threads take neighbouring places.
 template <class Write>
 DEVICE int each_set_bit(const u32* bitmap, int words, Write write) {
-  __shared__ int before[WINDOW_WORDS];
-  const int run = ceil_div(words, THREADS) | 1;  // an odd stride has no bank conflicts
+  constexpr int STAGED = 2048;
+  __shared__ int staged[STAGED + STAGED / 32];
+  auto slot = [](u32 place) { return place + place / 32; };  // whole words then start on different banks
+  const int run = ceil_div(words, THREADS) | 1;              // an odd stride has no bank conflicts
   const int first = min(run * (int)threadIdx.x, words);
   const int end = min(first + run, words);
   int own = 0;
   for (int word = first; word < end; ++word) own += __popc(bitmap[word]);
-  BlockSums sums = block_sums<THREADS>(own);
-  for (int word = first; word < end; ++word) {
-    before[word] = sums.before;
-    sums.before += __popc(bitmap[word]);
-  }
-  __syncthreads();
-  UNROLL_TWICE
-  for (int place = threadIdx.x; place < sums.total; place += THREADS) {
-    int word = 0;
-    UNROLL
-    for (int step = WINDOW_WORDS / 2; step; step /= 2) {
-      if (word + step < words && before[word + step] <= place) word += step;
+  const BlockSums sums = block_sums<THREADS>(own);
+  NO_UNROLL
+  for (int passed = 0; passed < sums.total; passed += STAGED) {
+    int place = sums.before - passed;
+    const int stop = min(place + own, STAGED);
+    NO_UNROLL
+    for (int word = first; stop > 0 && place < stop; ++word) {
+      NO_UNROLL
+      for (u32 bits = bitmap[word]; bits; bits &= bits - 1, ++place) {
+        if ((u32)place < STAGED) staged[slot(place)] = 32 * word + __ffs(bits) - 1;
+      }
     }
-    write(place, 32 * word + nth_bit(bitmap[word], place - before[word]));
+    __syncthreads();
+    UNROLL_TWICE
+    for (int i = threadIdx.x; i < min(sums.total - passed, STAGED); i += THREADS) write(passed + i, staged[slot(i)]);
+    __syncthreads();
   }
   return sums.total;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_lists_resolve(const __grid_constant__ Params p) {
   __shared__ u32 bitmap[WINDOW_WORDS];
+  admit_next_kernel();
   const SequenceCheck& batch = p.batch;
   const int number = p.first_list + blockIdx.x;
   const int row = number % batch.q_rows;

@@ -56,7 +56,7 @@ struct Params {
   ModifierParams modifiers;
   Scales q_scales, k_scales, v_scales;
   Visibility visibility;
-  Bias bias;
+  StridedBias bias;  // an additive one has the dtype of the results, in aligned pairs along the keys
   Captured captured;
 };
 #include "generated/params.cuh"

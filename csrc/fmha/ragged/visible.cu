@@ -14,7 +14,7 @@ enum { NO_BIAS, BOOLEAN, FLOAT16, BFLOAT16 };
 
 struct Params {
   Visibility visibility;
-  Bias bias;
+  StridedBias bias;
   BlockLists partial, full;  // without the first, every block is partial. All queries lie in the first row of blocks.
   int list_batch_step, list_head_step, block_rows, block_keys;
   Divisor group;  // of the masks, as are the heads: both are 1 if the heads share one
@@ -44,7 +44,7 @@ DEVICE u32 listed_words(const Params& p, const BlockLists& lists, i64 list, int 
   return __reduce_or_sync(ALL_LANES, found);
 }
 
-DEVICE bool bias_shows(const Bias& bias, i64 index) {
+DEVICE bool bias_shows(const StridedBias& bias, i64 index) {
   if constexpr (BIAS_KIND == BOOLEAN) return ((const char*)bias.data)[index];
   constexpr u16 MINUS_INFINITY = BIAS_KIND == BFLOAT16 ? 0xff80 : 0xfc00;
   return BIAS_KIND == NO_BIAS || ((const u16*)bias.data)[index] != MINUS_INFINITY;

@@ -3,7 +3,7 @@
 // There is a mask for each batch entry and key head, unless they share one. Its rows are the tokens, or if it differs
 // between query heads, the rows of jobs/table.cuh.
 #pragma once
-#include "common/base.cuh"
+#include "common/strided.cuh"
 
 struct Visibility {
   u32* scores;           // [masks, rows, words]: a bit for each key
@@ -64,15 +64,5 @@ struct SeenTiles {
   DEVICE void load() {
     first += 16 * 32;
     left = visibility.seen_tiles(mask, first);
-  }
-};
-
-// Its elements are booleans, or have the dtype of the results and lie in aligned pairs along the keys.
-struct Bias {
-  const void* data;
-  i64 batch_stride, head_stride, row_stride, key_stride;
-
-  DEVICE i64 offset(int batch, int head, int row) const {
-    return batch * batch_stride + head * head_stride + row * row_stride;
   }
 };

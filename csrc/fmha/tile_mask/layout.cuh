@@ -3,6 +3,7 @@
 // That kernel holds some rows fixed, queries or keys, and streams the others past them. A tile's cell names a slot of
 // bits, one for each score, ordered as a warpgroup's accumulators hold them: thread t tests constant bits of word t.
 #pragma once
+#include "common/divisor.cuh"
 #include "common/sm80.cuh"
 #include "fmha/band.cuh"
 
@@ -36,10 +37,11 @@ struct TileMask {
   int* visits;        // [masks, pitch]: in how many lists a tile is; zeroed
   TileJob* unsorted;  // [masks, jobs]
   TileJob* by_work;   // the same, with the longest last
-  int batch_step, head_step;
+  Divisor heads_per_mask;
+  int batch_step;
   int jobs, pitch, key_pitch;
 
-  DEVICE int index(int batch, int head) const { return batch * batch_step + head * head_step; }
+  DEVICE int index(int batch, int head) const { return batch * batch_step + heads_per_mask.quotient(head); }
   DEVICE i64 job_index(int mask, int job) const { return (i64)mask * jobs + job; }
   DEVICE int* list(int mask, int job) const { return lists + job_index(mask, job) * pitch; }
   DEVICE int* cells_of(int mask, int fixed_tile, int groups) const {

@@ -18,11 +18,12 @@ from ...plans.buckets import bucket_bounds
 from ...problem import Problem
 from . import check_sequences, modifiers, tuning
 from .check_sequences import SequenceCheck, sequence_addresses
-from .modifiers import Flags, ModifierParams
+from .modifiers import Flags, ModifierParams, StridedBias
 from .operands import ELEMENTS, BandBounds, Divisor, Strided
 from .schedule import most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
+_TILE_ROWS, _BIAS_BYTES = 16, 2048
 _POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 
 
@@ -43,6 +44,7 @@ class Params(C.Structure):
         heads_per_kv=Divisor,
         page_size=Divisor,
         modifiers=ModifierParams,
+        bias=StridedBias,
         band=BandBounds,
         sequences=INT,
         q_rows=INT,
@@ -65,7 +67,9 @@ class Params(C.Structure):
 def suits(problem: Problem) -> bool:
     if problem.has_fp8_keys or problem.page_size % 16:
         return False
-    if problem.max_q_len > MOST_DECODED_QUERIES or problem.bias is not None or problem.dropout or problem.functions:
+    if problem.max_q_len > MOST_DECODED_QUERIES or problem.dropout or problem.functions:
+        return False
+    if problem.bias is not None and problem.q_len * problem.heads > _TILE_ROWS * problem.kv_heads:
         return False
     if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
         return False
@@ -87,9 +91,10 @@ def variants(
     page_size: int,
     flags: Flags,
     many_segments: bool = False,
+    bias_is_boolean: bool = False,
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
-    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
+    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64)) + flags.bias * _BIAS_BYTES
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
     at_once = 16 // ceil_div(value_dim, 128) if many_segments else 4
     common = (
@@ -100,13 +105,15 @@ def variants(
     )
     own = (
         ("HEAD_DIM", head_dim),
+        ("BIAS_IS_BOOLEAN", bias_is_boolean),
         ("STAGES", tuning.DECODING_STAGES),
         ("SHARED_BYTES", max(tuning.DECODING_STAGES * stage, sums)),
     )
     headers = (params.header(Params), check_sequences.HEADER)
+    of_merge = (("AT_ONCE", at_once), ("BIAS", flags.bias))
     return (
         Variant("fmha/decode/kernel.cu", "fusedops_fmha_decode", (*common, *own, *flags.constants()), headers),
-        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, ("AT_ONCE", at_once)), headers),
+        Variant("fmha/decode/merge.cu", "fusedops_fmha_decode_merge", (*common, *of_merge), headers),
     )
 
 
@@ -132,6 +139,7 @@ def _arguments_for(problem: Problem, splits: int, row_blocks: int, merge_blocks:
         heads_per_kv=Divisor.of(problem.heads // problem.kv_heads),
         page_size=Divisor.of(_page_size(problem)),
         modifiers=ModifierParams.of(problem),
+        bias=StridedBias.of(problem),
         band=BandBounds.of(problem.band),
         sequences=problem.sequences or problem.batch,
         q_rows=problem.q_len,
@@ -216,15 +224,16 @@ def plan(problem: Problem) -> Kernel[Forward]:
 
     arguments = _arguments_for(problem, splits, row_blocks, merge_blocks)
     page_size = 0 if problem.packing is None else problem.packing.page_size
-    flags = Flags.of(problem, False)
-    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences)
+    flags = Flags.of(problem, False)._replace(bias_by_key=False)
+    is_boolean = problem.bias is not None and problem.bias.dtype == torch.bool
+    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences, is_boolean)
     plain = flags == modifiers.PLAIN
     start = launch.Launch(
         launch.load(decoding, device),
         arguments,
         blocks=splits * head_blocks,
         threads=32 * max(row_tiles, 4),
-        pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else ModifierParams.POINTERS)),
+        pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else (*ModifierParams.POINTERS, "bias.data"))),
         dependent=True,
         fit=_fit_lengths_and_strides,
     )

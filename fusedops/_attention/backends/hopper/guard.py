@@ -16,7 +16,7 @@ from ...functions.records import TILE
 from ...problem import Problem
 from ...strides import Operand, broadcast_strides
 from .block_mask.tile_mask import TileMask
-from .operands import ELEMENTS, Gate, Strided
+from .operands import ELEMENTS, Divisor, Gate, Strided
 from .schedule import keys_ahead
 
 _THREADS, _ROWS_PER_WARP, _RUN = 256, 4, 256
@@ -54,7 +54,8 @@ def variant(dtype: torch.dtype, boolean: bool) -> Variant:
 
 def mask_of(problem: Problem) -> TileMask:
     """Returns the layout of `seen`, which reaches as far past the keys as a job may."""
-    return TileMask(batch_step=problem.kv_heads, head_step=1, key_pitch=ceil_div(problem.kv_len + _MOST_JOB_KEYS, TILE))
+    key_pitch = ceil_div(problem.kv_len + _MOST_JOB_KEYS, TILE)
+    return TileMask(heads_per_mask=Divisor.of(1), batch_step=problem.kv_heads, key_pitch=key_pitch)
 
 
 class Guard:

@@ -26,7 +26,7 @@ from .operands import BandBounds, Divisor, Strided
 RUN_KEYS = 16
 """TMA copies this many keys at a time."""
 PLAN_WARPS = (4, 16)
-_MERGE_WARPS = 8
+_MERGE_WARPS, _ALIKE_THREADS = 8, 128
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
 _MOST_WAVES = 4
 """The planner gives each block at most this many split jobs."""
@@ -37,7 +37,9 @@ class Table(C.Structure):
 
 
 class Schedule(C.Structure):
-    _fields_ = fields(table=Table, group=Divisor, kv_heads=Divisor, heads=INT, is_dense=INT, band=BandBounds)
+    _fields_ = fields(
+        table=Table, group=Divisor, kv_heads=Divisor, heads=INT, is_dense=INT, shares_keys=INT, band=BandBounds
+    )
 
 
 class Results(C.Structure):
@@ -86,6 +88,10 @@ class _PlanParams(C.Structure):
     )
 
 
+class _AlikeParams(C.Structure):
+    _fields_ = fields(schedule=Schedule, batch=SequenceCheck)
+
+
 class _MergeParams(C.Structure):
     _fields_ = fields(table=Table, results=Results, check=SequenceCheck)
 
@@ -108,6 +114,12 @@ class JobShape(NamedTuple):
         return ("JOB_ROWS", self.rows), ("KEYS", self.keys), ("INVARIANT", self.invariant)
 
 
+class Listed(NamedTuple):
+    """Each sequence is one query of top-k attention, whose pages are its list. Those have been checked."""
+
+    shares_keys: bool
+
+
 def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Constants:
     """The constants of `results.cuh` that are not flags."""
     base_e = flags.bias or flags.score is not None
@@ -118,6 +130,12 @@ def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Consta
 def plan_variant(shape: JobShape, warps: int) -> Variant:
     headers = (params.header(_PlanParams), check_sequences.HEADER)
     return Variant("fmha/jobs/plan.cu", "fusedops_fmha_plan", (*shape.constants(), ("WARPS", warps)), headers)
+
+
+@functools.cache
+def plan_alike_variant(shape: JobShape) -> Variant:
+    headers = (params.header(_AlikeParams), check_sequences.HEADER)
+    return Variant("fmha/jobs/plan_alike.cu", "fusedops_fmha_plan_alike", (("JOB_ROWS", shape.rows),), headers)
 
 
 @functools.cache
@@ -146,17 +164,31 @@ def _fit_merge(merge: launch.Launch, problem: Problem) -> None:
     merge.arguments.check.fit(problem)
 
 
+def _fill_the_card(problem: Problem, shape: JobShape) -> bool:
+    """Whether the unsplit jobs of sequences with one token each would leave little of it idle."""
+    jobs = problem.sequences * problem.kv_heads * ceil_div(problem.heads // problem.kv_heads, shape.rows)
+    return jobs >= tuning.LEAST_FILLING * round_up(jobs, problem.device.multiprocessors)
+
+
 class Jobs:
     """Plans the jobs of any problem in a length bucket, and merges their parts. `band` is what limits a job's keys."""
 
     def __init__(
-        self, problem: Problem, band: Band, shape: JobShape, flags: Flags, costs: Costs, key_bytes: int
+        self,
+        problem: Problem,
+        band: Band,
+        shape: JobShape,
+        flags: Flags,
+        costs: Costs,
+        key_bytes: int,
+        listed: Listed | None = None,
     ) -> None:
+        are_alike = listed is not None and not shape.invariant and _fill_the_card(problem, shape)
         bounds, device = bucket_bounds(problem), problem.device.ordinal
         processors, group = problem.device.multiprocessors, problem.heads // problem.kv_heads
         sequences = 1 + (bounds.sequences or bounds.batch)
         rows = bounds.batch * bounds.q_len * problem.heads
-        most_parts = min(ceil_div(bounds.max_kv_len, shape.keys), processors)
+        most_parts = 1 if are_alike else min(ceil_div(bounds.max_kv_len, shape.keys), processors)
         most_partials = min(rows * most_parts, _MOST_WAVES * processors * shape.rows) if most_parts > 1 else 0
         most_units = sequences + (rows + most_partials) // (shape.rows * problem.kv_heads)
         most_units += min(sequences * most_parts, most_partials // problem.heads)
@@ -176,8 +208,22 @@ class Jobs:
             kv_heads=Divisor.of(problem.kv_heads),
             heads=problem.heads,
             is_dense=problem.packing is None,
+            shares_keys=listed is not None and listed.shares_keys,
             band=BandBounds.of(band),
         )
+        self._has_stats = flags.score is not None
+        self._merge = None
+        if are_alike:
+            self._plan = launch.Launch(
+                launch.load(plan_alike_variant(shape), device),
+                _AlikeParams(self.schedule),
+                blocks=ceil_div(sequences, _ALIKE_THREADS),
+                threads=_ALIKE_THREADS,
+                pointers=("schedule.table.workspace", "batch.kv_len"),
+                dependent=True,
+                fit=_fit_plan,
+            )
+            return
 
         plan_arguments = _PlanParams(
             schedule=self.schedule,
@@ -212,7 +258,6 @@ class Jobs:
             dependent=True,
             fit=_fit_merge,
         )
-        self._has_stats = flags.score is not None
 
     def allocate(self, problem: Problem, call: Call, out: Tensor | None) -> tuple[Outputs, Tensor, dict[str, int]]:
         """Returns the results, the workspace, and the addresses of both and of the sequences. Sinks are left to add."""
@@ -237,4 +282,5 @@ class Jobs:
     def launch_around(self, attention: launch.Launch, stream: int, addresses: dict[str, int], problem: Problem) -> None:
         self._plan(stream, addresses, problem)
         attention(stream, addresses, problem)
-        self._merge(stream, addresses, problem)
+        if self._merge is not None:
+            self._merge(stream, addresses, problem)

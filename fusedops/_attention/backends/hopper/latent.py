@@ -70,7 +70,7 @@ def _fit(start: launch.Launch, problem: Problem) -> None:
     start.set_maps({"value_runs": values, "rotary_runs": rotary})
 
 
-def plan(problem: Problem) -> Kernel[Forward]:
+def plan(problem: Problem, listed: jobs.Listed | None = None) -> Kernel[Forward]:
     device, flags = problem.device.ordinal, Flags.of(problem, backward=False)
     costs = jobs.Costs(
         block_tile=tuning.LATENT_TILE_CLOCKS,
@@ -81,7 +81,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
         partial_row=VALUE_DIM * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,
     )
-    planned = jobs.Jobs(problem, problem.band, job_shape(problem.deterministic), flags, costs, _KEY_BYTES)
+    planned = jobs.Jobs(problem, problem.band, job_shape(problem.deterministic), flags, costs, _KEY_BYTES, listed)
     start = launch.Launch(
         launch.load(variant(problem.dtype, problem.table_width > 0, flags, problem.deterministic), device),
         _Params(

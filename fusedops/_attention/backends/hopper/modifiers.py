@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...._runtime.compiler import Constants
 from ...._runtime.driver import MapLayout
-from ...._runtime.params import FLOAT, INT, POINTER, UINT, fields
+from ...._runtime.params import FLOAT, INT, INT64, POINTER, UINT, fields
 from ...adapters.modifiers import dropout_threshold
 from ...functions.lowering import Program
 from ...modifiers import Modifiers
@@ -107,6 +107,14 @@ class ModifierParams(C.Structure):
             drop_below=dropout_threshold(problem.dropout),
             keep_scale=1 / (1 - problem.dropout),
         )
+
+
+class StridedBias(C.Structure):
+    _fields_ = fields(data=POINTER, batch_stride=INT64, head_stride=INT64, row_stride=INT64, key_stride=INT64)
+
+    @classmethod
+    def of(cls, problem: Problem) -> StridedBias:
+        return cls() if problem.bias is None else cls(None, *problem.bias.strides)
 
 
 class SoftcapSeries(C.Structure):

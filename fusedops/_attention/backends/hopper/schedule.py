@@ -76,6 +76,7 @@ class _TableParams(C.Structure):
         capacity=INT,
         tile_rows=INT,
         over_keys=INT,
+        lists_hidden_keys=INT,
         band=BandBounds,
         check=SequenceCheck,
     )
@@ -111,7 +112,8 @@ class Jobs:
 
     `tile_rows` of 0 makes each sequence one job. `uneven` jobs are long and unequal, so each is claimed as late as
     can be. `ordered` jobs wait for earlier ones, which must then belong to a running block. `problem` has
-    the bounds of a length bucket, and `prepare` takes any problem in that bucket.
+    the bounds of a length bucket, and `prepare` takes any problem in that bucket. With `follows_own_kernel`, an earlier
+    kernel of the call has waited for the lengths, so their table is made beside it.
     """
 
     POINTERS = ("schedule.table", "schedule.counter")
@@ -128,6 +130,7 @@ class Jobs:
         order: Order,
         uneven: bool,
         ordered: bool = False,
+        follows_own_kernel: bool = False,
     ) -> None:
         rows, longest = (problem.kv_len, problem.max_kv_len) if over_keys else (problem.q_len, problem.max_q_len)
         tiles = ceil_div(rows, tile_rows) if tile_rows else 1
@@ -149,8 +152,11 @@ class Jobs:
             # Gappy keys may overlap, so their tiles are bounded only sequence by sequence.
             spaced = over_keys and problem.uses_cache and tile_rows
             tiles = 2 + (problem.sequences * ceil_div(longest, tile_rows) if spaced else problem.sequences + tiles)
+            lists_hidden_keys = over_keys and problem.hides_packed_keys and not problem.uses_cache
+            tiles += problem.sequences * lists_hidden_keys
             arguments = _TableParams(
                 capacity=tiles,
+                lists_hidden_keys=lists_hidden_keys,
                 tile_rows=tile_rows,
                 over_keys=over_keys,
                 band=self.schedule.band,
@@ -163,6 +169,7 @@ class Jobs:
                 blocks=max(check_sequences.count_blocks(problem, _TABLE_THREADS), 1),
                 threads=_TABLE_THREADS,
                 pointers=("table", "q_start", "kv_start", "kv_len", *SequenceCheck.POINTERS),
+                dependent=follows_own_kernel,
                 fit=_fit_table,
             )
         self.most = tiles * problem.batch * heads

@@ -36,7 +36,7 @@ def _in_halves(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Varian
 
 
 def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
-    found = [backward.finish_variant(dtype, dim) for dim in (head_dim, value_dim)]
+    found = [backward.finish_variant(dtype, head_dim, value_dim)]
     found += [forward.variant(dtype, each) for each in tiles.forward_candidates(head_dim, value_dim)]
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)

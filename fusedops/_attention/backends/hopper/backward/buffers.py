@@ -34,8 +34,8 @@ class Gradients:
         q_shape, *others = problem.shapes
         self.shapes = [q_shape, *((batch, rows, gradient_heads(problem), dim) for batch, rows, _, dim in others)]
         self._heads = [shape[2] for shape in self.shapes]
-        # Keys that belong to no sequence, or that no query sees, are in no job.
-        self._zeroed = (problem.uses_cache or problem.hides_packed_keys) and splits.mode != INTO_SUMS
+        # The keys of a cache that belong to no sequence, or that no query sees, are in no job.
+        self._zeroed = problem.uses_cache and splits.mode != INTO_SUMS
         self._whole = None
         if (
             problem.shared_gradients

@@ -120,13 +120,14 @@ class _Backward:
 
         stream = torch_private.current_stream(problem.device.ordinal)
         kernels.prepare(stream, addresses, whole)
+        listed = [main_pass.list_jobs(stream, saved.call, whole) for main_pass in kernels.passes]
         for chunk in range(kernels.chunks.how_many):
             # The kernels index by the heads of the whole call.
             earlier_bytes = chunk * kernels.chunks.heads * kernels.head_bytes
             addresses |= {"chunk": chunk, "ds_buffer": (scores.data_ptr() - earlier_bytes) % _ADDRESSES}
-            for step, main_pass, layouts in zip(kernels.steps, kernels.passes, by_step, strict=True):
+            for step, main_pass, layouts, jobs in zip(kernels.steps, kernels.passes, by_step, listed, strict=True):
                 moved = {name: addresses[source] + offset for name, (source, offset) in step.parts.items()}
-                main_pass(stream, saved.call, addresses | moved, layouts)
+                main_pass(stream, saved.call, addresses | moved, layouts, jobs)
 
         if kernels.sums_groups:
             dk, dv = (_sum_of_groups(grad, problem.kv_heads) for grad in (dk, dv))

@@ -83,6 +83,8 @@ _FIELDS = fields(
     row_splits=INT,
     most_finished=INT,
     partial_steps=INT,
+    overlaps=INT,
+    padding=INT,
     scale=FLOAT,
     scale_log2=FLOAT,
     modifiers=ModifierParams,
@@ -135,6 +137,12 @@ class Layouts(NamedTuple):
     dk: Strides
     dv: Strides
     d_bias: Strides
+
+
+class ListedJobs(NamedTuple):
+    table: int
+    counter: int
+    memory: torch.Tensor | None
 
 
 def query_blocks(problem: Problem) -> int:
@@ -220,6 +228,7 @@ def _jobs(problem: Problem, tiles: BackwardTiles, kernel: launch.LoadedKernel, h
         order=_order(problem, tiles, heads, heads_per_job) if uneven else Order(),
         uneven=uneven or (packed and problem.max_q_len > 256),
         ordered=ordered,
+        follows_own_kernel=not whole_heads,
     )
 
 
@@ -261,7 +270,9 @@ def _fit(tiles: BackwardTiles, roles: dict[str, str], main: launch.Launch, layou
 class Pass:
     """One launch, planned for the bounds of a length bucket. A call gives the layouts of any problem in that bucket."""
 
-    def __init__(self, problem: Problem, tiles: BackwardTiles, splits: Splits, chunks: HeadChunks | None) -> None:
+    def __init__(
+        self, problem: Problem, tiles: BackwardTiles, splits: Splits, chunks: HeadChunks | None, overlaps: bool = False
+    ) -> None:
         own_splits = splits.of_pass(tiles.over_keys)
         compiled = variant(problem.dtype, tiles, own_splits.mode, problem.deterministic, chunks is not None)
         kernel = launch.load(compiled, problem.device.ordinal)
@@ -284,6 +295,7 @@ class Pass:
             row_splits=own_splits.row_splits,
             most_finished=query_blocks(launched),
             partial_steps=partial_steps(problem, tiles, splits),
+            overlaps=overlaps,
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),
             modifiers=ModifierParams.of(problem),
@@ -313,10 +325,16 @@ class Pass:
             fit=functools.partial(_fit, tiles, roles),
         )
 
-    def __call__(self, stream: int, call: Call, addresses: dict[str, int], layouts: Layouts) -> None:
+    def list_jobs(self, stream: int, call: Call, layouts: Layouts) -> ListedJobs:
+        """The result serves every head chunk. The first pass follows those of all passes, which run side by side."""
+        addresses: dict[str, int] = {}
+        held = self._jobs.prepare(layouts.problem, call.mask, stream, addresses)
+        return ListedJobs(addresses["table"], addresses["counter"], held)
+
+    def __call__(self, stream: int, call: Call, addresses: dict[str, int], layouts: Layouts, jobs: ListedJobs) -> None:
         if (functions := call.modifiers.functions) is not None:
             addresses |= self._captured.words(functions.score)
             if self._build_mask is not None:
                 _mask = self._build_mask(layouts.problem, functions, call.q, stream, addresses)
-        _table = self._jobs.prepare(layouts.problem, call.mask, stream, addresses)
+        addresses["table"], addresses["counter"], _ = jobs
         self._launch(stream, addresses, layouts)

@@ -93,14 +93,22 @@ class _PrepareParams(C.Structure):
 
 class _FinishParams(C.Structure):
     _fields_ = fields(
-        gradient=Strided,
-        sums=POINTER,
+        dq=Strided,
+        dk=Strided,
+        dv=Strided,
+        q_sums=POINTER,
+        k_sums=POINTER,
+        v_sums=POINTER,
         row_states=POINTER,
         first_head=INT64,
-        heads=INT,
-        all_heads=INT,
-        rows=INT,
+        batch=INT,
+        q_heads=INT,
+        kv_heads=INT,
+        q_rows=INT,
+        kv_rows=INT,
+        kv_blocks=INT,
         scale=FLOAT,
+        padding=INT,
         gate=Gate,
     )
 
@@ -112,8 +120,8 @@ def prepare_variant(dtype: torch.dtype, value_dim: int) -> Variant:
 
 
 @functools.cache
-def finish_variant(dtype: torch.dtype, dim: int) -> Variant:
-    constants = (("ELEMENT", ELEMENTS[dtype]), ("DIM", dim))
+def finish_variant(dtype: torch.dtype, head_dim: int, value_dim: int) -> Variant:
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("HEAD_DIM", head_dim), ("VALUE_DIM", value_dim))
     return Variant("fmha/backward/finish.cu", "fusedops_fmha_finish", constants, (params.header(_FinishParams),))
 
 
@@ -158,28 +166,34 @@ def prepare_launch(problem: Problem, zeroed_floats: int) -> launch.Launch:
     )
 
 
-def _fit_finish(gradient: str, launched_heads: int, finish: launch.Launch, layouts: Layouts) -> None:
+def _fit_finish(q_heads: int, kv_heads: int, finish: launch.Launch, layouts: Layouts) -> None:
     problem, arguments = layouts.problem, finish.arguments
-    arguments.gradient.set(getattr(layouts, gradient))
-    arguments.rows = rows = problem.q_len if gradient == "dq" else problem.kv_len
-    finish.set_blocks(launched_heads * ceil_div(rows, _BLOCK_ROWS))
+    arguments.dq.set(layouts.dq)
+    arguments.dk.set(layouts.dk)
+    arguments.dv.set(layouts.dv)
+    arguments.q_rows, arguments.kv_rows = problem.q_len, problem.kv_len
+    arguments.kv_blocks = kv_heads * ceil_div(problem.kv_len, _BLOCK_ROWS)
+    finish.set_blocks(q_heads * ceil_div(problem.q_len, _BLOCK_ROWS) + 2 * arguments.kv_blocks)
 
 
-def _finish(problem: Problem, name: str, chunks: HeadChunks | None = None, sums: str = "") -> launch.Launch:
-    """Converts the sums of "q", "k" or "v" into its gradient."""
-    heads = problem.heads if name == "q" else gradient_heads(problem)
-    dim, scale = (problem.value_dim, 1) if name == "v" else (problem.head_dim, problem.scale)
-    optional = ("row_states",) * (name == "q") + ("first_head",) * (chunks is not None)
+def _finish(problem: Problem, q_sums: str | None, of_keys: bool, chunks: HeadChunks | None = None) -> launch.Launch:
+    """Converts the sums of dQ that have this name, and if `of_keys` those of dK and dV."""
+    q_heads = 0 if q_sums is None else problem.batch * problem.heads if chunks is None else chunks.heads
+    pointers = ("dq.data", "dk.data", "dv.data", "q_sums", "k_sums", "v_sums", "row_states", "gate.gate")
     return launch.Launch(
-        launch.load(finish_variant(problem.dtype, dim), problem.device.ordinal),
+        launch.load(finish_variant(problem.dtype, problem.head_dim, problem.value_dim), problem.device.ordinal),
         _FinishParams(
-            heads=heads, all_heads=problem.batch * heads, scale=scale, gate=Gate.of(problem.bias is not None)
+            batch=problem.batch,
+            q_heads=problem.heads,
+            kv_heads=gradient_heads(problem),
+            scale=problem.scale,
+            gate=Gate.of(problem.bias is not None),
         ),
         threads=_BLOCK_THREADS,
-        pointers=("gradient.data", "sums", "gate.gate", *optional),
-        sources={"gradient": f"d{name}", "sums": sums or f"{name}_sums"},
+        pointers=pointers if chunks is None else (*pointers, "first_head"),
+        sources={"q_sums": q_sums or "q_sums"},
         dependent=True,
-        fit=functools.partial(_fit_finish, f"d{name}", problem.batch * heads if chunks is None else chunks.heads),
+        fit=functools.partial(_fit_finish, q_heads, problem.batch * gradient_heads(problem) * of_keys),
     )
 
 
@@ -225,11 +239,16 @@ class _Kernels:
         self._chunks, self._finished_bytes = chunks, 4 * _finished_words(launched)
         self._score_bytes = DsLayout.of(bounds).head_bytes
         self.prepare = prepare_launch(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
-        self._passes = [Pass(bounds, each, self.splits, chunks) for each in tiles]
-        self._finish_dq = _finish(bounds, "q", chunks) if first.fused_dq == DQ_SUMMED else None
-        self._finishes = [_finish(bounds, name) for name in "kv"] if self.splits.mode == INTO_SUMS else []
-        if self.splits.key_splits > 1:
-            self._finishes.append(_finish(bounds, "q", sums="split_q_sums"))
+        self._passes = [
+            Pass(bounds, each, self.splits, chunks, overlaps=n > 0 and each.may_overlap(tiles[n - 1]))
+            for n, each in enumerate(tiles)
+        ]
+        q_sums = "q_sums" if first.fused_dq == DQ_SUMMED else "split_q_sums" if self.splits.key_splits > 1 else None
+        self._finish_chunk = self._finish = None
+        if chunks is not None and first.fused_dq == DQ_SUMMED:
+            self._finish_chunk, q_sums = _finish(bounds, q_sums, False, chunks), None
+        if q_sums is not None or self.splits.mode == INTO_SUMS:
+            self._finish = _finish(bounds, q_sums, self.splits.mode == INTO_SUMS)
 
     def _each_chunk(self, chunks: HeadChunks, addresses: dict[str, int], problem: Problem) -> Iterator[dict[str, int]]:
         """The kernels index by the heads of the whole call, so each buffer is moved back by the earlier chunks."""
@@ -247,13 +266,14 @@ class _Kernels:
         stream = torch_private.current_stream(layouts.problem.device.ordinal)
         if self.prepare is not None:
             self.prepare(stream, addresses, layouts)
+        listed = [main_pass.list_jobs(stream, call, layouts) for main_pass in self._passes]
         for own in [addresses] if self._chunks is None else self._each_chunk(self._chunks, addresses, layouts.problem):
-            for main_pass in self._passes:
-                main_pass(stream, call, own, layouts)
-            if self._finish_dq is not None:
-                self._finish_dq(stream, own, layouts)
-        for finish in self._finishes:
-            finish(stream, addresses, layouts)
+            for main_pass, jobs in zip(self._passes, listed, strict=True):
+                main_pass(stream, call, own, layouts, jobs)
+            if self._finish_chunk is not None:
+                self._finish_chunk(stream, own, layouts)
+        if self._finish is not None:
+            self._finish(stream, addresses, layouts)
 
 
 class _Backward:

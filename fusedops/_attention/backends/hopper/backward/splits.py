@@ -132,7 +132,7 @@ def _splits_over_keys(problem: Problem, launched: Problem, tiles: BackwardTiles)
     if may_choose and (_jobs_drift_apart(launched, work) or _last_wave_is_thin(launched, work)):
         wanted = max(wanted, work.group / 2, tuning.LEAST_HEAD_SPLITS)
     masks = problem.functions and problem.functions.masks
-    if masks is not None and masks[1] > 1:  # heads with different tile masks visit different queries
+    if masks is not None and masks[1] > gradient_heads(problem):  # heads with different tile masks visit different queries
         wanted = work.group
 
     head_splits = next((n for n in range(1, work.group) if work.group % n == 0 and n >= wanted), work.group)

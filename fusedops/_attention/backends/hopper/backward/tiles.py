@@ -88,6 +88,10 @@ class BackwardTiles(NamedTuple):
         sizes = (("STREAM_STAGES", stages), ("OUT_STAGES", 2 + more_out), ("SHARED_BYTES", used + more_out * out_bytes))
         return named_constants(self) + sizes + registers(self.groups, self._producer_registers())
 
+    def may_overlap(self, earlier: BackwardTiles) -> bool:
+        """Whether this pass reads nothing of the one before it. Under a tile mask, other kernels lie between them."""
+        return self.scores == earlier.scores and not self.flags.tiled
+
     def _least_bytes_after_statistics(self) -> int:
         """compute-sanitizer needs this spare memory: see `csrc/fmha/backward/statistics_in_product.cuh`."""
         if not self.statistics_in_product:

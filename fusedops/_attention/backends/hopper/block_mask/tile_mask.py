@@ -24,7 +24,7 @@ from ....functions.records import TILE, Blocks, Function, Functions, FunctionsSi
 from ....mask import FULL
 from ....problem import Problem
 from ..function_source import mask_header, with_captured
-from ..operands import Gate
+from ..operands import Divisor, Gate
 
 _SLOT_BYTES, _SHARED_SLOTS, _JOB_BYTES = 512, 5, 48
 _CELL_WARPS, _JOB_WARPS = 8, 4
@@ -39,8 +39,8 @@ class TileMask(C.Structure):
         visits=POINTER,
         unsorted=POINTER,
         by_work=POINTER,
+        heads_per_mask=Divisor,
         batch_step=INT,
-        head_step=INT,
         jobs=INT,
         pitch=INT,
         key_pitch=INT,
@@ -146,9 +146,12 @@ class Builder:
         self._query_tiles, self._key_tiles = tiles = ceil_div(problem.q_len, TILE), ceil_div(problem.kv_len, TILE)
         fixed_tiles, stream_tiles = tiles[::-1] if over_keys else tiles
         jobs, pitch, key_pitch = ceil_div(fixed_tiles, groups), stream_tiles + 1, self._key_tiles + groups
-        batch_step, head_step = mask_steps(batch, heads)
         self.arguments = TileMask(
-            batch_step=batch_step, head_step=head_step, jobs=jobs, pitch=pitch, key_pitch=key_pitch
+            heads_per_mask=Divisor.of(problem.heads // heads),
+            batch_step=mask_steps(batch, heads)[0],
+            jobs=jobs,
+            pitch=pitch,
+            key_pitch=key_pitch,
         )
 
         self._zeroed, self._zeroed_bytes = _offsets(

@@ -13,17 +13,19 @@ from .. import halves, tuning
 
 
 def bits_shape(problem: Problem) -> tuple[int, ...]:
-    """Lists that a group of heads shares take a launch for each key head, so that their bits are stored once."""
     assert problem.lists is not None
-    heads = problem.heads if problem.lists.heads == problem.heads else 1
-    return problem.batch, heads, problem.q_len, ceil_div(problem.kv_len, TILE)
+    return problem.batch, problem.lists.heads, problem.q_len, ceil_div(problem.kv_len, TILE)
+
+
+def bits_fit(problem: Problem, heads: int) -> bool:
+    """The bits of so many heads' lists may take twice the memory of the queries, so memory stays linear."""
+    batch, _, rows, tiles = bits_shape(problem)
+    most_bytes = max(4 * batch * rows * problem.heads * problem.head_dim, tuning.MOST_WORKSPACE_BYTES)
+    return 8 * batch * heads * rows * tiles <= most_bytes
 
 
 def bits_are_possible(problem: Problem) -> bool:
-    """The bits may take twice the memory of the queries, so memory stays linear in the length."""
-    batch, heads, rows, tiles = bits_shape(problem)
-    most_bytes = max(4 * batch * rows * problem.heads * problem.head_dim, tuning.MOST_WORKSPACE_BYTES)
-    return not (problem.uses_cache or halves.are_needed(problem)) and 8 * batch * heads * rows * tiles <= most_bytes
+    return not (problem.uses_cache or halves.are_needed(problem)) and bits_fit(problem, 1)
 
 
 def gathering_is_possible(problem: Problem) -> bool:

@@ -19,7 +19,7 @@ from ....call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
 from ....mask import FULL, NO_MASK, PAGED, Mask, Packing, Sequences
 from ....problem import Problem
 from ....strides import Operand
-from .. import latent, tuning
+from .. import jobs, latent, tuning
 from ..backward import plan as backward
 from ..block_mask import tile_mask
 from ..forward import plan as forward
@@ -71,8 +71,9 @@ class _EachKeyHead(adapters.Adapter):
         return run
 
 
-def _each_shared_list(problem: Problem) -> adapters.Adapter:
-    return adapters.Adapter(problem) if choice.bits_shape(problem)[1] > 1 else _EachKeyHead(problem)
+def _fit_bits_in_memory(problem: Problem) -> adapters.Adapter:
+    assert problem.lists is not None
+    return adapters.Adapter(problem) if choice.bits_fit(problem, problem.lists.heads) else _EachKeyHead(problem)
 
 
 class _AsBits(adapters.Adapter):
@@ -123,9 +124,10 @@ def _plan_gathering(problem: Problem) -> Kernel[Forward]:
         sizes = problem._replace(batch=1, q_len=queries, kv_len=kv_rows, sequences=queries, table_width=width)
         return sizes._replace(band=FULL, packing=packing, lists=None, operands=(q_operand, *problem.operands[1:]))
 
-    plan = latent.plan if problem.latent else ragged.plan
+    plan: Any = latent.plan if problem.latent else ragged.plan
+    listed = jobs.Listed(shares_keys=problem.max_q_len > 1)
     problems = {queries: paged(queries) for queries in set(map(len, spans))}
-    kernels: dict[int, Any] = {queries: plan(each).run for queries, each in problems.items()}
+    kernels: dict[int, Any] = {queries: plan(each, listed=listed).run for queries, each in problems.items()}
 
     def as_one_entry(x: Tensor) -> Tensor:
         return x.as_strided((1, kv_rows, *x.shape[2:]), x.stride())
@@ -155,7 +157,7 @@ def _plan_gathering(problem: Problem) -> Kernel[Forward]:
 _BITS_STEPS: tuple[Callable[[Problem], adapters.Adapter], ...] = (
     adapters.PadHeads,
     adapters.Align,
-    _each_shared_list,
+    _fit_bits_in_memory,
     _AsBits,
 )
 

@@ -15,7 +15,7 @@ from ....mask import FULL
 from ....problem import Problem, Scale
 from .. import jobs, modifiers, tuning
 from ..function_source import score_header, with_captured
-from ..modifiers import ModifierParams
+from ..modifiers import ModifierParams, StridedBias
 from ..operands import ELEMENTS, Strided, map_layout
 from . import visible
 from .tiles import RaggedTiles, code_slab, ragged_tiles
@@ -47,7 +47,7 @@ _FIELDS = fields(
     k_scales=_Scales,
     v_scales=_Scales,
     visibility=visible.Visibility,
-    bias=visible.Bias,
+    bias=StridedBias,
 )
 _POINTERS = ("q.data", "k.data", "v.data", "table.pages", "schedule.table.workspace", *jobs.Results.POINTERS)
 _SCALES = ("q_scales", "k_scales", "v_scales")
@@ -86,10 +86,10 @@ def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.L
         arguments.k_scales = _Scales.of(of_k, problem.kv_heads)
         arguments.v_scales = _Scales.of(of_v, problem.kv_heads)
     if build_bits is not None:
-        arguments.visibility, arguments.bias = build_bits.arguments(problem), visible.Bias.of(problem)
+        arguments.visibility, arguments.bias = build_bits.arguments(problem), StridedBias.of(problem)
 
 
-def _jobs(problem: Problem, tiles: RaggedTiles) -> jobs.Jobs:
+def _jobs(problem: Problem, tiles: RaggedTiles, listed: jobs.Listed | None) -> jobs.Jobs:
     columns = problem.head_dim + problem.value_dim
     key_bytes = columns * problem.key_dtype.itemsize
     tile_columns = tiles.keys * max(columns, tuning.LEAST_COLUMNS_COUNTED)
@@ -103,13 +103,13 @@ def _jobs(problem: Problem, tiles: RaggedTiles) -> jobs.Jobs:
         merge=tuning.MERGE_CLOCKS,
     )
     band = FULL if tiles.flags.tiled else problem.band  # the bits hold the band too
-    return jobs.Jobs(problem, band, tiles.job_shape, tiles.flags, costs, key_bytes)
+    return jobs.Jobs(problem, band, tiles.job_shape, tiles.flags, costs, key_bytes, listed)
 
 
-def plan(problem: Problem, tiles: RaggedTiles | None = None) -> Kernel[Forward]:
+def plan(problem: Problem, tiles: RaggedTiles | None = None, listed: jobs.Listed | None = None) -> Kernel[Forward]:
     tiles = tiles or ragged_tiles(problem)
     device, flags = problem.device.ordinal, tiles.flags
-    planned = _jobs(problem, tiles)
+    planned = _jobs(problem, tiles, listed)
     build_bits = visible.Builder(problem, tiles.keys) if flags.tiled else None
     captured = score_header(flags.score, backward=False)[0]
     arguments = with_captured(_FIELDS, captured)(

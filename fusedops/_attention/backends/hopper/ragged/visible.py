@@ -12,7 +12,7 @@ from torch import Tensor
 from ....._runtime import launch, params
 from ....._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ....._runtime.compiler import Variant
-from ....._runtime.params import INT, INT64, POINTER, fields
+from ....._runtime.params import INT, POINTER, fields
 from ....adapters import Adapter
 from ....call import Call
 from ....functions.lowering import Program
@@ -21,6 +21,7 @@ from ....problem import Problem
 from ....strides import Operand, broadcast_strides, without_expansion
 from ..block_mask.tile_mask import BlockLists, mask_steps
 from ..function_source import mask_header, with_captured
+from ..modifiers import StridedBias
 from ..operands import BandBounds, Divisor
 
 _BIAS_KINDS = {None: 0, torch.bool: 1, torch.float16: 2, torch.bfloat16: 3}
@@ -35,17 +36,9 @@ class Visibility(C.Structure):
     POINTERS = ("visibility.scores", "visibility.keys", "visibility.tiles")
 
 
-class Bias(C.Structure):
-    _fields_ = fields(data=POINTER, batch_stride=INT64, head_stride=INT64, row_stride=INT64, key_stride=INT64)
-
-    @classmethod
-    def of(cls, problem: Problem) -> Bias:
-        return cls() if problem.bias is None else cls(None, *problem.bias.strides)
-
-
 _FIELDS = fields(
     visibility=Visibility,
-    bias=Bias,
+    bias=StridedBias,
     partial=BlockLists,
     full=BlockLists,
     list_batch_step=INT,
@@ -139,7 +132,7 @@ class Builder:
 
     def _fit(self, kernel: launch.Launch, sizes: _Sizes) -> None:
         arguments, problem = kernel.arguments, sizes.problem
-        arguments.visibility, arguments.bias = self.arguments(problem), Bias.of(problem)
+        arguments.visibility, arguments.bias = self.arguments(problem), StridedBias.of(problem)
         arguments.partial, arguments.full, arguments.block_keys = sizes.partial, sizes.full, sizes.block_keys
         if sizes.list_shape is not None:
             batch, heads, arguments.block_rows = sizes.list_shape
