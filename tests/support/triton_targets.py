@@ -14,7 +14,7 @@ from fusedops._attention.backends.triton import helpers, lists, tiles
 from fusedops._attention.cache import triton as cache_triton
 from fusedops._attention.cache.step import CacheStep, Rotary
 from fusedops._attention.call import Call, Options
-from fusedops._attention.lists.passes import Term
+from fusedops._attention.lists.passes import KeySums
 from fusedops._attention.plans import planning
 from fusedops._attention.routes import inquiries
 from fusedops._runtime import triton_launch, triton_support
@@ -112,9 +112,10 @@ def listed_keys(has_fp8):
         torch.zeros(1, 2, 1, 256).int(),
     )
     v, d_out, by_head = k[..., :512], q[..., :512], torch.zeros(1, 2, 128)
-    weights, d_scores = lists.score_gradients(Call(q, k, v), d_out, by_head, by_head, rows, 0.1)
+    sums = KeySums(k.float(), None)
+    d_scores = lists.add_gradients(sums, Call(q, k, v), d_out, by_head, lists.row_products(d_out, d_out), rows, 0.1)
     lists.sum_keys(q, lists.scores(q, k, rows), k, rows)
-    lists.add_to_keys(k.float(), rows, Term(d_scores, q), 0.1, Term(weights, d_out))
+    lists.add_to_keys(k.float(), rows, d_scores, q)
     for queries, dtype in ((64, torch.bfloat16), (1, torch.float8_e4m3fn if has_fp8 else torch.float32)):
         q, bounds = torch.zeros(1, queries, 32, 128, dtype=dtype), torch.zeros(1, queries).int()
         lists.index_scores(torch.zeros(1, queries, 32), q, q[:, 0], torch.zeros(1, queries, 32), None, bounds, bounds)

@@ -20,7 +20,7 @@ from ..._runtime.torch_private import deterministic, ignoring_autocast
 from ..backends.pytorch import lists as plain
 from ..mask import FULL, Band, KeyLists, Mask
 from ..plans import small_operators
-from .passes import Products, Term
+from .passes import Products
 from .rows import NO_ROW, chunks, listed_rows
 
 
@@ -105,7 +105,7 @@ def _backward(
         d_weights[chunk] = (scores * d_sums).sum(3)
         d_products = scores.sign_().mul_(d_sums).mul_(weights[chunk][..., None])
         products.sum_keys(dq[chunk], d_products, keys, rows)
-        products.add_to_keys(dk[chunk[0]], rows, Term(d_products, index_q[chunk]))
+        products.add_to_keys(dk[chunk[0]], rows, d_products, index_q[chunk])
     return [grad.mul_(largest).to(x.dtype) for grad, x in zip((dq, dk, d_weights), indexer, strict=True)]
 
 

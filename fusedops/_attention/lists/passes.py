@@ -17,11 +17,12 @@ from ..problem import Problem
 from .rows import NO_ROW, chunks, listed_rows
 
 
-class Term(NamedTuple):
-    """Each listed key gets the sum over its heads of a weight times that head's vector."""
+class KeySums(NamedTuple):
+    """The gradients of the keys and the values so far, which are contiguous."""
 
-    weights: Tensor
-    vectors: Tensor
+    dk: Tensor
+    dv: Tensor | None
+    """Values that are the first channels of the keys add to those."""
 
 
 class Products(Protocol):
@@ -37,16 +38,19 @@ class Products(Protocol):
     def scores(self, vectors: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
         """Returns each vector's product with each of its keys."""
 
-    def score_gradients(
-        self, call: Call, d_out: Tensor, lse: Tensor, deltas: Tensor, rows: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the weights and the gradient of the scaled scores. `lse` and `deltas` have the heads last."""
+    def row_products(self, a: Tensor, b: Tensor) -> Tensor:
+        """Returns each vector's product with its counterpart."""
+
+    def add_gradients(
+        self, into: KeySums, call: Call, d_out: Tensor, lse: Tensor, deltas: Tensor, rows: Tensor, scale: float
+    ) -> Tensor:
+        """Also returns the gradient of the scaled scores. `lse` and `deltas` have the heads last."""
 
     def sum_keys(self, into: Tensor, weights: Tensor, keys: Tensor, rows: Tensor, scale: float = 1.0) -> None:
         """Writes the scaled, weighted sums of the keys to a contiguous tensor."""
 
-    def add_to_keys(self, into: Tensor, rows: Tensor, term: Term, scale: float = 1.0, more: Term | None = None) -> None:
-        """Adds the scaled term to a contiguous tensor like the keys, and `more` unscaled to its first channels."""
+    def add_to_keys(self, into: Tensor, rows: Tensor, weights: Tensor, vectors: Tensor) -> None:
+        """Adds to each listed row of a contiguous tensor the sum over its heads of a weight times a vector."""
 
 
 def for_each_head(x: Tensor, heads: int) -> Tensor:
@@ -95,18 +99,13 @@ def _plan_backward(get_products: Callable[[], Products], problem: Problem) -> Ke
         for chunk in chunks(q, _elements_per_query(products, problem, saved.call)):
             entries, d_out = chunk[0], saved.d_out[chunk]
             rows = listed_rows(saved.call.mask, chunk, problem.kv_len)
-            deltas = d_out.to(wide, copy=True).mul_(saved.out[chunk]).sum(3)
+            deltas = products.row_products(d_out, saved.out[chunk])
             if saved.d_lse is not None:
                 deltas -= saved.d_lse.transpose(1, 2)[chunk]
             part, lse = Call(q[chunk], k[entries], v[entries]), saved.lse.transpose(1, 2)[chunk]
-            weights, d_scores = products.score_gradients(part, d_out, lse, deltas, rows, problem.scale)
+            sums = KeySums(dk[entries], None if problem.values_in_keys else dv[entries])
+            d_scores = products.add_gradients(sums, part, d_out, lse, deltas, rows, problem.scale)
             products.sum_keys(dq[chunk], d_scores, part.k, rows, problem.scale)
-            of_keys, of_values = Term(d_scores, part.q), Term(weights, d_out)
-            if problem.values_in_keys:
-                products.add_to_keys(dk[entries], rows, of_keys, problem.scale, of_values)
-            else:
-                products.add_to_keys(dk[entries], rows, of_keys, problem.scale)
-                products.add_to_keys(dv[entries], rows, of_values)
         return Grads(dq, dk.to(k.dtype), dv.to(v.dtype))
 
     return Kernel(run)

@@ -9,7 +9,7 @@ from tests.support import ROOT
 ATTENTION = {"attention_forward", "attention_dq", "attention_dkv", "merge_parts"}
 OTHERS = {"invert", "add", "add_backward", "sum_rows", "select", "select_backward", "gate", "rope"}
 OTHERS |= {"elect", "mark", "clear", "scatter", "rotate", "append", "check_sequences"}
-LISTS = {"listed_scores", "listed_score_gradients", "sum_listed", "add_to_listed", "index_scores"}
+LISTS = {"listed_scores", "row_products", "listed_gradients", "sum_listed", "add_to_listed", "index_scores"}
 
 
 @pytest.mark.parametrize("arch", ["80", "86", "90", "100", "120", "gfx942"])

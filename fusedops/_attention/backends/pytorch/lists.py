@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...call import Call
-from ...lists.passes import Term, for_each_head
+from ...lists.passes import KeySums, for_each_head
 from ...lists.rows import NO_ROW
 
 
@@ -36,25 +36,27 @@ def scores(vectors: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
     return (_by_key_head(vectors, keys) @ _gathered(keys, rows).mT).flatten(2, 3)
 
 
-def score_gradients(
-    call: Call, d_out: Tensor, lse: Tensor, deltas: Tensor, rows: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
+def row_products(a: Tensor, b: Tensor) -> Tensor:
+    return (_widened(a) * b).sum(3)
+
+
+def add_gradients(
+    into: KeySums, call: Call, d_out: Tensor, lse: Tensor, deltas: Tensor, rows: Tensor, scale: float
+) -> Tensor:
     weights = scores(call.q, call.k, rows).mul_(scale).sub_(lse[..., None]).exp_()
     weights.masked_fill_(for_each_head(rows == NO_ROW, call.q.shape[2]), 0)
-    return weights, scores(d_out, call.v, rows).sub_(deltas[..., None]).mul_(weights)
+    d_scores = scores(d_out, call.v, rows).sub_(deltas[..., None]).mul_(weights)
+    add_to_keys(into.dk, rows, d_scores * scale, call.q)
+    add_to_keys(into.dk[..., : d_out.shape[3]] if into.dv is None else into.dv, rows, weights, d_out)
+    return d_scores
 
 
 def sum_keys(into: Tensor, weights: Tensor, keys: Tensor, rows: Tensor, scale: float = 1.0) -> None:
     into.copy_((_by_key_head(weights, keys) @ _gathered(keys, rows)).flatten(2, 3).mul_(scale))
 
 
-def add_to_keys(into: Tensor, rows: Tensor, term: Term, scale: float = 1.0, more: Term | None = None) -> None:
-    def summed(term: Term) -> Tensor:
-        return _by_key_head(term.weights, into).mT @ _by_key_head(term.vectors, into)
-
-    sums = summed(term).mul_(scale)
-    if more is not None:
-        sums[..., : more.vectors.shape[3]] += summed(more)
+def add_to_keys(into: Tensor, rows: Tensor, weights: Tensor, vectors: Tensor) -> None:
+    sums = _by_key_head(weights, into).mT @ _by_key_head(vectors, into)
     into.index_put_(_places(into, rows), sums.masked_fill_(rows[..., None] == NO_ROW, 0), accumulate=True)
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._runtime.arithmetic import ceil_div, power_of_two
+from ...._runtime.arithmetic import ceil_div, power_of_two, round_up
 from ...._runtime.device import describe
 from ...._runtime.triton_launch import launch
 from ...call import Call
-from ...lists.passes import Term
+from ...lists.passes import KeySums
 from .kernels import lists as kernels
 
 _FEWEST_QUERIES_IN_A_TILE = 16
+_SWEPT_BYTES = 24 << 20
+"""A sweep of the backward pass should touch no more keys and sums than this, which is half of L2."""
 
 
 def _keys(x: Tensor) -> kernels.Keys:
@@ -34,13 +36,12 @@ class _Tiling:
         if describe(x.device).arch != 90:  # most other cards have half the shared memory
             self.side = min(self.side, 64)
         self._heads = min(max(power_of_two(group), 16), self.side)
-        self._programs = entries * queries * kv_heads * ceil_div(group, self._heads)
+        self.programs = entries * queries * kv_heads * ceil_div(group, self._heads)
         self.key_tiles = ceil_div(count, self.side)
 
     def launch(self, kernel: Any, parts: int, *arguments: Any, **constants: Any) -> None:
-        warps = 8 if self._heads == 128 else 4
-        on = self.lists.rows
-        launch(kernel, self._programs * parts, on, *arguments, HEADS=self._heads, num_warps=warps, **constants)
+        constants.setdefault("num_warps", 8 if self._heads == 128 else 4)
+        launch(kernel, self.programs * parts, self.lists.rows, *arguments, HEADS=self._heads, **constants)
 
 
 def copied(keys: Tensor) -> int:
@@ -56,17 +57,36 @@ def scores(vectors: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
     return out
 
 
-def score_gradients(
-    call: Call, d_out: Tensor, lse: Tensor, deltas: Tensor, rows: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
+def row_products(a: Tensor, b: Tensor) -> Tensor:
+    out, rows = a.new_empty(a.shape[:3], dtype=torch.float32), 16
+    arguments = (out, a.contiguous(), b.contiguous(), out.numel())
+    launch(kernels.row_products, ceil_div(out.numel(), rows), a, *arguments, DIM=a.shape[3], ROWS=rows, DEPTH=128)
+    return out
+
+
+def add_gradients(
+    into: KeySums, call: Call, d_out: Tensor, lse: Tensor, deltas: Tensor, rows: Tensor, scale: float
+) -> Tensor:
     q, k, v = call.operands
     tiling = _Tiling(q, k, rows)
-    weights, d_scores = q.new_empty(2, *q.shape[:3], rows.shape[3])
-    by_query = (x.contiguous() for x in (d_out, lse, deltas))
-    arguments = (weights, d_scores, q.contiguous(), _keys(k), _keys(v), *by_query, tiling.lists, scale)
-    sizes = {"DIM": k.shape[3], "VALUE_DIM": v.shape[3], "KEYS": tiling.side, "DEPTH": tiling.depth}
-    tiling.launch(kernels.listed_score_gradients, tiling.key_tiles, *arguments, **sizes)
-    return weights, d_scores
+    d_scores = q.new_empty(*q.shape[:3], rows.shape[3])
+    columns = k.shape[3] + (0 if into.dv is None else v.shape[3])
+    entry_bytes = k.shape[1] * k.shape[2] * columns * (k.element_size() + into.dk.element_size())
+    together = ceil_div(tiling.key_tiles, ceil_div(entry_bytes, _SWEPT_BYTES))
+    tiling.launch(
+        kernels.listed_gradients,
+        round_up(tiling.key_tiles, together),
+        *(d_scores, _keys(into.dk), _keys(into.dk if into.dv is None else into.dv), q.contiguous(), _keys(k), _keys(v)),
+        *(x.contiguous() for x in (d_out, lse, deltas)),
+        *(tiling.lists, scale, together, tiling.programs * together),
+        DIM=k.shape[3],
+        VALUE_DIM=v.shape[3],
+        VALUES_IN_KEYS=into.dv is None,
+        KEYS=tiling.side,
+        DEPTH=tiling.depth,
+        num_warps=8 if tiling.side == 128 else 4,
+    )
+    return d_scores
 
 
 def sum_keys(into: Tensor, weights: Tensor, keys: Tensor, rows: Tensor, scale: float = 1.0) -> None:
@@ -77,13 +97,11 @@ def sum_keys(into: Tensor, weights: Tensor, keys: Tensor, rows: Tensor, scale: f
     tiling.launch(kernels.sum_listed, ceil_div(dim, columns), *arguments, DIM=dim, COLUMNS=columns, DEPTH=tiling.depth)
 
 
-def add_to_keys(into: Tensor, rows: Tensor, term: Term, scale: float = 1.0, more: Term | None = None) -> None:
-    tiling = _Tiling(term.vectors, into, rows)
-    terms = [x.to(term.vectors.dtype).contiguous() for x in term]
-    terms += terms if more is None else [x.to(term.vectors.dtype).contiguous() for x in more]
-    sizes = {"DIM": into.shape[3], "MORE_DIM": 0 if more is None else more.vectors.shape[3]}
-    sizes |= {"KEYS": tiling.side, "COLUMNS": tiling.depth}
-    tiling.launch(kernels.add_to_listed, tiling.key_tiles, _keys(into), *terms, tiling.lists, scale, **sizes)
+def add_to_keys(into: Tensor, rows: Tensor, weights: Tensor, vectors: Tensor) -> None:
+    tiling = _Tiling(vectors, into, rows)
+    arguments = (_keys(into), weights.to(vectors.dtype).contiguous(), vectors.contiguous(), tiling.lists)
+    sizes = {"DIM": into.shape[3], "KEYS": tiling.side, "COLUMNS": tiling.depth}
+    tiling.launch(kernels.add_to_listed, tiling.key_tiles, *arguments, **sizes)
 
 
 def index_scores(

@@ -29,10 +29,12 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def _place(lists, parts, HEADS: tl.constexpr):
+def _place(lists, parts, HEADS: tl.constexpr, program=None):
     """The programs of a query and a key head run together, and so share their reads in L2."""
     blocks = tl.cdiv(lists.group, HEADS)
-    part, rest = tl.program_id(0) % parts, tl.program_id(0) // parts
+    if program is None:
+        program = tl.program_id(0)
+    part, rest = program % parts, program // parts
     in_group = rest % blocks * HEADS + tl.arange(0, HEADS)
     kv_head = rest // blocks % lists.kv_heads
     query = (rest // blocks // lists.kv_heads).to(tl.int64)
@@ -47,14 +49,42 @@ def _rows_of(keys, entry, kv_head, rows):
 
 
 @triton.jit
-def _products(vectors, has_head, keys, has_key, DIM: tl.constexpr, DEPTH: tl.constexpr):
-    sums = tl.zeros((vectors.shape[0], keys.shape[0]), tl.float32)
+def _products(left, has_left, right, has_right, DIM: tl.constexpr, DEPTH: tl.constexpr):
+    """Multiplies each of the vectors at `left` by each of those at `right`."""
+    sums = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
     for first in range(0, DIM, DEPTH):
         columns = first + tl.arange(0, DEPTH)[None, :]
-        a = tl.load(vectors[:, None] + columns, has_head[:, None] & (columns < DIM), 0.0)
-        b = tl.load(keys[:, None] + columns, has_key[:, None] & (columns < DIM), 0.0)
+        a = tl.load(left[:, None] + columns, has_left[:, None] & (columns < DIM), 0.0)
+        b = tl.load(right[:, None] + columns, has_right[:, None] & (columns < DIM), 0.0)
         sums = tl.dot(a, tl.trans(b), sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def _add_products(
+    targets, has_key, has_head, by_key, vectors, scale, more_by_key, more_vectors,
+    DIM: tl.constexpr, MORE_DIM: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Adds to each key its weights times the heads' vectors, and to its first channels a second such sum, unscaled."""
+    for first in range(0, DIM, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        b = tl.load(vectors[:, None] + columns, has_head[:, None] & (columns < DIM), 0.0)
+        sums = tl.dot(by_key, b, input_precision="ieee") * scale
+        if MORE_DIM:
+            b = tl.load(more_vectors[:, None] + columns, has_head[:, None] & (columns < MORE_DIM), 0.0)
+            sums = tl.dot(more_by_key, b, sums, input_precision="ieee")
+        tl.atomic_add(targets[:, None] + columns, sums, has_key[:, None] & (columns < DIM), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count"])
+def row_products(out, a, b, count, DIM: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    sums = tl.zeros((ROWS, DEPTH), tl.float32)
+    for first in range(0, DIM, DEPTH):
+        columns = first + tl.arange(0, DEPTH)[None, :]
+        at, exists = rows[:, None] * DIM + columns, (rows < count)[:, None] & (columns < DIM)
+        sums += tl.load(a + at, exists, 0.0).to(tl.float32) * tl.load(b + at, exists, 0.0).to(tl.float32)
+    tl.store(out + rows, tl.sum(sums, 1), rows < count)
 
 
 @triton.jit
@@ -67,24 +97,33 @@ def listed_scores(out, q, k, lists, DIM: tl.constexpr, HEADS: tl.constexpr, KEYS
     tl.store(out + vectors[:, None] * lists.length + places[None, :], scores, exists)
 
 
-@triton.jit
-def listed_score_gradients(
-    weights_out, d_scores_out, q, k, v, d_out, lse, deltas, lists, scale,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit(do_not_specialize=["together", "sweep_programs"])
+def listed_gradients(
+    d_scores_out, dk, dv, q, k, v, d_out, lse, deltas, lists, scale, together, sweep_programs,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES_IN_KEYS: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tile, entry, kv_head, own_list, vectors, has_head = _place(lists, tl.cdiv(lists.length, KEYS), HEADS)
-    places = tile * KEYS + tl.arange(0, KEYS)
+    """A sweep over all queries takes `together` tiles of each list. Lists are sorted, so its sums stay in L2."""
+    sweep, program = tl.program_id(0) // sweep_programs, tl.program_id(0) % sweep_programs
+    tile, entry, kv_head, own_list, vectors, has_head = _place(lists, together, HEADS, program)
+    places = (sweep * together + tile) * KEYS + tl.arange(0, KEYS)
     rows = tl.load(own_list + places, places < lists.length, -1)
-    scores = _products(q + vectors * DIM, has_head, _rows_of(k, entry, kv_head, rows), rows >= 0, DIM, DEPTH)
-    weights = tl.exp(scores * scale - tl.load(lse + vectors, has_head, 0.0)[:, None])
-    weights = tl.where((rows >= 0)[None, :], weights, 0.0)
-    values = _rows_of(v, entry, kv_head, rows)
-    d_weights = _products(d_out + vectors * VALUE_DIM, has_head, values, rows >= 0, VALUE_DIM, DEPTH)
-    d_scores = weights * (d_weights - tl.load(deltas + vectors, has_head, 0.0)[:, None])
-    at = vectors[:, None] * lists.length + places[None, :]
-    exists = has_head[:, None] & (places < lists.length)[None, :]
-    tl.store(weights_out + at, weights.to(q.dtype.element_ty), exists)
-    tl.store(d_scores_out + at, d_scores.to(q.dtype.element_ty), exists)
+    has_key, own_q, own_d_out = rows >= 0, q + vectors * DIM, d_out + vectors * VALUE_DIM
+    scores = _products(_rows_of(k, entry, kv_head, rows), has_key, own_q, has_head, DIM, DEPTH)
+    weights = tl.where(has_key[:, None], tl.exp(scores * scale - tl.load(lse + vectors, has_head, 0.0)[None, :]), 0.0)
+    d_weights = _products(_rows_of(v, entry, kv_head, rows), has_key, own_d_out, has_head, VALUE_DIM, DEPTH)
+    d_scores = (weights * (d_weights - tl.load(deltas + vectors, has_head, 0.0)[None, :])).to(q.dtype.element_ty)
+    weights = weights.to(q.dtype.element_ty)
+    exists = (places < lists.length)[:, None] & has_head[None, :]
+    tl.store(d_scores_out + vectors[None, :] * lists.length + places[:, None], d_scores, exists)
+
+    of_keys = _rows_of(dk, entry, kv_head, rows)
+    if VALUES_IN_KEYS:
+        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, weights, own_d_out, DIM, VALUE_DIM, DEPTH)
+    else:
+        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, None, None, DIM, 0, DEPTH)
+        of_values = _rows_of(dv, entry, kv_head, rows)
+        _add_products(of_values, has_key, has_head, weights, own_d_out, 1.0, None, None, VALUE_DIM, 0, DEPTH)
 
 
 @triton.jit
@@ -107,26 +146,15 @@ def sum_listed(
 
 @triton.jit
 def add_to_listed(
-    into, weights, q, more_weights, more_q, lists, scale,
-    DIM: tl.constexpr, MORE_DIM: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    into, weights, q, lists, DIM: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr
+):
     tile, entry, kv_head, own_list, vectors, has_head = _place(lists, tl.cdiv(lists.length, KEYS), HEADS)
     places = tile * KEYS + tl.arange(0, KEYS)
     rows = tl.load(own_list + places, places < lists.length, -1)
-    at = vectors[:, None] * lists.length + places[None, :]
     exists = has_head[:, None] & (places < lists.length)[None, :]
-    by_key = tl.trans(tl.load(weights + at, exists, 0.0))
-    if MORE_DIM:
-        more_by_key = tl.trans(tl.load(more_weights + at, exists, 0.0))
-    targets = _rows_of(into, entry, kv_head, rows)[:, None]
-    for first in range(0, DIM, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        b = tl.load(q + vectors[:, None] * DIM + columns, has_head[:, None] & (columns < DIM), 0.0)
-        sums = tl.dot(by_key, b, input_precision="ieee") * scale
-        if MORE_DIM:
-            b = tl.load(more_q + vectors[:, None] * MORE_DIM + columns, has_head[:, None] & (columns < MORE_DIM), 0.0)
-            sums = tl.dot(more_by_key, b, sums, input_precision="ieee")
-        tl.atomic_add(targets + columns, sums, (rows >= 0)[:, None] & (columns < DIM), sem="relaxed")
+    by_key = tl.trans(tl.load(weights + vectors[:, None] * lists.length + places[None, :], exists, 0.0))
+    targets = _rows_of(into, entry, kv_head, rows)
+    _add_products(targets, rows >= 0, has_head, by_key, q + vectors * DIM, 1.0, None, None, DIM, 0, COLUMNS)
 
 
 @triton.jit
