@@ -13,6 +13,9 @@ using MathPingPong = PingPong<GROUPS, PING_PONG>;
 // the maximum is always taken.
 constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
+// Rounding the weights between the exponentials keeps them and all the scores in registers at once.
+constexpr bool ROUNDS_EARLY = KEYS * 3 / 4 + VALUE_DIM / 2 + (TILED || DROPOUT || ALIBI ? 40 : 32) <= MATH_REGISTERS;
+
 // One block of queries on its way over `tiles`, which is not empty. A step counts tiles in the order of the visit.
 template <class Edges, class Modifiers, class Functions>
 struct Mainloop {
@@ -50,6 +53,7 @@ struct Mainloop {
       } else {
         exact_step(weights, s, step);
       }
+      if constexpr (!ROUNDS_EARLY) round_weights(weights, s, step);
     }
 
     if constexpr (!STAGE_OUTPUT) barrier_arrive_warp(shared.q.empty());
@@ -155,29 +159,28 @@ struct Mainloop {
 
     if (softmax.within_bounds()) {
       softmax.accept();
-      shared.k.release();
       if constexpr (OVERLAP) await_values();
     } else {
+      if constexpr (OVERLAP) await_values();
       float factor[2];
       if (softmax.within(valid_sums(shortcut))) {
         softmax.catch_up(s, factor);
       } else {
         recompute_weights(s, step, factor);
       }
-      shared.k.release();
-      if constexpr (OVERLAP) await_values();
       rescale_output(factor);
     }
-    round_weights(weights, s, step);
+    shared.k.release();
+    if constexpr (ROUNDS_EARLY) round_weights(weights, s, step);
   }
 
   DEVICE void recompute_weights(Scores& s, int step, float (&factor)[2]) {
+    softmax.forget_method();
     Integers x;
     queries.recompute_scores(s, x, shared.k.buffer());
     if constexpr (INT8) modifiers.to_floats(s, x);
     functions.fetch(p, shared);
     modify_and_mask(s, step);
-    softmax.method = Softmax::OPEN;
     exponentiate_exactly(s, factor);
   }
 
@@ -197,7 +200,7 @@ struct Mainloop {
       softmax.finish_exact(s, raised, factor);
     }
     rescale_output(factor);
-    round_weights(weights, s, step);
+    if constexpr (ROUNDS_EARLY) round_weights(weights, s, step);
     const int visited = step - tiles.begin + 1;
     if (LAZY && (visited & (visited - 1)) == 0) softmax.reopen_method();
   }

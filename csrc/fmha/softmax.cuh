@@ -146,6 +146,11 @@ struct Softmax {
     for (int i = 0; i < N; ++i) s[i] *= factor[half_of(i)];
   }
 
+  // This also frees the registers of the bounds.
+  DEVICE void forget_method() {
+    method = OPEN;
+    bound[0] = bound[1] = 0;
+  }
   DEVICE void reopen_method() { method = within(SHARP_BOUND) ? OPEN_AFTER_QUIET_TILE : OPEN; }
   DEVICE bool method_is_open() const { return method >= OPEN; }
 

@@ -6,7 +6,7 @@
 struct Ahead {
   bool is_first = true;
   bool is_skipped = false;  // the first step never is
-  u32 word;
+  u32 word = 0;
 };
 
 struct Functions {
@@ -24,7 +24,11 @@ struct Functions {
       const StepCell own = __builtin_bit_cast(StepCell, load_shared(shared.step_cell(group)));
       tile = own.tile;
       words[0] = SKIPS && !ahead.is_first ? ahead.word : p.mask.own_word(own.cell);
-      if constexpr (SKIPS) ahead = {false, __all_sync(ALL_LANES, own.next_cell == EMPTY), p.mask.own_word(own.next_cell)};
+      if constexpr (SKIPS) {
+        ahead.is_first = false;
+        ahead.is_skipped = __all_sync(ALL_LANES, own.next_cell == EMPTY);
+        ahead.word = p.mask.own_word(own.next_cell);
+      }
     }
   }
 

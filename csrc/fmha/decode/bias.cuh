@@ -64,7 +64,7 @@ class BiasReader {
       pairs[i / 2] |= value << 16 * (i % 2);
       seen |= (u32)(value != HIDDEN) << column_of(i);
     }
-    store_shared(to + threadIdx.x * sizeof(int4), __builtin_bit_cast(int4, pairs));
+    store_shared(to + threadIdx.x * sizeof(int4), int4{(int)pairs[0], (int)pairs[1], (int)pairs[2], (int)pairs[3]});
     return __reduce_or_sync(ALL_LANES, seen << 2 * (lane_index() % 4));
   }
 };
