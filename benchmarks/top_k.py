@@ -101,12 +101,14 @@ def _selection_rows(length: int = 32768, heads: int = 32, dim: int = 128) -> Ite
     weights, scales = torch.randn(length, heads, device="cuda"), torch.ones(length, device="cuda")
     ends = torch.arange(1, length + 1, device="cuda").int()
     scores = functools.partial(deep_gemm.fp8_mqa_logits, q, (k, scales), weights, torch.zeros_like(ends), ends)
-    best = scores()[-64:].topk(COUNT).values.sum(1)
+    is_later = torch.arange(length, device="cuda") >= ends[-64:, None]  # DeepGEMM leaves those unwritten
+    last_scores = scores()[-64:].masked_fill(is_later, -torch.inf)
+    best = last_scores.topk(COUNT).values.sum(1)
     for name, dtype in (("bf16", torch.bfloat16), ("FP8", q.dtype)):
         ours = functools.partial(
             fusedops.select_keys, q[None].to(dtype), k[None].to(dtype), weights[None], COUNT, causal=True
         )
-        torch.testing.assert_close(scores()[-64:].gather(1, ours()[0, -64:].long()).sum(1), best, rtol=1e-4, atol=0)
+        torch.testing.assert_close(last_scores.gather(1, ours()[0, -64:].long()).sum(1), best, rtol=1e-4, atol=0)
         times = _measure({"auto": ours, "DeepGEMM and topk": lambda: scores().topk(COUNT, sorted=False)})
         yield Row(f"{name} selection", f"{length} tokens, {heads} heads", times, length * length * heads * dim)
 

@@ -1,5 +1,6 @@
 // Cuts attention into jobs, one for each (sequence, head, tile), and deals them to persistent blocks.
 #pragma once
+#include "common/job_counters.cuh"
 #include "common/ring.cuh"
 #include "fmha/band.cuh"
 #include "fmha/gate.cuh"
@@ -89,11 +90,6 @@ DEVICE Job locate(const Schedule& s, u32 index) {
   job.batch = head / s.heads;
   job.head = head % s.heads;
   return job;
-}
-
-// One counter for each stream, since launches on one stream do not overlap.
-extern "C" {
-__device__ u32 fusedops_job_counters[1024];
 }
 
 // The number of the next run of jobs. Each block stops at the first that is not whole, so the number of a launch's

@@ -3,12 +3,8 @@
 // A cluster's first tile is its own number. With a counter it claims each further one, a tile ahead, so a cluster that
 // starts late, because another kernel holds its multiprocessors, delays only one tile.
 #pragma once
+#include "common/job_counters.cuh"
 #include "sparse24/product_config.cuh"
-
-// One for each stream, since launches on one stream do not overlap.
-extern "C" {
-__device__ u32 fusedops_job_counters[1024];
-}
 
 DEVICE u32 count_tiles(const Params& p) { return p.row_tiles * p.column_tiles; }
 

@@ -119,7 +119,7 @@ DEVICE void load_fixed(const Params& p, Shared& shared, Landing& landing, const 
   bool has_unseen_keys = false;
   if constexpr (ZEROES_KEYS && OVER_KEYS) {
     const int group = lane_index();
-    const bool matters = task.begin < task.end && group < GROUPS && 64 * group < task.rows;
+    const bool matters = group < GROUPS && 64 * group < task.rows;
     has_unseen_keys = __any_sync(ALL_LANES, matters && seen_by(group) != ~0ull);
   }
   auto copy = [&](u32 barrier) {
@@ -236,6 +236,7 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
       if (!claimed) barrier_arrive_warp(shared.next_job_wanted);
       claimed = true;
     };
+    if (uniform(task.begin >= task.end)) return claim_next();
     if constexpr (SCORES == LOADED) {
       each_step(p, task, [&](int tile, int head) {
         if (tile < task.begin + p.schedule.claim_ahead) claim_next();
@@ -260,7 +261,6 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
         fixed_loaded = true;
       }
     });
-    if (!fixed_loaded) load_fixed(p, shared, landing, task);
     claim_next();
   });
   await_all_copies();

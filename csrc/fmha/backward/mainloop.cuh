@@ -236,7 +236,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   const Edges edges{.diagonal = uniform(task.diagonal) + group * 64,
                     .keys = OVER_KEYS ? uniform(task.rows) - group * 64 : uniform(task.stream_len)};
 
-  shared.fixed.await_full();
+  if (uniform(task.begin < task.end)) shared.fixed.await_full();  // a task without steps only writes zeros
   const u32 own_rows = shared.fixed.buffer() + group * 64 * Fixed1::ROW_BYTES;
   const Rows<Fixed1, HEAD_DIM, (FIXED_IN_REGISTERS > 0), REGISTER_STEPS> fixed1(own_rows);
   const Rows<Fixed2, VALUE_DIM, (FIXED_IN_REGISTERS > 1 && MAKES_DS)> fixed2(own_rows + Fixed1::BYTES);
@@ -274,7 +274,7 @@ DEVICE void compute_task(const Params& p, Shared& shared, const volatile Task& t
   make_dq_alone(p, shared, task, pending);
   captured_gradients.flush(p.captured);
 
-  shared.fixed.release();
+  if (uniform(task.begin < task.end)) shared.fixed.release();
   if constexpr (DROPOUT && DV) {
     UNROLL
     for (int i = 0; i < VALUE_DIM / 2; ++i) dv[i] *= p.modifiers.keep_scale;

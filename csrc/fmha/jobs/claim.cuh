@@ -1,5 +1,6 @@
 // A block claims its jobs at run time, so one that starts late, or shares the card, delays nothing.
 #pragma once
+#include "common/job_counters.cuh"
 #include "common/ring.cuh"
 #include "fmha/jobs/keys.cuh"
 
@@ -67,8 +68,17 @@ DEVICE void each_job(JobQueue& jobs, Visit visit) {
   }
 }
 
+// Each job is followed by one claim, so the last claim wraps the counter back to zero.
+DEVICE int claim_even(const Schedule& s, bool is_first) {
+  const u32 jobs = s.even.sequences * s.even.row_tiles * s.even.parts * s.kv_heads.value;
+  u32 number = is_first ? blockIdx.x : gridDim.x;
+  if (!is_first && jobs > gridDim.x) number += uniform(lane_index() == 0 ? atomicInc(s.even.counter, jobs - 1) : 0);
+  return number < jobs ? number : -1;
+}
+
 // Returns the number of the next job, or -1. `turn` counts the queues that this block has found empty.
 DEVICE int claim(const Schedule& s, int& turn) {
+  if constexpr (EVEN) return claim_even(s, turn++ == 0);
   Header& header = s.table.header();
   const bool prefers_streaming = blockIdx.x < header.streaming_blocks;
   NO_UNROLL
@@ -83,6 +93,29 @@ DEVICE int claim(const Schedule& s, int& turn) {
   return -1;
 }
 
+// Even sequences go from the last, since a later query has the longer list.
+DEVICE int sequence_of_unit(const Schedule& s, u32 unit) {
+  return EVEN ? s.even.sequences - 1 - unit / (s.even.row_tiles * s.even.parts) : s.table.sequence_of_unit()[unit];
+}
+
+DEVICE decltype(auto) entry_of(const Schedule& s, int sequence) {
+  if constexpr (EVEN) {
+    const Even& even = s.even;
+    const int first_row = sequence * even.q_len * s.heads;
+    return Entry{.q_start = s.is_dense ? 0 : sequence * even.q_len,
+                 .q_len = even.q_len,
+                 .kv_len = even.kv_len ? even.kv_len[sequence] : even.most_keys,
+                 .first_unit = (even.sequences - 1 - sequence) * even.row_tiles * even.parts,
+                 .row_tiles = even.row_tiles,
+                 .parts = even.parts,
+                 .section_heads = even.section_heads,
+                 .first_partial = first_row * even.parts,
+                 .first_merged = first_row};
+  } else {
+    return s.table.entries()[sequence];
+  }
+}
+
 // A sequence's jobs go part by part. Within a part, the heads form sections whose keys stay in L2 together. Within a
 // section the last tiles come first, since under a causal mask they are the longest. The first section is the one
 // that may be small, so that the last has enough short jobs to even out the finish.
@@ -90,8 +123,8 @@ struct Position {
   int sequence, part, tile, kv_head;
 
   DEVICE Position(const Schedule& s, u32 number) {
-    sequence = s.table.sequence_of_unit()[s.kv_heads.quotient(number)];
-    const Entry& entry = s.table.entries()[sequence];
+    sequence = sequence_of_unit(s, s.kv_heads.quotient(number));
+    const Entry& entry = entry_of(s, sequence);
     const u32 heads = s.kv_heads.value;
     const u32 tiles = entry.row_tiles;
     number -= entry.first_unit * heads;
@@ -117,7 +150,7 @@ DEVICE TileRange tiles_of_part(int tiles, int part, int parts) {
 // `count_tiles(position, keys)` says how many tiles the job has in all its parts.
 template <class CountTiles>
 DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, CountTiles count_tiles) {
-  const Entry& entry = s.table.entries()[at.sequence];
+  const Entry& entry = entry_of(s, at.sequence);
   const KeyRange keys = keys_of_tile(s, entry.q_len, entry.kv_len, at.tile);
   const TileRange tiles = tiles_of_part(count_tiles(at, keys), at.part, entry.parts);
   const int first = keys.origin() + tiles.begin * KEYS;
@@ -147,15 +180,16 @@ DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, Count
 template <class CountTiles, class Published>
 DEVICE void deal_jobs(const Schedule& s, JobQueue jobs, u32 next_job_wanted, CountTiles count_tiles,
                       Published published) {
-  // The first job is found through three loads in a row, which this sends to L1 together.
-  prefetch_to_l1((const char*)s.table.entries() + min(128 * lane_index(), (int)s.table.units_at - (int)sizeof(Header)));
-  prefetch_to_l1(s.table.sequence_of_unit() + s.kv_heads.quotient(blockIdx.x));
+  if constexpr (!EVEN) {  // the first job is found through three loads in a row, which this sends to L1 together
+    prefetch_to_l1((const char*)s.table.entries() + min(128 * lane_index(), (int)s.table.units_at - (int)sizeof(Header)));
+    prefetch_to_l1(s.table.sequence_of_unit() + s.kv_heads.quotient(blockIdx.x));
+  }
   int turn = 0;
   int parity = 0;
   NO_UNROLL
   for (int number = claim(s, turn); number >= 0; number = claim(s, turn)) {
     Position at(s, number);
-    const Entry& entry = s.table.entries()[at.sequence];
+    const Entry& entry = entry_of(s, at.sequence);
     do {
       publish(s, jobs, at, count_tiles);
       published(QueuedJob{jobs.buffer()});

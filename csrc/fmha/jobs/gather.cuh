@@ -7,6 +7,11 @@
 
 constexpr int LOADER_ARRIVALS = 33;
 
+DEVICE void prefetch_row(const u16* row, int columns) {
+  UNROLL
+  for (int column = 0; column < columns; column += 64) prefetch_line(row + column);
+}
+
 // Copies a lane's chunk of each slab of a row. A product sums over 16 columns at a time, so zeros fill an odd chunk.
 template <class TileType, int Chunks>
 DEVICE void copy_row(u32 to, const char* from, bool exists, u64 policy) {

@@ -4,6 +4,7 @@
 //
 //   JOB_ROWS, KEYS        the rows of a job, and the keys in a tile
 //   INVARIANT             a sequence's result must not depend on its batch: see plan.cu
+//   EVEN                  the host has planned the jobs
 #pragma once
 #include "fmha/jobs/table.cuh"
 

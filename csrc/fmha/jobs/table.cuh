@@ -4,6 +4,8 @@
 // A row is a (token, query head) pair, and the rows of a key head go token by token. So a group's heads share a tile,
 // and read K and V once. A job is one tile of rows of one key head, over all of its keys or over one part of them.
 // A unit is the same job for all key heads.
+//
+// Where the host knows that all sequences are alike, it plans their jobs itself, and there is no table: see `Even`.
 #pragma once
 #include "common/divisor.cuh"
 #include "fmha/band.cuh"
@@ -53,8 +55,17 @@ struct Table {
   DEVICE float* partials() const { return (float*)(workspace + partials_at); }
 };
 
+// What all sequences of a dense batch, or all queries of top-k attention, have in common.
+struct Even {
+  const int* kv_len;  // of each sequence, or null if all have `most_keys`
+  u32* counter;       // zero between launches. It deals the jobs after each block's first
+  int sequences, q_len, most_keys;
+  int row_tiles, parts, section_heads;
+};
+
 struct Schedule {
   Table table;
+  Even even;
   Divisor group, kv_heads;  // a group is the query heads of a key head
   int heads;
   int is_dense;  // each sequence is an entry of the batch

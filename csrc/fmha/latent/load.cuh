@@ -9,11 +9,6 @@ DEVICE const u16* query_of(const Params& p, QueuedJob job, int row) {
   return p.q.at(place.batch, target.q_start + place.token, place.head);
 }
 
-DEVICE void prefetch_row(const u16* row, int columns) {
-  UNROLL
-  for (int column = 0; column < columns; column += 64) prefetch_line(row + column);
-}
-
 // The scoring warps read their own queries, which this brings to L2.
 DEVICE void schedule_jobs(const Params& p, Shared shared) {
   await_previous_kernel();  // everything else follows from a job, and so from this wait
@@ -67,17 +62,11 @@ DEVICE void load_middle(const Params& p, Shared shared) {
   each_job(shared.jobs, [&](QueuedJob job) { load_job(p, shared.rows, ring, MiddleTile::BYTES, job, copy); });
 }
 
-// The front has little time to arrive, so it comes to L2 with the end of its row.
 DEVICE void load_end(const Params& p, Shared shared) {
   RestRing& ring = shared.rest;
   auto copy = [&](const Gather& gather, u32 rows, u32 whole) {
     gather.copy<EndTile, (BACK_DIM - MIDDLE_DIM) / 8>(ring.buffer() + MiddleTile::BYTES, ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM + MIDDLE_DIM);
     gather.copy<SquareTile, ROTARY_DIM / 8>(shared.last_channels(), ring.full(), rows, whole, p.rotary_runs, p.rotary);
-    UNROLL
-    for (int i = 0; i < KEYS / 32; ++i) {
-      const int row = load_shared_int(rows + 4 * (32 * i + lane_index()));
-      if (row != NO_KEY) prefetch_row(p.values.at(gather.batch, row, gather.head), FRONT_DIM);
-    }
   };
   constexpr int BYTES = EndTile::BYTES + SquareTile::BYTES;
   each_job(shared.jobs, [&](QueuedJob job) { load_job(p, shared.rows, ring, BYTES, job, copy); });

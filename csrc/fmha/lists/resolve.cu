@@ -1,9 +1,11 @@
 // Turns the list of a query into what the attention kernels read. A block takes one list.
 //
-// It marks the listed keys in a bitmap, a window of keys at a time, which drops repeats and sorts the rest. With
-// AS_BITS the bitmap is the result, for tile_mask/cells.cu. Otherwise the result is a table of pages of one key.
+// It marks what is listed in a bitmap, a window at a time, which drops repeats and sorts the rest. With AS_BITS a bit
+// stands for a key, and the bitmap is the result, for tile_mask/cells.cu. Otherwise it stands for a block of keys, and
+// the result is a table of pages of one key.
 //
-// The host also defines WIDE_INDICES if they have 64 bits, and WINDOW_WORDS.
+// The host also defines WIDE_INDICES if they have 64 bits, THREADS and WINDOW_WORDS.
+#include "common/divisor.cuh"
 #include "common/scan.cuh"
 #include "common/sm80.cuh"
 #include "fmha/check_sequences.cuh"
@@ -16,15 +18,14 @@ struct Params {
   i64 index_strides[4];
   SequenceCheck batch;  // a dense one has no offsets
   Band band;
+  Divisor block_size;
   int first_list, heads;  // the lists are ordered by batch entry, head and query
-  int places, block_size, pitch;
+  int places, pitch;
   int entry_rows;  // a table counts so many rows of K for each entry of a dense batch
-  int padding;
 };
 #include "generated/params.cuh"
 
-constexpr int THREADS = 256;
-constexpr int WINDOW_KEYS = 32 * WINDOW_WORDS;
+constexpr int WINDOW_BITS = 32 * WINDOW_WORDS;
 
 // A query sees keys `first` to `end` of a sequence that starts at `origin`.
 struct Query {
@@ -54,9 +55,16 @@ DEVICE Query locate(const Params& p, int row) {
   return query;
 }
 
-// Sets the bits of the listed keys from `first` to `end`. Bit 0 stands for key `zero`.
+DEVICE void clear(u32* bitmap, int words) {
+  __syncthreads();
+  for (int word = threadIdx.x; word < words; word += THREADS) bitmap[word] = 0;
+  __syncthreads();
+}
+
+// Sets the listed bits from `first` to `end`. The bitmap starts with bit `zero`.
 DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, int end, int zero) {
   constexpr int AT_ONCE = 8;  // loads in flight
+  const int bits_each = AS_BITS ? p.block_size.value : 1;
   bool is_bad = false;
   NO_UNROLL
   for (int place = threadIdx.x; place < p.places; place += AT_ONCE * THREADS) {
@@ -71,8 +79,8 @@ DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, 
     for (const i64 index : indices) {
       is_bad |= index < -1 || index >= blocks;
       if (index < 0 || index >= blocks) continue;
-      const int start = (int)index * p.block_size;
-      const int stop = min(start + p.block_size, end) - zero;
+      const int start = (int)index * bits_each;
+      const int stop = min(start + bits_each, end) - zero;
       NO_UNROLL
       for (int bit = max(start, first) - zero; bit < stop; bit = (bit | 31) + 1) {
         atomicOr(&bitmap[bit / 32], ~0u >> (32 - min(stop - bit, 32)) << bit % 32);
@@ -82,13 +90,17 @@ DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, 
   if (is_bad) fail(BAD_INDEX);
 }
 
-// Calls write(place, bit) for each set bit, and returns their number. The bits pass through shared memory, so that
-// neighbouring threads take neighbouring places.
-template <class Write>
-DEVICE int each_set_bit(const u32* bitmap, int words, Write write) {
-  constexpr int STAGED = 2048;
-  __shared__ int staged[STAGED + STAGED / 32];
-  auto slot = [](u32 place) { return place + place / 32; };  // whole words then start on different banks
+// The set bits pass through shared memory, so that neighbouring threads can take neighbouring ones.
+constexpr int STAGED = 8 * THREADS;
+struct Staged {
+  int slots[STAGED + STAGED / 32];
+  DEVICE int& operator[](u32 place) { return slots[place + place / 32]; }  // whole words start on different banks
+};
+
+// Calls visit(staged, count) with all threads, for some of the set bits at a time, in order.
+template <class Visit>
+DEVICE void each_set_bit(const u32* bitmap, int words, Visit visit) {
+  __shared__ Staged staged;
   const int run = ceil_div(words, THREADS) | 1;              // an odd stride has no bank conflicts
   const int first = min(run * (int)threadIdx.x, words);
   const int end = min(first + run, words);
@@ -103,15 +115,60 @@ DEVICE int each_set_bit(const u32* bitmap, int words, Write write) {
     for (int word = first; stop > 0 && place < stop; ++word) {
       NO_UNROLL
       for (u32 bits = bitmap[word]; bits; bits &= bits - 1, ++place) {
-        if ((u32)place < STAGED) staged[slot(place)] = 32 * word + __ffs(bits) - 1;
+        if ((u32)place < STAGED) staged[place] = 32 * word + __ffs(bits) - 1;
       }
     }
     __syncthreads();
-    UNROLL_TWICE
-    for (int i = threadIdx.x; i < min(sums.total - passed, STAGED); i += THREADS) write(passed + i, staged[slot(i)]);
+    visit(staged, min(sums.total - passed, STAGED));
     __syncthreads();
   }
-  return sums.total;
+}
+
+DEVICE int row_of_key(const SequenceCheck& batch, const Query& query, int key) {
+  key += query.origin;
+  if (!batch.pages) return key;
+  return batch.pages[(i64)query.sequence * batch.table_width + key / batch.page_size] * batch.page_size + key % batch.page_size;
+}
+
+DEVICE void write_bits(const Params& p, const Query& query, i64 list, u32* bitmap, u32* result) {
+  const int blocks = p.block_size.quotient(query.length + p.block_size.value - 1);
+  NO_UNROLL
+  for (int passed = 0; passed == 0 || passed < p.pitch; passed += WINDOW_WORDS) {
+    const int words = min(p.pitch - passed, WINDOW_WORDS);
+    const int zero = 32 * passed - query.origin;  // bits stand for all the rows of K
+    clear(bitmap, words);
+    if (query.exists) mark(p, list, blocks, bitmap, max(query.first, zero), min(query.end, zero + 32 * words), zero);
+    __syncthreads();
+    for (int word = threadIdx.x; word < words; word += THREADS) result[passed + word] = bitmap[word];
+  }
+}
+
+// Returns the table's length. The band may cut the first block and the last.
+DEVICE int write_table(const Params& p, const Query& query, i64 list, u32* bitmap, u32* result, int entry) {
+  const int size = p.block_size.value;
+  const int blocks = p.block_size.quotient(query.length + size - 1);
+  const int first = p.block_size.quotient(query.first);
+  const int end = query.first < query.end ? p.block_size.quotient(query.end + size - 1) : first;
+  int found = 0;
+  NO_UNROLL
+  for (int zero = first; zero == first || zero < end; zero += WINDOW_BITS) {
+    const int words = min(ceil_div(end - zero, 32), WINDOW_WORDS);
+    clear(bitmap, words);
+    if (query.exists) mark(p, list, blocks, bitmap, zero, min(end, zero + 32 * words), zero);
+    __syncthreads();
+    each_set_bit(bitmap, words, [&](Staged& staged, int count) {
+      const int skipped = max(query.first - (zero + staged[0]) * size, 0);
+      const int stop = count * size - max((zero + staged[count - 1] + 1) * size - query.end, 0);
+      UNROLL_TWICE
+      for (int i = skipped + threadIdx.x; i < stop; i += THREADS) {
+        const int place = p.block_size.quotient(i);
+        const int key = (zero + staged[place] - place) * size + i;
+        result[found + i - skipped] = entry * p.entry_rows + row_of_key(p.batch, query, key);
+      }
+      found += stop - skipped;
+    });
+  }
+  return found;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fusedops_lists_resolve(const __grid_constant__ Params p) {
@@ -126,32 +183,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) fusedops_lists_resolve(con
   const i64 list = entry * strides[0] + row * strides[1] + head * strides[2];
   const Query query = locate(p, row);
   u32* result = p.lists + (i64)blockIdx.x * p.pitch;
-
-  // Bits stand for all the rows of K. A table needs only the keys that the query sees.
-  const int begin = AS_BITS ? -query.origin : query.first;
-  const int finish = AS_BITS ? begin + 32 * p.pitch : query.end;
-  int found = 0;
-  NO_UNROLL
-  for (int zero = begin; zero == begin || zero < finish; zero += WINDOW_KEYS) {
-    const int words = min(ceil_div(finish - zero, 32), WINDOW_WORDS);
-    __syncthreads();
-    for (int word = threadIdx.x; word < words; word += THREADS) bitmap[word] = 0;
-    __syncthreads();
-    const int blocks = ceil_div(query.length, p.block_size);
-    if (query.exists) mark(p, list, blocks, bitmap, max(query.first, zero), min(query.end, zero + 32 * words), zero);
-    __syncthreads();
-    if constexpr (AS_BITS) {
-      for (int word = threadIdx.x; word < words; word += THREADS) result[(zero - begin) / 32 + word] = bitmap[word];
-    } else {
-      found += each_set_bit(bitmap, words, [&](int place, int bit) {
-        int key = query.origin + zero + bit;
-        if (batch.pages) {
-          const int page = batch.pages[(i64)query.sequence * batch.table_width + key / batch.page_size];
-          key = page * batch.page_size + key % batch.page_size;
-        }
-        result[found + place] = entry * p.entry_rows + key;
-      });
-    }
+  if constexpr (AS_BITS) {
+    write_bits(p, query, list, bitmap, result);
+  } else {
+    const int length = write_table(p, query, list, bitmap, result, entry);
+    if (threadIdx.x == 0) p.lengths[blockIdx.x] = length;
   }
-  if (!AS_BITS && threadIdx.x == 0) p.lengths[blockIdx.x] = found;
 }

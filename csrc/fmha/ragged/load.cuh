@@ -26,6 +26,13 @@ DEVICE void copy_queries(const Params& p, u32 tile, const Target& target, int fi
 
 // Each math warp gets a copy of a narrow job's rows.
 DEVICE void load_queries(const Params& p, QRing ring, const Target& target, int first, int rows) {
+  if constexpr (Q_STAGES == 1) {  // the rows can only be brought as far as L2 for now
+    NO_UNROLL
+    for (int row = first + lane_index(); row < min(first + 64, rows); row += 32) {
+      const Row place(p.schedule, target, row);
+      prefetch_row(p.q.at(place.batch, target.q_start + place.token, place.head), HEAD_DIM);
+    }
+  }
   ring.await_empty();
   if (rows <= NARROW_ROWS) {
     copy_queries<NARROW_ROWS>(p, ring.buffer(), target, 0, rows, 64 / NARROW_ROWS);

@@ -130,5 +130,7 @@ class TrimUnseenKeys(Adapter):
         d_bias, bias = grads.bias, saved.call.modifiers.bias
         if d_bias is not None and bias is not None and bias.shape[-1] > 1:
             d_bias = F.pad(d_bias, margins)
+        if grads.k.shape[1] == self.problem.kv_len:  # the kernel has left room for the margins
+            return grads._replace(bias=d_bias)
         dk, dv = (F.pad(x, (0, 0, 0, 0, *margins)) for x in (grads.k, grads.v))
         return grads._replace(k=dk, v=dv, bias=d_bias)

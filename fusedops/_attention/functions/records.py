@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..mask import Band
 from .lowering import Form, Program, lower
 from .program import with_shifted_positions
 from .symbols import widened
@@ -147,6 +148,8 @@ class FunctionsSignature(NamedTuple):
     """With blocks, this counts the different masks over the batch, and over the heads."""
     bit_rows: int = 0
     """A backend may give its own kernels a matrix of bits for the mask function, with one row or one for each query."""
+    filled_band: Band | None = None
+    """Such bits may be known to show some score in nearly every tile of this band."""
 
     @property
     def learns(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes as C
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .operands import ELEMENTS, BandBounds, Divisor, Strided
 from .schedule import most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
-_TILE_ROWS, _BIAS_BYTES = 16, 2048
+_TILE_ROWS, _BIAS_BYTES = 16, 16384
 _POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 
 
@@ -64,6 +65,11 @@ class Params(C.Structure):
     )
 
 
+class Bias(NamedTuple):
+    is_boolean: bool
+    is_contiguous: bool
+
+
 def suits(problem: Problem) -> bool:
     if problem.has_fp8_keys or problem.page_size % 16:
         return False
@@ -91,10 +97,10 @@ def variants(
     page_size: int,
     flags: Flags,
     many_segments: bool = False,
-    bias_is_boolean: bool = False,
+    bias: Bias | None = None,
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
-    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64)) + flags.bias * _BIAS_BYTES
+    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
     at_once = 16 // ceil_div(value_dim, 128) if many_segments else 4
     common = (
@@ -105,9 +111,10 @@ def variants(
     )
     own = (
         ("HEAD_DIM", head_dim),
-        ("BIAS_IS_BOOLEAN", bias_is_boolean),
+        ("BIAS_IS_BOOLEAN", bias is not None and bias.is_boolean),
+        ("BIAS_IS_CONTIGUOUS", bias is not None and bias.is_contiguous),
         ("STAGES", tuning.DECODING_STAGES),
-        ("SHARED_BYTES", max(tuning.DECODING_STAGES * stage, sums)),
+        ("SHARED_BYTES", max(tuning.DECODING_STAGES * stage + flags.bias * _BIAS_BYTES, sums)),
     )
     headers = (params.header(Params), check_sequences.HEADER)
     of_merge = (("AT_ONCE", at_once), ("BIAS", flags.bias))
@@ -225,8 +232,8 @@ def plan(problem: Problem) -> Kernel[Forward]:
     arguments = _arguments_for(problem, splits, row_blocks, merge_blocks)
     page_size = 0 if problem.packing is None else problem.packing.page_size
     flags = Flags.of(problem, False)._replace(bias_by_key=False)
-    is_boolean = problem.bias is not None and problem.bias.dtype == torch.bool
-    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences, is_boolean)
+    bias = None if problem.bias is None else Bias(problem.bias.dtype == torch.bool, problem.bias.strides[3] == 1)
+    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences, bias)
     plain = flags == modifiers.PLAIN
     start = launch.Launch(
         launch.load(decoding, device),

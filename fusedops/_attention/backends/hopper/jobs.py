@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._runtime import launch, params
+from ...._runtime import job_counters, launch, params
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.device import Device
@@ -26,7 +26,7 @@ from .operands import BandBounds, Divisor, Strided
 RUN_KEYS = 16
 """TMA copies this many keys at a time."""
 PLAN_WARPS = (4, 16)
-_MERGE_WARPS, _ALIKE_THREADS = 8, 128
+_MERGE_WARPS = 8
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
 _MOST_WAVES = 4
 """The planner gives each block at most this many split jobs."""
@@ -36,10 +36,29 @@ class Table(C.Structure):
     _fields_ = fields(workspace=POINTER, units_at=INT64, merged_at=INT64, partials_at=INT64)
 
 
+class Even(C.Structure):
+    _fields_ = fields(
+        kv_len=POINTER,
+        counter=POINTER,
+        sequences=INT,
+        q_len=INT,
+        most_keys=INT,
+        row_tiles=INT,
+        parts=INT,
+        section_heads=INT,
+    )
+
+
 class Schedule(C.Structure):
     _fields_ = fields(
-        table=Table, group=Divisor, kv_heads=Divisor, heads=INT, is_dense=INT, shares_keys=INT, band=BandBounds
+        table=Table, even=Even, group=Divisor, kv_heads=Divisor, heads=INT, is_dense=INT, shares_keys=INT, band=BandBounds
     )
+    POINTERS = ("schedule.table.workspace", "schedule.even.kv_len", "schedule.even.counter")
+
+    def fit(self, problem: Problem, job_rows: int) -> None:
+        even = self.even
+        even.sequences, even.q_len, even.most_keys = problem.sequences or problem.batch, problem.max_q_len, problem.kv_len
+        even.row_tiles = ceil_div(problem.max_q_len * self.group.value, job_rows)
 
 
 class Results(C.Structure):
@@ -88,12 +107,8 @@ class _PlanParams(C.Structure):
     )
 
 
-class _AlikeParams(C.Structure):
-    _fields_ = fields(schedule=Schedule, batch=SequenceCheck)
-
-
 class _MergeParams(C.Structure):
-    _fields_ = fields(table=Table, results=Results, check=SequenceCheck)
+    _fields_ = fields(table=Table, results=Results, check=SequenceCheck, even_parts=INT, padding=INT)
 
 
 def memory_clocks(device: Device, byte_count: float) -> float:
@@ -107,17 +122,24 @@ class JobShape(NamedTuple):
     """In a tile."""
     invariant: bool
     """A sequence's result must not depend on its batch."""
+    even: bool = False
+    """The host plans the jobs, since it knows that all sequences are alike."""
     groups_per_row: int = 1
     """The warpgroups that share the columns of the output."""
 
     def constants(self) -> Constants:
-        return ("JOB_ROWS", self.rows), ("KEYS", self.keys), ("INVARIANT", self.invariant)
+        return ("JOB_ROWS", self.rows), ("KEYS", self.keys), ("INVARIANT", self.invariant), ("EVEN", self.even)
 
 
 class Listed(NamedTuple):
     """Each sequence is one query of top-k attention, whose pages are its list. Those have been checked."""
 
     shares_keys: bool
+
+
+def are_even(problem: Problem, listed: Listed | None = None) -> bool:
+    """In deterministic mode a sequence must be split as it would be in any other batch, which the planner knows."""
+    return (problem.packing is None or listed is not None) and not problem.deterministic
 
 
 def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Constants:
@@ -130,12 +152,6 @@ def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Consta
 def plan_variant(shape: JobShape, warps: int) -> Variant:
     headers = (params.header(_PlanParams), check_sequences.HEADER)
     return Variant("fmha/jobs/plan.cu", "fusedops_fmha_plan", (*shape.constants(), ("WARPS", warps)), headers)
-
-
-@functools.cache
-def plan_alike_variant(shape: JobShape) -> Variant:
-    headers = (params.header(_AlikeParams), check_sequences.HEADER)
-    return Variant("fmha/jobs/plan_alike.cu", "fusedops_fmha_plan_alike", (("JOB_ROWS", shape.rows),), headers)
 
 
 @functools.cache
@@ -164,35 +180,82 @@ def _fit_merge(merge: launch.Launch, problem: Problem) -> None:
     merge.arguments.check.fit(problem)
 
 
-def _fill_the_card(problem: Problem, shape: JobShape) -> bool:
-    """Whether the unsplit jobs of sequences with one token each would leave little of it idle."""
-    jobs = problem.sequences * problem.kv_heads * ceil_div(problem.heads // problem.kv_heads, shape.rows)
-    return jobs >= tuning.LEAST_FILLING * round_up(jobs, problem.device.multiprocessors)
+def even_parts(bounds: Problem, band: Band, shape: JobShape, costs: Costs) -> int:
+    processors, group = bounds.device.multiprocessors, bounds.heads // bounds.kv_heads
+    jobs = (bounds.sequences or bounds.batch) * bounds.kv_heads * ceil_div(bounds.max_q_len * group, shape.rows)
+    tiles = ceil_div(len(band.keys(range(bounds.max_q_len), bounds.max_q_len, bounds.max_kv_len)), shape.keys)
+    tile = max(min(ceil_div(bounds.max_q_len * group, 64), shape.rows // 64) * costs.block_tile, costs.least_tile)
+    partials = costs.partial_row * bounds.batch * bounds.q_len * bounds.heads / processors
+    def time(parts: int) -> float:
+        return ceil_div(jobs * parts, processors) * (ceil_div(tiles, parts) * tile + costs.job) + (parts > 1) * (costs.merge + parts * partials)
+    return min((max(min(waves * processors // jobs, tiles), 1) for waves in range(_MOST_WAVES + 1)), key=time)
+
+
+def _merge_launch(bounds: Problem, flags: Flags, arguments: _MergeParams, most_rows: int) -> launch.Launch:
+    processors, strips = bounds.device.multiprocessors, most_rows * ceil_div(bounds.value_dim, 128)
+    few_rows = strips <= 2 * processors * _MERGE_WARPS
+    blocks = min(ceil_div(strips, 2), (2 if few_rows else 6) * processors)
+    checked = () if arguments.even_parts else SequenceCheck.POINTERS
+    return launch.Launch(
+        launch.load(merge_variant(bounds.dtype, bounds.value_dim, flags, few_rows), bounds.device.ordinal),
+        arguments,
+        blocks=max(blocks, min(bounds.sequences, processors) if checked else 1, 1),
+        threads=32 * _MERGE_WARPS,
+        pointers=("table.workspace", *Results.POINTERS, *checked),
+        dependent=True,
+        fit=_fit_merge,
+    )
 
 
 class Jobs:
     """Plans the jobs of any problem in a length bucket, and merges their parts. `band` is what limits a job's keys."""
 
     def __init__(
-        self,
-        problem: Problem,
-        band: Band,
-        shape: JobShape,
-        flags: Flags,
-        costs: Costs,
-        key_bytes: int,
-        listed: Listed | None = None,
+        self, problem: Problem, kernel: launch.LoadedKernel, band: Band, shape: JobShape, flags: Flags, costs: Costs
     ) -> None:
-        are_alike = listed is not None and not shape.invariant and _fill_the_card(problem, shape)
-        bounds, device = bucket_bounds(problem), problem.device.ordinal
-        processors, group = problem.device.multiprocessors, problem.heads // problem.kv_heads
-        sequences = 1 + (bounds.sequences or bounds.batch)
-        rows = bounds.batch * bounds.q_len * problem.heads
-        most_parts = 1 if are_alike else min(ceil_div(bounds.max_kv_len, shape.keys), processors)
+        self.schedule = Schedule(
+            group=Divisor.of(problem.heads // problem.kv_heads),
+            kv_heads=Divisor.of(problem.kv_heads),
+            heads=problem.heads,
+            is_dense=problem.packing is None,
+            band=BandBounds.of(band),
+        )
+        self._has_stats = flags.score is not None
+        self._plan: launch.Launch | None = None
+        self._merge: launch.Launch | None = None
+        self._counters: job_counters.Counters | None = None
+        self.first_scratch = 0
+        bounds = bucket_bounds(problem)
+        key_bytes = (bounds.head_dim + (0 if bounds.latent else bounds.value_dim)) * bounds.key_dtype.itemsize
+        section_tiles = tuning.L2_SECTION_BYTES // (key_bytes * shape.keys)
+        if shape.even:
+            self._plan_here(bounds, kernel, shape, flags, even_parts(bounds, band, shape, costs), section_tiles)
+        else:
+            self._plan_on_device(bounds, shape, flags, costs, section_tiles)
+
+    def _plan_here(
+        self, bounds: Problem, kernel: launch.LoadedKernel, shape: JobShape, flags: Flags, parts: int, section_tiles: int
+    ) -> None:
+        self.schedule.fit(bounds, shape.rows)
+        even, rows = self.schedule.even, bounds.batch * bounds.q_len * bounds.heads
+        even.parts = parts
+        even.section_heads = max(section_tiles * parts // max(ceil_div(bounds.max_kv_len, shape.keys), 1), 1)
+        jobs = even.sequences * even.row_tiles * parts * bounds.kv_heads
+        self.blocks = min(jobs, bounds.device.multiprocessors)
+        self._workspace_floats = rows * parts * (bounds.value_dim + 8) if parts > 1 else 0
+        if jobs > self.blocks:
+            self._counters = job_counters.of(kernel)
+        if parts > 1:
+            self._merge = _merge_launch(bounds, flags, _MergeParams(even_parts=parts), rows)
+
+    def _plan_on_device(self, bounds: Problem, shape: JobShape, flags: Flags, costs: Costs, section_tiles: int) -> None:
+        processors, sequences = bounds.device.multiprocessors, 1 + (bounds.sequences or bounds.batch)
+        rows = bounds.batch * bounds.q_len * bounds.heads
+        most_parts = min(ceil_div(bounds.max_kv_len, shape.keys), processors)
         most_partials = min(rows * most_parts, _MOST_WAVES * processors * shape.rows) if most_parts > 1 else 0
-        most_units = sequences + (rows + most_partials) // (shape.rows * problem.kv_heads)
-        most_units += min(sequences * most_parts, most_partials // problem.heads)
-        self.blocks = min(most_units * problem.kv_heads, processors)
+        most_units = sequences + (rows + most_partials) // (shape.rows * bounds.kv_heads)
+        most_units += min(sequences * most_parts, most_partials // bounds.heads)
+        self.blocks = min(most_units * bounds.kv_heads, processors)
         self.first_scratch = most_partials
 
         units_at = _HEADER_BYTES + _ENTRY_BYTES * sequences
@@ -200,44 +263,22 @@ class Jobs:
         most_merged = min(rows, most_partials // 2)
         partials_at = round_up(merged_at + _MERGED_ROW_BYTES * most_merged, 32)
         partial_rows = most_partials + shape.invariant * self.blocks * shape.rows * shape.groups_per_row
-        self._workspace_floats = partials_at // 4 + partial_rows * (problem.value_dim + 8)
-        table = Table(None, units_at, merged_at, partials_at)
-        self.schedule = Schedule(
-            table=table,
-            group=Divisor.of(group),
-            kv_heads=Divisor.of(problem.kv_heads),
-            heads=problem.heads,
-            is_dense=problem.packing is None,
-            shares_keys=listed is not None and listed.shares_keys,
-            band=BandBounds.of(band),
-        )
-        self._has_stats = flags.score is not None
-        self._merge = None
-        if are_alike:
-            self._plan = launch.Launch(
-                launch.load(plan_alike_variant(shape), device),
-                _AlikeParams(self.schedule),
-                blocks=ceil_div(sequences, _ALIKE_THREADS),
-                threads=_ALIKE_THREADS,
-                pointers=("schedule.table.workspace", "batch.kv_len"),
-                dependent=True,
-                fit=_fit_plan,
-            )
-            return
+        self._workspace_floats = partials_at // 4 + partial_rows * (bounds.value_dim + 8)
+        self.schedule.table = table = Table(None, units_at, merged_at, partials_at)
 
         plan_arguments = _PlanParams(
             schedule=self.schedule,
-            batch=SequenceCheck.of(problem),
+            batch=SequenceCheck.of(bounds),
             costs=costs,
             blocks=processors,
             most_units=most_units,
             most_partials=most_partials,
-            section_tiles=tuning.L2_SECTION_BYTES // (key_bytes * shape.keys),
+            section_tiles=section_tiles,
             least_part_tiles=ceil_div(tuning.LEAST_INVARIANT_PART_CLOCKS, round(costs.block_tile)),
         )
         plan_warps = PLAN_WARPS[sequences > tuning.MOST_SEQUENCES_OF_A_SMALL_PLAN]
         self._plan = launch.Launch(
-            launch.load(plan_variant(shape, plan_warps), device),
+            launch.load(plan_variant(shape, plan_warps), bounds.device.ordinal),
             plan_arguments,
             blocks=1,
             threads=32 * plan_warps,
@@ -245,21 +286,9 @@ class Jobs:
             dependent=True,
             fit=_fit_plan,
         )
+        self._merge = _merge_launch(bounds, flags, _MergeParams(table=table, check=SequenceCheck.of(bounds)), most_merged)
 
-        strips = most_merged * ceil_div(problem.value_dim, 128)
-        few_rows = strips <= 2 * processors * _MERGE_WARPS
-        merge_blocks = min(ceil_div(strips, 2), (2 if few_rows else 6) * processors)
-        self._merge = launch.Launch(
-            launch.load(merge_variant(problem.dtype, problem.value_dim, flags, few_rows), device),
-            _MergeParams(table=table, check=SequenceCheck.of(problem)),
-            blocks=max(merge_blocks, min(bounds.sequences, processors), 1),
-            threads=32 * _MERGE_WARPS,
-            pointers=("table.workspace", *Results.POINTERS, *SequenceCheck.POINTERS),
-            dependent=True,
-            fit=_fit_merge,
-        )
-
-    def allocate(self, problem: Problem, call: Call, out: Tensor | None) -> tuple[Outputs, Tensor, dict[str, int]]:
+    def allocate(self, problem: Problem, call: Call, out: Tensor | None) -> tuple[Outputs, Tensor | None, dict[str, int]]:
         """Returns the results, the workspace, and the addresses of both and of the sequences. Sinks are left to add."""
         q, batch, q_len, heads = call.q, problem.batch, problem.q_len, problem.heads
         if out is None and problem.heads_first:
@@ -268,19 +297,23 @@ class Jobs:
             out = q.new_empty(batch, q_len, heads, problem.value_dim)
         lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if problem.needs_lse else None
         stats = q.new_empty(2, batch, heads, q_len, dtype=torch.float32) if self._has_stats else None
-        workspace = q.new_empty(self._workspace_floats, dtype=torch.float32)
+        workspace = q.new_empty(self._workspace_floats, dtype=torch.float32) if self._workspace_floats else None
         addresses = {
             "out": out.data_ptr(),
             "lse": 0 if lse is None else lse.data_ptr(),
             "softmax_stats": 0 if stats is None else stats.data_ptr(),
             "sinks": 0,
-            "workspace": workspace.data_ptr(),
+            "workspace": 0 if workspace is None else workspace.data_ptr(),
+            "counter": 0,
             **sequence_addresses(call.mask.seqs),
         }
         return outputs_of((out, lse, None, stats)), workspace, addresses
 
     def launch_around(self, attention: launch.Launch, stream: int, addresses: dict[str, int], problem: Problem) -> None:
-        self._plan(stream, addresses, problem)
+        if self._plan is not None:
+            self._plan(stream, addresses, problem)
+        if self._counters is not None:
+            addresses["counter"], _counter = self._counters.take(stream)
         attention(stream, addresses, problem)
         if self._merge is not None:
             self._merge(stream, addresses, problem)

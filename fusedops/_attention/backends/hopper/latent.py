@@ -20,7 +20,7 @@ from .operands import ELEMENTS, Strided, map_layout
 
 _ROWS, _KEYS, _THREADS = 64, 64, 512
 _KEY_BYTES = 2 * (VALUE_DIM + ROTARY_DIM)
-_POINTERS = ("q.data", "values.data", "rotary.data", "table.pages", "schedule.table.workspace", *jobs.Results.POINTERS)
+_POINTERS = ("q.data", "values.data", "rotary.data", "table.pages", *jobs.Schedule.POINTERS, *jobs.Results.POINTERS)
 
 
 class _Params(C.Structure):
@@ -39,18 +39,18 @@ class _Params(C.Structure):
     )
 
 
-def job_shape(invariant: bool) -> jobs.JobShape:
-    return jobs.JobShape(_ROWS, _KEYS, invariant, groups_per_row=2)
+def job_shape(invariant: bool = False, even: bool = False) -> jobs.JobShape:
+    return jobs.JobShape(_ROWS, _KEYS, invariant, even, groups_per_row=2)
 
 
 @functools.cache
-def variant(dtype: torch.dtype, paged: bool, flags: Flags = modifiers.PLAIN, invariant: bool = False) -> Variant:
+def variant(dtype: torch.dtype, paged: bool, shape: jobs.JobShape, flags: Flags = modifiers.PLAIN) -> Variant:
     constants: Constants = (
         ("ELEMENT", ELEMENTS[dtype]),
         ("PAGED", paged),
         ("SHARED_BYTES", HOPPER.shared_bytes),
         *jobs.result_constants(dtype, VALUE_DIM, flags),
-        *job_shape(invariant).constants(),
+        *shape.constants(),
         *flags.constants(),
     )
     return Variant("fmha/latent/kernel.cu", "fusedops_fmha_latent", constants, (params.header(_Params),))
@@ -63,6 +63,7 @@ def _fit(start: launch.Launch, problem: Problem) -> None:
     arguments.rotary.set(k.strides)
     arguments.results.fit(problem)
     arguments.table.fit(problem)
+    arguments.schedule.fit(problem, _ROWS)
     arguments.sequences = problem.sequences
     keys = (problem.batch, problem.kv_len, problem.kv_heads)
     values = map_layout((*keys, VALUE_DIM), v.strides, False, jobs.RUN_KEYS, 64)
@@ -81,9 +82,12 @@ def plan(problem: Problem, listed: jobs.Listed | None = None) -> Kernel[Forward]
         partial_row=VALUE_DIM * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,
     )
-    planned = jobs.Jobs(problem, problem.band, job_shape(problem.deterministic), flags, costs, _KEY_BYTES, listed)
+    shape = job_shape(problem.deterministic, jobs.are_even(problem, listed))
+    kernel = launch.load(variant(problem.dtype, problem.table_width > 0, shape, flags), device)
+    planned = jobs.Jobs(problem, kernel, problem.band, shape, flags, costs)
+    planned.schedule.shares_keys = listed is not None and listed.shares_keys
     start = launch.Launch(
-        launch.load(variant(problem.dtype, problem.table_width > 0, flags, problem.deterministic), device),
+        kernel,
         _Params(
             schedule=planned.schedule,
             table=jobs.PageTable.of(problem),

@@ -119,7 +119,5 @@ SECONDS_WITH_BITS = {False: 4e-15, True: 1.1e-14}
 """The dense kernels take this long on a score, for each column of the key and its value."""
 SECONDS_OF_GATHERING = {False: (5e-13, 4e-15), True: (2.7e-12, 1.7e-14)}
 """A column of a gathered key takes this long to move, and this long for each head that shares it."""
-LEAST_FILLING = 0.9
-"""Jobs that fill this share of their waves are not split, and so need no planner."""
 MOST_TABLE_ROWS = 1 << 26
 """One launch gathers at most so many keys, which bounds its table."""

@@ -44,7 +44,7 @@ def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Var
     ragged_tiles = tiles_for(head_dim, value_dim)
     for each in (ragged_tiles, ragged_tiles.for_prompts()):
         found += [ragged.variant(dtype, each._replace(paged=paged)) for paged in (False, True)]
-        found += _around_jobs(dtype, value_dim, each.job_shape)
+        found += [ragged.variant(dtype, each._replace(even=True)), *_around_jobs(dtype, value_dim, each.job_shape)]
     for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:
         passes = backward_tiles.possible_passes(head_dim, value_dim, deterministic=deterministic)
         found += [
@@ -57,8 +57,8 @@ def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Var
 
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
     if (head_dim, value_dim) == LATENT_SIZES:
-        kernels = [latent.variant(dtype, paged) for paged in (False, True)]
-        return kernels + _around_jobs(dtype, value_dim, latent.job_shape(invariant=False))
+        kernels = [latent.variant(dtype, paged, latent.job_shape(even=even)) for paged in (False, True) for even in (False, True)]
+        return kernels + _around_jobs(dtype, value_dim, latent.job_shape())
     own = _in_halves if max(head_dim, value_dim) > MOST_COLUMNS else _in_one_piece
     found = [schedule.TABLE, backward.prepare_variant(dtype, value_dim), *own(dtype, head_dim, value_dim)]
     return list(dict.fromkeys(found))

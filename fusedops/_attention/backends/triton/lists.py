@@ -39,6 +39,12 @@ class _Tiling:
         self.programs = entries * queries * kv_heads * ceil_div(group, self._heads)
         self.key_tiles = ceil_div(count, self.side)
 
+    def for_two_programs(self) -> dict[str, int]:
+        """If two fit a multiprocessor, the products of one run while the other waits for its atomics."""
+        if self.side < 128:
+            return {}
+        return {"num_warps": 8, "maxnreg": 128} if self._heads < 128 else {"num_stages": 4}
+
     def launch(self, kernel: Any, parts: int, *arguments: Any, **constants: Any) -> None:
         constants.setdefault("num_warps", 8 if self._heads == 128 else 4)
         launch(kernel, self.programs * parts, self.lists.rows, *arguments, HEADS=self._heads, **constants)
@@ -84,7 +90,7 @@ def add_gradients(
         VALUES_IN_KEYS=into.dv is None,
         KEYS=tiling.side,
         DEPTH=tiling.depth,
-        num_warps=8 if tiling.side == 128 else 4,
+        **tiling.for_two_programs(),
     )
     return d_scores
 

@@ -34,6 +34,10 @@ class Gradients:
         q_shape, *others = problem.shapes
         self.shapes = [q_shape, *((batch, rows, gradient_heads(problem), dim) for batch, rows, _, dim in others)]
         self._heads = [shape[2] for shape in self.shapes]
+        # The gradients also have the keys that were cut off, since padding them afterwards would take a copy.
+        before, after = problem.trimmed
+        self._seen = slice(before, before + problem.kv_len) if before or after else None
+        self._allocated = [(batch, before + rows + after, *rest) for batch, rows, *rest in self.shapes[1:]]
         # The keys of a cache that belong to no sequence, or that no query sees, are in no job.
         self._zeroed = problem.uses_cache and splits.mode != INTO_SUMS
         self._whole = None
@@ -41,10 +45,10 @@ class Gradients:
             problem.shared_gradients
             and problem.q_len == problem.kv_len
             and problem.head_dim == problem.value_dim
-            and not self._zeroed
+            and not (self._zeroed or self._seen)
         ):
             self._whole = (*q_shape[:2], sum(self._heads), problem.head_dim)
-        self.strides = [Operand.contiguous(self._whole or shape).strides for shape in self.shapes]
+        self.strides = [Operand.contiguous(self._whole or shape).strides for shape in (q_shape, *self._allocated)]
         self._parts = splits.parts
         if self._parts > 1:
             self.strides[1:] = [Operand.contiguous(self._in_parts(shape)).strides for shape in self.shapes[1:]]
@@ -52,8 +56,12 @@ class Gradients:
     def _in_parts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:2], shape[2] * self._parts, shape[3])
 
+    def _of_seen_keys(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        return grads if self._seen is None else (grads[0], *(grad[:, self._seen] for grad in grads[1:]))
+
     def targets(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         """What the kernels write, with `strides`: the gradients, or parts of dk and dv for `collect`."""
+        grads = self._of_seen_keys(grads)
         if self._parts == 1:
             return grads
         make = Tensor.new_zeros if self._zeroed else _uninitialized
@@ -61,14 +69,20 @@ class Gradients:
 
     def collect(self, targets: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         if self._parts > 1:
-            for parts, grad in zip(targets[1:], grads[1:], strict=True):
+            for parts, grad in zip(targets[1:], self._of_seen_keys(grads)[1:], strict=True):
                 torch.sum(parts.unflatten(2, (-1, self._parts)), 3, out=grad)
 
     def allocate(self, q: Tensor) -> Sequence[Tensor]:
         if self._whole is not None:
             return _uninitialized(q, self._whole).split_with_sizes(self._heads, 2)
         for_keys = Tensor.new_zeros if self._zeroed else _uninitialized
-        return _uninitialized(q, self.shapes[0]), for_keys(q, self.shapes[1]), for_keys(q, self.shapes[2])
+        dk, dv = for_keys(q, self._allocated[0]), for_keys(q, self._allocated[1])
+        if self._seen is not None:
+            for grad in (dk, dv):
+                words = grad.view(torch.complex128)  # PyTorch fills a strided tensor an element at a time
+                words[:, : self._seen.start].zero_()
+                words[:, self._seen.stop :].zero_()
+        return _uninitialized(q, self.shapes[0]), dk, dv
 
 
 class BiasGradient:

@@ -25,7 +25,7 @@ class _Block(NamedTuple):
 
     def problem(self, whole: Problem) -> Problem:
         q_len, kv_len = (span.stop - span.start for span in (self.queries, self.keys))
-        return whole._replace(q_len=q_len, kv_len=kv_len, band=self.band, shared_gradients=False)
+        return whole._replace(q_len=q_len, kv_len=kv_len, band=self.band, shared_gradients=False, trimmed=(0, 0))
 
 
 def _cut(length: int, most: int) -> list[slice]:

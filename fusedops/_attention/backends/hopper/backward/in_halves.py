@@ -110,7 +110,8 @@ class _Backward:
         (out, out_strides), (d_out, d_out_strides) = readable(saved.out), readable(saved.d_out)
         whole, by_step = self._layouts(out_strides, d_out_strides)
         lse, d_lse = compact(saved.lse), None if saved.d_lse is None else compact(saved.d_lse)
-        dq, dk, dv = self._gradients.allocate(q)
+        grads = self._gradients.allocate(q)
+        dq, dk, dv = self._gradients.targets(grads)
         lse_log2, deltas = torch.empty_like(lse), torch.empty_like(lse)
         scores = q.new_empty(kernels.chunks.heads * kernels.head_bytes, dtype=torch.uint8)
         tensors = {"q": q, "k": k, "v": v, "out": out, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
@@ -129,6 +130,7 @@ class _Backward:
                 moved = {name: addresses[source] + offset for name, (source, offset) in step.parts.items()}
                 main_pass(stream, saved.call, addresses | moved, layouts, jobs)
 
+        dq, dk, dv = grads
         if kernels.sums_groups:
             dk, dv = (_sum_of_groups(grad, problem.kv_heads) for grad in (dk, dv))
         return Grads(dq, dk, dv, None, None if modifiers.sinks is None else sink_gradient(modifiers.sinks, lse, deltas))

@@ -113,6 +113,8 @@ def _key_splits(launched: Problem, tiles: BackwardTiles) -> int:
 
 def choose_splits(problem: Problem, launched: Problem, passes: Sequence[BackwardTiles]) -> Splits:
     """`launched` has the sizes of one head chunk."""
+    if problem.functions is not None and (band := problem.functions.filled_band) is not None:
+        problem, launched = problem._replace(band=band), launched._replace(band=band)
     splits = _splits_over_keys(problem, launched, passes[0])
     if passes[-1].over_keys or problem.deterministic:
         return splits
@@ -126,9 +128,8 @@ def _splits_over_keys(problem: Problem, launched: Problem, tiles: BackwardTiles)
     """
     work = _Work.of(launched, tiles)
     wanted = work.splits_for_balance
-    may_choose = (
-        tiles.fused_dq == DQ_SUMMED and not tiles.flags.tiled and _sums_bytes(problem) <= tuning.MOST_WORKSPACE_BYTES
-    )
+    knows_jobs = not tiles.flags.tiled or (problem.functions is not None and problem.functions.filled_band is not None)
+    may_choose = tiles.fused_dq == DQ_SUMMED and knows_jobs and _sums_bytes(problem) <= tuning.MOST_WORKSPACE_BYTES
     if may_choose and (_jobs_drift_apart(launched, work) or _last_wave_is_thin(launched, work)):
         wanted = max(wanted, work.group / 2, tuning.LEAST_HEAD_SPLITS)
     masks = problem.functions and problem.functions.masks

@@ -128,9 +128,10 @@ def from_bits(bits: Tensor) -> Functions:
     return Functions(None, Function("", (bits,)), Blocks())
 
 
-def with_bits(problem: Problem, shape: Sequence[int]) -> Problem:
+def with_bits(problem: Problem, shape: Sequence[int], fills_band: bool = False) -> Problem:
     """Returns the problem that the kernels see, when bits of this shape take the place of its band and its bias."""
     signature = FunctionsSignature(masks=(shape[0], shape[1]), bit_rows=shape[2])
+    signature = signature._replace(filled_band=problem.band) if fills_band else signature
     return problem._replace(band=FULL, modifiers=problem.modifiers._replace(bias=None, functions=signature))
 
 

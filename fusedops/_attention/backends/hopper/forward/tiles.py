@@ -39,7 +39,7 @@ class ForwardTiles(NamedTuple):
     int8: bool = False
     fp8_weights: bool = False
     reversed_keys: bool = False
-    """A causal call with ALiBi starts at the diagonal, so that it can keep its first maximum."""
+    """A causal call starts at the diagonal, near which its largest scores lie, so that it can keep an early maximum."""
     in_halves: bool = False
 
     def constants(self) -> Constants:
@@ -138,7 +138,7 @@ def forward_candidates(
 
     A later option replaces the cost of an earlier one with the same tiles.
     """
-    reverse = causal and flags.alibi and not flags.bias
+    reverse = causal and not flags.bias and (flags.alibi or not (flags.per_score or flags.tiled))
     table = _forward_table(flags, reverse)
     sizes = (head_dim, value_dim, slab_for(head_dim, value_dim))
     return {
@@ -250,7 +250,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if _suits_taller_jobs(problem, tiles):
         return tiles._replace(groups=3, keys=64)
     if problem.int8 is not None:
-        return tiles._replace(int8=True, q_stages=2)
+        return tiles._replace(int8=True, q_stages=2, reversed_keys=tiles.reversed_keys and tiles.flags.alibi)
     if problem.fp8_pairs:  # K leaves room for a second stage of Q at every size
-        return tiles._replace(fp8=True, q_stages=2)
+        return tiles._replace(fp8=True, q_stages=2, reversed_keys=tiles.reversed_keys and tiles.flags.alibi)
     return tiles

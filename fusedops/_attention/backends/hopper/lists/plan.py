@@ -81,7 +81,8 @@ class _AsBits(adapters.Adapter):
         super().__init__(problem)
         self._shape = choice.bits_shape(problem)
         self._resolve = Resolver(problem, 2 * self._shape[3])
-        self.inner = tile_mask.with_bits(problem._replace(lists=None, packing=None, sequences=0), self._shape)
+        dense = problem._replace(lists=None, packing=None, sequences=0)
+        self.inner = tile_mask.with_bits(dense, self._shape, fills_band=problem.packing is None)
 
     def inputs(self, call: Call) -> Call:
         bits = call.q.new_empty(self._shape, dtype=torch.int64)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from ....._runtime import launch, params, torch_private
-from ....._runtime.compiler import Variant
+from ....._runtime.compiler import Constants, Variant
 from ....._runtime.params import INT, INT64, POINTER, fields
 from ....lists.rows import BAD_INDEX
 from ....mask import Mask
 from ....problem import Problem
 from .. import check_sequences
 from ..check_sequences import SequenceCheck, sequence_addresses
-from ..operands import NO_BOUND, BandBounds
+from ..operands import NO_BOUND, BandBounds, Divisor
 
-WINDOW_WORDS = 4096
-_THREADS = 256
+WINDOW_WORDS, _THREADS = 1024, 64
+"""A list takes little work, so small blocks let many lists wait for memory at once."""
 _FAULTS = ("generated/list_faults.cuh", f'#define BAD_INDEX "{BAD_INDEX}"\n')
 
 
@@ -30,18 +30,18 @@ class _Params(C.Structure):
         index_strides=INT64 * 4,
         batch=SequenceCheck,
         band=BandBounds,
+        block_size=Divisor,
         first_list=INT,
         heads=INT,
         places=INT,
-        block_size=INT,
         pitch=INT,
         entry_rows=INT,
-        padding=INT,
     )
 
 
 def variant(dtype: torch.dtype, as_bits: bool) -> Variant:
-    constants = (("WIDE_INDICES", dtype == torch.int64), ("AS_BITS", as_bits), ("WINDOW_WORDS", WINDOW_WORDS))
+    constants: Constants = (("WIDE_INDICES", dtype == torch.int64), ("AS_BITS", as_bits), ("THREADS", _THREADS))
+    constants += (("WINDOW_WORDS", WINDOW_WORDS),)
     headers = (params.header(_Params), check_sequences.HEADER, _FAULTS)
     return Variant("fmha/lists/resolve.cu", "fusedops_lists_resolve", constants, headers)
 
@@ -63,7 +63,7 @@ class Resolver:
             band=BandBounds.of(problem.band),
             heads=lists.heads,
             places=lists.places,
-            block_size=min(lists.block_size, NO_BOUND),
+            block_size=Divisor.of(min(lists.block_size, NO_BOUND)),
             pitch=pitch,
             entry_rows=entry_rows or 0,
         )

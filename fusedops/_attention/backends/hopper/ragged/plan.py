@@ -49,7 +49,7 @@ _FIELDS = fields(
     visibility=visible.Visibility,
     bias=StridedBias,
 )
-_POINTERS = ("q.data", "k.data", "v.data", "table.pages", "schedule.table.workspace", *jobs.Results.POINTERS)
+_POINTERS = ("q.data", "k.data", "v.data", "table.pages", *jobs.Schedule.POINTERS, *jobs.Results.POINTERS)
 _SCALES = ("q_scales", "k_scales", "v_scales")
 
 
@@ -78,6 +78,7 @@ def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.L
     start.set_maps(maps)
     arguments.results.fit(problem)
     arguments.table.fit(problem)
+    arguments.schedule.fit(problem, tiles.job_shape.rows)
     arguments.last_sequence = (problem.sequences or problem.batch) - 1
     arguments.kv_rows = problem.kv_len
     if problem.scales is not None:
@@ -89,7 +90,7 @@ def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.L
         arguments.visibility, arguments.bias = build_bits.arguments(problem), StridedBias.of(problem)
 
 
-def _jobs(problem: Problem, tiles: RaggedTiles, listed: jobs.Listed | None) -> jobs.Jobs:
+def _jobs(problem: Problem, tiles: RaggedTiles, kernel: launch.LoadedKernel) -> jobs.Jobs:
     columns = problem.head_dim + problem.value_dim
     key_bytes = columns * problem.key_dtype.itemsize
     tile_columns = tiles.keys * max(columns, tuning.LEAST_COLUMNS_COUNTED)
@@ -103,13 +104,15 @@ def _jobs(problem: Problem, tiles: RaggedTiles, listed: jobs.Listed | None) -> j
         merge=tuning.MERGE_CLOCKS,
     )
     band = FULL if tiles.flags.tiled else problem.band  # the bits hold the band too
-    return jobs.Jobs(problem, band, tiles.job_shape, tiles.flags, costs, key_bytes, listed)
+    return jobs.Jobs(problem, kernel, band, tiles.job_shape, tiles.flags, costs)
 
 
 def plan(problem: Problem, tiles: RaggedTiles | None = None, listed: jobs.Listed | None = None) -> Kernel[Forward]:
-    tiles = tiles or ragged_tiles(problem)
+    tiles = (tiles or ragged_tiles(problem))._replace(even=jobs.are_even(problem, listed))
     device, flags = problem.device.ordinal, tiles.flags
-    planned = _jobs(problem, tiles, listed)
+    kernel = launch.load(variant(problem.dtype, tiles), device)
+    planned = _jobs(problem, tiles, kernel)
+    planned.schedule.shares_keys = listed is not None and listed.shares_keys
     build_bits = visible.Builder(problem, tiles.keys) if flags.tiled else None
     captured = score_header(flags.score, backward=False)[0]
     arguments = with_captured(_FIELDS, captured)(
@@ -125,7 +128,7 @@ def plan(problem: Problem, tiles: RaggedTiles | None = None, listed: jobs.Listed
     pointers += [] if build_bits is None else visible.Visibility.POINTERS
     pointers += [] if problem.scales is None else [f"{name}.data" for name in _SCALES]
     start = launch.Launch(
-        launch.load(variant(problem.dtype, tiles), device),
+        kernel,
         arguments,
         blocks=planned.blocks,
         threads=tiles.threads,

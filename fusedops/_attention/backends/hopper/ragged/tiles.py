@@ -34,10 +34,11 @@ class RaggedTiles(NamedTuple):
     fp8_cache: bool = False
     paged: bool = False
     invariant: bool = False
+    even: bool = False
 
     @property
     def job_shape(self) -> JobShape:
-        return JobShape(64 * self.groups, self.keys, self.invariant)
+        return JobShape(64 * self.groups, self.keys, self.invariant, self.even)
 
     @property
     def slab(self) -> int:
