@@ -63,6 +63,11 @@ DEVICE float fast_exp2(float x) {
   return y;
 }
 
+// Lanes that skip the product save their power, which limits a busy card's clock.
+DEVICE void multiply_unless_one(float& x, float factor) {
+  asm("{.reg .pred p; setp.neu.f32 p, %1, 0f3F800000; @p mul.f32 %0, %0, %1;}" : "+f"(x) : "f"(factor));
+}
+
 DEVICE float fast_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));

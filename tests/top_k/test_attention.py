@@ -109,7 +109,7 @@ def test_an_index_counts_within_its_sequence(way, layout):
 
 @every_way
 def test_a_long_call_goes_in_parts(way, monkeypatch):
-    monkeypatch.setattr(resolve, "WINDOW_WORDS", 2)
+    monkeypatch.setattr(resolve, "MOST_WINDOW_WORDS", 2)
     monkeypatch.setattr(tuning, "MOST_TABLE_ROWS", 200)
     monkeypatch.setattr(passes, "_elements_per_query", lambda *_: 1 << (21 if way.device == "cpu" else 25))
     q, k, v = way.inputs(2, 5, 200, 4, 64, kv_heads=1)

@@ -12,7 +12,8 @@
 //   ROW_TILES             tiles of 16 rows in a head block
 //   STAGES                tiles of K and V in flight
 //   PAGED                 keys are found through a page table
-//   BIAS_IS_BOOLEAN       and BIAS_IS_CONTIGUOUS along the keys: see bias.cuh
+//   BIAS_ROWS             8 or 16: a bound on the rows that have a bias. See bias.cuh
+//   BIAS_IS_BOOLEAN, BIAS_IS_CONTIGUOUS along the keys
 //   AT_ONCE               segments that a warp of the merge loads together
 //   SHARED_BYTES, and the flags of fmha/modifiers.cuh
 //

@@ -10,7 +10,7 @@ constexpr int SLICE_KEYS = KEYS / SLICES;
 constexpr int SUM_FLOATS = 16 * V::STEPS + 8;
 constexpr int ROW_MAX = 16 * V::STEPS;
 constexpr int TOTAL = ROW_MAX + 1;
-static_assert(SHARED_BYTES == larger(BIAS_AT + BIAS_BYTES, WARPS * 16 * SUM_FLOATS * 4));
+static_assert(SHARED_BYTES == larger(STAGES * STAGE_BYTES, WARPS * 16 * SUM_FLOATS * 4));
 
 using Scores = float[SLICE_KEYS / 2];
 using Output = float[8 * V::STEPS];
@@ -124,7 +124,7 @@ DEVICE void attend(const Params& p, const Sequence& s, const Segment& segment, i
   for (int tile = segment.begin; tile < segment.end; ++tile) {
     advance_stages(loader);
     const u32 keys = shared + stage * STAGE_BYTES + slice * SLICE_KEYS * K::ROW_BYTES;
-    const StagedBias bias(shared + BIAS_AT, tile);
+    const StagedBias bias(shared + stage * STAGE_BYTES + BIAS_AT);
     stage = stage == STAGES - 1 ? 0 : stage + 1;
     if (bias.hides_all()) continue;
     Scores scores = {};

@@ -31,8 +31,8 @@ struct KVTile : Tile<KEYS, Dim, 64> {
 };
 using K = KVTile<HEAD_DIM>;
 using V = KVTile<VALUE_DIM>;
-constexpr int STAGE_BYTES = K::BYTES + V::BYTES;
-constexpr int BIAS_AT = STAGES * STAGE_BYTES;
+constexpr int BIAS_AT = K::BYTES + V::BYTES;
+constexpr int STAGE_BYTES = BIAS_AT + BIAS_BYTES;
 
 class Loader {
   const Params& p;
@@ -71,7 +71,7 @@ class Loader {
         tile(segment.begin),
         end(segment.end),
         shared(shared),
-        bias(p, s, segment, head_block, first_key()) {
+        bias(p, s, head_block, first_key()) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if constexpr (PAGED) look_up();
   }
@@ -82,12 +82,15 @@ class Loader {
       const int first = first_key();
       const int row = this->row();
       const u32 to = shared + stage * STAGE_BYTES;
-      const u32 in_band = bits_below(s.high - first) & ~bits_below(s.low - first);
-      const u32 seen = BIAS ? bias.next(shared + BIAS_AT, tile, first) : in_band;
       ++tile;
       if (PAGED && turn == 32) {
         turn = 0;
         look_up();
+      }
+      u32 seen = bits_below(s.high - first) & ~bits_below(s.low - first);
+      if constexpr (BIAS) {
+        seen = bias.stage(to + BIAS_AT);
+        if (tile < end) bias.fetch(first_key());
       }
       if (!BIAS || seen) {
         K::load(to, p.k.at(s.batch, row, kv_head), p.k.row_stride, seen, policy);

@@ -20,6 +20,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("%%tid.x") O(0) = threadIdx.x;
   ON("mov.b64") O(0) = (uint32_t)O(1) | (uint64_t)(uint32_t)O(2) << 32;
   ON("ex2.approx.ftz") O(0) = O(1) < -126 ? 0 : exp2f(O(1));
+  ON("setp.neu.f32") O(0) = O(1) != 1 ? O(0) * O(1) : O(0);
   ON("max.NaN") O(0) = O(1) != O(1) || O(1) > O(2) ? O(1) : O(2);
   ON("fma.rn.sat") O(0) = __saturatef(fmaf(O(1), O(2), O(3))) + 0.f;
   ON("tanh.approx") O(0) = tanhf(O(1));
@@ -57,7 +58,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("st.shared.f32") *(float*)shared_at(O(0), 4) = O(1);
   ON("ldmatrix") move_matrices(false, T.has(".trans"), O(4), O(0), O(1), O(2), O(3));
   ON("stmatrix") move_matrices(true, T.has(".trans"), operands...);
-  ON("ld.global.nc.b32") O(0) = *O(1);
+  ON("ld.relaxed.cta") O(0) = *O(1);
   ON("ld.acquire") yield(), O(0) = *O(1);
   ON("red.release") ++*O(0);
   ON("st.release") *O(0) = O(1);

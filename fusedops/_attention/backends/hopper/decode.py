@@ -24,7 +24,7 @@ from .operands import ELEMENTS, BandBounds, Divisor, Strided
 from .schedule import most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
-_TILE_ROWS, _BIAS_BYTES = 16, 16384
+_TILE_ROWS, _BIAS_BYTES = 16, 2048
 _POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
 
 
@@ -66,8 +66,21 @@ class Params(C.Structure):
 
 
 class Bias(NamedTuple):
-    is_boolean: bool
-    is_contiguous: bool
+    """What the kernel knows of one when it is compiled."""
+
+    rows: int = 0
+    is_boolean: bool = False
+    is_contiguous: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem) -> Bias:
+        if (bias := problem.bias) is None:
+            return NO_BIAS
+        rows = round_up(problem.q_len * problem.heads // problem.kv_heads, 8)
+        return cls(rows, bias.dtype == torch.bool, bias.strides[3] == 1)
+
+
+NO_BIAS = Bias()
 
 
 def suits(problem: Problem) -> bool:
@@ -82,9 +95,11 @@ def suits(problem: Problem) -> bool:
     return problem.max_kv_len >= tuning.LEAST_DECODED_KEYS or problem.table_width > 0
 
 
-def _blocks_per_processor(head_dim: int, value_dim: int, row_tiles: int, sequences_each: float) -> int:
-    """Narrow heads and many rows need more warps. A second block also covers the first one's change of sequence."""
-    widest, changes = max(head_dim, value_dim), row_tiles == 1 and sequences_each >= 3
+def _blocks_per_processor(problem: Problem, row_tiles: int, sequences_each: float) -> int:
+    """Narrow heads, many rows and a bias need more warps. A second block also covers the first one's change of sequence."""
+    widest, changes = max(problem.head_dim, problem.value_dim), row_tiles == 1 and sequences_each >= 3
+    if problem.bias is not None:
+        return 3 if widest <= 64 else 2 if widest <= 128 else 1
     return 2 if widest <= 64 or (widest <= 128 and (row_tiles == 4 or changes)) else 1
 
 
@@ -97,10 +112,10 @@ def variants(
     page_size: int,
     flags: Flags,
     many_segments: bool = False,
-    bias: Bias | None = None,
+    bias: Bias = NO_BIAS,
 ) -> tuple[Variant, Variant]:
     """The kernel and its merge."""
-    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64))
+    stage = _KEYS * 2 * (round_up(head_dim, 64) + round_up(value_dim, 64)) + flags.bias * _BIAS_BYTES
     sums = max(row_tiles, 4) * 64 * (round_up(value_dim, 16) + 8)
     at_once = 16 // ceil_div(value_dim, 128) if many_segments else 4
     common = (
@@ -111,10 +126,11 @@ def variants(
     )
     own = (
         ("HEAD_DIM", head_dim),
-        ("BIAS_IS_BOOLEAN", bias is not None and bias.is_boolean),
-        ("BIAS_IS_CONTIGUOUS", bias is not None and bias.is_contiguous),
+        ("BIAS_ROWS", bias.rows),
+        ("BIAS_IS_BOOLEAN", bias.is_boolean),
+        ("BIAS_IS_CONTIGUOUS", bias.is_contiguous),
         ("STAGES", tuning.DECODING_STAGES),
-        ("SHARED_BYTES", max(tuning.DECODING_STAGES * stage + flags.bias * _BIAS_BYTES, sums)),
+        ("SHARED_BYTES", max(tuning.DECODING_STAGES * stage, sums)),
     )
     headers = (params.header(Params), check_sequences.HEADER)
     of_merge = (("AT_ONCE", at_once), ("BIAS", flags.bias))
@@ -225,15 +241,14 @@ def plan(problem: Problem) -> Kernel[Forward]:
     row_blocks = ceil_div(rows, 16 * row_tiles)
     head_blocks = problem.kv_heads * row_blocks
     sizes = (problem.head_dim, problem.value_dim, row_tiles)
-    resident = processors * _blocks_per_processor(*sizes, sequences * head_blocks / processors)
+    resident = processors * _blocks_per_processor(problem, row_tiles, sequences * head_blocks / processors)
     splits = _count_splits(resident // head_blocks, sequences, ceil_div(bucket_bounds(problem).max_kv_len, _KEYS))
     merge_blocks = min(rows, _MERGE_BLOCKS)
 
     arguments = _arguments_for(problem, splits, row_blocks, merge_blocks)
     page_size = 0 if problem.packing is None else problem.packing.page_size
     flags = Flags.of(problem, False)._replace(bias_by_key=False)
-    bias = None if problem.bias is None else Bias(problem.bias.dtype == torch.bool, problem.bias.strides[3] == 1)
-    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences, bias)
+    decoding, merging = variants(problem.dtype, *sizes, page_size, flags, splits > 16 * sequences, Bias.of(problem))
     plain = flags == modifiers.PLAIN
     start = launch.Launch(
         launch.load(decoding, device),

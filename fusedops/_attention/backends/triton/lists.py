@@ -15,8 +15,8 @@ from ...lists.passes import KeySums
 from .kernels import lists as kernels
 
 _FEWEST_QUERIES_IN_A_TILE = 16
-_SWEPT_BYTES = 24 << 20
-"""A sweep of the backward pass should touch no more keys and sums than this, which is half of L2."""
+_SWEPT_BYTES = 32 << 20
+"""A sweep of the backward pass should touch no more keys and sums than this, so that they stay in L2."""
 
 
 def _keys(x: Tensor) -> kernels.Keys:

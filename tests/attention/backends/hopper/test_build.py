@@ -101,7 +101,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
         latent.variant(BF16, True, latent.job_shape()),
         latent.variant(BF16, True, latent.job_shape(even=True)),
-        *decode.variants(BF16, 128, 128, 1, 0, Flags(bias=True), bias=decode.Bias(False, True)),
+        *decode.variants(BF16, 128, 128, 1, 0, Flags(bias=True), bias=decode.Bias(16, False, True)),
         backward_passes.variant(
             BF16, backward_tiles.passes_of(backward_tiles.Form.LONG, 128, 128)[0], 0, False, in_chunks=True
         ),

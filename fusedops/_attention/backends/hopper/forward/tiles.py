@@ -75,7 +75,8 @@ class _Option(NamedTuple):
 
 
 _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
-    40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
+    32: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(0.98, 4, 128, False), _Option(1.25, 2, 128)),
+    40: (_Option(1.0, 4, 64), _Option(1.0, 4, 96, False), _Option(1.25, 2, 128)),
     64: (
         _Option(1.0, 4, 64),
         _Option(1.04, 3, 128),
@@ -83,10 +84,10 @@ _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
         _Option(1.25, 2, 128),
         _Option(0.94, 3, 128, least_keys=3072),
     ),
-    96: (_Option(1.0, 4, 64, False), _Option(1.12, 2, 112)),
+    96: (_Option(1.0, 4, 64, False), _Option(1.01, 3, 96), _Option(1.12, 2, 112)),
     128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
     160: (_Option(1.0, 2, 96),),
-    192: (_Option(1.0, 2, 96, q_stages=1),),
+    192: (_Option(1.0, 2, 96, q_stages=1), _Option(0.99, 2, 112, q_stages=1, least_keys=1024)),
     256: (_Option(1.0, 2, 64, q_stages=1), _Option(0.95, 2, 80, q_stages=1, least_keys=1024)),
     384: (_Option(1.0, 2, 48, q_stages=1),),
     512: (_Option(1.0, 2, 32, q_stages=1),),

@@ -17,8 +17,7 @@ from .. import check_sequences
 from ..check_sequences import SequenceCheck, sequence_addresses
 from ..operands import NO_BOUND, BandBounds, Divisor
 
-WINDOW_WORDS, _THREADS = 1024, 64
-"""A list takes little work, so small blocks let many lists wait for memory at once."""
+MOST_WINDOW_WORDS = 4096
 _FAULTS = ("generated/list_faults.cuh", f'#define BAD_INDEX "{BAD_INDEX}"\n')
 
 
@@ -39,9 +38,9 @@ class _Params(C.Structure):
     )
 
 
-def variant(dtype: torch.dtype, as_bits: bool) -> Variant:
-    constants: Constants = (("WIDE_INDICES", dtype == torch.int64), ("AS_BITS", as_bits), ("THREADS", _THREADS))
-    constants += (("WINDOW_WORDS", WINDOW_WORDS),)
+def variant(dtype: torch.dtype, as_bits: bool, threads: int) -> Variant:
+    constants: Constants = (("WIDE_INDICES", dtype == torch.int64), ("AS_BITS", as_bits), ("THREADS", threads))
+    constants += (("WINDOW_WORDS", min(16 * threads, MOST_WINDOW_WORDS)),)
     headers = (params.header(_Params), check_sequences.HEADER, _FAULTS)
     return Variant("fmha/lists/resolve.cu", "fusedops_lists_resolve", constants, headers)
 
@@ -68,10 +67,11 @@ class Resolver:
             entry_rows=entry_rows or 0,
         )
         arguments.batch.fit(problem)
+        threads = 256 if lists.places > 256 else 64  # short lists mostly wait for memory, so more of them run at once
         self._launch = launch.Launch(
-            launch.load(variant(lists.dtype, entry_rows is None), self._device),
+            launch.load(variant(lists.dtype, entry_rows is None, threads), self._device),
             arguments,
-            threads=_THREADS,
+            threads=threads,
             pointers=("indices", "lists", "lengths", "batch.q_start", "batch.kv_start", "batch.kv_len", "batch.pages"),
             fit=_fit,
         )

@@ -62,12 +62,16 @@ def _products(left, has_left, right, has_right, DIM: tl.constexpr, DEPTH: tl.con
 
 @triton.jit
 def _add_products(
-    targets, has_key, has_head, by_key, vectors, scale, more_by_key, more_vectors,
+    targets, has_key, has_head, by_key, vectors, scale, more_by_key, more_vectors, turn,
     DIM: tl.constexpr, MORE_DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Adds to each key its weights times the heads' vectors, and to its first channels a second such sum, unscaled."""
-    for first in range(0, DIM, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)[None, :]
+    """Adds to each key its weights times the heads' vectors, and to its first channels a second such sum, unscaled.
+
+    Neighbouring queries often list the same keys, so their programs start at different columns.
+    """
+    SLABS: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
+    for step in range(SLABS):
+        columns = (step + turn) % SLABS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         b = tl.load(vectors[:, None] + columns, has_head[:, None] & (columns < DIM), 0.0)
         sums = tl.dot(by_key, b, input_precision="ieee") * scale
         if MORE_DIM:
@@ -117,13 +121,13 @@ def listed_gradients(
     exists = (places < lists.length)[:, None] & has_head[None, :]
     tl.store(d_scores_out + vectors[None, :] * lists.length + places[:, None], d_scores, exists)
 
-    of_keys = _rows_of(dk, entry, kv_head, rows)
+    of_keys, turn = _rows_of(dk, entry, kv_head, rows), program // together
     if VALUES_IN_KEYS:
-        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, weights, own_d_out, DIM, VALUE_DIM, DEPTH)
+        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, weights, own_d_out, turn, DIM, VALUE_DIM, DEPTH)
     else:
-        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, None, None, DIM, 0, DEPTH)
+        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, None, None, turn, DIM, 0, DEPTH)
         of_values = _rows_of(dv, entry, kv_head, rows)
-        _add_products(of_values, has_key, has_head, weights, own_d_out, 1.0, None, None, VALUE_DIM, 0, DEPTH)
+        _add_products(of_values, has_key, has_head, weights, own_d_out, 1.0, None, None, turn, VALUE_DIM, 0, DEPTH)
 
 
 @triton.jit
@@ -154,7 +158,7 @@ def add_to_listed(
     exists = has_head[:, None] & (places < lists.length)[None, :]
     by_key = tl.trans(tl.load(weights + vectors[:, None] * lists.length + places[None, :], exists, 0.0))
     targets = _rows_of(into, entry, kv_head, rows)
-    _add_products(targets, rows >= 0, has_head, by_key, q + vectors * DIM, 1.0, None, None, DIM, 0, COLUMNS)
+    _add_products(targets, rows >= 0, has_head, by_key, q + vectors * DIM, 1.0, None, None, 0, DIM, 0, COLUMNS)
 
 
 @triton.jit
