@@ -75,6 +75,20 @@ class _Map:
         self.address = 0
 
 
+class _Grid:
+    """A kernel with its numbers of blocks and threads."""
+
+    __slots__ = ("_attribute", "config", "config_pointer", "kernel")
+
+    def __init__(self, kernel: LoadedKernel, blocks: int, threads: int, dependent: bool) -> None:
+        self.kernel = kernel
+        self._attribute = driver.LaunchAttribute(driver.LaunchAttribute.PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+        self.config = driver.LaunchConfig(
+            (blocks, 1, 1), (threads, 1, 1), kernel.shared_bytes, None, C.pointer(self._attribute), dependent
+        )
+        self.config_pointer = C.byref(self.config)
+
+
 class Launch:
     """A launch with everything fixed but its addresses.
 
@@ -119,18 +133,18 @@ class Launch:
         self._maps: dict[str, _Map] = {}
         self.set_maps(maps or {})
 
-        self._attribute = driver.LaunchAttribute(driver.LaunchAttribute.PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
-        self._config = driver.LaunchConfig(
-            (blocks, 1, 1), (threads, 1, 1), kernel.shared_bytes, None, C.pointer(self._attribute), dependent
-        )
-        self._config_pointer = C.byref(self._config)
+        self._grids = [_Grid(kernel, blocks, threads, dependent)]
         self._context = driver.primary_context(kernel.device).value
         self._scratch = C.c_void_p()
         self._scratch_pointer = C.byref(self._scratch)
         self._lock = threading.Lock()
 
     def set_blocks(self, blocks: int) -> None:
-        self._config.grid[0] = blocks
+        self._grids[0].config.grid[0] = blocks
+
+    def add_follower(self, kernel: LoadedKernel, blocks: int, threads: int) -> None:
+        """Each call then also launches this kernel, as a dependent one with the same arguments."""
+        self._grids.append(_Grid(kernel, blocks, threads, dependent=True))
 
     def set_maps(self, layouts: Mapping[str, driver.MapLayout]) -> None:
         for field, layout in layouts.items():
@@ -178,10 +192,11 @@ class Launch:
         words = self._words
         for slot, name in self._pointers:
             words[slot] = addresses[name]
-        self._config.stream = stream
-        if status := cuda.cuLaunchKernelEx(self._config_pointer, self._kernel.function, self._parameters, None):
-            error = KernelUnavailable if status in _REFUSALS else RuntimeError
-            driver.check(status, f"launching {self._kernel.name}", error)
+        for grid in self._grids:
+            grid.config.stream = stream
+            if status := cuda.cuLaunchKernelEx(grid.config_pointer, grid.kernel.function, self._parameters, None):
+                error = KernelUnavailable if status in _REFUSALS else RuntimeError
+                driver.check(status, f"launching {grid.kernel.name}", error)
 
 
 def addresses_of(tensors: Mapping[str, Tensor | None]) -> dict[str, int]:

@@ -73,7 +73,7 @@ DEVICE int claim_even(const Schedule& s, bool is_first) {
   const u32 jobs = s.even.sequences * s.even.row_tiles * s.even.parts * s.kv_heads.value;
   u32 number = is_first ? blockIdx.x : gridDim.x;
   if (!is_first && jobs > gridDim.x) number += uniform(lane_index() == 0 ? atomicInc(s.even.counter, jobs - 1) : 0);
-  return number < jobs ? number : -1;
+  return number < jobs ? (int)number : -1;
 }
 
 // Returns the number of the next job, or -1. `turn` counts the queues that this block has found empty.

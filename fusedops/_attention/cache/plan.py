@@ -119,11 +119,11 @@ class _Plan(NamedTuple):
 def _signature(given: CacheCall, attention: Attention) -> tuple[Any, ...]:
     """Returns all that the checks, the step's launch and attention's plan depend on."""
     forms = [
-        x is None or ((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) if isinstance(x, Tensor) else type(x))
+        x is None or ((x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15) if isinstance(x, Tensor) else type(x))
         for x in given
     ]
     values_in_keys = given.k_cache.data_ptr() == given.v_cache.data_ptr()  # as in latent attention
-    environment = (scoped_names(), settings_for(given.q), _LAYERS.environment(), any_autocast_enabled())
+    environment = (given.q.device, scoped_names(), settings_for(given.q), _LAYERS.environment(), any_autocast_enabled())
     longest = given.max_seqlen_q if type(given.max_seqlen_q) is int else None
     return *forms, values_in_keys, longest, bool(given.rotary_interleaved), attention.key(), environment
 

@@ -25,7 +25,10 @@ from .schedule import most_keys
 
 _KEYS, _MERGE_BLOCKS, _MERGE_THREADS = 64, 8, 128
 _TILE_ROWS, _BIAS_BYTES = 16, 2048
-_POINTERS = ("out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages")
+_POINTERS = (
+    *("q.data", "k.data", "v.data", "out", "lse", "partials", "q_start", "kv_start", "kv_len", "pages"),
+    *SequenceCheck.POINTERS,
+)
 
 
 class Params(C.Structure):
@@ -177,44 +180,17 @@ def _arguments_for(problem: Problem, splits: int, row_blocks: int, merge_blocks:
     )
 
 
-def _fit_lengths(kernel: launch.Launch, problem: Problem) -> None:
-    arguments = kernel.arguments
+def _fit(kernel: launch.Launch, problem: Problem) -> None:
+    arguments, (q, k, v) = kernel.arguments, problem.operands
     arguments.kv_rows = problem.kv_len
     arguments.positions = problem.max_kv_len if problem.table_width else problem.kv_len
     arguments.last_page = problem.kv_len // _page_size(problem) - 1
     arguments.table_width = problem.table_width
     arguments.most_keys = most_keys(problem)
-
-
-def _fit_lengths_and_strides(kernel: launch.Launch, problem: Problem) -> None:
-    _fit_lengths(kernel, problem)
-    q, k, v = problem.operands
-    kernel.arguments.q.set(q.strides)
-    kernel.arguments.k.set(k.strides)
-    kernel.arguments.v.set(v.strides)
-
-
-def _fit_merge(kernel: launch.Launch, problem: Problem) -> None:
-    _fit_lengths(kernel, problem)
-    kernel.arguments.check.fit(problem)
-
-
-def _merge_launch(variant: Variant, device: int, arguments: C.Structure) -> launch.Launch | None:
-    """It is None if there are neither splits to merge nor lengths to check."""
-    blocks = (
-        arguments.check_blocks + (arguments.splits.value - 1) * arguments.head_blocks.value * arguments.merge_blocks
-    )
-    if not blocks:
-        return None
-    return launch.Launch(
-        launch.load(variant, device),
-        arguments,
-        blocks=blocks,
-        threads=_MERGE_THREADS,
-        pointers=(*_POINTERS, *SequenceCheck.POINTERS),
-        dependent=True,
-        fit=_fit_merge,
-    )
+    arguments.q.set(q.strides)
+    arguments.k.set(k.strides)
+    arguments.v.set(v.strides)
+    arguments.check.fit(problem)
 
 
 def _allocate(
@@ -255,11 +231,12 @@ def plan(problem: Problem) -> Kernel[Forward]:
         arguments,
         blocks=splits * head_blocks,
         threads=32 * max(row_tiles, 4),
-        pointers=(*_POINTERS, "q.data", "k.data", "v.data", *(() if plain else (*ModifierParams.POINTERS, "bias.data"))),
+        pointers=_POINTERS if plain else (*_POINTERS, *ModifierParams.POINTERS, "bias.data"),
         dependent=True,
-        fit=_fit_lengths_and_strides,
+        fit=_fit,
     )
-    merge = _merge_launch(merging, device, arguments)
+    if all_merge_blocks := arguments.check_blocks + (splits - 1) * head_blocks * merge_blocks:
+        start.add_follower(launch.load(merging, device), all_merge_blocks, _MERGE_THREADS)
 
     def run(problem: Problem, call: Call, out: Tensor | None = None) -> Outputs:
         q, k, v, (_, seqs, _), _, _ = call
@@ -269,10 +246,7 @@ def plan(problem: Problem) -> Kernel[Forward]:
         if not plain:
             alive = modifiers.tensors(call.modifiers, None)
             addresses |= launch.addresses_of(alive)
-        stream = torch_private.current_stream(device)
-        start(stream, addresses, problem)
-        if merge is not None:
-            merge(stream, addresses, problem)
+        start(torch_private.current_stream(device), addresses, problem)
         return outputs_of((out, lse, None, None))
 
     return Kernel.resizable(lambda member: functools.partial(run, member), problem)

@@ -45,16 +45,16 @@ CLOCKS_PER_COLUMN = 11.5 / 256
 """64 rows take this long on a key, for each column of the key and its value."""
 LEAST_COLUMNS_COUNTED = 176
 """Narrower heads wait for the softmax."""
-LEAST_CLOCKS_PER_COLUMN = {False: 14 / 256, True: 16 / 256}
+LEAST_CLOCKS_PER_COLUMN = {False: 18 / 256, True: 18 / 256}
 """A key takes this long however few its rows are, in 16 bits and in FP8."""
-NARROW_CLOCKS_PER_COLUMN = {False: 10 / 256, True: 13 / 256}
+NARROW_CLOCKS_PER_COLUMN = {False: 16 / 256, True: 16 / 256}
 """A narrow job takes only this long."""
 CLOCK_RATE, SHARE_OF_BANDWIDTH = 1.755e9, 0.9
 """These are what a busy card keeps up."""
 JOB_CLOCKS = 3500
 LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 5000
-CLOCKS_PER_PARTIAL_FLOAT = 0.25
-MERGE_CLOCKS = 3000
+CLOCKS_PER_PARTIAL_FLOAT = 0.45
+MERGE_CLOCKS = 6000
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
 LEAST_ROWS_OF_PROMPTS, LEAST_WAVES_OF_PROMPTS = 1536, 4
 """The ragged kernel takes its larger jobs if an average sequence has this many rows, and they make this many waves."""
