@@ -93,9 +93,7 @@ def suits(problem: Problem) -> bool:
         return False
     if problem.bias is not None and problem.q_len * problem.heads > _TILE_ROWS * problem.kv_heads:
         return False
-    if (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) >= 1 << 30:
-        return False
-    return problem.max_kv_len >= tuning.LEAST_DECODED_KEYS or problem.table_width > 0
+    return (problem.sequences or problem.batch) * (problem.max_kv_len // _KEYS + 3) < 1 << 30
 
 
 def _blocks_per_processor(problem: Problem, row_tiles: int, sequences_each: float) -> int:

@@ -12,7 +12,6 @@ from torch import Tensor
 from ...._runtime import job_counters, launch, params
 from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants, Variant
-from ...._runtime.device import Device
 from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ...call import Call, Outputs, outputs_of
 from ...mask import Band
@@ -20,6 +19,7 @@ from ...plans.buckets import bucket_bounds
 from ...problem import Problem
 from . import check_sequences, tuning
 from .check_sequences import SequenceCheck, sequence_addresses
+from .estimates import MOST_WAVES, Estimates, Tiling
 from .modifiers import Flags
 from .operands import BandBounds, Divisor, Strided
 
@@ -28,8 +28,6 @@ RUN_KEYS = 16
 PLAN_WARPS = (4, 16)
 _MERGE_WARPS = 8
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
-_MOST_WAVES = 4
-"""The planner gives each block at most this many split jobs."""
 
 
 class Table(C.Structure):
@@ -111,11 +109,6 @@ class _MergeParams(C.Structure):
     _fields_ = fields(table=Table, results=Results, check=SequenceCheck, even_parts=INT, padding=INT)
 
 
-def memory_clocks(device: Device, byte_count: float) -> float:
-    """A multiprocessor takes this long to read so many bytes, while all the others read too."""
-    return byte_count * device.multiprocessors * tuning.CLOCK_RATE / (device.bandwidth * tuning.SHARE_OF_BANDWIDTH)
-
-
 class JobShape(NamedTuple):
     rows: int
     keys: int
@@ -180,15 +173,9 @@ def _fit_merge(merge: launch.Launch, problem: Problem) -> None:
     merge.arguments.check.fit(problem)
 
 
-def even_parts(bounds: Problem, band: Band, shape: JobShape, costs: Costs) -> int:
-    processors, group = bounds.device.multiprocessors, bounds.heads // bounds.kv_heads
-    jobs = (bounds.sequences or bounds.batch) * bounds.kv_heads * ceil_div(bounds.max_q_len * group, shape.rows)
-    tiles = ceil_div(len(band.keys(range(bounds.max_q_len), bounds.max_q_len, bounds.max_kv_len)), shape.keys)
-    tile = max(min(ceil_div(bounds.max_q_len * group, 64), shape.rows // 64) * costs.block_tile, costs.least_tile)
-    partials = costs.partial_row * bounds.batch * bounds.q_len * bounds.heads / processors
-    def time(parts: int) -> float:
-        return ceil_div(jobs * parts, processors) * (ceil_div(tiles, parts) * tile + costs.job) + (parts > 1) * (costs.merge + parts * partials)
-    return min((max(min(waves * processors // jobs, tiles), 1) for waves in range(_MOST_WAVES + 1)), key=time)
+def even_parts(bounds: Problem, band: Band, shape: JobShape) -> int:
+    clocks = Estimates(bounds, band).ragged_by_parts(Tiling(shape.rows // 64, shape.keys))
+    return min(clocks, key=clocks.__getitem__)
 
 
 def _merge_launch(bounds: Problem, flags: Flags, arguments: _MergeParams, most_rows: int) -> launch.Launch:
@@ -229,7 +216,7 @@ class Jobs:
         key_bytes = (bounds.head_dim + (0 if bounds.latent else bounds.value_dim)) * bounds.key_dtype.itemsize
         section_tiles = tuning.L2_SECTION_BYTES // (key_bytes * shape.keys)
         if shape.even:
-            self._plan_here(bounds, kernel, shape, flags, even_parts(bounds, band, shape, costs), section_tiles)
+            self._plan_here(bounds, kernel, shape, flags, even_parts(bounds, band, shape), section_tiles)
         else:
             self._plan_on_device(bounds, shape, flags, costs, section_tiles)
 
@@ -252,7 +239,7 @@ class Jobs:
         processors, sequences = bounds.device.multiprocessors, 1 + (bounds.sequences or bounds.batch)
         rows = bounds.batch * bounds.q_len * bounds.heads
         most_parts = min(ceil_div(bounds.max_kv_len, shape.keys), processors)
-        most_partials = min(rows * most_parts, _MOST_WAVES * processors * shape.rows) if most_parts > 1 else 0
+        most_partials = min(rows * most_parts, MOST_WAVES * processors * shape.rows) if most_parts > 1 else 0
         most_units = sequences + (rows + most_partials) // (shape.rows * bounds.kv_heads)
         most_units += min(sequences * most_parts, most_partials // bounds.heads)
         self.blocks = min(most_units * bounds.kv_heads, processors)

@@ -15,6 +15,7 @@ from ...call import Call, Forward, Kernel, Outputs
 from ...latent import JOINED, ROTARY_DIM, VALUE_DIM
 from ...problem import Problem
 from . import jobs, modifiers, tuning
+from .estimates import memory_clocks
 from .modifiers import Flags
 from .operands import ELEMENTS, Strided, map_layout
 
@@ -77,7 +78,7 @@ def plan(problem: Problem, listed: jobs.Listed | None = None) -> Kernel[Forward]
         block_tile=tuning.LATENT_TILE_CLOCKS,
         least_tile=tuning.LATENT_TILE_CLOCKS,
         narrow_tile=tuning.LATENT_TILE_CLOCKS,
-        memory_tile=jobs.memory_clocks(problem.device, _KEYS * _KEY_BYTES),
+        memory_tile=memory_clocks(problem.device, _KEYS * _KEY_BYTES),
         job=tuning.LATENT_JOB_CLOCKS,
         partial_row=VALUE_DIM * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,

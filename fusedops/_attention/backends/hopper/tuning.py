@@ -32,8 +32,6 @@ MORE_READERS_TO_WIDEN_ALL = 800
 
 # Decoding: the suite `decode`.
 
-LEAST_DECODED_KEYS = 192
-"""With fewer keys and no pages, the forward kernel is faster than the decoding one."""
 LEAST_SPLIT_TILES = 2
 """A split is worth its merge from this many key tiles."""
 DECODING_STAGES = 3
@@ -56,20 +54,41 @@ LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 5000
 CLOCKS_PER_PARTIAL_FLOAT = 0.45
 MERGE_CLOCKS = 6000
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
-LEAST_ROWS_OF_PROMPTS, LEAST_WAVES_OF_PROMPTS = 1536, 4
-"""The ragged kernel takes its larger jobs if an average sequence has this many rows, and they make this many waves."""
 LEAST_INVARIANT_PART_CLOCKS = 14000
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 
-# The choice of a forward kernel, in the same clocks: the suites `random-dense`, `random-packed` and `decode`.
+# The host's estimates in `estimates.py`, in the same clocks: the suites `random-dense`, `random-packed` and `decode`.
+# They are fitted to the times of every kernel on randomly drawn calls.
 
-FORWARD_JOB_CLOCKS = 1000
-PLANNING_CLOCKS = 16000
-"""The planner and the merge make the ragged kernel start and end this much later than the forward kernel."""
-DECODING_CLOCKS = 6000
-"""The decoding kernel's merge costs this much."""
-DECODING_CLOCKS_PER_COLUMN = 0.08
-"""There 16 rows take this long on a key, for each column."""
+OVERLAP_POWER = 5.0
+"""Two limits on a time combine as a norm of this order."""
+BUSY_CLOCKS_PER_COLUMN, SOFTMAX_COLUMNS = 0.0186, 200
+"""64 rows take this long on a key, for each of its columns. The softmax counts as so many more."""
+LONE_CLOCKS_PER_COLUMN, LONE_SOFTMAX_COLUMNS, LONE_TILE_CLOCKS = 0.0366, 150, 230
+"""These hold when no other group covers their waits. Each tile then also takes some time of its own."""
+TILES_AHEAD = 1.7
+"""Groups that a job leaves idle get about so many tiles into the next jobs."""
+NARROW_TILE_CLOCKS_PER_COLUMN = 0.04
+GATHERING_COST = 1.2
+"""The ragged kernel takes this much longer on a score than the forward kernel."""
+FORWARD_JOB_CLOCKS, BLOCK_CLOCKS_PER_COLUMN = 550, 3.6
+"""A job takes this long to start and end, and each of its blocks of 64 rows adds this for each column."""
+FIRST_TILE_CLOCKS_PER_COLUMN = 0.15
+"""Nothing hides the wait for the first tile of keys."""
+LOST_SHARE_OF_LAST_WAVE = 0.7
+"""Of the multiprocessors that a last wave of equal jobs leaves idle. The others then run a little faster."""
+FORWARD_CLOCKS, RAGGED_CLOCKS, DECODING_CLOCKS = 10200, 14400, 10900
+"""The least call of each kernel takes this long."""
+TABLE_CLOCKS, PLANNING_CLOCKS = 5400, 12600
+"""A packed batch adds this to the forward kernel, and this to the ragged one."""
+DECODING_CLOCKS_PER_COLUMN, DECODED_ROW_TILE_CLOCKS_PER_COLUMN = 0.041, 13
+"""In the decoding kernel 16 rows take this long on a key, and this long to finish."""
+SEGMENT_CLOCKS, SEGMENT_KEYS = 3200, 50
+"""Each segment there takes this long, and leaves so many keys of its last tile empty."""
+MASK_CLOCKS = 6000
+"""The forward and the ragged kernel follow a small kernel that reads a bias."""
+GUARDED_SHARE, SKIPPED_SHARE = 0.25, 0.1
+"""Of the keys' bytes: the guard reads those that a mask hides, and the ragged kernel is expected to skip some."""
 
 # The forms of the backward pass: the suites `vision`, `packed` and `sweep`.
 
@@ -94,8 +113,10 @@ LEAST_RUNS, LONGEST_RUN = 8, 4
 """A head's tiles start in runs. Coarser runs stray too far from taking the longest job first."""
 MOST_WAVES_IN_ONE_SECTION = 5
 """In deterministic mode, a banded call of up to this many waves forms one section."""
-SUMMING_ROWS = 512
-"""Summing split jobs costs two more launches, which take about as long as streaming this many rows."""
+TASK_ROWS, ADDING_ROWS = 30, 128
+"""Starting and ending a task takes as long as streaming so many rows, and adding its gradients to sums so many more."""
+CONVERTING_ROWS, SUMMING_ROWS = 256, 256
+"""Zeroing and converting those sums takes this long for each tile of them, and this long once."""
 LEAST_HEAD_SPLITS = 4
 """Summing costs about the same for two jobs as for four."""
 DRIFTING_GROUP, DRIFTING_JOB_ROWS = 6, 6000

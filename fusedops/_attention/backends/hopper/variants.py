@@ -42,7 +42,7 @@ def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Var
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
     ragged_tiles = tiles_for(head_dim, value_dim)
-    for each in (ragged_tiles, ragged_tiles.for_prompts()):
+    for each in (ragged_tiles, ragged_tiles.with_third_group()):
         found += [ragged.variant(dtype, each._replace(paged=paged)) for paged in (False, True)]
         found += [ragged.variant(dtype, each._replace(even=True)), *_around_jobs(dtype, value_dim, each.job_shape)]
     for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:

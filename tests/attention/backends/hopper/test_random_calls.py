@@ -85,7 +85,8 @@ def force_rare_forms(draw, request, monkeypatch):
         monkeypatch.setattr(tuning, "LEAST_KEYS_FOR_TILES", 0)
         monkeypatch.setattr(tuning, "LEAST_SCORES_FOR_TILES", {False: 0, True: 0})
     if draw.random() < 0.4:
-        monkeypatch.setattr(tuning, "SUMMING_ROWS", 0)
+        for name in ("ADDING_ROWS", "CONVERTING_ROWS", "SUMMING_ROWS"):
+            monkeypatch.setattr(tuning, name, 0)
     if draw.random() < 0.15:
         monkeypatch.setattr(tuning, "MOST_BLOCK_SCORES", 256 * 256)
         monkeypatch.setattr(in_blocks, "suit", in_blocks.are_possible)

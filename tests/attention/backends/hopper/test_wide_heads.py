@@ -80,7 +80,7 @@ def test_a_long_call_in_blocks(monkeypatch, tuned, target, dim, mask):
 @on_own_kernels
 @pytest.mark.parametrize("form", ["stored", "wide", "packed"])
 def test_few_queries_on_many_keys(monkeypatch, tuned, target, form):
-    tuned(SUMMING_ROWS=0, STORED_MARGIN_OVER_8_PRODUCTS=9 * (form == "stored"))
+    tuned(ADDING_ROWS=0, CONVERTING_ROWS=0, SUMMING_ROWS=0, STORED_MARGIN_OVER_8_PRODUCTS=9 * (form == "stored"))
     splits = results_of(monkeypatch, plan, "choose_splits")
     keys = 700 * SCALE
     mask = masks.BlockDiagonalMask.from_seqlens([9, 7], [keys - 30, 30]) if form == "packed" else None

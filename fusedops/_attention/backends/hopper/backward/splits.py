@@ -10,14 +10,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....._runtime.arithmetic import ceil_div
-from ....mask import FULL, GAPPY
+from ....._runtime.arithmetic import ceil_div, round_up
+from ....mask import GAPPY, Band
 from ....problem import Problem
 from .. import tuning
+from ..estimates import Sequences, overlapped, sequences_of
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
 from .workspace import gradient_heads
 
 UNSPLIT, INTO_SUMS, INTO_PARTS = range(3)
+_ROW_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 
 
 class Splits(NamedTuple):
@@ -37,51 +39,58 @@ class Splits(NamedTuple):
         return self.head_splits * self.row_splits if self.mode == INTO_PARTS else 1
 
 
-class _Work(NamedTuple):
-    """The work of one launch, if nothing is split."""
+class _Jobs(NamedTuple):
+    """The unsplit jobs of some sequences that are alike. A job keeps some rows fixed, and streams the others."""
 
-    group: int
-    mean_job: float
-    longest_job: int
-    fair_share: float
-    """Each multiprocessor would get this much if the work were spread evenly."""
+    how_many: int
+    tasks: int
+    """Of one job. In the short form it takes all tiles of its keys."""
+    mean_rows: float
+    most_rows: int
+    """These count what a task streams for one head."""
+    sequence_rows: int
 
-    @classmethod
-    def of(cls, problem: Problem, tiles: BackwardTiles) -> _Work:
-        """A job keeps some rows fixed and streams the others. In a pass over keys, the keys are fixed."""
-        group = problem.heads // gradient_heads(problem) if tiles.over_keys else 1
-        job_rows = 64 * tiles.groups
-        sequences = problem.sequences or problem.batch
-        queries = problem.batch * problem.q_len / sequences, problem.max_q_len
-        keys = problem.batch * problem.kv_len / sequences, problem.max_kv_len
-        mean_fixed, longest_fixed = keys if tiles.over_keys else queries
-        mean_streamed, longest_streamed = queries if tiles.over_keys else keys
-        longest_fixed = max(longest_fixed, 1)
+
+class _Work:
+    """The work of one launch."""
+
+    def __init__(self, problem: Problem, tiles: BackwardTiles) -> None:
+        self._problem, self._tiles = problem, tiles
+        self.group = problem.heads // gradient_heads(problem) if tiles.over_keys else 1
+        self._jobs = [self._jobs_of(each) for each in sequences_of(problem)]
+
+    def _jobs_of(self, sequences: Sequences) -> _Jobs:
+        how_many, queries, keys = sequences
+        problem, tiles, job_rows = self._problem, self._tiles, 64 * self._tiles.groups
+        fixed, streamed = (keys, queries) if tiles.over_keys else (queries, keys)
         left, right, _ = problem.band
-        if left is not None and right is not None:
-            mean_streamed = min(mean_streamed, left + right + job_rows)
-            longest_streamed = min(longest_streamed, left + right + job_rows)
-        elif right is not None:
-            mean_streamed -= min(mean_streamed, mean_fixed) / 2
-
-        tiles_per_job = ceil_div(longest_fixed, job_rows) if tiles.fused_dq == DQ_IN_PLACE else 1
-        of_mean_sequences = sequences * math.ceil(mean_fixed / job_rows) * mean_streamed
-        of_longest_sequence = longest_streamed * longest_fixed / job_rows / 2
-        return cls(
-            group=group,
-            mean_job=group * mean_streamed,
-            longest_job=group * longest_streamed * tiles_per_job,
-            fair_share=problem.heads * max(of_mean_sequences, of_longest_sequence) / problem.device.multiprocessors,
-        )
+        most = streamed if left is None or right is None else min(streamed, left + right + job_rows)
+        most = round_up(max(most, 1), tiles.stream_rows)
+        edges = (left is not None) + (right is not None)
+        mean = problem.band.pairs(queries, keys) / max(fixed, 1) + edges * (job_rows + tiles.stream_rows) / 2
+        jobs, heads = ceil_div(max(fixed, 1), job_rows), how_many * problem.heads // self.group
+        jobs, tasks = (1, jobs) if tiles.fused_dq == DQ_IN_PLACE else (jobs, 1)
+        return _Jobs(heads * jobs, tasks, min(mean, most) if edges else most, most, streamed)
 
     @property
-    def splits_for_balance(self) -> float:
-        """Cut into so many parts, the longest job would no longer set the time."""
-        return self.longest_job / max(self.fair_share / 2, 256) if self.is_delayed_by(self.longest_job) else 1
+    def mean_job(self) -> float:
+        streamed = sum(jobs.how_many * jobs.mean_rows for jobs in self._jobs)
+        return self.group * streamed / sum(jobs.how_many for jobs in self._jobs)
 
-    def is_delayed_by(self, rows: int) -> bool:
-        """Whether a multiprocessor with so many rows would end later than a launch with split jobs."""
-        return rows > 1.25 * self.fair_share + tuning.SUMMING_ROWS
+    def rows(self, head_splits: int, row_splits: int) -> float:
+        """Estimates the time of the busiest multiprocessor, in rows that it could stream meanwhile."""
+        splits, heads, processors = head_splits * row_splits, self.group // head_splits, self._problem.device.multiprocessors
+        ends = tuning.TASK_ROWS + (splits > 1) * tuning.ADDING_ROWS
+        work = longest = 0.0
+        for jobs in self._jobs:
+            waves = jobs.how_many * splits / processors
+            are_equal = self._problem.packing is None and jobs.mean_rows > 0.75 * jobs.most_rows
+            job = jobs.tasks * (heads * jobs.mean_rows / row_splits + ends)
+            work += job * (waves + are_equal * tuning.LOST_SHARE_OF_LAST_WAVE * (math.ceil(waves) - waves))
+            work += (splits > 1) * jobs.how_many * jobs.tasks / processors * tuning.CONVERTING_ROWS
+            part = min(jobs.most_rows, round_up(ceil_div(jobs.sequence_rows, row_splits), self._tiles.stream_rows))
+            longest = max(longest, jobs.tasks * (heads * part + ends))
+        return overlapped(work, longest) + (splits > 1) * tuning.SUMMING_ROWS
 
 
 def _jobs_drift_apart(problem: Problem, work: _Work) -> bool:
@@ -95,25 +104,20 @@ def _jobs_drift_apart(problem: Problem, work: _Work) -> bool:
     return work.group >= tuning.DRIFTING_GROUP and work.mean_job >= tuning.DRIFTING_JOB_ROWS
 
 
-def _last_wave_is_thin(problem: Problem, work: _Work) -> bool:
-    if problem.band != FULL or problem.packing is not None:  # unequal jobs fill it
-        return False
-    waves = math.ceil(work.fair_share / max(work.longest_job, 1))
-    return work.is_delayed_by(waves * work.longest_job)
-
-
 def _sums_bytes(problem: Problem) -> int:
     return 4 * problem.batch * problem.kv_len * gradient_heads(problem) * (problem.head_dim + problem.value_dim)
 
 
 def _key_splits(launched: Problem, tiles: BackwardTiles) -> int:
     """With few queries on many keys, a pass over queries has too few jobs."""
-    return min(max(round(_Work.of(launched, tiles).splits_for_balance), 1), 256)
+    work = _Work(launched, tiles)
+    return min(_ROW_SPLITS, key=lambda splits: work.rows(1, splits))
 
 
 def choose_splits(problem: Problem, launched: Problem, passes: Sequence[BackwardTiles]) -> Splits:
     """`launched` has the sizes of one head chunk."""
-    if problem.functions is not None and (band := problem.functions.filled_band) is not None:
+    if passes[0].flags.tiled:  # a mask of which nothing is known is most often about causal
+        band = (problem.functions and problem.functions.filled_band) or Band(right=0, bottom_right=True)
         problem, launched = problem._replace(band=band), launched._replace(band=band)
     splits = _splits_over_keys(problem, launched, passes[0])
     if passes[-1].over_keys or problem.deterministic:
@@ -122,22 +126,23 @@ def choose_splits(problem: Problem, launched: Problem, passes: Sequence[Backward
 
 
 def _splits_over_keys(problem: Problem, launched: Problem, tiles: BackwardTiles) -> Splits:
-    """Splits a group's query heads, and then the queries, until the longest job no longer sets the time.
+    """Splits a group's query heads, and then the queries, as far as the estimate gains.
 
-    The long form also splits heads where that is merely faster, if the sums fit the workspace.
+    The long form also splits heads whose jobs would drift apart, if the sums fit the workspace.
     """
-    work = _Work.of(launched, tiles)
-    wanted = work.splits_for_balance
+    work, least = _Work(launched, tiles), 1.0
     knows_jobs = not tiles.flags.tiled or (problem.functions is not None and problem.functions.filled_band is not None)
-    may_choose = tiles.fused_dq == DQ_SUMMED and knows_jobs and _sums_bytes(problem) <= tuning.MOST_WORKSPACE_BYTES
-    if may_choose and (_jobs_drift_apart(launched, work) or _last_wave_is_thin(launched, work)):
-        wanted = max(wanted, work.group / 2, tuning.LEAST_HEAD_SPLITS)
+    sums_fit = _sums_bytes(problem) <= tuning.MOST_WORKSPACE_BYTES
+    if tiles.fused_dq == DQ_SUMMED and knows_jobs and sums_fit and _jobs_drift_apart(launched, work):
+        least = min(max(work.group / 2, tuning.LEAST_HEAD_SPLITS), work.group)
     masks = problem.functions and problem.functions.masks
-    if masks is not None and masks[1] > gradient_heads(problem):  # heads with different tile masks visit different queries
-        wanted = work.group
+    if masks is not None and masks[1] > gradient_heads(problem):  # heads with different masks visit different queries
+        least = work.group
 
-    head_splits = next((n for n in range(1, work.group) if work.group % n == 0 and n >= wanted), work.group)
-    row_splits = min(max(round(work.splits_for_balance / head_splits / 2), 1), 64)
+    tried = [(n, 1) for n in range(1, work.group) if work.group % n == 0 and n >= least]
+    tried += [(work.group, n) for n in _ROW_SPLITS if n <= 64]
+    # A large call has jobs enough, and its sums would take much memory.
+    head_splits, row_splits = min(tried, key=lambda splits: work.rows(*splits)) if sums_fit else tried[0]
     if head_splits * row_splits == 1:
         keys_overlap = problem.packing is not None and problem.packing.layout == GAPPY
         return Splits(mode=INTO_SUMS if keys_overlap else UNSPLIT)

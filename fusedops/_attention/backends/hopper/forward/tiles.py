@@ -164,6 +164,8 @@ class _Workload(NamedTuple):
     query_blocks: int
     keys: int
     """This is rounded up to 16, which divides every tile."""
+    visible_eighths: int
+    """The band shows so many eighths of those keys to an average query."""
     usual_keys: int
     """The mean over the sequences, rounded down to 1024. It is 0 for calls that keep the narrow tiles."""
 
@@ -174,6 +176,7 @@ class _Workload(NamedTuple):
         left, right, _ = problem.band
         if left is not None and right is not None:
             kv_len = min(kv_len, left + right + 64)
+        visible = problem.band.pairs(q_len, problem.max_kv_len) / max(q_len * kv_len, 1)
         usual_keys = min(kv_len, problem.kv_len // max(problem.sequences, 1)) // 1024 * 1024
         narrow = problem.fp8_pairs or (problem.int8 and problem.value_dim > 64)
         return cls(
@@ -185,6 +188,7 @@ class _Workload(NamedTuple):
             heads=problem.heads * sequences,
             query_blocks=ceil_div(q_len, 64),
             keys=round_up(kv_len, 16),
+            visible_eighths=max(round(8 * visible), 1),
             usual_keys=0 if narrow else usual_keys,
         )
 
@@ -198,8 +202,8 @@ class _Workload(NamedTuple):
         # Groups without rows move on to the next job, which wins back part of their time.
         lost = 0.4 if full and self.band == FULL else 0.15
         work = full + (blocks_left and lost + (1 - lost) * blocks_left / tiles.groups)
-        if self.band != FULL:
-            return job * max(self.heads * work * (0.5 if self.band.left is None else 1) / self.processors, 1)
+        if self.band.left is not None or self.visible_eighths < 7:  # unequal jobs fill the last wave
+            return job * max(self.heads * work * self.visible_eighths / 8 / self.processors, 1)
         return job * max(ceil_div(self.heads * jobs, self.processors) * work / max(jobs, 1), 1)
 
 
@@ -239,6 +243,12 @@ def _suits_taller_jobs(problem: Problem, tiles: ForwardTiles) -> bool:
         isinstance(functions.mask, Program) and not functions.mask.looks_up_pairs()
     )
     return fits and problem.q_len > 512 and is_regular
+
+
+def cost_of(tiles: ForwardTiles) -> float:
+    """Returns their time for each score, relative to the usual tiles of their head size and modifiers."""
+    options = for_size(_forward_table(tiles.flags, tiles.reversed_keys), max(tiles.head_dim, tiles.value_dim))
+    return min((each.cost for each in options if (each.groups, each.keys) == (tiles.groups, tiles.keys)), default=1.0)
 
 
 def forward_tiles(problem: Problem) -> ForwardTiles:

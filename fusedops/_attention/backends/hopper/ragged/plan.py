@@ -14,6 +14,7 @@ from ....call import Call, Forward, Kernel, Outputs
 from ....mask import FULL
 from ....problem import Problem, Scale
 from .. import jobs, modifiers, tuning
+from ..estimates import memory_clocks
 from ..function_source import score_header, with_captured
 from ..modifiers import ModifierParams, StridedBias
 from ..operands import ELEMENTS, Strided, map_layout
@@ -98,7 +99,7 @@ def _jobs(problem: Problem, tiles: RaggedTiles, kernel: launch.LoadedKernel) -> 
         block_tile=tile_columns * tuning.CLOCKS_PER_COLUMN,
         least_tile=tile_columns * tuning.LEAST_CLOCKS_PER_COLUMN[tiles.fp8_cache],
         narrow_tile=tile_columns * tuning.NARROW_CLOCKS_PER_COLUMN[tiles.fp8_cache],
-        memory_tile=jobs.memory_clocks(problem.device, tiles.keys * key_bytes),
+        memory_tile=memory_clocks(problem.device, tiles.keys * key_bytes),
         job=tuning.JOB_CLOCKS,
         partial_row=problem.value_dim * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,

@@ -8,7 +8,7 @@ from ....._runtime.compiler import Constants
 from ....._runtime.device import HOPPER
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
-from .. import tuning
+from ..estimates import Estimates, Tiling
 from ..jobs import JobShape
 from ..modifiers import PLAIN, Flags
 from ..tile_basics import for_size, row_bytes
@@ -16,6 +16,7 @@ from ..tile_basics import for_size, row_bytes
 _BOOKKEEPING_BYTES = 3072
 """Barriers, the job queue, and the rows of the tiles to come."""
 _MOST_STAGES = 8
+_COST_OF_TWO_GROUPS = 1.04
 
 
 def code_slab(dim: int) -> int:
@@ -48,8 +49,12 @@ class RaggedTiles(NamedTuple):
     def threads(self) -> int:
         return 128 * (self.groups + 1 + self.fp8_cache)
 
-    def for_prompts(self) -> RaggedTiles:
-        """A third group hides the end of each job. It leaves more of a short sequence's tile empty."""
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.groups, self.keys, _COST_OF_TWO_GROUPS if self.with_third_group() != self else 1.0)
+
+    def with_third_group(self) -> RaggedTiles:
+        """It hides the ends of jobs, and its smaller tiles start sooner. But its longest jobs take longer."""
         is_plain = not (self.flags.per_score or self.flags.tiled or self.fp8_cache or self.invariant)
         return self._replace(groups=3, keys=64) if is_plain and 64 < max(self.head_dim, self.value_dim) <= 128 else self
 
@@ -122,12 +127,7 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
         flags = flags._replace(tiled=True, bias_by_key=False, bias=problem.bias.dtype.is_floating_point)
     tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
     tiles = tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
-    bounds = bucket_bounds(problem)
-    rows = bounds.q_len * (problem.heads // problem.kv_heads)
-    waves = (
-        bounds.batch * rows * problem.kv_heads / (problem.device.multiprocessors * tiles.for_prompts().job_shape.rows)
-    )
-    has_many_prompts = (
-        rows >= tuning.LEAST_ROWS_OF_PROMPTS * max(bounds.sequences, 1) and waves >= tuning.LEAST_WAVES_OF_PROMPTS
-    )
-    return tiles.for_prompts() if has_many_prompts else tiles
+    if (other := tiles.with_third_group()) == tiles:
+        return tiles
+    estimates = Estimates(bucket_bounds(problem))
+    return min(other, tiles, key=lambda each: estimates.ragged(each.tiling))
