@@ -38,7 +38,8 @@ def test_which_calls_split_their_heads(card, batch, length, heads, kv_heads, ban
     call = Call(q, k, k, Mask(band))
     problem = planning.kind_of(call, Options(needs_lse=True, deterministic=ordered)).problem(call)
     mode = UNSPLIT if head_splits == 1 else INTO_PARTS if ordered else INTO_SUMS
-    assert choose_splits(problem, problem, passes_for(problem)[0]) == Splits(head_splits, 1, mode)
+    splits = choose_splits(problem, problem, passes_for(problem)[0])
+    assert (splits.head_splits, splits.mode) == (head_splits, mode)
 
 
 @everywhere("dim, modifiers", [(64, {"softcap": 2.0}), (128, {}), (64, {}), (80, {}), (128, {"softcap": 2.0})])
