@@ -66,10 +66,10 @@ DEVICE void prefetch_table(const int* table, i64 entries, u32 thread) {
   if (entry < entries) prefetch_line(table + entry);
 }
 
-// ptxas may not move such a load, so it stays ahead of the product that hides its latency.
+// Volatile, so that the load stays ahead of the product that hides its latency.
 DEVICE u32 load_early(const u32* from) {
   u32 word;
-  asm volatile("ld.relaxed.cta.global.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(word) : "l"(from));
   return word;
 }
 

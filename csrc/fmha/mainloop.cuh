@@ -13,9 +13,6 @@ using MathPingPong = PingPong<GROUPS, PING_PONG>;
 // the maximum is always taken.
 constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
-// The lazy softmax then hides scores in the gaps between its exponentials.
-constexpr bool HIDES_LATE = LAZY && TILED && !HAS_SHORTCUT;
-
 // Rounding the weights between the exponentials keeps them and all the scores in registers at once.
 constexpr bool ROUNDS_EARLY = KEYS * 3 / 4 + VALUE_DIM / 2 + (TILED || DROPOUT || ALIBI ? 40 : 32) <= MATH_REGISTERS;
 
@@ -50,8 +47,7 @@ struct Mainloop {
       } else {
         multiply_in_series(s, weights, step);
       }
-      if constexpr (!HAS_SHORTCUT) modify(s, step);
-      if constexpr (!HAS_SHORTCUT && !HIDES_LATE) mask(s, tile_at(step, edges.tiles));
+      if constexpr (!HAS_SHORTCUT) modify_and_mask(s, step);
       if (LAZY && softmax.method == Softmax::LAZY) {
         lazy_step(weights, s, step);
       } else {
@@ -124,7 +120,7 @@ struct Mainloop {
 
   DEVICE void choose_method(int step) {
     if (LAZY && softmax.method_is_open()) {
-      softmax.choose_method(max((step - tiles.begin) * KEYS - functions.hidden_keys(), 1));
+      softmax.choose_method((step - tiles.begin) * KEYS);
       if constexpr (HAS_SHORTCUT) modifiers.update_shortcut_range(p, softmax);
     }
   }
@@ -157,8 +153,6 @@ struct Mainloop {
     bool shortcut = false;
     if constexpr (HAS_SHORTCUT) {
       shortcut = weigh_with_modifiers(s, step);
-    } else if (HIDES_LATE && functions.hides_some()) {
-      softmax.lazy(s, modifiers.scale, [&](int i) { return functions.shows(i); });
     } else {
       softmax.lazy(s, modifiers.scale);
     }
@@ -196,7 +190,6 @@ struct Mainloop {
     if constexpr (!LAZY) __syncwarp();
     shared.k.release();
     if constexpr (HAS_SHORTCUT) modify_and_mask(s, step);
-    if constexpr (HIDES_LATE) functions.hide(s);
     float factor[2];
     if constexpr (BASE_E) {
       if constexpr (OVERLAP) await_values();
@@ -213,14 +206,10 @@ struct Mainloop {
   }
 
   DEVICE void modify_and_mask(Scores& s, int step) const {
-    modify(s, step);
-    mask(s, tile_at(step, edges.tiles));
-  }
-
-  DEVICE void modify(Scores& s, int step) const {
     const int tile = tile_at(step, edges.tiles);
     modifiers.to_scores(s, p, tile, shared.k.buffer());
     functions.to_scores(s, p, shared.jobs.buffer(), tile);
+    mask(s, tile);
   }
 
   DEVICE void mask(Scores& s, int tile) const {
@@ -239,8 +228,7 @@ struct Mainloop {
     }
   }
 
-  DEVICE void round_weights(Weights& weights, Scores& s, int step) {
-    functions.count_hidden();
+  DEVICE void round_weights(Weights& weights, Scores& s, int step) const {
     if constexpr (DROPOUT) modifiers.to_weights(s, p, tile_at(step, edges.tiles));
     pack(weights, s);
   }

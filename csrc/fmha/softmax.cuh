@@ -115,16 +115,6 @@ struct Softmax {
   DEVICE void lazy(float (&s)[N], Scale scale) {
     exponentiate(s, scale, row_max);
   }
-  // As `lazy`, where a weight is 0 unless `shows(i)`. A hidden score may be NaN.
-  template <int N, class Shows>
-  DEVICE void lazy(float (&s)[N], Scale scale, Shows shows) {
-    UNROLL
-    for (int i = 0; i < N; ++i) {
-      const float weight = fast_exp2(fmaf(s[i], scale.of_row[half_of(i)], -row_max[half_of(i)]));
-      s[i] = shows(i) ? weight : 0;
-      part[half_of(i)] = i == 0 || i == 2 ? s[i] : part[half_of(i)] + s[i];
-    }
-  }
   // As `lazy`, where `exponent(i)` has row_max taken off already.
   template <int N, class Exponent>
   DEVICE void weigh(float (&s)[N], Exponent exponent) {

@@ -7,7 +7,7 @@
 
 constexpr int BIAS_BYTES = BIAS * WARPGROUP_THREADS * sizeof(int4);  // in a stage
 constexpr int OWN_SCORES = 8;                                        // of a thread, in a tile
-constexpr int READ_HALVES = BIAS_ROWS > 8 ? 2 : 1;  // of the thread's two rows
+constexpr int READ_HALVES = BIAS_ROWS > 8 ? 2 : 1;                   // of the thread's two rows
 constexpr u32 HIDDEN = ELEMENT_IS_BF16 ? 0xff80 : 0xfc00;            // minus infinity
 static_assert(!BIAS || (ROW_TILES == 1 && !PAGED));
 
@@ -19,7 +19,9 @@ class BiasReader {
   int ends[2];  // of the keys that each row sees
   u32 fetched[OWN_SCORES];
 
-  DEVICE const char* place(int r, int key) const { return rows[r] + (i64)key * (BIAS_IS_CONTIGUOUS ? 1 : p.bias.key_stride) * ELEMENT_BYTES; }
+  DEVICE const char* place(int r, int key) const {
+    return rows[r] + (i64)key * (BIAS_IS_CONTIGUOUS ? 1 : p.bias.key_stride) * ELEMENT_BYTES;
+  }
 
   DEVICE void prefetch(int key) const {
     UNROLL
@@ -50,7 +52,8 @@ class BiasReader {
       const int key = own + column_of(i);
       const char* from = place(half_of(i), key);
       fetched[i] = BIAS_IS_BOOLEAN ? 0 : HIDDEN;
-      if (half_of(i) < READ_HALVES && key < ends[half_of(i)]) fetched[i] = BIAS_IS_BOOLEAN ? __ldg((const unsigned char*)from) : __ldg((const u16*)from);
+      if (half_of(i) < READ_HALVES && key < ends[half_of(i)])
+        fetched[i] = BIAS_IS_BOOLEAN ? __ldg((const unsigned char*)from) : __ldg((const u16*)from);
     }
     prefetch(own + PREFETCHED_TILES * KEYS);
   }

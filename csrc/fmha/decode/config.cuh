@@ -51,7 +51,8 @@ struct Params {
 constexpr int ROWS = 16 * ROW_TILES;
 constexpr int KEYS = 64;
 constexpr int MOST_ROW_TILES = 8;
-constexpr int PARTIAL_FLOATS = VALUE_DIM + 8;  // the weighted values, then a sector that starts with row_max and the sum
+constexpr int PARTIAL_FLOATS =
+    VALUE_DIM + 8;  // the weighted values, then a sector that starts with row_max and the sum
 constexpr float TO_BASE_2 = BIAS ? LOG2_E : 1;  // of a row_max: see fmha/modifiers.cuh
 
 DEVICE float* partial_row(const Params& p, int split, bool started, int head_block, int row) {

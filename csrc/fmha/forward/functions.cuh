@@ -8,7 +8,6 @@ struct Functions {
   bool is_masked;
   u32 words[STEP_TILES];
   int first_keys[STEP_TILES];
-  int hidden_scores = 0;  // of this thread, in the steps so far
 
   // Once the step's K has arrived. The product with it then hides the loads.
   DEVICE void fetch(const Params& p, const Shared& shared) {
@@ -38,16 +37,6 @@ struct Functions {
       });
     }
   }
-
-  DEVICE bool hides_some() const { return is_masked; }
-  DEVICE bool shows(int i) const { return words[i / 32] >> i % 32 & 1; }
-
-  DEVICE void count_hidden() {
-    UNROLL
-    for (int n = 0; n < STEP_TILES; ++n) hidden_scores += TILED && is_masked ? __popc(~words[n]) : 0;
-  }
-  // A thread has a quarter of each of two rows.
-  DEVICE int hidden_keys() const { return 2 * hidden_scores; }
 
   template <int N>
   DEVICE void hide(float (&s)[N]) const {

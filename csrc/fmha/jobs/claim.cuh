@@ -165,8 +165,7 @@ DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, Count
                           .diagonal = s.band.shift(entry.q_len, entry.kv_len) - first,
                           .keys = min(keys.end - first, count * KEYS)});
     write_word(to + 16, Target{at.sequence, at.kv_head, first_row, entry.q_start});
-    write_word(to + 32,
-               Source{first, entry.kv_start, entry.kv_len - entry.q_len, (u32)keys.first, is_read_once});
+    write_word(to + 32, Source{first, entry.kv_start, entry.kv_len - entry.q_len, (u32)keys.first, is_read_once});
     write_word(to + 48, Part{at.part, entry.parts, entry.first_partial, entry.first_merged});
   }
   __syncwarp();
@@ -181,7 +180,8 @@ template <class CountTiles, class Published>
 DEVICE void deal_jobs(const Schedule& s, JobQueue jobs, u32 next_job_wanted, CountTiles count_tiles,
                       Published published) {
   if constexpr (!EVEN) {  // the first job is found through three loads in a row, which this sends to L1 together
-    prefetch_to_l1((const char*)s.table.entries() + min(128 * lane_index(), (int)s.table.units_at - (int)sizeof(Header)));
+    prefetch_to_l1((const char*)s.table.entries() +
+                   min(128 * lane_index(), (int)s.table.units_at - (int)sizeof(Header)));
     prefetch_to_l1(s.table.sequence_of_unit() + s.kv_heads.quotient(blockIdx.x));
   }
   int turn = 0;

@@ -60,7 +60,8 @@ DEVICE void merge_piece(const Params& p, const MergedRow& row, int column) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_merge(const __grid_constant__ Params p) {
   // The attention kernel admits this one after its own wait, so the lengths and the header can be read at once.
   const Results& results = p.results;
-  const u32 pieces = PIECES * (p.even_parts ? results.batch * results.q_rows * results.heads : p.table.header().merged_rows);
+  const u32 pieces =
+      PIECES * (p.even_parts ? results.batch * results.q_rows * results.heads : p.table.header().merged_rows);
   if (p.check.q_start) p.check.run(blockIdx.x, gridDim.x, 32 * WARPS);
   // Whatever the other blocks do, this kernel must not end before that one.
   if (blockIdx.x >= pieces && blockIdx.x > 0) return;

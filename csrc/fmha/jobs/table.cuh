@@ -68,7 +68,7 @@ struct Schedule {
   Even even;
   Divisor group, kv_heads;  // a group is the query heads of a key head
   int heads;
-  int is_dense;  // each sequence is an entry of the batch
+  int is_dense;     // each sequence is an entry of the batch
   int shares_keys;  // the sequences have keys in common, which should stay in L2
   Band band;
 };

@@ -65,7 +65,8 @@ DEVICE void load_middle(const Params& p, Shared shared) {
 DEVICE void load_end(const Params& p, Shared shared) {
   RestRing& ring = shared.rest;
   auto copy = [&](const Gather& gather, u32 rows, u32 whole) {
-    gather.copy<EndTile, (BACK_DIM - MIDDLE_DIM) / 8>(ring.buffer() + MiddleTile::BYTES, ring.full(), rows, whole, p.value_runs, p.values, FRONT_DIM + MIDDLE_DIM);
+    gather.copy<EndTile, (BACK_DIM - MIDDLE_DIM) / 8>(ring.buffer() + MiddleTile::BYTES, ring.full(), rows, whole,
+                                                      p.value_runs, p.values, FRONT_DIM + MIDDLE_DIM);
     gather.copy<SquareTile, ROTARY_DIM / 8>(shared.last_channels(), ring.full(), rows, whole, p.rotary_runs, p.rotary);
   };
   constexpr int BYTES = EndTile::BYTES + SquareTile::BYTES;

@@ -73,7 +73,8 @@ DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, 
     for (int i = 0; i < AT_ONCE; ++i) {
       const i64 at = list + (place + i * THREADS) * p.index_strides[3];
       indices[i] = -1;
-      if (place + i * THREADS < p.places) indices[i] = WIDE_INDICES ? ((const i64*)p.indices)[at] : ((const int*)p.indices)[at];
+      if (place + i * THREADS < p.places)
+        indices[i] = WIDE_INDICES ? ((const i64*)p.indices)[at] : ((const int*)p.indices)[at];
     }
     UNROLL
     for (const i64 index : indices) {
@@ -101,7 +102,7 @@ struct Staged {
 template <class Visit>
 DEVICE void each_set_bit(const u32* bitmap, int words, Visit visit) {
   __shared__ Staged staged;
-  const int run = ceil_div(words, THREADS) | 1;              // an odd stride has no bank conflicts
+  const int run = ceil_div(words, THREADS) | 1;  // an odd stride has no bank conflicts
   const int first = min(run * (int)threadIdx.x, words);
   const int end = min(first + run, words);
   int own = 0;
@@ -127,7 +128,8 @@ DEVICE void each_set_bit(const u32* bitmap, int words, Visit visit) {
 DEVICE int row_of_key(const SequenceCheck& batch, const Query& query, int key) {
   key += query.origin;
   if (!batch.pages) return key;
-  return batch.pages[(i64)query.sequence * batch.table_width + key / batch.page_size] * batch.page_size + key % batch.page_size;
+  return batch.pages[(i64)query.sequence * batch.table_width + key / batch.page_size] * batch.page_size +
+         key % batch.page_size;
 }
 
 DEVICE void write_bits(const Params& p, const Query& query, i64 list, u32* bitmap, u32* result) {

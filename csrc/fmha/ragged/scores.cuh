@@ -139,18 +139,12 @@ struct Functions {
     }
   }
 
-  DEVICE bool hides_some() const { return true; }
-  DEVICE bool shows(int i) const {
-    const int own = (Share::OWN_KEYS < 32 ? threadIdx.x / 32 % 2 * Share::OWN_KEYS : 0) + 2 * (threadIdx.x % 4);
-    return words[half_of(i)][column_of(i) / 32] >> own >> column_of(i) % 32 & 1;
-  }
-  // A decoding step waits for memory, whichever softmax it takes.
-  DEVICE void count_hidden() {}
-  DEVICE int hidden_keys() const { return 0; }
-
   // Selects and never adds, since a hidden score may be NaN.
   DEVICE void hide(float (&s)[N]) const {
+    const int own = Share::first_key() % 32 + 2 * (thread_here() % 4);
     UNROLL
-    for (int i = 0; i < N; ++i) s[i] = shows(i) ? s[i] : -INFINITY;
+    for (int i = 0; i < N; ++i) {
+      s[i] = words[half_of(i)][column_of(i) / 32] >> own >> column_of(i) % 32 & 1 ? s[i] : -INFINITY;
+    }
   }
 };

@@ -119,7 +119,8 @@ class _Plan(NamedTuple):
 def _signature(given: CacheCall, attention: Attention) -> tuple[Any, ...]:
     """Returns all that the checks, the step's launch and attention's plan depend on."""
     forms = [
-        x is None or ((x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15) if isinstance(x, Tensor) else type(x))
+        x is None
+        or ((x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15) if isinstance(x, Tensor) else type(x))
         for x in given
     ]
     values_in_keys = given.k_cache.data_ptr() == given.v_cache.data_ptr()  # as in latent attention

@@ -58,7 +58,7 @@ template <Text T, class... Operands> void ptx(Operands&&... operands) {
   ON("st.shared.f32") *(float*)shared_at(O(0), 4) = O(1);
   ON("ldmatrix") move_matrices(false, T.has(".trans"), O(4), O(0), O(1), O(2), O(3));
   ON("stmatrix") move_matrices(true, T.has(".trans"), operands...);
-  ON("ld.relaxed.cta") O(0) = *O(1);
+  ON("ld.global.nc.b32") O(0) = *O(1);
   ON("ld.acquire") yield(), O(0) = *O(1);
   ON("red.release") ++*O(0);
   ON("st.release") *O(0) = O(1);

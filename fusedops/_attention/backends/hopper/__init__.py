@@ -92,14 +92,14 @@ def _check_before_gathering(problem: Problem) -> adapters.Adapter:
 
 
 def _plan_dense_forward(problem: Problem) -> Kernel[Forward]:
-    if bias_as_mask.gains(problem):
+    if bias_as_mask.gains(problem, backward=False):
         return bias_as_mask.plan_forward(problem, forward.plan)
     return forward.plan(problem)
 
 
 def _plan_backward(problem: Problem) -> Kernel[Backward]:
     plan = in_halves.plan if halves.are_needed(problem) else backward.plan
-    if bias_as_mask.gains(problem):
+    if bias_as_mask.gains(problem, backward=True):
         return bias_as_mask.plan_backward(problem, plan)
     return in_blocks.plan(problem, plan) if in_blocks.suit(problem) else plan(problem)
 

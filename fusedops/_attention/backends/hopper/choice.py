@@ -55,8 +55,7 @@ def _fastest(problem: Problem) -> str:
         clocks[FORWARD] = estimates.forward(Tiling(tiles.groups, tiles.keys, cost_of(tiles)))
     if bias is not None:
         clocks[FORWARD] += tuning.MASK_CLOCKS + tuning.GUARDED_SHARE * estimates.memory
-        # A bias that all heads share is often a mask, of which the ragged kernel skips all that it hides.
-        clocks[RAGGED] += tuning.MASK_CLOCKS - (0 if bias.strides[1] else tuning.SKIPPED_SHARE * estimates.memory)
+        clocks[RAGGED] += tuning.MASK_CLOCKS - (bias.dtype == torch.bool) * tuning.SKIPPED_SHARE * estimates.memory
     return min(clocks, key=clocks.__getitem__)
 
 

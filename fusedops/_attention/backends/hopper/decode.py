@@ -97,7 +97,7 @@ def suits(problem: Problem) -> bool:
 
 
 def _blocks_per_processor(problem: Problem, row_tiles: int, sequences_each: float) -> int:
-    """Narrow heads, many rows and a bias need more warps. A second block also covers the first one's change of sequence."""
+    """Narrow heads, many rows and a bias need more warps. A second block also covers a change of sequence."""
     widest, changes = max(problem.head_dim, problem.value_dim), row_tiles == 1 and sequences_each >= 3
     if problem.bias is not None:
         return 3 if widest <= 64 else 2 if widest <= 128 else 1

@@ -16,8 +16,7 @@ from ...problem import Problem
 from . import tuning
 
 NARROW_ROWS = 16
-MOST_WAVES = 4
-"""Each multiprocessor gets at most this many split jobs."""
+_TRIED_WAVES = (0, 0.5, 1, 2, 3, 4, 6)
 
 
 def memory_clocks(device: Device, byte_count: float) -> float:
@@ -25,7 +24,7 @@ def memory_clocks(device: Device, byte_count: float) -> float:
     return byte_count * device.multiprocessors * tuning.CLOCK_RATE / (device.bandwidth * tuning.SHARE_OF_BANDWIDTH)
 
 
-def overlapped(first: float, second: float) -> float:
+def _overlapped(first: float, second: float) -> float:
     """Two limits that are close hinder each other."""
     return float((first**tuning.OVERLAP_POWER + second**tuning.OVERLAP_POWER) ** (1 / tuning.OVERLAP_POWER))
 
@@ -105,12 +104,14 @@ class Estimates:
         alone = (self._columns + tuning.LONE_SOFTMAX_COLUMNS) * tuning.LONE_CLOCKS_PER_COLUMN
         # Idle groups start on the next jobs, as far as the stages reach.
         at_once = 1 + (tiling.groups / blocks - 1) * tuning.TILES_AHEAD / (tiles + tuning.TILES_AHEAD)
-        return overlapped(tiling.keys * busy, (tiling.keys * alone + tuning.LONE_TILE_CLOCKS) / at_once)
+        return _overlapped(tiling.keys * busy, (tiling.keys * alone + tuning.LONE_TILE_CLOCKS) / at_once)
 
     def _narrow_tile(self, tiling: Tiling) -> float:
         return tiling.keys * self._columns * tuning.NARROW_TILE_CLOCKS_PER_COLUMN
 
-    def _finish(self, all_jobs: list[_Jobs], tiling: Tiling, parts: int, job_clocks: float, may_be_narrow: bool) -> float:
+    def _finish(
+        self, all_jobs: list[_Jobs], tiling: Tiling, parts: int, job_clocks: float, may_be_narrow: bool
+    ) -> float:
         """Returns when the last multiprocessor ends."""
         work = longest = 0.0
         for jobs in all_jobs:
@@ -125,7 +126,7 @@ class Estimates:
             work += job * (waves + are_equal * tuning.LOST_SHARE_OF_LAST_WAVE * (math.ceil(waves) - waves))
             longest = max(longest, ceil_div(jobs.most_tiles, parts) * slowest_tile + ends)
         first_tile = tiling.keys * self._columns * tuning.FIRST_TILE_CLOCKS_PER_COLUMN
-        return first_tile + overlapped(max(work, longest), self.memory)
+        return first_tile + _overlapped(max(work, longest), self.memory)
 
     def forward(self, tiling: Tiling) -> float:
         all_jobs = [_Jobs.of(each, self._band, tiling, self._problem.heads, 1) for each in self._sequences]
@@ -145,10 +146,13 @@ class Estimates:
         def clocks(parts: int) -> float:
             partial_floats = parts * count * longest.rows * problem.value_dim / self._processors
             merge = tuning.MERGE_CLOCKS + partial_floats * tuning.CLOCKS_PER_PARTIAL_FLOAT
-            return start + self._finish(all_jobs, tiling, parts, tuning.JOB_CLOCKS, not problem.latent) + (parts > 1) * merge
+            return (
+                start
+                + self._finish(all_jobs, tiling, parts, tuning.JOB_CLOCKS, not problem.latent)
+                + (parts > 1) * merge
+            )
 
-        waves = (0, 0.5, *range(1, MOST_WAVES))
-        tried = {max(min(int(n * self._processors / max(count, 1)), longest.most_tiles), 1) for n in waves}
+        tried = {max(min(int(n * self._processors / max(count, 1)), longest.most_tiles), 1) for n in _TRIED_WAVES}
         return {parts: clocks(parts) for parts in sorted(tried)}
 
     def ragged(self, tiling: Tiling) -> float:
@@ -159,6 +163,6 @@ class Estimates:
         row_tiles = power_of_two(ceil_div(problem.max_q_len * problem.heads // problem.kv_heads, NARROW_ROWS))
         segments = (problem.sequences or problem.batch) * problem.kv_heads / self._processors + 1
         keys = self._keys_each + segments * tuning.SEGMENT_KEYS
-        arithmetic = keys * self._columns * row_tiles * tuning.DECODING_CLOCKS_PER_COLUMN
+        arithmetic = keys * self._columns * (row_tiles - 1) * tuning.DECODING_CLOCKS_PER_COLUMN
         ends = segments * tuning.SEGMENT_CLOCKS + row_tiles * self._columns * tuning.DECODED_ROW_TILE_CLOCKS_PER_COLUMN
-        return tuning.DECODING_CLOCKS + overlapped(arithmetic + ends, self.memory)
+        return tuning.DECODING_CLOCKS + max(arithmetic, self.memory) + ends

@@ -19,7 +19,7 @@ from ...plans.buckets import bucket_bounds
 from ...problem import Problem
 from . import check_sequences, tuning
 from .check_sequences import SequenceCheck, sequence_addresses
-from .estimates import MOST_WAVES, Estimates, Tiling
+from .estimates import Estimates, Tiling
 from .modifiers import Flags
 from .operands import BandBounds, Divisor, Strided
 
@@ -28,6 +28,8 @@ RUN_KEYS = 16
 PLAN_WARPS = (4, 16)
 _MERGE_WARPS = 8
 _HEADER_BYTES, _ENTRY_BYTES, _MERGED_ROW_BYTES = 32, 48, 16
+_MOST_WAVES = 4
+"""The planner gives each block at most this many split jobs."""
 
 
 class Table(C.Structure):
@@ -49,13 +51,24 @@ class Even(C.Structure):
 
 class Schedule(C.Structure):
     _fields_ = fields(
-        table=Table, even=Even, group=Divisor, kv_heads=Divisor, heads=INT, is_dense=INT, shares_keys=INT, band=BandBounds
+        table=Table,
+        even=Even,
+        group=Divisor,
+        kv_heads=Divisor,
+        heads=INT,
+        is_dense=INT,
+        shares_keys=INT,
+        band=BandBounds,
     )
     POINTERS = ("schedule.table.workspace", "schedule.even.kv_len", "schedule.even.counter")
 
     def fit(self, problem: Problem, job_rows: int) -> None:
         even = self.even
-        even.sequences, even.q_len, even.most_keys = problem.sequences or problem.batch, problem.max_q_len, problem.kv_len
+        even.sequences, even.q_len, even.most_keys = (
+            problem.sequences or problem.batch,
+            problem.max_q_len,
+            problem.kv_len,
+        )
         even.row_tiles = ceil_div(problem.max_q_len * self.group.value, job_rows)
 
 
@@ -221,7 +234,13 @@ class Jobs:
             self._plan_on_device(bounds, shape, flags, costs, section_tiles)
 
     def _plan_here(
-        self, bounds: Problem, kernel: launch.LoadedKernel, shape: JobShape, flags: Flags, parts: int, section_tiles: int
+        self,
+        bounds: Problem,
+        kernel: launch.LoadedKernel,
+        shape: JobShape,
+        flags: Flags,
+        parts: int,
+        section_tiles: int,
     ) -> None:
         self.schedule.fit(bounds, shape.rows)
         even, rows = self.schedule.even, bounds.batch * bounds.q_len * bounds.heads
@@ -239,7 +258,7 @@ class Jobs:
         processors, sequences = bounds.device.multiprocessors, 1 + (bounds.sequences or bounds.batch)
         rows = bounds.batch * bounds.q_len * bounds.heads
         most_parts = min(ceil_div(bounds.max_kv_len, shape.keys), processors)
-        most_partials = min(rows * most_parts, MOST_WAVES * processors * shape.rows) if most_parts > 1 else 0
+        most_partials = min(rows * most_parts, _MOST_WAVES * processors * shape.rows) if most_parts > 1 else 0
         most_units = sequences + (rows + most_partials) // (shape.rows * bounds.kv_heads)
         most_units += min(sequences * most_parts, most_partials // bounds.heads)
         self.blocks = min(most_units * bounds.kv_heads, processors)
@@ -273,9 +292,13 @@ class Jobs:
             dependent=True,
             fit=_fit_plan,
         )
-        self._merge = _merge_launch(bounds, flags, _MergeParams(table=table, check=SequenceCheck.of(bounds)), most_merged)
+        self._merge = _merge_launch(
+            bounds, flags, _MergeParams(table=table, check=SequenceCheck.of(bounds)), most_merged
+        )
 
-    def allocate(self, problem: Problem, call: Call, out: Tensor | None) -> tuple[Outputs, Tensor | None, dict[str, int]]:
+    def allocate(
+        self, problem: Problem, call: Call, out: Tensor | None
+    ) -> tuple[Outputs, Tensor | None, dict[str, int]]:
         """Returns the results, the workspace, and the addresses of both and of the sequences. Sinks are left to add."""
         q, batch, q_len, heads = call.q, problem.batch, problem.q_len, problem.heads
         if out is None and problem.heads_first:

@@ -49,10 +49,10 @@ NARROW_CLOCKS_PER_COLUMN = {False: 16 / 256, True: 16 / 256}
 """A narrow job takes only this long."""
 CLOCK_RATE, SHARE_OF_BANDWIDTH = 1.755e9, 0.9
 """These are what a busy card keeps up."""
-JOB_CLOCKS = 3500
+JOB_CLOCKS = 4000
 LATENT_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 5000
 CLOCKS_PER_PARTIAL_FLOAT = 0.45
-MERGE_CLOCKS = 6000
+MERGE_CLOCKS = 5500
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
 LEAST_INVARIANT_PART_CLOCKS = 14000
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
@@ -60,35 +60,35 @@ LEAST_INVARIANT_PART_CLOCKS = 14000
 # The host's estimates in `estimates.py`, in the same clocks: the suites `random-dense`, `random-packed` and `decode`.
 # They are fitted to the times of every kernel on randomly drawn calls.
 
-OVERLAP_POWER = 5.0
+OVERLAP_POWER = 4.0
 """Two limits on a time combine as a norm of this order."""
-BUSY_CLOCKS_PER_COLUMN, SOFTMAX_COLUMNS = 0.0186, 200
+BUSY_CLOCKS_PER_COLUMN, SOFTMAX_COLUMNS = 0.022, 150
 """64 rows take this long on a key, for each of its columns. The softmax counts as so many more."""
-LONE_CLOCKS_PER_COLUMN, LONE_SOFTMAX_COLUMNS, LONE_TILE_CLOCKS = 0.0366, 150, 230
+LONE_CLOCKS_PER_COLUMN, LONE_SOFTMAX_COLUMNS, LONE_TILE_CLOCKS = 0.027, 210, 310
 """These hold when no other group covers their waits. Each tile then also takes some time of its own."""
-TILES_AHEAD = 1.7
+TILES_AHEAD = 1.4
 """Groups that a job leaves idle get about so many tiles into the next jobs."""
-NARROW_TILE_CLOCKS_PER_COLUMN = 0.04
-GATHERING_COST = 1.2
+NARROW_TILE_CLOCKS_PER_COLUMN = 0.049
+GATHERING_COST = 1.1
 """The ragged kernel takes this much longer on a score than the forward kernel."""
-FORWARD_JOB_CLOCKS, BLOCK_CLOCKS_PER_COLUMN = 550, 3.6
+FORWARD_JOB_CLOCKS, BLOCK_CLOCKS_PER_COLUMN = 830, 2.6
 """A job takes this long to start and end, and each of its blocks of 64 rows adds this for each column."""
-FIRST_TILE_CLOCKS_PER_COLUMN = 0.15
+FIRST_TILE_CLOCKS_PER_COLUMN = 0.14
 """Nothing hides the wait for the first tile of keys."""
-LOST_SHARE_OF_LAST_WAVE = 0.7
+LOST_SHARE_OF_LAST_WAVE = 0.78
 """Of the multiprocessors that a last wave of equal jobs leaves idle. The others then run a little faster."""
-FORWARD_CLOCKS, RAGGED_CLOCKS, DECODING_CLOCKS = 10200, 14400, 10900
+FORWARD_CLOCKS, RAGGED_CLOCKS, DECODING_CLOCKS = 9700, 14200, 9500
 """The least call of each kernel takes this long."""
-TABLE_CLOCKS, PLANNING_CLOCKS = 5400, 12600
+TABLE_CLOCKS, PLANNING_CLOCKS = 6100, 12000
 """A packed batch adds this to the forward kernel, and this to the ragged one."""
-DECODING_CLOCKS_PER_COLUMN, DECODED_ROW_TILE_CLOCKS_PER_COLUMN = 0.041, 13
-"""In the decoding kernel 16 rows take this long on a key, and this long to finish."""
-SEGMENT_CLOCKS, SEGMENT_KEYS = 3200, 50
+DECODING_CLOCKS_PER_COLUMN, DECODED_ROW_TILE_CLOCKS_PER_COLUMN = 0.1, 8.9
+"""In the decoding kernel each 16 rows after the first take this long on a key. Any 16 take this long to finish."""
+SEGMENT_CLOCKS, SEGMENT_KEYS = 1700, 60
 """Each segment there takes this long, and leaves so many keys of its last tile empty."""
 MASK_CLOCKS = 6000
 """The forward and the ragged kernel follow a small kernel that reads a bias."""
 GUARDED_SHARE, SKIPPED_SHARE = 0.25, 0.1
-"""Of the keys' bytes: the guard reads those that a mask hides, and the ragged kernel is expected to skip some."""
+"""Of the keys' bytes: the guard reads those that a mask hides, and the ragged kernel skips what a boolean one does."""
 
 # The forms of the backward pass: the suites `vision`, `packed` and `sweep`.
 
@@ -136,9 +136,9 @@ LEAST_KEYS_FOR_TILES = 192
 
 # Lists of keys: the suite `top-k`. Each pair is for the forward and the backward pass.
 
-SECONDS_WITH_BITS = {False: 4e-15, True: 1.1e-14}
+SECONDS_WITH_BITS = {False: 3.4e-15, True: 9e-15}
 """The dense kernels take this long on a score, for each column of the key and its value."""
-SECONDS_OF_GATHERING = {False: (5e-13, 4e-15), True: (2.7e-12, 1.7e-14)}
+SECONDS_OF_GATHERING = {False: (2.8e-13, 4e-15), True: (1.8e-12, 1.5e-14)}
 """A column of a gathered key takes this long to move, and this long for each head that shares it."""
 MOST_TABLE_ROWS = 1 << 26
 """One launch gathers at most so many keys, which bounds its table."""

@@ -57,7 +57,11 @@ def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Var
 
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
     if (head_dim, value_dim) == LATENT_SIZES:
-        kernels = [latent.variant(dtype, paged, latent.job_shape(even=even)) for paged in (False, True) for even in (False, True)]
+        kernels = [
+            latent.variant(dtype, paged, latent.job_shape(even=even))
+            for paged in (False, True)
+            for even in (False, True)
+        ]
         return kernels + _around_jobs(dtype, value_dim, latent.job_shape())
     own = _in_halves if max(head_dim, value_dim) > MOST_COLUMNS else _in_one_piece
     found = [schedule.TABLE, backward.prepare_variant(dtype, value_dim), *own(dtype, head_dim, value_dim)]

@@ -14,7 +14,7 @@ from ....._runtime.arithmetic import ceil_div, round_up
 from ....mask import GAPPY, Band
 from ....problem import Problem
 from .. import tuning
-from ..estimates import Sequences, overlapped, sequences_of
+from ..estimates import Sequences, sequences_of
 from .tiles import DQ_IN_PLACE, DQ_SUMMED, BackwardTiles
 from .workspace import gradient_heads
 
@@ -79,7 +79,11 @@ class _Work:
 
     def rows(self, head_splits: int, row_splits: int) -> float:
         """Estimates the time of the busiest multiprocessor, in rows that it could stream meanwhile."""
-        splits, heads, processors = head_splits * row_splits, self.group // head_splits, self._problem.device.multiprocessors
+        splits, heads, processors = (
+            head_splits * row_splits,
+            self.group // head_splits,
+            self._problem.device.multiprocessors,
+        )
         ends = tuning.TASK_ROWS + (splits > 1) * tuning.ADDING_ROWS
         work = longest = 0.0
         for jobs in self._jobs:
@@ -90,7 +94,7 @@ class _Work:
             work += (splits > 1) * jobs.how_many * jobs.tasks / processors * tuning.CONVERTING_ROWS
             part = min(jobs.most_rows, round_up(ceil_div(jobs.sequence_rows, row_splits), self._tiles.stream_rows))
             longest = max(longest, jobs.tasks * (heads * part + ends))
-        return overlapped(work, longest) + (splits > 1) * tuning.SUMMING_ROWS
+        return max(work, longest) + (splits > 1) * tuning.SUMMING_ROWS
 
 
 def _jobs_drift_apart(problem: Problem, work: _Work) -> bool:

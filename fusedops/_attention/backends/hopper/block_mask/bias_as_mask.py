@@ -68,15 +68,16 @@ def _may_be_a_mask(problem: Problem) -> bool:
     return is_shared and problem.modifiers.has_only("bias", "softcap")
 
 
-def gains(problem: Problem) -> bool:
+def gains(problem: Problem, backward: bool) -> bool:
+    """Few queries have a forward kernel of their own. A backward pass spends a whole tile on them."""
     bias = problem.bias
     if bias is None or problem.dropout or problem.is_quantized or not _may_be_a_mask(problem):
         return False
     # The bits must not be far larger than the bias.
     if not all(bias.strides[2:]) and 8 * math.prod(_bits_shape(problem)) > partial_count.CHEAP_BYTES:
         return False
-    scores = problem.batch * problem.heads * problem.q_len * problem.kv_len
-    is_long = problem.q_len > MOST_DECODED_QUERIES and problem.kv_len >= tuning.LEAST_KEYS_FOR_TILES
+    scores = problem.batch * problem.heads * max(problem.q_len, backward * TILE) * problem.kv_len
+    is_long = (backward or problem.q_len > MOST_DECODED_QUERIES) and problem.kv_len >= tuning.LEAST_KEYS_FOR_TILES
     return is_long and scores >= tuning.LEAST_SCORES_FOR_TILES[bias.dtype != torch.bool]
 
 

@@ -202,7 +202,7 @@ class _Workload(NamedTuple):
         # Groups without rows move on to the next job, which wins back part of their time.
         lost = 0.4 if full and self.band == FULL else 0.15
         work = full + (blocks_left and lost + (1 - lost) * blocks_left / tiles.groups)
-        if self.band.left is not None or self.visible_eighths < 7:  # unequal jobs fill the last wave
+        if self.visible_eighths < 7:  # unequal jobs fill the last wave
             return job * max(self.heads * work * self.visible_eighths / 8 / self.processors, 1)
         return job * max(ceil_div(self.heads * jobs, self.processors) * work / max(jobs, 1), 1)
 

@@ -123,7 +123,9 @@ def listed_gradients(
 
     of_keys, turn = _rows_of(dk, entry, kv_head, rows), program // together
     if VALUES_IN_KEYS:
-        _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, weights, own_d_out, turn, DIM, VALUE_DIM, DEPTH)
+        _add_products(
+            of_keys, has_key, has_head, d_scores, own_q, scale, weights, own_d_out, turn, DIM, VALUE_DIM, DEPTH
+        )
     else:
         _add_products(of_keys, has_key, has_head, d_scores, own_q, scale, None, None, turn, DIM, 0, DEPTH)
         of_values = _rows_of(dv, entry, kv_head, rows)
