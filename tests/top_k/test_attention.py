@@ -118,6 +118,16 @@ def test_a_long_call_goes_in_parts(way, monkeypatch):
     check(way, q, k, v, indices, as_mask(indices, 200, 4, 7).tril(195).triu(46), block_size=7, attn_bias=window)
 
 
+@every_way
+def test_bits_too_large_for_all_key_heads_are_made_for_each(way, monkeypatch):
+    monkeypatch.setattr(choice, "bits_fit", lambda _, heads: heads == 1)
+    queries = rows_for(way, 70, 3)
+    q, k, v = way.inputs(2, queries, 150, 4, 64, kv_heads=2)
+    indices = drawn(2, queries, 2, 9, below=150, device=way.device)
+    sinks = torch.randn(4, device=way.device, requires_grad=True)
+    check(way, q, k, v, indices, as_mask(indices, 150, 4), sinks=sinks)
+
+
 @pytest.mark.parametrize("backend", ["torch", "triton", pytest.param("hopper", marks=pytest.mark.emulated)])
 @pytest.mark.parametrize("bad", [-2, 5, 1 << 33])
 def test_an_index_out_of_range_is_an_error(backend, bad):

@@ -28,7 +28,7 @@ def gates(request, monkeypatch):
         return call, gate
 
     monkeypatch.setattr(bias_as_mask._Packer, "__call__", noting)
-    yield lambda verdict: found == [verdict] * 3 * (request.param == "tiles")
+    yield lambda verdict, packings=3: found == [verdict] * packings * (request.param == "tiles")
     fusedops._runtime.plan_cache.forget_plans()
 
 
@@ -108,6 +108,15 @@ def test_with_a_causal_mask(target, gates, rows):
         target, *target.inputs(1, LENGTH, KEYS, 2, 64), fusedops.fmha.attn_bias.LowerTriangularMaskWithTensorBias(bias)
     )
     assert gates(False)
+
+
+@on_own_kernels
+@pytest.mark.parametrize("dim", [64, *[256] * ON_GPU])
+def test_few_queries_take_tiles_in_the_backward_pass(target, gates, dim):
+    q, k, v = target.inputs(2, 3, KEYS, 2, dim, kv_heads=1)
+    hidden = [x.index_fill(1, torch.arange(50, 130, device=x.device), torch.nan) for x in (k, v)]
+    check(target, q, *hidden, drawn(target, 2, 1, 1, KEYS), clean=(q, k, v))
+    assert gates(None, packings=1)
 
 
 @on_own_kernels

@@ -129,3 +129,15 @@ def test_a_learned_bias_in_the_wide_backward(target, dim, value_dim):
 def test_blocks_of_dq_that_no_key_tile_reaches_are_zeros(target, dim):
     """Their sums are never written. The first 130 queries see nothing."""
     check(target, *target.inputs(1, 400, 270, 1, dim, FP16), BANDS["bottom-right"])
+
+
+@everywhere("dim", [(64,), (192,), (128,), (256,)], emulated=2)
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_the_gradients_of_keys_that_no_query_sees_are_zeros(target, dim, packed):
+    """They lie before a window or in a sequence without queries, and fill whole tiles."""
+    documents = masks.BlockDiagonalMask.from_seqlens([20, 0, 20], [300, 200, 100])
+    window = masks.LowerTriangularFromBottomRightLocalAttentionMask(20)
+    mask = documents.make_local_attention_from_bottomright(20) if packed else window
+    *_, dk, dv = check(target, *target.inputs(1, 40, 600, 2, dim, kv_heads=1), mask)
+    hidden = slice(300, 500) if packed else slice(0, 540)
+    assert not dk[:, hidden].any() and not dv[:, hidden].any()

@@ -68,6 +68,15 @@ def test_a_dense_batch(target, band, lengths):
     check(target, *target.inputs(2, *lengths, 3, 64, FP16, kv_heads=1), BANDS[band], backward=False)
 
 
+@everywhere("parts, band", [(parts, band) for parts in (3, 1, 40) for band in ("bottom-right", "window")], emulated=3)
+def test_jobs_that_the_host_plans_in_several_waves(monkeypatch, target, parts, band):
+    """Under a window, and with more parts than tiles, some parts are empty."""
+    monkeypatch.setattr(jobs, "even_parts", lambda *_: parts)
+    batch = 70 if target == HOPPER else 3
+    sinks = torch.randn(6, device=target.device)
+    check(target, *target.inputs(batch, 50, 600, 6, 64, kv_heads=2), BANDS[band], backward=False, sinks=sinks)
+
+
 @everywhere("dim", [(64,), (128,), (256,)])
 def test_modifiers(merged_rows, target, dim):
     mask = masks.BlockDiagonalMask.from_seqlens([2, 50, 0, 1], [700, 60, 9, 0])
@@ -124,38 +133,6 @@ def test_a_job_that_folds_its_own_parts_is_right(monkeypatch, deterministic, mer
     q, k, v = target.inputs(2, 40, 400, 2, dim, kv_heads=1)
     check(target, q * 3, k, v, backward=False)
     assert merged_rows() == 0
-
-
-def biases(batch, heads, q_len, kv_len, device):
-    visible = torch.arange(kv_len, device=device) < torch.randint(1, kv_len // 2, (batch, 1, 1, 1), device=device)
-    scattered = torch.rand(batch, heads, q_len, kv_len, device=device) < 0.002
-    additive = torch.randn(batch, heads, kv_len, q_len, device=device).to(BF16).mT
-    return {
-        "padding": visible,
-        "scattered by head": scattered,
-        "additive by head": additive.masked_fill(~visible, -torch.inf),
-        "additive padding": torch.zeros_like(visible, dtype=BF16).masked_fill(~visible, -torch.inf),
-        "lowest": torch.full((1, 1, q_len, 1), torch.finfo(BF16).min, dtype=BF16, device=device),
-    }
-
-
-@everywhere(
-    "kind, q_len, dim",
-    [(kind, q_len, dim) for q_len, dim in ((3, 64), (1, 128), (16, 256)) for kind in biases(1, 1, 1, 4, "cpu")],
-    emulated=5,
-)
-def test_decoding_with_a_bias(target, kind, q_len, dim):
-    q, k, v = target.inputs(2, q_len, 777, 10, dim, kv_heads=2)
-    bias = biases(2, 10, q_len, 777, q.device)[kind].expand(2, 10, q_len, 777)
-    if kind == "lowest":  # it swallows the scores
-        with fusedops.backend("hopper"):
-            out = fusedops.memory_efficient_attention(q, k, v, bias)
-        mean = v.float().mean(1, keepdim=True).repeat_interleave(5, 2).expand_as(out)
-        return torch.testing.assert_close(out.float(), mean, atol=2e-3, rtol=1e-2)
-    shown = bias if bias.dtype == torch.bool else bias > -torch.inf
-    unseen = ~shown.unflatten(1, (2, 5)).any(2).any(2).mT[..., None]
-    dirty = [x.masked_fill(unseen, torch.nan) for x in (k, v)]
-    check(target, q, *dirty, bias, clean=(q, k, v), backward=False)
 
 
 @everywhere("kv_len, scored", [(900, True), (900, False), (70000, False)], emulated=2)

@@ -79,6 +79,8 @@ def force_rare_forms(draw, request, monkeypatch):
     request.addfinalizer(forget_plans)
     if draw.random() < 0.4:
         request.getfixturevalue("ragged")
+    elif draw.random() < 0.5:
+        monkeypatch.setattr(tuning, "DECODING_CLOCKS", -1e9)
     if draw.random() < 0.2:
         request.getfixturevalue("deterministic")
     if draw.random() < 0.7:
