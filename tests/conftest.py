@@ -127,12 +127,13 @@ def force_tiles(monkeypatch):
 
 @pytest.fixture
 def ragged(monkeypatch):
-    """Makes Hopper take the ragged kernel wherever it can, and split keys however few they are."""
+    """Makes Hopper take the ragged kernel and its planner wherever it can, and split keys however few they are."""
     forget_plans()
     monkeypatch.setattr(choice, "_fastest", lambda _: choice.RAGGED)
     for name in ("JOB_CLOCKS", "LATENT_JOB_CLOCKS", "MERGE_CLOCKS", "CLOCKS_PER_PARTIAL_FLOAT"):
         monkeypatch.setattr(tuning, name, 0.01)
     monkeypatch.setattr(tuning, "LEAST_INVARIANT_PART_CLOCKS", 1)
+    monkeypatch.setattr(tuning, "COUNTING_CLOCKS", 1e9)
     yield
     forget_plans()
 

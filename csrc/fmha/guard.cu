@@ -1,4 +1,4 @@
-// Before attention with a bias, in one launch:
+// Before attention with a bias, or with the bits of lists in its place if LISTED, in one launch:
 //
 // - Finds the keys that no query sees and that are not finite, since a weight of 0 would let their NaN through. The
 //   attention kernel's loader zeroes those. A key that the last query sees is not read at all.
@@ -7,6 +7,7 @@
 #include "common/sm80.cuh"
 #include "common/strided.cuh"
 #include "fmha/gate.cuh"
+#include "fmha/lists/row_bits.cuh"
 
 struct Params {
   Strided v, k;  // K may be null
@@ -29,6 +30,8 @@ constexpr u32 EXPONENT = ELEMENT_IS_BF16 ? 0x7f80 : 0x7c00;
 constexpr u32 HIDDEN = 0x8000 | EXPONENT;  // -inf
 
 DEVICE u32 bias_at(const Params& p, i64 index) {
+  if constexpr (LISTED)
+    return __ldg((const u32*)p.bias + bit_of_key(index) / 32) >> bit_of_key(index) % 32 & 1 ? 0 : HIDDEN;
   if constexpr (BOOLEAN) return __ldg((const char*)p.bias + index) ? 0 : HIDDEN;
   return __ldcs((const u16*)p.bias + index);
 }

@@ -14,7 +14,8 @@ using MathPingPong = PingPong<GROUPS, PING_PONG>;
 constexpr bool LAZY = !BASE_E && (!ALIBI || REVERSED_KEYS);
 
 // Rounding the weights between the exponentials keeps them and all the scores in registers at once.
-constexpr bool ROUNDS_EARLY = KEYS * 3 / 4 + VALUE_DIM / 2 + (TILED || DROPOUT || ALIBI ? 40 : 32) <= MATH_REGISTERS;
+constexpr bool ROUNDS_EARLY =
+    KEYS * 3 / 4 + VALUE_DIM / 2 + (TILED || LISTED || DROPOUT || ALIBI ? 40 : 32) <= MATH_REGISTERS;
 
 // One block of queries on its way over `tiles`, which is not empty. A step counts tiles in the order of the visit.
 template <class Edges, class Modifiers, class Functions>
@@ -68,7 +69,7 @@ struct Mainloop {
     shared.k.await_full();
     Integers x;
     queries.issue_scores(s, x, shared.k.buffer());
-    functions.fetch(p, shared);
+    functions.fetch(p, shared, tile_at(tiles.begin, edges.tiles));
     wgmma_wait<0>();
     pin(s);
     if constexpr (!BIAS) shared.k.release();
@@ -91,7 +92,7 @@ struct Mainloop {
     if (takes_turn) ping_pong.await_turn();
     Integers x;
     queries.issue_scores(s, x, shared.k.buffer());
-    functions.fetch(p, shared);
+    functions.fetch(p, shared, tile_at(step, edges.tiles));
     shared.v.await_full();
     issue_values(o, weights, shared.v.buffer());
     if (takes_turn) ping_pong.pass_turn();
@@ -111,7 +112,7 @@ struct Mainloop {
     pin(o);
     Integers x;
     queries.issue_scores(s, x, shared.k.buffer());
-    functions.fetch(p, shared);
+    functions.fetch(p, shared, tile_at(step, edges.tiles));
     shared.v.release();
     wgmma_wait<0>();
     if constexpr (INT8) modifiers.to_floats(s, x);
@@ -120,7 +121,7 @@ struct Mainloop {
 
   DEVICE void choose_method(int step) {
     if (LAZY && softmax.method_is_open()) {
-      softmax.choose_method((step - tiles.begin) * KEYS);
+      softmax.choose_method(functions.keys_met(p, step - tiles.begin, tiles.end - tiles.begin));
       if constexpr (HAS_SHORTCUT) modifiers.update_shortcut_range(p, softmax);
     }
   }
@@ -179,7 +180,7 @@ struct Mainloop {
     Integers x;
     queries.recompute_scores(s, x, shared.k.buffer());
     if constexpr (INT8) modifiers.to_floats(s, x);
-    functions.fetch(p, shared);
+    functions.fetch(p, shared, tile_at(step, edges.tiles));
     modify_and_mask(s, step);
     exponentiate_exactly(s, factor);
   }
@@ -213,11 +214,8 @@ struct Mainloop {
   }
 
   DEVICE void mask(Scores& s, int tile) const {
-    if constexpr (TILED) {
-      functions.hide(s);
-    } else if (!whole_tiles.has(tile)) {
-      edges.apply(s, p.schedule.band, tile);
-    }
+    if (!TILED && !whole_tiles.has(tile)) edges.apply(s, p.schedule.band, tile);
+    functions.hide(s, tile);
   }
 
   DEVICE void exponentiate_exactly(Scores& s, float (&factor)[2]) {

@@ -1,5 +1,6 @@
 // Softcap, ALiBi and dropout on a tile of scores, and what bias.cuh needs. The host defines SOFTCAP, ALIBI,
-// SINKS, BIAS, DROPOUT, TILED for a tile mask, and SCORE for a score function: see hopper/modifiers.py.
+// SINKS, BIAS, DROPOUT, TILED for a tile mask, LISTED for lists, and SCORE for a score function: see
+// hopper/modifiers.py.
 //
 // A score times `logit_scale` is its logit. A bias is added to logits, which then stay in base e until their
 // maximum is subtracted, because the lowest finite bias would overflow in base 2. So do a score function's results.

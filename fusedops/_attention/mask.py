@@ -196,6 +196,8 @@ class ListsSignature(NamedTuple):
     places: int
     block_size: int
     dtype: torch.dtype
+    bit_strides: tuple[int, int, int] = (0, 0, 0)
+    """Of an entry, a query and a head, once a backend has put words of bits in the place of the indices."""
 
     @property
     def keys(self) -> int:

@@ -5,7 +5,7 @@ import torch
 
 import fusedops
 from fusedops._attention.backends.hopper import tuning
-from fusedops._attention.backends.hopper.lists import choice, resolve
+from fusedops._attention.backends.hopper.lists import choice, plan, resolve
 from fusedops._attention.lists import passes
 from fusedops._runtime.device import HOPPER as HOPPER_CARD
 from fusedops.fmha import attn_bias as masks
@@ -18,7 +18,7 @@ from tests.support.attention import (
     Target,
 )
 from tests.support.flex import ON_GPU
-from tests.support.lists import TORCH, as_mask, check, drawn, every_way
+from tests.support.lists import OWN_MARK, TORCH, as_mask, check, drawn, every_way
 
 
 def rows_for(way, many, few):
@@ -109,13 +109,32 @@ def test_an_index_counts_within_its_sequence(way, layout):
 
 @every_way
 def test_a_long_call_goes_in_parts(way, monkeypatch):
-    monkeypatch.setattr(resolve, "MOST_WINDOW_WORDS", 2)
+    monkeypatch.setattr(resolve, "MOST_WINDOW_WORDS", 4)
     monkeypatch.setattr(tuning, "MOST_TABLE_ROWS", 200)
     monkeypatch.setattr(passes, "_elements_per_query", lambda *_: 1 << (21 if way.device == "cpu" else 25))
     q, k, v = way.inputs(2, 5, 200, 4, 64, kv_heads=1)
     indices = drawn(2, 5, 9, below=29, device=way.device)
     window = masks.LowerTriangularFromBottomRightLocalAttentionMask(150)
     check(way, q, k, v, indices, as_mask(indices, 200, 4, 7).tril(195).triu(46), block_size=7, attn_bias=window)
+
+
+@pytest.mark.parametrize("way", [pytest.param("bits", marks=OWN_MARK)], indirect=True)
+@pytest.mark.parametrize(
+    "dim, queries, keys, causal, in_blocks",
+    [(192, 200, 328, True, True), (256, 140, 150, True, False)]
+    + [(256, 1500, 1500, True, True), (256, 700, 900, False, True), (192, 900, 700, True, False)] * ON_GPU,
+)
+def test_wide_heads_store_their_scores(way, monkeypatch, dim, queries, keys, causal, in_blocks):
+    monkeypatch.setattr(tuning, "STORED_MARGIN_OVER_8_PRODUCTS", 9)
+    monkeypatch.setattr(tuning, "MOST_BLOCK_SCORES", 2 * 256 * 256 if ON_GPU else 2 * 128 * 128)
+    monkeypatch.setattr(plan.in_blocks, "suit", lambda _: in_blocks)
+    monkeypatch.delattr(plan, "_AsTileMask")
+    q, k, v = way.inputs(1 + ON_GPU, queries, keys, 4, dim, kv_heads=2)
+    indices = drawn(1 + ON_GPU, queries, 2, 50, below=keys, device=way.device)
+    indices[indices % 7 == 3] = -1
+    hidden = [x.index_fill(1, torch.arange(3, keys, 7, device=x.device), torch.nan) for x in (k, v)]
+    visible = as_mask(indices, keys, 4).tril(keys - queries if causal else keys)
+    check(way, q, *hidden, indices, visible, clean=(q, k, v), causal=causal)
 
 
 @every_way

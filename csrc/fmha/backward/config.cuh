@@ -54,13 +54,14 @@
 //   sums.full          4 * PARTS: the warps that made 64 rows of dQ     one helper of DQ_SUMMED
 //   sums.empty         1: that helper                                   those warps
 //   next_job_wanted    1: the loader                                    the scheduler, if jobs come from a counter
-//   landing            1: the loader, and its copies' bytes             the loader, under a tile mask or a bias
+//   landing            1: the loader, and its copies' bytes             the loader, under a tile mask, a bias or lists
 //   named 1 + g        groups g - 1 and g                               group g, for its turn
 #pragma once
 #include "common/strided.cuh"
 #include "common/tile.cuh"
 #include "fmha/backward/statistics.cuh"
 #include "fmha/bias.cuh"
+#include "fmha/lists/row_bits.cuh"
 #include "fmha/schedule.cuh"
 #include "fmha/tile_mask/layout.cuh"
 #include "generated/backward_modes.cuh"
@@ -96,6 +97,7 @@ struct Params {
   void* d_bias;
   i64 d_bias_strides[4];
   TileMask mask;
+  RowBits listed;
   Captured captured;
 };
 #include "generated/params.cuh"
@@ -122,8 +124,10 @@ using ScoreTile = Tile<FIXED_ROWS, STREAM_ROWS, 64>;  // dS, keys by queries
 constexpr int STEP_QUERIES = OVER_KEYS ? STREAM_ROWS : FIXED_ROWS;
 constexpr int STEP_KEYS = OVER_KEYS ? FIXED_ROWS : STREAM_ROWS;
 using BiasTile = Tile<bias_tile_rows(STEP_QUERIES), STEP_KEYS, 64>;
-// The loader zeroes keys that no query sees. With a bias, the mask has only `seen`, from guard.cu.
-constexpr bool ZEROES_KEYS = TILED || BIAS;
+// The loader zeroes keys that no query sees. With a bias or lists, the mask has only `seen`, from guard.cu.
+constexpr bool ZEROES_KEYS = TILED || BIAS || LISTED;
+constexpr bool TESTS_BITS = LISTED && SCORES == STORED;
+static_assert(!LISTED || (SCORES != RECOMPUTED && FIXED_ROWS == GROUP_KEYS));
 static_assert(!BIAS || STREAM_ROWS == MASK_TILE);
 constexpr int BIAS_AT = Stream1::BYTES + Stream2::BYTES;  // in a stage of the stream
 static_assert(!BASE_E || !OWN_STATISTICS);
@@ -168,12 +172,18 @@ using ScoreRing = Ring<2, FUSED_DQ ? ScoreTile::BYTES : 0>;
 using SumRing = Ring<2, FUSED_DQ == DQ_SUMMED ? 64 * HEAD_DIM * 4 : 0>;
 
 // Each streamed tile has its LSE, its deltas and, with a bias, its LSE corrections, ordered so that one
-// load gives a thread its four of every 16. With STATISTICS_IN_PRODUCT they go by rows.
+// load gives a thread its four of every 16. With STATISTICS_IN_PRODUCT they go by rows. With TESTS_BITS, each of
+// the four words of the job's keys follows in the same order.
 constexpr int OPERAND_ROW_BYTES = sizeof(int4);
 constexpr int SELECTOR_BYTES = 8 * OPERAND_ROW_BYTES;
-constexpr int STATISTICS_BYTES = (STATISTICS_IN_PRODUCT ? OPERAND_ROW_BYTES : BASE_E ? 12 : 8) * STREAM_ROWS;
+constexpr int STATISTICS_BYTES = (STATISTICS_IN_PRODUCT ? OPERAND_ROW_BYTES
+                                  : TESTS_BITS          ? 24
+                                  : BASE_E              ? 12
+                                                        : 8) *
+                                 STREAM_ROWS;
 constexpr int DELTAS = 4 * STREAM_ROWS;
 constexpr int LSE_CORRECTIONS = 8 * STREAM_ROWS;
+DEVICE u32 listed_word_offset(u32 word) { return 4 * (2 + word) * STREAM_ROWS; }
 DEVICE u32 statistic_offset(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }
 
 struct Shared {

@@ -36,7 +36,7 @@ DEVICE void publish_job(const Params& p, Job job, TaskQueue& queue) {
       tile = __ldg(&own->number);
       listed = __ldg(&own->entries);
     }
-    if constexpr (BIAS) task.mask = p.mask.index(job.batch, q_head / p.heads_per_kv);
+    if constexpr (BIAS || LISTED) task.mask = p.mask.index(job.batch, q_head / p.heads_per_kv);
     task.batch = job.batch;
     task.sequence = job.sequence;
     task.head = head;
@@ -213,6 +213,13 @@ DEVICE void load_streamed(const Params& p, Shared& shared, Landing& landing, con
         copy_float(to + DELTAS, (has_deltas ? p.deltas : p.lse_log2) + from, has_deltas && own < rows);
       }
       if constexpr (BASE_E) copy_float(to + LSE_CORRECTIONS, p.lse_corrections + from, own < rows);
+      if constexpr (TESTS_BITS) {
+        const u32 words = p.listed.row(task.batch, tile * STREAM_ROWS + min(own, rows - 1), task.fixed_head) +
+                          task.tile * GROUP_WORDS;
+        UNROLL
+        for (int n = 0; n < GROUP_WORDS; ++n)
+          copy_float(to + listed_word_offset(n), (const float*)p.listed.data + words + n, own < rows);
+      }
     }
     barrier_arrive_after_copies(ring.full());
   }
@@ -240,7 +247,7 @@ DEVICE void load_tasks(const Params& p, Shared shared) {
     if constexpr (SCORES == LOADED) {
       each_step(p, task, [&](int tile, int head) {
         if (tile < task.begin + p.schedule.claim_ahead) claim_next();
-        load_stored(p, shared.stream, task, tile, head);
+        load_stored(p, shared.stream, landing, task, tile, head);
       });
       return claim_next();
     }

@@ -111,6 +111,13 @@ struct Step {
     pin(x);
   }
 
+  DEVICE void hide_unlisted(Scores& x) const {
+    const u32 place = bit_of_key(64 * functions.group + upper_row());
+    const u32 bits[2] = {1u << place % 32, 4u << place % 32};
+    with_statistics(shared.statistics() + listed_word_offset(place / 32), {},
+                    [&](int i, float word) { x[i] = __float_as_int(word) & bits[half_of(i)] ? x[i] : -INFINITY; });
+  }
+
   // X becomes P. `d_softcap` receives softcap's derivative, or what a score function's needs.
   DEVICE void make_weights(Packed& weights, Scores& x, Scores& d_softcap, float slope, const Edges& edges) const {
     modifiers.to_scores(x, d_softcap, slope, tile, stream1 + BIAS_AT);
@@ -120,6 +127,7 @@ struct Step {
     } else {
       edges.apply(x, p.schedule.band, tile);
     }
+    if constexpr (TESTS_BITS) hide_unlisted(x);
     if constexpr (SOFTCAP && !ALIBI && !BIAS) modifiers.differentiate_softcap(d_softcap, x);
     if constexpr (BASE_E) {
       with_statistics(shared.statistics(), row_statistics.lse_log2, [&](int i, float lse) { x[i] -= lse; });

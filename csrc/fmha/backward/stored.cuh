@@ -16,6 +16,7 @@
 #include "common/product.cuh"
 #include "fmha/backward/epilogue.cuh"
 #include "fmha/backward/visible.cuh"
+#include "fmha/tile_mask/unseen.cuh"
 
 constexpr int MATRIX_BYTES = 128;                      // of 8 keys and 8 queries
 constexpr int EIGHT_QUERIES_BYTES = 8 * MATRIX_BYTES;  // of 64 keys
@@ -80,21 +81,24 @@ struct StoredKeys {
 };
 
 // The loader's part of a step: Q or K, and a square of dS for each group.
-DEVICE void load_stored(const Params& p, StreamRing& ring, const volatile Task& task, int tile, int head) {
-  ring.await_empty();
-  if (elect_lane()) {
+DEVICE void load_stored(const Params& p, StreamRing& ring, Landing& landing, const volatile Task& task, int tile,
+                        int head) {
+  const u64 seen = LISTED ? *p.mask.seen_in(task.mask, tile) : ~0ull;
+  auto copy = [&](u32 barrier) {
     const int streamed = stored_start(task, task.stream_start) + tile * STREAM_ROWS;
-    barrier_expect(ring.full(), StreamRing::BYTES / STREAM_STAGES);
     UNROLL
     for (int group = 0; group < GROUPS; ++group) {
       const int fixed = stored_start(task, task.row) + 64 * group;
       const char* from = OVER_KEYS ? stored_at(p, task.batch, task.stream_head + head, fixed, streamed)
                                    : stored_at(p, task.batch, task.head, streamed, fixed);
-      bulk_load(ring.buffer() + Stream1::BYTES + group * SQUARE_BYTES, from, SQUARE_BYTES, ring.full());
+      bulk_load(ring.buffer() + Stream1::BYTES + group * SQUARE_BYTES, from, SQUARE_BYTES, barrier);
     }
     const int row = task.stream.row + tile * STREAM_ROWS;
-    Stream1::load(ring.buffer(), p.stream1, ring.full(), row, task.stream_head + head, task.stream.outer);
-  }
+    Stream1::load(ring.buffer(), p.stream1, barrier, row, task.stream_head + head, task.stream.outer);
+  };
+  auto zero = [&] { zero_unseen_rows<Stream1>(ring.buffer(), 0, seen); };
+  ring.await_empty();
+  landing.fill(ring.full(), StreamRing::BYTES / STREAM_STAGES, LISTED && uniform(seen != ~0ull), copy, zero);
   ring.advance();
 }
 

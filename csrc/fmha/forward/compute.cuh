@@ -23,7 +23,9 @@ DEVICE int compute_block(const Params& p, Shared& shared, MathPingPong ping_pong
     if constexpr (FP8_WEIGHTS) {
       Fp8Mainloop{p, shared, tiles, edges, modifiers.scale, o, softmax}.run();
     } else {
-      Mainloop<Edges, Modifiers, Functions>{p, shared, ping_pong, tiles, in_turn, edges, modifiers, o, softmax, {block}}
+      const Functions functions(p, shared.jobs.buffer(), block);
+      Mainloop<Edges, Modifiers, Functions>{p,     shared,    ping_pong, tiles,   in_turn,
+                                            edges, modifiers, o,         softmax, functions}
           .run();
     }
   } else {

@@ -20,12 +20,13 @@
 //   q.empty            4: the warps of that group               the loader
 //   k, v .empty        MATH_WARPS                               the loader
 //   next_job_wanted    1: the loader                            the scheduler, if jobs come from a counter
-//   landing            1: the loader, and its copies' bytes     the loader, under a tile mask or a bias
+//   landing            1: the loader, and its copies' bytes     the loader, under a tile mask, a bias or lists
 //   named 1 + g        groups g - 1 and g                       group g, for its turn
 #pragma once
 #include "common/element.cuh"
 #include "common/tile.cuh"
 #include "fmha/bias.cuh"
+#include "fmha/lists/row_bits.cuh"
 #include "fmha/schedule.cuh"
 #include "fmha/tile_mask/layout.cuh"
 #include "fmha/widening.cuh"
@@ -51,7 +52,8 @@ struct Params {
   Widening widening;
   int tile_scale_strides[3], key_rows;  // for FP8_WEIGHTS: K is contiguous [batch, heads, key_rows, dim]
   SoftcapSeries series;
-  TileMask mask;         // with a bias it has only `seen`, from guard.cu
+  TileMask mask;  // with a bias or lists it has only `seen`, from guard.cu
+  RowBits listed;
   float* softmax_stats;  // with a score function: see `Outputs` in call.py
   i64 out_strides[3];
   Captured captured;
@@ -156,7 +158,7 @@ struct Shared {
       v.init(MATH_WARPS);
     }
     if (threadIdx.x == 3 * 32) barrier_init(next_job_wanted, 1);
-    if ((TILED || BIAS) && threadIdx.x == 0) barrier_init(landing, 1);
+    if ((TILED || BIAS || LISTED) && threadIdx.x == 0) barrier_init(landing, 1);
   }
 };
 static_assert(Shared::BYTES <= SHARED_BYTES);

@@ -102,8 +102,8 @@ DEVICE void load_jobs(const Params& p, Shared shared) {
     };
     auto load_v = [&](int step) {
       const int t = tile_at(step, tiles);
-      if constexpr (BIAS) {
-        static_assert(!BIAS || KEYS % MASK_TILE == 0 && KEYS <= 2 * MASK_TILE);
+      if constexpr (BIAS || LISTED) {
+        static_assert(!(BIAS || LISTED) || KEYS % MASK_TILE == 0 && KEYS <= 2 * MASK_TILE);
         const u64* seen = p.mask.seen_in(p.mask.index(target.batch, target.kv_head), t * STEP_TILES);
         if (~(__ldg(seen) & __ldg(seen + STEP_TILES - 1))) {
           return load_values_with_zeros(p, shared, target, t * KEYS, seen, landing_phase);

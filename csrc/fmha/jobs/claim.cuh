@@ -68,17 +68,26 @@ DEVICE void each_job(JobQueue& jobs, Visit visit) {
   }
 }
 
+DEVICE int row_tiles_of(const Schedule& s, int q_len) { return (q_len * s.group.value + JOB_ROWS - 1) / JOB_ROWS; }
+
+// With FEW, each lane stands for a sequence.
+DEVICE int units_of_lane(const Schedule& s) {
+  return row_tiles_of(s, s.batch.clipped(lane_index()).q_len) * s.plan.parts;
+}
+
 // Each job is followed by one claim, so the last claim wraps the counter back to zero.
-DEVICE int claim_even(const Schedule& s, bool is_first) {
-  const u32 jobs = s.even.sequences * s.even.row_tiles * s.even.parts * s.kv_heads.value;
+DEVICE int claim_without_table(const Schedule& s, bool is_first) {
+  const u32 units =
+      FEW ? __reduce_add_sync(ALL_LANES, units_of_lane(s)) : s.batch.sequences * s.plan.row_tiles * s.plan.parts;
+  const u32 jobs = units * s.kv_heads.value;
   u32 number = is_first ? blockIdx.x : gridDim.x;
-  if (!is_first && jobs > gridDim.x) number += uniform(lane_index() == 0 ? atomicInc(s.even.counter, jobs - 1) : 0);
+  if (!is_first && jobs > gridDim.x) number += uniform(lane_index() == 0 ? atomicInc(s.plan.counter, jobs - 1) : 0);
   return number < jobs ? (int)number : -1;
 }
 
 // Returns the number of the next job, or -1. `turn` counts the queues that this block has found empty.
 DEVICE int claim(const Schedule& s, int& turn) {
-  if constexpr (EVEN) return claim_even(s, turn++ == 0);
+  if constexpr (!HAS_TABLE) return claim_without_table(s, turn++ == 0);
   Header& header = s.table.header();
   const bool prefers_streaming = blockIdx.x < header.streaming_blocks;
   NO_UNROLL
@@ -93,26 +102,41 @@ DEVICE int claim(const Schedule& s, int& turn) {
   return -1;
 }
 
-// Even sequences go from the last, since a later query has the longer list.
-DEVICE int sequence_of_unit(const Schedule& s, u32 unit) {
-  return EVEN ? s.even.sequences - 1 - unit / (s.even.row_tiles * s.even.parts) : s.table.sequence_of_unit()[unit];
+struct Owner {
+  int sequence, first_unit;
+};
+
+// Without a table the sequences go from the last. A later query has the longer list, and engines put prompts last.
+DEVICE Owner owner_of_unit(const Schedule& s, u32 unit) {
+  if constexpr (EVEN) {
+    const u32 each = s.plan.row_tiles * s.plan.parts;
+    const int later = unit / each;
+    return {s.batch.sequences - 1 - later, (int)(later * each)};
+  } else if constexpr (FEW) {
+    const int up_to_own = warp_prefix_sum(units_of_lane(s));
+    const int first_unit = __shfl_sync(ALL_LANES, up_to_own, 31) - up_to_own;
+    const int sequence = __ffs(__ballot_sync(ALL_LANES, first_unit <= (int)unit)) - 1;
+    return {sequence, __shfl_sync(ALL_LANES, first_unit, sequence)};
+  } else {
+    const int sequence = s.table.sequence_of_unit()[unit];
+    return {sequence, s.table.entries()[sequence].first_unit};
+  }
 }
 
 DEVICE decltype(auto) entry_of(const Schedule& s, int sequence) {
-  if constexpr (EVEN) {
-    const Even& even = s.even;
-    const int first_row = sequence * even.q_len * s.heads;
-    return Entry{.q_start = s.is_dense ? 0 : sequence * even.q_len,
-                 .q_len = even.q_len,
-                 .kv_len = even.kv_len ? even.kv_len[sequence] : even.most_keys,
-                 .first_unit = (even.sequences - 1 - sequence) * even.row_tiles * even.parts,
-                 .row_tiles = even.row_tiles,
-                 .parts = even.parts,
-                 .section_heads = even.section_heads,
-                 .first_partial = first_row * even.parts,
-                 .first_merged = first_row};
-  } else {
+  if constexpr (HAS_TABLE) {
     return s.table.entries()[sequence];
+  } else {
+    Entry entry = FEW ? s.batch.clipped(sequence)
+                      : Entry{.q_start = s.is_dense ? 0 : sequence * s.plan.q_len,
+                              .q_len = s.plan.q_len,
+                              .kv_len = s.batch.kv_len ? s.batch.kv_len[sequence] : s.batch.positions};
+    entry.row_tiles = FEW ? row_tiles_of(s, entry.q_len) : s.plan.row_tiles;
+    entry.parts = s.plan.parts;
+    entry.section_heads = s.plan.section_heads;
+    entry.first_merged = (FEW ? entry.q_start : sequence * entry.q_len) * s.heads;
+    entry.first_partial = entry.first_merged * entry.parts;
+    return entry;
   }
 }
 
@@ -123,11 +147,12 @@ struct Position {
   int sequence, part, tile, kv_head;
 
   DEVICE Position(const Schedule& s, u32 number) {
-    sequence = sequence_of_unit(s, s.kv_heads.quotient(number));
+    const Owner owner = owner_of_unit(s, s.kv_heads.quotient(number));
+    sequence = owner.sequence;
     const Entry& entry = entry_of(s, sequence);
     const u32 heads = s.kv_heads.value;
     const u32 tiles = entry.row_tiles;
-    number -= entry.first_unit * heads;
+    number -= owner.first_unit * heads;
     part = number / (tiles * heads);
     const u32 from_end = (part + 1) * tiles * heads - 1 - number;
     const u32 section = min((u32)entry.section_heads, heads);
@@ -179,7 +204,8 @@ DEVICE void publish(const Schedule& s, JobQueue& jobs, const Position& at, Count
 template <class CountTiles, class Published>
 DEVICE void deal_jobs(const Schedule& s, JobQueue jobs, u32 next_job_wanted, CountTiles count_tiles,
                       Published published) {
-  if constexpr (!EVEN) {  // the first job is found through three loads in a row, which this sends to L1 together
+  if constexpr (FEW) prefetch_to_l1(s.batch.kv_len + min(lane_index(), s.batch.sequences - 1));
+  if constexpr (HAS_TABLE) {  // the first job is found through three loads in a row, which this sends to L1 together
     prefetch_to_l1((const char*)s.table.entries() +
                    min(128 * lane_index(), (int)s.table.units_at - (int)sizeof(Header)));
     prefetch_to_l1(s.table.sequence_of_unit() + s.kv_heads.quotient(blockIdx.x));

@@ -33,7 +33,7 @@ struct PartialRows {
       __syncwarp();
       if (completes || !exists) continue;
       store(partial, r);
-      if (!EVEN && !folds && part.number == 0 && first_column == 0 && thread_here() % 4 == 0) {
+      if (HAS_TABLE && !folds && part.number == 0 && first_column == 0 && thread_here() % 4 == 0) {
         const int token = row.batch * q_rows + target.q_start + row.token;
         s.table.merged()[part.first_merged + index] = {first_partial, part.count, token, row.head};
       }

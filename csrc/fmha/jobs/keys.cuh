@@ -4,9 +4,11 @@
 //
 //   JOB_ROWS, KEYS        the rows of a job, and the keys in a tile
 //   INVARIANT             a sequence's result must not depend on its batch: see plan.cu
-//   EVEN                  the host has planned the jobs
+//   EVEN, FEW             the host has planned the jobs: see table.cuh
 #pragma once
 #include "fmha/jobs/table.cuh"
+
+constexpr bool HAS_TABLE = !EVEN && !FEW;
 
 struct KeyRange {
   int first, end;

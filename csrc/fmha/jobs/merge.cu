@@ -8,7 +8,7 @@ struct Params {
   Table table;
   Results results;
   SequenceCheck check;
-  int even_parts, padding;  // if the host has planned the jobs, which then split every row
+  int host_parts, padding;  // if the host has planned the jobs, which then split every row or none
 };
 #include "generated/params.cuh"
 
@@ -60,15 +60,15 @@ DEVICE void merge_piece(const Params& p, const MergedRow& row, int column) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_merge(const __grid_constant__ Params p) {
   // The attention kernel admits this one after its own wait, so the lengths and the header can be read at once.
   const Results& results = p.results;
-  const u32 pieces =
-      PIECES * (p.even_parts ? results.batch * results.q_rows * results.heads : p.table.header().merged_rows);
+  const u32 all_rows = results.batch * results.q_rows * results.heads;
+  const u32 pieces = PIECES * (p.host_parts == 0 ? p.table.header().merged_rows : p.host_parts > 1 ? all_rows : 0);
   if (p.check.q_start) p.check.run(blockIdx.x, gridDim.x, 32 * WARPS);
   // Whatever the other blocks do, this kernel must not end before that one.
   if (blockIdx.x >= pieces && blockIdx.x > 0) return;
   await_previous_kernel();
   auto record_of = [&](u32 piece) {
     const int row = piece / PIECES;
-    if (p.even_parts) return int4{row * p.even_parts, p.even_parts, row / results.heads, row % results.heads};
+    if (p.host_parts) return int4{row * p.host_parts, p.host_parts, row / results.heads, row % results.heads};
     return piece < pieces ? __ldcg((const int4*)p.table.merged() + row) : int4{};
   };
   u32 piece = threadIdx.x / 32 * gridDim.x + blockIdx.x;

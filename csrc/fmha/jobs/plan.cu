@@ -5,7 +5,6 @@
 //
 // The host also defines WARPS, since more of them shorten the plan of a large batch and lengthen that of a small one.
 #include "common/sm80.cuh"
-#include "fmha/check_sequences.cuh"
 #include "fmha/jobs/keys.cuh"
 
 // Clocks of one multiprocessor.
@@ -21,7 +20,6 @@ struct Costs {
 
 struct Params {
   Schedule schedule;
-  SequenceCheck batch;
   Costs costs;
   int blocks;  // of the attention kernel
   int most_units, most_partials;
@@ -39,21 +37,6 @@ constexpr int MOST_WAVES = 4;
 constexpr float TAIL = 0.1f;
 // Jobs that compute get more than their share of the blocks, since those that stream can then use all of them.
 constexpr float HEAD_START = 1.25f;
-
-// The sequence after the last has no keys. It covers the rows that are left over, so that they too are written.
-DEVICE Entry clipped_lengths(const SequenceCheck& batch, int n) {
-  if (!batch.q_start) return {.q_len = n < batch.sequences ? batch.q_rows : 0, .kv_len = batch.kv_rows};
-  if (n > batch.sequences) return {};
-  const int q_start = clamp(batch.q_start[n], 0, batch.q_rows);
-  if (n == batch.sequences) return {.q_start = q_start, .q_len = batch.q_rows - q_start};
-  const int positions = batch.pages ? batch.max_kv_len : batch.kv_rows;
-  const int kv_start = batch.kv_start ? clamp(batch.kv_start[n], 0, positions) : 0;
-  const int length = batch.kv_len[n] - (batch.is_packed || batch.ends_given ? kv_start : 0);
-  return {.q_start = q_start,
-          .q_len = clamp(batch.q_start[n + 1], q_start, batch.q_rows) - q_start,
-          .kv_start = kv_start,
-          .kv_len = clamp(length, 0, min(positions - kv_start, batch.max_kv_len))};
-}
 
 // The work of one sequence, unsplit.
 struct Work {
@@ -91,7 +74,7 @@ struct Sequence {
   Work work = {};
   float memory_time = 0;
 
-  DEVICE Sequence(const Params& p, int n) : entry(clipped_lengths(p.batch, n)) {
+  DEVICE Sequence(const Params& p, int n) : entry(p.schedule.batch.clipped(n)) {
     if (entry.q_len == 0) return;
     const Schedule& s = p.schedule;
     const u32 rows = entry.q_len * s.group.value;
@@ -147,7 +130,7 @@ DEVICE void each_sequence(const Params& p, const Sequence& own_first, Visit visi
   NO_UNROLL
   for (int passed = THREADS;; passed += THREADS) {
     visit(n, sequence);
-    if (passed > p.batch.sequences) return;
+    if (passed > p.schedule.batch.sequences) return;
     n += THREADS;
     sequence = Sequence(p, n);
   }
@@ -283,7 +266,7 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
     }
     if (n < THREADS) {
       own_entry = entry;
-    } else if (n <= p.batch.sequences) {
+    } else if (n <= p.schedule.batch.sequences) {
       table.entries()[n] = entry;
     }
 
@@ -313,7 +296,7 @@ DEVICE void write_table(const Params& p, const Load& load, const Sequence& own_f
   __syncthreads();
 
   NO_UNROLL
-  for (int n = own_first_number(); n <= p.batch.sequences; n += THREADS) {
+  for (int n = own_first_number(); n <= p.schedule.batch.sequences; n += THREADS) {
     Entry entry = n < THREADS ? own_entry : table.entries()[n];
     const int first = entry.first_unit + cursors[entry.rank];
     const int end = min(first + entry.units, p.most_units);

@@ -5,7 +5,7 @@
 // and read K and V once. A job is one tile of rows of one key head, over all of its keys or over one part of them.
 // A unit is the same job for all key heads.
 //
-// Where the host knows that all sequences are alike, it plans their jobs itself, and there is no table: see `Even`.
+// Two kinds of batch need no table, since the host chooses one number of parts for all their sequences: see `HostPlan`.
 #pragma once
 #include "common/divisor.cuh"
 #include "fmha/band.cuh"
@@ -55,17 +55,40 @@ struct Table {
   DEVICE float* partials() const { return (float*)(workspace + partials_at); }
 };
 
-// What all sequences of a dense batch, or all queries of top-k attention, have in common.
-struct Even {
-  const int* kv_len;  // of each sequence, or null if all have `most_keys`
-  u32* counter;       // zero between launches. It deals the jobs after each block's first
-  int sequences, q_len, most_keys;
-  int row_tiles, parts, section_heads;
+// The lengths on the device. A dense batch has none, and top-k attention reads only `kv_len`.
+struct Batch {
+  const int *q_start, *kv_start, *kv_len;
+  int sequences, q_rows;
+  int positions, max_kv_len;  // of a sequence's keys
+  int ends_given, padding;    // kv_len holds where the keys end
+
+  // The sequence after the last has no keys. It covers the rows that are left over, so that they too are written.
+  DEVICE Entry clipped(int n) const {
+    if (!q_start) return {.q_len = n < sequences ? q_rows : 0, .kv_len = positions};
+    if (n > sequences) return {};
+    const int first_query = clamp(q_start[n], 0, q_rows);
+    if (n == sequences) return {.q_start = first_query, .q_len = q_rows - first_query};
+    const int first_key = kv_start ? clamp(kv_start[n], 0, positions) : 0;
+    const int length = kv_len[n] - (ends_given ? first_key : 0);
+    return {.q_start = first_query,
+            .q_len = clamp(q_start[n + 1], first_query, q_rows) - first_query,
+            .kv_start = first_key,
+            .kv_len = clamp(length, 0, min(positions - first_key, max_kv_len))};
+  }
+};
+
+// With EVEN, all sequences have the same number of queries, as in a dense batch or in top-k attention. With FEW they
+// differ, but a warp has a lane for each, and counts their jobs sooner than plan.cu could.
+struct HostPlan {
+  u32* counter;          // zero between launches. It deals the jobs after each block's first
+  int q_len, row_tiles;  // with EVEN
+  int parts, section_heads;
 };
 
 struct Schedule {
   Table table;
-  Even even;
+  Batch batch;
+  HostPlan plan;
   Divisor group, kv_heads;  // a group is the query heads of a key head
   int heads;
   int is_dense;     // each sequence is an entry of the batch

@@ -1,14 +1,16 @@
 // Turns the list of a query into what the attention kernels read. A block takes one list.
 //
 // It marks what is listed in a bitmap, a window at a time, which drops repeats and sorts the rest. With AS_BITS a bit
-// stands for a key, and the bitmap is the result, for tile_mask/cells.cu. Otherwise it stands for a block of keys, and
-// the result is a table of pages of one key.
+// stands for a key, and the bitmap is the result, for tile_mask/cells.cu or in the order of row_bits.cuh. Otherwise it
+// stands for a block of keys, and the result is a table of pages of one key.
 //
-// The host also defines WIDE_INDICES if they have 64 bits, THREADS and WINDOW_WORDS.
+// The host also defines MARKS_RUNS if an index stands for several bits, WIDE_INDICES if it has 64 bits, THREADS and
+// WINDOW_WORDS.
 #include "common/divisor.cuh"
 #include "common/scan.cuh"
 #include "common/sm80.cuh"
 #include "fmha/check_sequences.cuh"
+#include "fmha/lists/row_bits.cuh"
 #include "generated/list_faults.cuh"
 
 struct Params {
@@ -22,6 +24,7 @@ struct Params {
   int first_list, heads;  // the lists are ordered by batch entry, head and query
   int places, pitch;
   int entry_rows;  // a table counts so many rows of K for each entry of a dense batch
+  int as_row_bits, padding;
 };
 #include "generated/params.cuh"
 
@@ -64,7 +67,6 @@ DEVICE void clear(u32* bitmap, int words) {
 // Sets the listed bits from `first` to `end`. The bitmap starts with bit `zero`.
 DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, int end, int zero) {
   constexpr int AT_ONCE = 8;  // loads in flight
-  const int bits_each = AS_BITS ? p.block_size.value : 1;
   bool is_bad = false;
   NO_UNROLL
   for (int place = threadIdx.x; place < p.places; place += AT_ONCE * THREADS) {
@@ -80,11 +82,16 @@ DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, 
     for (const i64 index : indices) {
       is_bad |= index < -1 || index >= blocks;
       if (index < 0 || index >= blocks) continue;
-      const int start = (int)index * bits_each;
-      const int stop = min(start + bits_each, end) - zero;
-      NO_UNROLL
-      for (int bit = max(start, first) - zero; bit < stop; bit = (bit | 31) + 1) {
-        atomicOr(&bitmap[bit / 32], ~0u >> (32 - min(stop - bit, 32)) << bit % 32);
+      if constexpr (MARKS_RUNS) {
+        const int start = (int)index * p.block_size.value;
+        const int stop = min(start + (int)p.block_size.value, end) - zero;
+        NO_UNROLL
+        for (int bit = max(start, first) - zero; bit < stop; bit = (bit | 31) + 1) {
+          atomicOr(&bitmap[bit / 32], ~0u >> (32 - min(stop - bit, 32)) << bit % 32);
+        }
+      } else if ((int)index >= first && (int)index < end) {
+        const u32 bit = (int)index - zero;
+        atomicOr(&bitmap[bit / 32], 1u << bit % 32);
       }
     }
   }
@@ -132,16 +139,30 @@ DEVICE int row_of_key(const SequenceCheck& batch, const Query& query, int key) {
          key % batch.page_size;
 }
 
+// Collects every fourth pair of bits from the words of the group.
+DEVICE u32 word_of_row_bits(const u32* bitmap, u32 word) {
+  u32 result = 0;
+  UNROLL
+  for (int n = 0; n < GROUP_WORDS; ++n) {
+    const u32 pairs = bitmap[word / GROUP_WORDS * GROUP_WORDS + n] >> 2 * (word % GROUP_WORDS) & 0x03030303;
+    result |= pairs * 0x01041040 >> 24 << 8 * n;
+  }
+  return result;
+}
+
 DEVICE void write_bits(const Params& p, const Query& query, i64 list, u32* bitmap, u32* result) {
   const int blocks = p.block_size.quotient(query.length + p.block_size.value - 1);
+  const int all_words = p.as_row_bits ? ceil_div(query.end, GROUP_KEYS) * GROUP_WORDS : p.pitch;
   NO_UNROLL
-  for (int passed = 0; passed == 0 || passed < p.pitch; passed += WINDOW_WORDS) {
-    const int words = min(p.pitch - passed, WINDOW_WORDS);
+  for (int passed = 0; passed == 0 || passed < all_words; passed += WINDOW_WORDS) {
+    const int words = min(all_words - passed, WINDOW_WORDS);
     const int zero = 32 * passed - query.origin;  // bits stand for all the rows of K
     clear(bitmap, words);
     if (query.exists) mark(p, list, blocks, bitmap, max(query.first, zero), min(query.end, zero + 32 * words), zero);
     __syncthreads();
-    for (int word = threadIdx.x; word < words; word += THREADS) result[passed + word] = bitmap[word];
+    for (int word = threadIdx.x; word < words; word += THREADS) {
+      result[passed + word] = p.as_row_bits ? word_of_row_bits(bitmap, word) : bitmap[word];
+    }
   }
 }
 

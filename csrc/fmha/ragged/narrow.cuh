@@ -20,14 +20,14 @@ DEVICE void sum_slice(const Params& p, Shared& shared, const Edges<ByKeys>& edge
   for (int tile = 0; tile < edges.tiles; ++tile) {
     float s[ByKeys::OWN_KEYS / 2] = {};
     shared.k.await_full();
-    functions.fetch(p, shared);
+    functions.fetch(p, shared, tile);
     add_scores<KTile>(s, queries.registers, shared.k.buffer() + first_key * KTile::ROW_BYTES, lane);
     shared.k.release();
 
     modifiers.to_scores(s, p, tile, 0);
     functions.to_scores(s, p, job.address, tile);
     if constexpr (TILED) {
-      functions.hide(s);
+      functions.hide(s, tile);
     } else {
       edges.apply(s, p.schedule.band, tile);
     }

@@ -84,8 +84,10 @@ struct Functions {
     }
   }
 
+  DEVICE int keys_met(const Params&, int steps, int) const { return steps * KEYS; }
+
   // Once the step's K has arrived. The product with it then hides the loads.
-  DEVICE void fetch(const Params& p, const Shared& shared) {
+  DEVICE void fetch(const Params& p, const Shared& shared, int) {
     if constexpr (TILED) {
       first_key = load_shared_int(shared.first_key()) + Share::first_key();
       UNROLL
@@ -140,7 +142,8 @@ struct Functions {
   }
 
   // Selects and never adds, since a hidden score may be NaN.
-  DEVICE void hide(float (&s)[N]) const {
+  DEVICE void hide(float (&s)[N], int) const {
+    if constexpr (!TILED) return;
     const int own = Share::first_key() % 32 + 2 * (thread_here() % 4);
     UNROLL
     for (int i = 0; i < N; ++i) {

@@ -16,6 +16,8 @@ from ...problem import Problem
 from . import tuning
 
 NARROW_ROWS = 16
+_MOST_UNPLANNED_SEQUENCES = 31
+"""A warp has a lane for each, and one for the rows that are left over."""
 _TRIED_WAVES = (0, 0.5, 1, 2, 3, 4, 6)
 
 
@@ -134,29 +136,35 @@ class Estimates:
         return start + self._finish(all_jobs, tiling, 1, tuning.FORWARD_JOB_CLOCKS, False)
 
     def ragged_by_parts(self, tiling: Tiling) -> dict[int, float]:
-        """Tries the numbers of parts that just fill some waves."""
+        """Returns the time of the jobs and their merge, for the numbers of parts that just fill some waves."""
         problem = self._problem
         group, tiling = problem.heads // problem.kv_heads, tiling._replace(cost=tiling.cost * tuning.GATHERING_COST)
         all_jobs = [_Jobs.of(each, self._band, tiling, problem.kv_heads, group) for each in self._sequences]
         # Of a packed batch, the planner splits only the long sequences.
         longest, *others = all_jobs
         count = longest.how_many + sum(jobs.how_many * jobs.tiles / longest.tiles for jobs in others)
-        start = tuning.RAGGED_CLOCKS + (problem.packing is not None) * tuning.PLANNING_CLOCKS
 
         def clocks(parts: int) -> float:
             partial_floats = parts * count * longest.rows * problem.value_dim / self._processors
             merge = tuning.MERGE_CLOCKS + partial_floats * tuning.CLOCKS_PER_PARTIAL_FLOAT
-            return (
-                start
-                + self._finish(all_jobs, tiling, parts, tuning.JOB_CLOCKS, not problem.latent)
-                + (parts > 1) * merge
-            )
+            return self._finish(all_jobs, tiling, parts, tuning.JOB_CLOCKS, not problem.latent) + (parts > 1) * merge
 
         tried = {max(min(int(n * self._processors / max(count, 1)), longest.most_tiles), 1) for n in _TRIED_WAVES}
         return {parts: clocks(parts) for parts in sorted(tried)}
 
+    def _without_planner(self, jobs: float) -> float:
+        """Returns what a packed batch then adds to the time of its jobs."""
+        if self._problem.sequences > _MOST_UNPLANNED_SEQUENCES:
+            return math.inf
+        return tuning.COUNTING_CLOCKS + tuning.SHARE_LOST_UNPLANNED * jobs
+
+    def skips_planner(self, tiling: Tiling) -> bool:
+        return self._without_planner(min(self.ragged_by_parts(tiling).values())) < tuning.PLANNING_CLOCKS
+
     def ragged(self, tiling: Tiling) -> float:
-        return min(self.ragged_by_parts(tiling).values())
+        jobs = min(self.ragged_by_parts(tiling).values())
+        planning = 0 if self._problem.packing is None else min(tuning.PLANNING_CLOCKS, self._without_planner(jobs))
+        return tuning.RAGGED_CLOCKS + planning + jobs
 
     def decoding(self) -> float:
         problem = self._problem

@@ -1,4 +1,4 @@
-"""Launches `csrc/fmha/guard.cu`, which makes a bias readable and finds the harmful keys that it hides."""
+"""Launches `csrc/fmha/guard.cu`, which makes a bias readable and finds the harmful keys that it or lists hide."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ class _Params(C.Structure):
     )
 
 
-def variant(dtype: torch.dtype, boolean: bool) -> Variant:
-    constants = (("ELEMENT", ELEMENTS[dtype]), ("BOOLEAN", boolean))
+def variant(dtype: torch.dtype, boolean: bool, listed: bool = False) -> Variant:
+    constants = (("ELEMENT", ELEMENTS[dtype]), ("BOOLEAN", boolean), ("LISTED", listed))
     return Variant("fmha/guard.cu", "fusedops_fmha_guard", constants, (params.header(_Params),))
 
 
@@ -58,38 +58,26 @@ def mask_of(problem: Problem) -> TileMask:
     return TileMask(heads_per_mask=Divisor.of(1), batch_step=problem.kv_heads, key_pitch=key_pitch)
 
 
+def is_needed(problem: Problem) -> bool:
+    return problem.bias is not None or problem.lists is not None
+
+
 class Guard:
     """The forward kernel selects the scores that the bias hides, so it needs no clean K."""
 
     def __init__(self, problem: Problem, with_k: bool) -> None:
-        given = problem.bias
-        assert given is not None
-        bias, outer = given, given.strides[:3]
-        readable = bias.dtype != torch.bool and bias.has_aligned_rows
-        full = (problem.batch, problem.heads, problem.q_len)
-        sizes = tuple(size if stride else 1 for size, stride in zip(full, outer, strict=True))
-        pitch = round_up(problem.kv_len, 16)
-        self._copy_shape = None if readable else (*sizes, pitch)
-        if not readable:
-            strides = broadcast_strides((*sizes, pitch), Operand.contiguous((*sizes, pitch)).strides)
-            bias = bias._replace(dtype=problem.dtype, strides=strides, aligned=True)
-        self.inner = problem.with_bias(bias)
-
+        self.inner = problem
+        self._copy_shape: tuple[int, ...] | None = None
         mask = mask_of(problem)
         self._words = problem.batch * problem.kv_heads * mask.key_pitch
-        key_blocks = ceil_div(self._words * TILE, _THREADS)
-        warps = 0 if readable else math.prod(sizes[:2]) * ceil_div(sizes[2], _ROWS_PER_WARP) * ceil_div(pitch, _RUN)
         _, k, v = problem.operands
         arguments = _Params(
             v=Strided.of(v.strides),
             k=Strided.of(k.strides),
-            bias_strides=given.strides,
-            bias_sizes=sizes,
-            bias_pitch=pitch,
             value_dim=problem.value_dim,
             head_dim=problem.head_dim,
             key_pitch=mask.key_pitch * TILE,
-            key_blocks=key_blocks,
+            key_blocks=ceil_div(self._words * TILE, _THREADS),
             batch=problem.batch,
             q_rows=problem.q_len,
             kv_rows=problem.kv_len,
@@ -98,13 +86,38 @@ class Guard:
             keys_ahead=keys_ahead(problem),
             gate=Gate.of(has_bias=True),
         )
+        copying_blocks = 0
+        if problem.lists is None:
+            copying_blocks = self._plan_bias(problem, arguments)
+        else:  # they are a bias of single bits, for each key head
+            entry, row, head = (32 * words for words in problem.lists.bit_strides)
+            arguments.bias_strides, arguments.heads_per_kv = (entry, head, row, 1), 1
+        is_boolean = problem.bias is not None and problem.bias.dtype == torch.bool
         self._launch = launch.Launch(
-            launch.load(variant(problem.dtype, given.dtype == torch.bool), problem.device.ordinal),
+            launch.load(variant(problem.dtype, is_boolean, problem.lists is not None), problem.device.ordinal),
             arguments,
-            blocks=key_blocks + ceil_div(warps, _THREADS // 32),
+            blocks=arguments.key_blocks + copying_blocks,
             threads=_THREADS,
             pointers=("v.data", *["k.data"] * with_k, "seen", "bias", "bias_copy", "gate.gate"),
+            sources=None if problem.lists is None else {"bias": "listed"},
         )
+
+    def _plan_bias(self, problem: Problem, arguments: _Params) -> int:
+        """Returns the blocks that copy it."""
+        bias = problem.bias
+        assert bias is not None
+        arguments.bias_strides = bias.strides
+        if bias.dtype != torch.bool and bias.has_aligned_rows:
+            return 0
+        full = (problem.batch, problem.heads, problem.q_len)
+        sizes = tuple(size if stride else 1 for size, stride in zip(full, bias.strides, strict=False))
+        pitch = round_up(problem.kv_len, 16)
+        arguments.bias_sizes, arguments.bias_pitch = sizes, pitch
+        self._copy_shape = shape = (*sizes, pitch)
+        strides = broadcast_strides(shape, Operand.contiguous(shape).strides)
+        self.inner = problem.with_bias(bias._replace(dtype=problem.dtype, strides=strides, aligned=True))
+        warps = math.prod(sizes[:2]) * ceil_div(sizes[2], _ROWS_PER_WARP) * ceil_div(pitch, _RUN)
+        return ceil_div(warps, _THREADS // 32)
 
     def __call__(self, q: Tensor, stream: int, addresses: dict[str, int]) -> tuple[Tensor, Tensor | None]:
         """Adds `seen` and the readable bias to `addresses`. The result must be held until attention is queued."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes as C
+import enum
 import functools
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ...._runtime.arithmetic import ceil_div, round_up
 from ...._runtime.compiler import Constants, Variant
 from ...._runtime.params import FLOAT, INT, INT64, POINTER, fields
 from ...call import Call, Outputs, outputs_of
-from ...mask import Band
+from ...mask import PACKED, PAGED_GAPPY, Band
 from ...plans.buckets import bucket_bounds
 from ...problem import Problem
 from . import check_sequences, tuning
@@ -36,23 +37,35 @@ class Table(C.Structure):
     _fields_ = fields(workspace=POINTER, units_at=INT64, merged_at=INT64, partials_at=INT64)
 
 
-class Even(C.Structure):
+class Batch(C.Structure):
     _fields_ = fields(
+        q_start=POINTER,
+        kv_start=POINTER,
         kv_len=POINTER,
-        counter=POINTER,
         sequences=INT,
-        q_len=INT,
-        most_keys=INT,
-        row_tiles=INT,
-        parts=INT,
-        section_heads=INT,
+        q_rows=INT,
+        positions=INT,
+        max_kv_len=INT,
+        ends_given=INT,
+        padding=INT,
     )
+    POINTERS = ("schedule.batch.q_start", "schedule.batch.kv_start", "schedule.batch.kv_len")
+
+    def fit(self, problem: Problem) -> None:
+        self.sequences, self.q_rows = problem.sequences or problem.batch, problem.q_len
+        self.positions = problem.max_kv_len if problem.table_width else problem.kv_len
+        self.max_kv_len = problem.max_kv_len
+
+
+class HostPlan(C.Structure):
+    _fields_ = fields(counter=POINTER, q_len=INT, row_tiles=INT, parts=INT, section_heads=INT)
 
 
 class Schedule(C.Structure):
     _fields_ = fields(
         table=Table,
-        even=Even,
+        batch=Batch,
+        plan=HostPlan,
         group=Divisor,
         kv_heads=Divisor,
         heads=INT,
@@ -60,16 +73,12 @@ class Schedule(C.Structure):
         shares_keys=INT,
         band=BandBounds,
     )
-    POINTERS = ("schedule.table.workspace", "schedule.even.kv_len", "schedule.even.counter")
+    POINTERS = ("schedule.table.workspace", "schedule.plan.counter", *Batch.POINTERS)
 
     def fit(self, problem: Problem, job_rows: int) -> None:
-        even = self.even
-        even.sequences, even.q_len, even.most_keys = (
-            problem.sequences or problem.batch,
-            problem.max_q_len,
-            problem.kv_len,
-        )
-        even.row_tiles = ceil_div(problem.max_q_len * self.group.value, job_rows)
+        self.batch.fit(problem)
+        self.plan.q_len = problem.max_q_len
+        self.plan.row_tiles = ceil_div(problem.max_q_len * self.group.value, job_rows)
 
 
 class Results(C.Structure):
@@ -108,7 +117,6 @@ class Costs(C.Structure):
 class _PlanParams(C.Structure):
     _fields_ = fields(
         schedule=Schedule,
-        batch=SequenceCheck,
         costs=Costs,
         blocks=INT,
         most_units=INT,
@@ -119,7 +127,15 @@ class _PlanParams(C.Structure):
 
 
 class _MergeParams(C.Structure):
-    _fields_ = fields(table=Table, results=Results, check=SequenceCheck, even_parts=INT, padding=INT)
+    _fields_ = fields(table=Table, results=Results, check=SequenceCheck, host_parts=INT, padding=INT)
+
+
+class Planning(enum.Enum):
+    ON_DEVICE = enum.auto()
+    EVEN = enum.auto()
+    """The host plans the jobs, since it knows that all sequences have the same number of queries."""
+    FEW = enum.auto()
+    """The host chooses the parts, and each block counts the jobs of a few sequences for itself."""
 
 
 class JobShape(NamedTuple):
@@ -128,13 +144,13 @@ class JobShape(NamedTuple):
     """In a tile."""
     invariant: bool
     """A sequence's result must not depend on its batch."""
-    even: bool = False
-    """The host plans the jobs, since it knows that all sequences are alike."""
+    planning: Planning = Planning.ON_DEVICE
     groups_per_row: int = 1
     """The warpgroups that share the columns of the output."""
 
     def constants(self) -> Constants:
-        return ("JOB_ROWS", self.rows), ("KEYS", self.keys), ("INVARIANT", self.invariant), ("EVEN", self.even)
+        planning = (("EVEN", self.planning is Planning.EVEN), ("FEW", self.planning is Planning.FEW))
+        return ("JOB_ROWS", self.rows), ("KEYS", self.keys), ("INVARIANT", self.invariant), *planning
 
 
 class Listed(NamedTuple):
@@ -143,9 +159,14 @@ class Listed(NamedTuple):
     shares_keys: bool
 
 
-def are_even(problem: Problem, listed: Listed | None = None) -> bool:
-    """In deterministic mode a sequence must be split as it would be in any other batch, which the planner knows."""
-    return (problem.packing is None or listed is not None) and not problem.deterministic
+def planning_for(problem: Problem, listed: Listed | None, tiling: Tiling | None = None) -> Planning:
+    """A kernel that can count the jobs of a few sequences gives its tiling."""
+    if problem.deterministic:  # a sequence must be split as it would be in any other batch, which the planner knows
+        return Planning.ON_DEVICE
+    if problem.packing is None or listed is not None:
+        return Planning.EVEN
+    skips_planner = tiling is not None and Estimates(bucket_bounds(problem)).skips_planner(tiling)
+    return Planning.FEW if skips_planner else Planning.ON_DEVICE
 
 
 def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Constants:
@@ -156,7 +177,7 @@ def result_constants(dtype: torch.dtype, value_dim: int, flags: Flags) -> Consta
 
 @functools.cache
 def plan_variant(shape: JobShape, warps: int) -> Variant:
-    headers = (params.header(_PlanParams), check_sequences.HEADER)
+    headers = (params.header(_PlanParams),)
     return Variant("fmha/jobs/plan.cu", "fusedops_fmha_plan", (*shape.constants(), ("WARPS", warps)), headers)
 
 
@@ -177,8 +198,7 @@ def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, few_rows: bo
 
 
 def _fit_plan(plan: launch.Launch, problem: Problem) -> None:
-    plan.arguments.batch.fit(problem)
-    plan.arguments.batch.sequences = problem.sequences or problem.batch
+    plan.arguments.schedule.batch.fit(problem)
 
 
 def _fit_merge(merge: launch.Launch, problem: Problem) -> None:
@@ -186,22 +206,23 @@ def _fit_merge(merge: launch.Launch, problem: Problem) -> None:
     merge.arguments.check.fit(problem)
 
 
-def even_parts(bounds: Problem, band: Band, shape: JobShape) -> int:
+def host_parts(bounds: Problem, band: Band, shape: JobShape) -> int:
     clocks = Estimates(bounds, band).ragged_by_parts(Tiling(shape.rows // 64, shape.keys))
     return min(clocks, key=clocks.__getitem__)
 
 
-def _merge_launch(bounds: Problem, flags: Flags, arguments: _MergeParams, most_rows: int) -> launch.Launch:
+def _merge_launch(
+    bounds: Problem, flags: Flags, arguments: _MergeParams, most_rows: int, checks: bool
+) -> launch.Launch:
     processors, strips = bounds.device.multiprocessors, most_rows * ceil_div(bounds.value_dim, 128)
     few_rows = strips <= 2 * processors * _MERGE_WARPS
     blocks = min(ceil_div(strips, 2), (2 if few_rows else 6) * processors)
-    checked = () if arguments.even_parts else SequenceCheck.POINTERS
     return launch.Launch(
         launch.load(merge_variant(bounds.dtype, bounds.value_dim, flags, few_rows), bounds.device.ordinal),
         arguments,
-        blocks=max(blocks, min(bounds.sequences, processors) if checked else 1, 1),
+        blocks=max(blocks, min(bounds.sequences, processors) * checks, 1),
         threads=32 * _MERGE_WARPS,
-        pointers=("table.workspace", *Results.POINTERS, *checked),
+        pointers=("table.workspace", *Results.POINTERS, *SequenceCheck.POINTERS * checks),
         dependent=True,
         fit=_fit_merge,
     )
@@ -214,6 +235,7 @@ class Jobs:
         self, problem: Problem, kernel: launch.LoadedKernel, band: Band, shape: JobShape, flags: Flags, costs: Costs
     ) -> None:
         self.schedule = Schedule(
+            batch=Batch(ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY)),
             group=Divisor.of(problem.heads // problem.kv_heads),
             kv_heads=Divisor.of(problem.kv_heads),
             heads=problem.heads,
@@ -228,10 +250,10 @@ class Jobs:
         bounds = bucket_bounds(problem)
         key_bytes = (bounds.head_dim + (0 if bounds.latent else bounds.value_dim)) * bounds.key_dtype.itemsize
         section_tiles = tuning.L2_SECTION_BYTES // (key_bytes * shape.keys)
-        if shape.even:
-            self._plan_here(bounds, kernel, shape, flags, even_parts(bounds, band, shape), section_tiles)
-        else:
+        if shape.planning is Planning.ON_DEVICE:
             self._plan_on_device(bounds, shape, flags, costs, section_tiles)
+        else:
+            self._plan_here(bounds, kernel, shape, flags, host_parts(bounds, band, shape), section_tiles)
 
     def _plan_here(
         self,
@@ -243,16 +265,22 @@ class Jobs:
         section_tiles: int,
     ) -> None:
         self.schedule.fit(bounds, shape.rows)
-        even, rows = self.schedule.even, bounds.batch * bounds.q_len * bounds.heads
-        even.parts = parts
-        even.section_heads = max(section_tiles * parts // max(ceil_div(bounds.max_kv_len, shape.keys), 1), 1)
-        jobs = even.sequences * even.row_tiles * parts * bounds.kv_heads
-        self.blocks = min(jobs, bounds.device.multiprocessors)
+        plan, rows = self.schedule.plan, bounds.batch * bounds.q_len * bounds.heads
+        plan.parts = parts
+        plan.section_heads = max(section_tiles * parts // max(ceil_div(bounds.max_kv_len, shape.keys), 1), 1)
+        reads_lengths = shape.planning is Planning.FEW
+        if reads_lengths:
+            most_tiles = rows // (shape.rows * bounds.kv_heads) + bounds.sequences + 1
+        else:
+            most_tiles = self.schedule.batch.sequences * plan.row_tiles
+        most_jobs = most_tiles * parts * bounds.kv_heads
+        self.blocks = min(most_jobs, bounds.device.multiprocessors)
         self._workspace_floats = rows * parts * (bounds.value_dim + 8) if parts > 1 else 0
-        if jobs > self.blocks:
+        if most_jobs > self.blocks:
             self._counters = job_counters.of(kernel)
-        if parts > 1:
-            self._merge = _merge_launch(bounds, flags, _MergeParams(even_parts=parts), rows)
+        if parts > 1 or reads_lengths:
+            arguments = _MergeParams(check=SequenceCheck.of(bounds), host_parts=parts)
+            self._merge = _merge_launch(bounds, flags, arguments, rows * (parts > 1), checks=reads_lengths)
 
     def _plan_on_device(self, bounds: Problem, shape: JobShape, flags: Flags, costs: Costs, section_tiles: int) -> None:
         processors, sequences = bounds.device.multiprocessors, 1 + (bounds.sequences or bounds.batch)
@@ -274,7 +302,6 @@ class Jobs:
 
         plan_arguments = _PlanParams(
             schedule=self.schedule,
-            batch=SequenceCheck.of(bounds),
             costs=costs,
             blocks=processors,
             most_units=most_units,
@@ -288,13 +315,12 @@ class Jobs:
             plan_arguments,
             blocks=1,
             threads=32 * plan_warps,
-            pointers=("schedule.table.workspace", "batch.q_start", "batch.kv_start", "batch.kv_len", "batch.pages"),
+            pointers=("schedule.table.workspace", *Batch.POINTERS),
             dependent=True,
             fit=_fit_plan,
         )
-        self._merge = _merge_launch(
-            bounds, flags, _MergeParams(table=table, check=SequenceCheck.of(bounds)), most_merged
-        )
+        merge_arguments = _MergeParams(table=table, check=SequenceCheck.of(bounds))
+        self._merge = _merge_launch(bounds, flags, merge_arguments, most_merged, checks=True)
 
     def allocate(
         self, problem: Problem, call: Call, out: Tensor | None

@@ -40,8 +40,8 @@ class _Params(C.Structure):
     )
 
 
-def job_shape(invariant: bool = False, even: bool = False) -> jobs.JobShape:
-    return jobs.JobShape(_ROWS, _KEYS, invariant, even, groups_per_row=2)
+def job_shape(invariant: bool = False, planning: jobs.Planning = jobs.Planning.ON_DEVICE) -> jobs.JobShape:
+    return jobs.JobShape(_ROWS, _KEYS, invariant, planning, groups_per_row=2)
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def plan(problem: Problem, listed: jobs.Listed | None = None) -> Kernel[Forward]
         partial_row=VALUE_DIM * tuning.CLOCKS_PER_PARTIAL_FLOAT,
         merge=tuning.MERGE_CLOCKS,
     )
-    shape = job_shape(problem.deterministic, jobs.are_even(problem, listed))
+    shape = job_shape(problem.deterministic, jobs.planning_for(problem, listed))
     kernel = launch.load(variant(problem.dtype, problem.table_width > 0, shape, flags), device)
     planned = jobs.Jobs(problem, kernel, problem.band, shape, flags, costs)
     planned.schedule.shares_keys = listed is not None and listed.shares_keys

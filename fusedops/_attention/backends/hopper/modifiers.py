@@ -35,6 +35,8 @@ class Flags(NamedTuple):
     score: Program | None = None
     bias_by_key: bool = False
     """All queries have the same bias, so a tile of it is one row."""
+    listed: bool = False
+    """The kernel tests the bits of `csrc/fmha/lists/row_bits.cuh`."""
 
     @classmethod
     def of(cls, problem: Problem, backward: bool) -> Flags:
@@ -50,6 +52,7 @@ class Flags(NamedTuple):
             dropout=problem.dropout > 0,
             bias_gradient=gradient,
             bias_by_key=modifiers.bias is not None and modifiers.bias.strides[2] == 0 and gradient != STORED,
+            listed=problem.lists is not None,
             tiled=functions is not None and functions.masks is not None,
             score=functions.score if functions is not None and isinstance(functions.score, Program) else None,
         )
@@ -115,6 +118,16 @@ class StridedBias(C.Structure):
     @classmethod
     def of(cls, problem: Problem) -> StridedBias:
         return cls() if problem.bias is None else cls(None, *problem.bias.strides)
+
+
+class RowBits(C.Structure):
+    _fields_ = fields(data=POINTER, entry_stride=UINT, row_stride=UINT, head_stride=UINT, most_keys=INT)
+    GROUP_KEYS = 128
+
+    @classmethod
+    def of(cls, problem: Problem) -> RowBits:
+        lists = problem.lists
+        return cls() if lists is None else cls(None, *lists.bit_strides, min(lists.keys, problem.kv_len))
 
 
 class SoftcapSeries(C.Structure):

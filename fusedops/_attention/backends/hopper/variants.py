@@ -27,9 +27,13 @@ def _around_jobs(dtype: torch.dtype, value_dim: int, shape: jobs.JobShape) -> li
     return planners + [jobs.merge_variant(dtype, value_dim, modifiers.PLAIN, few_rows) for few_rows in (False, True)]
 
 
+def _forward_tiles(head_dim: int, value_dim: int) -> list[tiles.ForwardTiles]:
+    return [each for causal in (False, True) for each in tiles.forward_candidates(head_dim, value_dim, causal=causal)]
+
+
 def _in_halves(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
     columns = Halves.of(value_dim).columns
-    candidates = tiles.forward_candidates(head_dim, columns)
+    candidates = _forward_tiles(head_dim, columns)
     found = [forward.variant(dtype, each._replace(in_halves=columns < value_dim)) for each in candidates]
     steps = in_halves.steps_for(head_dim, value_dim)
     return found + [backward_passes.variant(dtype, step.tiles, UNSPLIT, False, in_chunks=True) for step in steps]
@@ -37,14 +41,19 @@ def _in_halves(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Varian
 
 def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
     found = [backward.finish_variant(dtype, head_dim, value_dim)]
-    found += [forward.variant(dtype, each) for each in tiles.forward_candidates(head_dim, value_dim)]
+    found += [forward.variant(dtype, each) for each in _forward_tiles(head_dim, value_dim)]
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
     ragged_tiles = tiles_for(head_dim, value_dim)
     for each in (ragged_tiles, ragged_tiles.with_third_group()):
-        found += [ragged.variant(dtype, each._replace(paged=paged)) for paged in (False, True)]
-        found += [ragged.variant(dtype, each._replace(even=True)), *_around_jobs(dtype, value_dim, each.job_shape)]
+        found += [
+            ragged.variant(dtype, each._replace(paged=paged, planning=planning))
+            for planning in jobs.Planning
+            for paged in (False, True)
+            if not (paged and planning is jobs.Planning.EVEN)
+        ]
+        found += _around_jobs(dtype, value_dim, each.job_shape)
     for split_mode, deterministic in [(UNSPLIT, False), (INTO_SUMS, False), (UNSPLIT, True), (INTO_PARTS, True)]:
         passes = backward_tiles.possible_passes(head_dim, value_dim, deterministic=deterministic)
         found += [
@@ -58,9 +67,9 @@ def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Var
 def variants(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Variant]:
     if (head_dim, value_dim) == LATENT_SIZES:
         kernels = [
-            latent.variant(dtype, paged, latent.job_shape(even=even))
+            latent.variant(dtype, paged, latent.job_shape(planning=planning))
             for paged in (False, True)
-            for even in (False, True)
+            for planning in (jobs.Planning.ON_DEVICE, jobs.Planning.EVEN)
         ]
         return kernels + _around_jobs(dtype, value_dim, latent.job_shape())
     own = _in_halves if max(head_dim, value_dim) > MOST_COLUMNS else _in_one_piece

@@ -14,12 +14,14 @@ from fusedops._attention.backends.hopper.backward import tiles as backward_tiles
 from fusedops._attention.backends.hopper.block_mask import bias_as_mask
 from fusedops._attention.backends.hopper.forward import fp8, tiles
 from fusedops._attention.backends.hopper.forward import plan as forward
+from fusedops._attention.backends.hopper.jobs import Planning
 from fusedops._attention.backends.hopper.lists import resolve, select
 from fusedops._attention.backends.hopper.modifiers import ADDED, Flags
 from fusedops._attention.backends.hopper.ragged import plan as ragged
 from fusedops._attention.backends.hopper.ragged.tiles import tiles_for
 from fusedops._attention.backends.hopper.variants import LATENT_SIZES, variants
 from fusedops._attention.functions.tracing import trace
+from fusedops._attention.mask import ListsSignature
 from fusedops._runtime import compiler, job_counters, launch
 from tests.support.attention import BF16, EMULATED, FP16, FP32
 from tests.support.variants import EVERYTHING, with_extras
@@ -100,7 +102,7 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
         *(forward.variant(BF16, tiles.with_fp8_weights(dim)) for dim in (64, 128, 256)),
         forward.variant(FP16, next(iter(tiles.forward_candidates(64, 128)))._replace(int8=True)),
         latent.variant(BF16, True, latent.job_shape()),
-        latent.variant(BF16, True, latent.job_shape(even=True)),
+        latent.variant(BF16, True, latent.job_shape(planning=Planning.EVEN)),
         *decode.variants(BF16, 128, 128, 1, 0, Flags(bias=True), bias=decode.Bias(16, False, True)),
         backward_passes.variant(
             BF16, backward_tiles.passes_of(backward_tiles.Form.LONG, 128, 128)[0], 0, False, in_chunks=True
@@ -110,11 +112,14 @@ def test_tile_masks_eight_bits_and_latent_keys_spill_little_and_serialise_no_wgm
 
 
 def test_wide_heads_masks_as_tiles_and_lists_compile_cleanly(nvrtc):
+    listed = Flags(listed=True)
     for variant in (
         *variants(BF16, 512, 512),
         bias_as_mask.variant(BF16, boolean=False, aligned=True),
-        resolve.variant(torch.int32, as_bits=False),
-        resolve.variant(torch.int64, as_bits=True),
+        resolve.variant(ListsSignature(1, 2048, 1, torch.int32), as_bits=False),
+        resolve.variant(ListsSignature(1, 16, 128, torch.int64), as_bits=True),
+        *(forward.variant(BF16, *tiles.forward_candidates(dim, dim, listed, causal=True)) for dim in (64, 128, 256)),
+        *(backward_passes.variant(BF16, each, 0, False) for each in backward_tiles.possible_passes(256, 256, listed)),
         select.SELECT,
     ):
         assert_compiles_cleanly(variant)

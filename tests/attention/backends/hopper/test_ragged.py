@@ -29,6 +29,14 @@ def merged_rows(monkeypatch):
     return lambda: workspaces[0].view(torch.int32)[3].item()
 
 
+@pytest.fixture
+def without_planner(monkeypatch):
+    """Returns a function that sets the parts of every sequence."""
+    monkeypatch.setattr(tuning, "COUNTING_CLOCKS", -1e9)
+    monkeypatch.delattr(jobs, "plan_variant")
+    return lambda parts: monkeypatch.setattr(jobs, "host_parts", lambda *_: parts)
+
+
 def check_with_nan(target, q, k, v, mask, **extras):
     unseen = (dense_bias(mask, q, k) == -torch.inf).all(0)[:, None, None]
     dirty = [x.masked_fill(unseen, torch.nan) for x in (k, v)]
@@ -71,10 +79,26 @@ def test_a_dense_batch(target, band, lengths):
 @everywhere("parts, band", [(parts, band) for parts in (3, 1, 40) for band in ("bottom-right", "window")], emulated=3)
 def test_jobs_that_the_host_plans_in_several_waves(monkeypatch, target, parts, band):
     """Under a window, and with more parts than tiles, some parts are empty."""
-    monkeypatch.setattr(jobs, "even_parts", lambda *_: parts)
+    monkeypatch.setattr(jobs, "host_parts", lambda *_: parts)
     batch = 70 if target == HOPPER else 3
     sinks = torch.randn(6, device=target.device)
     check(target, *target.inputs(batch, 50, 600, 6, 64, kv_heads=2), BANDS[band], backward=False, sinks=sinks)
+
+
+@everywhere("kind, parts", [(kind, parts) for parts in (3, 1) for kind in cache_masks([1] * 4, 320, "cpu")], emulated=0)
+def test_a_few_sequences_on_any_cache_without_the_planner(without_planner, target, kind, parts):
+    without_planner(parts)
+    mask = cache_masks([70, 2, 0, 19], 320, target.device)[kind]
+    check_with_nan(target, *target.inputs(1, 91, 4 * 320, 6, 128, kv_heads=2), mask)
+
+
+@everywhere("parts, sequences", [(2, 31), (1, 5), (1, 31), (7, 1)], emulated=2)
+def test_a_warp_counts_the_jobs_of_as_many_sequences_as_it_has_lanes(without_planner, target, parts, sequences):
+    without_planner(parts)
+    q_lengths = [(100, 0, 1, 3, 1, 0, 1)[n % 7] for n in range(sequences)]
+    mask, rows = paged(q_lengths, [200 + n for n in range(sequences)], 16, target.device)
+    heads = 32 if target == HOPPER else 2
+    check_with_nan(target, *target.inputs(1, sum(q_lengths), rows, heads, 64, kv_heads=heads // 2), mask)
 
 
 @everywhere("dim", [(64,), (128,), (256,)])

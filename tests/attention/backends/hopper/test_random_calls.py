@@ -79,6 +79,7 @@ def force_rare_forms(draw, request, monkeypatch):
     request.addfinalizer(forget_plans)
     if draw.random() < 0.4:
         request.getfixturevalue("ragged")
+        monkeypatch.setattr(tuning, "COUNTING_CLOCKS", draw.choice([1e9, -1e9]))
     elif draw.random() < 0.5:
         monkeypatch.setattr(tuning, "DECODING_CLOCKS", -1e9)
     if draw.random() < 0.2:

@@ -28,7 +28,7 @@ from tests.support.variants import SPLIT_BY_CHOICE
         pytest.param(16, 8192, 32, 8, Band(1023, 0), 1, id="sums beyond the bound"),
         pytest.param(1, 4608, 16, 4, FULL, 4, id="a thin last wave"),
         pytest.param(2, 4096, 32, 8, FULL, 1, id="full waves"),
-        pytest.param(2, 2048, 16, 1, CAUSAL, 16, id="too few jobs"),
+        pytest.param(2, 2048, 16, 1, CAUSAL, 8, id="too few jobs"),
     ],
 )
 @pytest.mark.parametrize("ordered", [False, True], ids=["usual", "deterministic"])

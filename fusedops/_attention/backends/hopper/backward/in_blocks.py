@@ -13,6 +13,7 @@ from ....call import Backward, Grads, Kernel, Saved
 from ....mask import FULL, Band
 from ....problem import Problem
 from .. import halves, tuning
+from ..modifiers import RowBits
 from ..schedule import keys_ahead
 from . import workspace
 from .workspace import JOB_ROWS, DsLayout, HeadChunks
@@ -48,7 +49,9 @@ def _blocks(problem: Problem) -> Iterator[_Block]:
 
 
 def are_possible(problem: Problem) -> bool:
-    """No modifier may depend on the positions."""
+    """No modifier may depend on the positions, and the bits of lists can be cut only between their groups."""
+    if problem.lists is not None and problem.band != FULL and keys_ahead(problem) % RowBits.GROUP_KEYS:
+        return False
     is_dense = problem.packing is None and problem.band.left is None and keys_ahead(problem) >= 0
     return is_dense and not problem.dropout and problem.modifiers.has_only("softcap", "sinks")
 
@@ -77,6 +80,9 @@ def plan(problem: Problem, plan_block: Callable[[Problem], Kernel[Backward]]) ->
         of_sinks = []
         for (rows, keys, _), own in problems:
             own_call = call.with_operands(q[:, rows], k[:, keys], v[:, keys])
+            if (lists := call.mask.lists) is not None:
+                bits = lists._replace(indices=lists.indices[:, rows, :, keys.start // 32 :])
+                own_call = own_call._replace(mask=call.mask._replace(lists=bits))
             own_d_lse = None if d_lse is None else d_lse[..., rows]
             grads = kernels[own](Saved(own_call, out[:, rows], lse[..., rows], d_out[:, rows], own_d_lse))
             dq[:, rows] += grads.q

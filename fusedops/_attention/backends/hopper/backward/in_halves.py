@@ -78,7 +78,7 @@ def _layouts(step: Step, problem: Problem, strides: dict[str, Strides]) -> Layou
 
 def _by_query_head(bounds: Problem) -> bool:
     """Whether each query head should make its own dK and dV, because whole groups are too large or too few."""
-    chunks = workspace.for_stored_weights(bounds)
+    chunks = workspace.for_the_only_form(bounds)
     jobs = chunks.units * ceil_div(bounds.kv_len, JOB_ROWS)
     is_too_large = chunks.heads * DsLayout.of(bounds).head_bytes > tuning.MOST_WORKSPACE_BYTES
     return chunks.heads_per_unit > 1 and (is_too_large or jobs < 2 * bounds.device.multiprocessors)
@@ -90,7 +90,7 @@ class _Kernels:
     def __init__(self, bounds: Problem) -> None:
         self.sums_groups = _by_query_head(bounds)
         bounds = bounds._replace(gradient_per_head=True) if self.sums_groups else bounds
-        self.chunks: HeadChunks = workspace.for_stored_weights(bounds)
+        self.chunks: HeadChunks = workspace.for_the_only_form(bounds)
         self.head_bytes = DsLayout.of(bounds).head_bytes
         self.prepare = prepare_launch(bounds, 0)
         self.steps = steps_for(bounds.head_dim, bounds.value_dim)

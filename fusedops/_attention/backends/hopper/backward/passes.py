@@ -20,7 +20,7 @@ from .. import guard, modifiers, tuning
 from ..block_mask import tile_mask
 from ..block_mask.tile_mask import TileMask
 from ..function_source import score_header, with_captured
-from ..modifiers import ModifierParams
+from ..modifiers import ModifierParams, RowBits
 from ..operands import ELEMENTS, Strided, map_layout
 from ..schedule import Jobs, Order, Schedule
 from .splits import INTO_PARTS, INTO_SUMS, UNSPLIT, Splits
@@ -97,6 +97,7 @@ _FIELDS = fields(
     d_bias=POINTER,
     d_bias_strides=INT64 * 4,
     mask=TileMask,
+    listed=RowBits,
 )
 
 
@@ -299,6 +300,7 @@ class Pass:
             scale=problem.scale,
             scale_log2=modifiers.scale_log2(problem),
             modifiers=ModifierParams.of(problem),
+            listed=RowBits.of(problem),
         )
         pointers = (*_POINTERS, *(_MODIFIER_POINTERS if tiles.flags.per_score else ()), *self._captured.paths)
         if chunks is not None:
@@ -311,9 +313,9 @@ class Pass:
             self._build_mask = tile_mask.Builder(problem, tiles.groups, tiles.over_keys)
             arguments.mask = self._build_mask.arguments
             pointers += TileMask.POINTERS
-        if tiles.flags.bias:
+        if tiles.flags.bias or tiles.flags.listed:
             arguments.mask = guard.mask_of(problem)
-            pointers += ("mask.seen",)
+            pointers += ("mask.seen", *["listed.data"] * tiles.flags.listed)
         self._launch = launch.Launch(
             kernel,
             arguments,

@@ -235,7 +235,7 @@ class _Kernels:
         self.splits = choose_splits(bounds, launched, tiles)
         self.scratch = _scratch(bounds, first, self.splits, chunks or HeadChunks.single(bounds))
         self.bias_gradient = BiasGradient(bounds)
-        self.reads_modifiers = first.flags.per_score
+        self.reads_modifiers = first.flags.per_score or first.flags.listed
         self._chunks, self._finished_bytes = chunks, 4 * _finished_words(launched)
         self._score_bytes = DsLayout.of(bounds).head_bytes
         self.prepare = prepare_launch(bounds, self.scratch.zeroed_floats) if _needs_statistics(bounds, first) else None
@@ -286,7 +286,7 @@ class _Backward:
     def __call__(self, saved: Saved, grads: Sequence[Tensor] = (), gate: int = 0) -> Grads:
         """With the address of a gate, another backward pass may have made the tensors for the gradients."""
         kernels, gradients, layouts = self._kernels, self._gradients, self._last_layouts
-        q, k, v, _, given, _ = saved.call
+        q, k, v, mask, given, _ = saved.call
         (out, out_strides), (d_out, d_out_strides) = readable(saved.out), readable(saved.d_out)
         if (out_strides, d_out_strides) != (layouts.out, layouts.d_out):
             layouts = self._last_layouts = layouts._replace(out=out_strides, d_out=d_out_strides)
@@ -312,6 +312,7 @@ class _Backward:
         if kernels.reads_modifiers:
             alive = modifiers.tensors(given, saved.seed if layouts.problem.dropout else None)
             alive["d_bias"] = d_bias = kernels.bias_gradient.allocate(q)
+            alive["listed"] = mask.lists and mask.lists.indices
             if saved.softmax_stats is not None:
                 alive["row_max"], alive["log_row_sum"] = compact(saved.softmax_stats)
             addresses |= launch.addresses_of(alive)
@@ -332,6 +333,8 @@ def passes_for(problem: Problem) -> tuple[tuple[BackwardTiles, ...], HeadChunks 
     """Chooses the form. The stored one comes with the head chunks that fit its dS buffer."""
     arguments = (problem.head_dim, problem.value_dim, modifiers.Flags.of(problem, backward=True), problem.deterministic)
     forms = possible_forms(*arguments)
+    if forms == [Form.STORED]:
+        return passes_of(Form.STORED, *arguments), workspace.for_the_only_form(problem)
     if Form.STORED in forms and (chunks := workspace.for_stored_scores(problem)) is not None:
         return passes_of(Form.STORED, *arguments), chunks
     return passes_of(
@@ -341,7 +344,7 @@ def passes_for(problem: Problem) -> tuple[tuple[BackwardTiles, ...], HeadChunks 
 
 def plan(problem: Problem, tiles: Sequence[BackwardTiles] | None = None) -> Kernel[Backward]:
     """`tiles` replaces the choice of `passes_for`, for tuning."""
-    guard_keys = None if problem.bias is None else guard.Guard(problem, with_k=True)
+    guard_keys = guard.Guard(problem, with_k=True) if guard.is_needed(problem) else None
     problem = problem if guard_keys is None else guard_keys.inner
     bounds = bucket_bounds(problem)
     tiles, chunks = (tiles, None) if tiles else passes_for(bounds)

@@ -17,7 +17,7 @@ from ..tile_basics import BOOKKEEPING_BYTES, for_size, named_constants, register
 
 NO_DQ, DQ_SUMMED, DQ_IN_PLACE = range(3)
 RECOMPUTED, STORED, LOADED, WEIGHTS_STORED, WEIGHTS_REPLACED = range(5)
-_SELECTOR_BYTES, _WHOLE_SELECTORS_BYTES, _SHORTER_QUEUE_BYTES = 256, 128 + 2048, 448
+_SELECTOR_BYTES, _WHOLE_SELECTORS_BYTES, _SHORTER_QUEUE_BYTES = 256, 128 + 2048, 512
 
 
 class Form(enum.Enum):
@@ -66,13 +66,14 @@ class BackwardTiles(NamedTuple):
         fixed = first + second * (self.dk_or_dq or self.scores == STORED)
         if self.scores == LOADED:  # a square of dS for each group takes the place of the second operand
             fixed, second = 0, 128 * self.groups
-        bookkeeping = BOOKKEEPING_BYTES - _SHORTER_QUEUE_BYTES * (self.fused_dq == DQ_SUMMED)
+        bookkeeping = BOOKKEEPING_BYTES - _SHORTER_QUEUE_BYTES * (self.fused_dq == DQ_SUMMED or self.flags.listed)
         bookkeeping += _SELECTOR_BYTES * (self.selectors_in_registers < 2)
         used = self.fixed_stages * self.groups * 64 * fixed + bookkeeping
         if self.fused_dq:
             used += 2 * self.stream_rows * self.groups * 128
             used += 2 * 256 * self.head_dim if self.fused_dq == DQ_SUMMED else 2 * self.stream_rows * second
         statistics = 16 if self.statistics_in_product else 12 if self.flags.bias or self.flags.score is not None else 8
+        statistics += 16 * (self.flags.listed and self.scores == STORED)
         step = (self.stream_rows, 64 * self.groups)
         stage = self.stream_rows * (first + second + statistics)
         stage += self.flags.bias_bytes(*(step if self.over_keys else step[::-1]))
@@ -100,7 +101,7 @@ class BackwardTiles(NamedTuple):
 
     def _producer_registers(self) -> int:
         """Returns the least with which it does not spill."""
-        if self.fused_dq or self.flags.per_score or self.flags.tiled or self.scores == LOADED:
+        if self.fused_dq or self.flags.per_score or self.flags.tiled or self.flags.listed or self.scores == LOADED:
             return 32
         has_one_key_gradient = self.over_keys and self.dk_or_dq != self.dv
         return 32 if has_one_key_gradient and (self.slab == 32 or self.head_dim <= 128) else 24
@@ -192,7 +193,7 @@ def _stored_passes(base: BackwardTiles) -> tuple[BackwardTiles, ...]:
         scores=STORED,
     )
     keys = base._replace(dv=False, scores=LOADED, flags=PLAIN)
-    return storing, keys, keys._replace(over_keys=False)
+    return storing, keys, keys._replace(over_keys=False, flags=Flags(listed=flags.listed))
 
 
 def storing_weights(head_dim: int, columns: int, widest: int, scores: int) -> BackwardTiles:
@@ -261,6 +262,8 @@ def possible_forms(head_dim: int, value_dim: int, flags: Flags = PLAIN, determin
     """The first serves any lengths. The second, if there is one, is faster at some."""
     widest = max(head_dim, value_dim)
     has_tiles_of_its_own = flags.bias or flags.has_functions
+    if flags.listed:
+        return [Form.STORED]
     if widest > 128:
         return [Form.WIDE] if has_tiles_of_its_own else [Form.WIDE, Form.STORED]
     if flags.tiled and deterministic:  # under a tile mask, jobs could not add to dQ in a fixed order

@@ -152,7 +152,7 @@ def for_stored_scores(problem: Problem) -> HeadChunks | None:
     return chunks if _time(problem, chunks, 4, 1) < margin * _time(problem, whole, 5, 3) else None
 
 
-def for_stored_weights(problem: Problem) -> HeadChunks:
-    """For `in_halves.py`, which has no other way, and so takes one unit at a time even if that passes the bound."""
+def for_the_only_form(problem: Problem) -> HeadChunks:
+    """For a call that must store its scores, and so takes one unit at a time even if that passes the bound."""
     unit_bytes = HeadChunks.single(problem).heads_per_unit * DsLayout.of(problem).head_bytes
     return _fastest(problem, max(tuning.MOST_WORKSPACE_BYTES // max(unit_bytes, 1), 1), 4, 1)

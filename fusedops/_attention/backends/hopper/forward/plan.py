@@ -23,7 +23,7 @@ from ..block_mask import tile_mask
 from ..block_mask.tile_mask import TileMask
 from ..function_source import Captured, score_header, with_captured
 from ..halves import Halves
-from ..modifiers import ModifierParams, SoftcapSeries
+from ..modifiers import ModifierParams, RowBits, SoftcapSeries
 from ..operands import ELEMENTS, map_layout
 from ..schedule import Jobs, Order, Schedule
 from . import fp8, int8
@@ -52,6 +52,7 @@ _FIELDS = fields(
     key_rows=INT,
     series=SoftcapSeries,
     mask=TileMask,
+    listed=RowBits,
     softmax_stats=POINTER,
     out_strides=INT64 * 3,
 )
@@ -76,6 +77,7 @@ def _arguments(problem: Problem, captured: Captured, jobs: Jobs, widen: fp8.Wide
         scale_log2=modifiers.scale_log2(problem),
         modifiers=ModifierParams.of(problem),
         series=SoftcapSeries.of(problem),
+        listed=RowBits.of(problem),
     )
     if problem.scales is not None:
         of_q, of_k, *_ = problem.scales
@@ -150,7 +152,7 @@ def _jobs(problem: Problem, tiles: ForwardTiles, kernel: launch.LoadedKernel) ->
 
 def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]:
     """The kernel takes, after the call, a tensor for its output, another for its LSE, and the address of a gate."""
-    guard_keys = None if problem.bias is None else guard.Guard(problem, with_k=False)
+    guard_keys = guard.Guard(problem, with_k=False) if guard.is_needed(problem) else None
     problem = problem if guard_keys is None else guard_keys.inner
     bounds = bucket_bounds(problem)
     # In deterministic mode no bit may depend on the batch, and so neither may the tiles.
@@ -170,7 +172,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         pointers += TileMask.POINTERS
     if guard_keys is not None:
         arguments.mask = guard.mask_of(problem)
-        pointers += ("mask.seen",)
+        pointers += ("mask.seen", *["listed.data"] * tiles.flags.listed)
     if tiles.flags.score is not None:
         pointers += ("softmax_stats", *captured.paths)
     start = launch.Launch(
@@ -180,11 +182,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
         threads=128 * (tiles.groups + 1),
         pointers=pointers + fp8.LATE_POINTERS if tiles.fp8 else pointers,
         sources={"v": "wide"} if tiles.fp8 else None,
-        dependent=problem.packing is not None
-        or problem.bias is not None
-        or tiles.fp8
-        or tiles.int8
-        or tiles.flags.tiled,
+        dependent=problem.packing is not None or guard_keys is not None or tiles.fp8 or tiles.int8 or tiles.flags.tiled,
         fit=functools.partial(_fit, tiles),
     )
 
@@ -219,6 +217,7 @@ def plan(problem: Problem, tiles: ForwardTiles | None = None) -> Kernel[Forward]
             alive["q_scales"], alive["k_scales"], alive["v_tile_scales"] = (
                 (None, None, None) if scales is None else scales[:3]
             )
+            alive["listed"] = mask.lists and mask.lists.indices
             if widen is not None:
                 alive |= widen(call, stream)
             if (functions := call.modifiers.functions) is not None:

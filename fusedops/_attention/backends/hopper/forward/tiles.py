@@ -121,7 +121,7 @@ _LONGEST = 1 << 30
 
 
 def _forward_table(flags: Flags, reversed_keys: bool) -> dict[int, tuple[_Option, ...]]:
-    if flags.has_functions:
+    if flags.has_functions or flags.listed:
         return _FORWARD_OPTIONS_WITH_SCORE_FUNCTION if flags.per_score else _FORWARD_OPTIONS_WITH_TILE_MASK
     if flags.bias:
         return _FORWARD_OPTIONS_WITH_BIAS

@@ -6,15 +6,27 @@ only the listed keys, but reads them anew for each query.
 
 from __future__ import annotations
 
+import math
+
 from ....._runtime.arithmetic import ceil_div, round_up
 from ....functions.records import TILE
 from ....problem import Problem
 from .. import halves, tuning
+from ..modifiers import RowBits
 
 
 def bits_shape(problem: Problem) -> tuple[int, ...]:
     assert problem.lists is not None
     return problem.batch, problem.lists.heads, problem.q_len, ceil_div(problem.kv_len, TILE)
+
+
+def row_bits_shape(problem: Problem) -> tuple[int, ...]:
+    return *bits_shape(problem)[:3], round_up(problem.kv_len, RowBits.GROUP_KEYS) // 32
+
+
+def row_bits_are_possible(problem: Problem) -> bool:
+    """Every job's keys must start with a group of bits, and words are counted in 32 bits."""
+    return problem.packing is None and problem.band.left is None and math.prod(row_bits_shape(problem)) < 1 << 31
 
 
 def bits_fit(problem: Problem, heads: int) -> bool:

@@ -1,13 +1,15 @@
 """Plans attention over lists on the kernels that serve other calls.
 
-As bits, the lists are a tile mask for the dense kernels. For gathering, each query becomes a sequence of its own, whose
-pages of one key are its list, and the ragged or the latent kernel takes those.
+As bits, the lists go to the dense kernels, which test them on their way over the band or take them as a tile mask. For
+gathering, each query becomes a sequence of its own, whose pages of one key are its list, and the ragged or the latent
+kernel takes those.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,10 +18,11 @@ from torch import Tensor
 from ....._runtime.arithmetic import ceil_div
 from .... import adapters
 from ....call import Backward, Call, Forward, Grads, Kernel, Outputs, Saved
-from ....mask import FULL, NO_MASK, PAGED, Mask, Packing, Sequences
+from ....mask import FULL, NO_MASK, PAGED, KeyLists, Mask, Packing, Sequences
 from ....problem import Problem
 from ....strides import Operand
 from .. import jobs, latent, tuning
+from ..backward import in_blocks, workspace
 from ..backward import plan as backward
 from ..block_mask import tile_mask
 from ..forward import plan as forward
@@ -76,7 +79,7 @@ def _fit_bits_in_memory(problem: Problem) -> adapters.Adapter:
     return adapters.Adapter(problem) if choice.bits_fit(problem, problem.lists.heads) else _EachKeyHead(problem)
 
 
-class _AsBits(adapters.Adapter):
+class _AsTileMask(adapters.Adapter):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._shape = choice.bits_shape(problem)
@@ -88,6 +91,23 @@ class _AsBits(adapters.Adapter):
         bits = call.q.new_empty(self._shape, dtype=torch.int64)
         self._resolve(call.mask, range(math.prod(self._shape[:3])), bits)
         return call._replace(mask=NO_MASK).with_functions(tile_mask.from_bits(bits))
+
+
+class _AsRowBits(adapters.Adapter):
+    """Puts the words of `csrc/fmha/lists/row_bits.cuh` in the place of the indices."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        assert problem.lists is not None
+        self._shape = _, heads, rows, pitch = choice.row_bits_shape(problem)
+        self._resolve = Resolver(problem, pitch, as_row_bits=True)
+        strides = (heads * rows * pitch, pitch, rows * pitch if heads > 1 else 0)
+        self.inner = problem._replace(lists=problem.lists._replace(bit_strides=strides))
+
+    def inputs(self, call: Call) -> Call:
+        bits = call.q.new_empty(self._shape, dtype=torch.int32)
+        self._resolve(call.mask, range(math.prod(self._shape[:3])), bits)
+        return call._replace(mask=call.mask._replace(lists=KeyLists(bits.transpose(1, 2))))
 
 
 def _entry_rows(problem: Problem) -> int | None:
@@ -155,19 +175,30 @@ def _plan_gathering(problem: Problem) -> Kernel[Forward]:
     return Kernel(run)
 
 
-_BITS_STEPS: tuple[Callable[[Problem], adapters.Adapter], ...] = (
-    adapters.PadHeads,
-    adapters.Align,
-    _fit_bits_in_memory,
-    _AsBits,
-)
+def _plan_forward_with_bits(problem: Problem) -> Kernel[Forward]:
+    step = _AsRowBits if choice.row_bits_are_possible(problem) else _AsTileMask
+    return adapters.adapted_forward((step,), forward.plan, problem)
+
+
+def _plan_backward_with_bits(problem: Problem) -> Kernel[Backward]:
+    """Only the stored form tests row bits. Up to head size 128, a tile mask costs little."""
+    if choice.row_bits_are_possible(problem) and max(problem.head_dim, problem.value_dim) > 128:
+        if in_blocks.suit(problem):
+            in_stored_blocks = functools.partial(in_blocks.plan, plan_block=backward.plan)
+            return adapters.adapted_backward((_AsRowBits,), in_stored_blocks, problem)
+        if workspace.for_stored_scores(problem) is not None:
+            return adapters.adapted_backward((_AsRowBits,), backward.plan, problem)
+    return adapters.adapted_backward((_AsTileMask,), backward.plan, problem)
+
+
+_BEFORE_BITS = (adapters.PadHeads, adapters.Align, _fit_bits_in_memory)
 
 
 def plan_forward(problem: Problem) -> Kernel[Forward]:
     if choice.prefers_bits(problem, backward=False):
-        return adapters.adapted_forward(_BITS_STEPS, forward.plan, problem)
+        return adapters.adapted_forward(_BEFORE_BITS, _plan_forward_with_bits, problem)
     return adapters.adapted_forward((adapters.PadHeads, _AlignEntries, _EachKeyHead), _plan_gathering, problem)
 
 
 def plan_backward(problem: Problem) -> Kernel[Backward]:
-    return adapters.adapted_backward(_BITS_STEPS, backward.plan, problem)
+    return adapters.adapted_backward(_BEFORE_BITS, _plan_backward_with_bits, problem)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ....._runtime import launch, params, torch_private
-from ....._runtime.compiler import Constants, Variant
+from ....._runtime.compiler import Variant
 from ....._runtime.params import INT, INT64, POINTER, fields
 from ....lists.rows import BAD_INDEX
-from ....mask import Mask
+from ....mask import ListsSignature, Mask
 from ....problem import Problem
 from .. import check_sequences
 from ..check_sequences import SequenceCheck, sequence_addresses
@@ -35,12 +35,24 @@ class _Params(C.Structure):
         places=INT,
         pitch=INT,
         entry_rows=INT,
+        as_row_bits=INT,
+        padding=INT,
     )
 
 
-def variant(dtype: torch.dtype, as_bits: bool, threads: int) -> Variant:
-    constants: Constants = (("WIDE_INDICES", dtype == torch.int64), ("AS_BITS", as_bits), ("THREADS", threads))
-    constants += (("WINDOW_WORDS", min(16 * threads, MOST_WINDOW_WORDS)),)
+def _threads(lists: ListsSignature) -> int:
+    """Short lists mostly wait for memory, so more of them run at once."""
+    return 256 if lists.places > 256 else 64
+
+
+def variant(lists: ListsSignature, as_bits: bool) -> Variant:
+    constants = (
+        ("WIDE_INDICES", lists.dtype == torch.int64),
+        ("AS_BITS", as_bits),
+        ("MARKS_RUNS", as_bits and lists.block_size > 1),
+        ("THREADS", _threads(lists)),
+        ("WINDOW_WORDS", min(16 * _threads(lists), MOST_WINDOW_WORDS)),
+    )
     headers = (params.header(_Params), check_sequences.HEADER, _FAULTS)
     return Variant("fmha/lists/resolve.cu", "fusedops_lists_resolve", constants, headers)
 
@@ -54,7 +66,7 @@ def _fit(start: launch.Launch, call: tuple[range, tuple[int, ...]]) -> None:
 class Resolver:
     """Each list becomes `pitch` words of bits, or with `entry_rows` a table of so many rows of K."""
 
-    def __init__(self, problem: Problem, pitch: int, entry_rows: int | None = None) -> None:
+    def __init__(self, problem: Problem, pitch: int, entry_rows: int | None = None, as_row_bits: bool = False) -> None:
         lists, self._device = problem.lists, problem.device.ordinal
         assert lists is not None
         arguments = _Params(
@@ -65,13 +77,13 @@ class Resolver:
             block_size=Divisor.of(min(lists.block_size, NO_BOUND)),
             pitch=pitch,
             entry_rows=entry_rows or 0,
+            as_row_bits=as_row_bits,
         )
         arguments.batch.fit(problem)
-        threads = 256 if lists.places > 256 else 64  # short lists mostly wait for memory, so more of them run at once
         self._launch = launch.Launch(
-            launch.load(variant(lists.dtype, entry_rows is None, threads), self._device),
+            launch.load(variant(lists, entry_rows is None), self._device),
             arguments,
-            threads=threads,
+            threads=_threads(lists),
             pointers=("indices", "lists", "lengths", "batch.q_start", "batch.kv_start", "batch.kv_len", "batch.pages"),
             fit=_fit,
         )

@@ -109,7 +109,8 @@ def _jobs(problem: Problem, tiles: RaggedTiles, kernel: launch.LoadedKernel) -> 
 
 
 def plan(problem: Problem, tiles: RaggedTiles | None = None, listed: jobs.Listed | None = None) -> Kernel[Forward]:
-    tiles = (tiles or ragged_tiles(problem))._replace(even=jobs.are_even(problem, listed))
+    tiles = tiles or ragged_tiles(problem)
+    tiles = tiles._replace(planning=jobs.planning_for(problem, listed, tiles.tiling))
     device, flags = problem.device.ordinal, tiles.flags
     kernel = launch.load(variant(problem.dtype, tiles), device)
     planned = _jobs(problem, tiles, kernel)

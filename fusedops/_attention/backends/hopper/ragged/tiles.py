@@ -9,7 +9,7 @@ from ....._runtime.device import HOPPER
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
 from ..estimates import Estimates, Tiling
-from ..jobs import JobShape
+from ..jobs import JobShape, Planning
 from ..modifiers import PLAIN, Flags
 from ..tile_basics import for_size, row_bytes
 
@@ -35,11 +35,11 @@ class RaggedTiles(NamedTuple):
     fp8_cache: bool = False
     paged: bool = False
     invariant: bool = False
-    even: bool = False
+    planning: Planning = Planning.ON_DEVICE
 
     @property
     def job_shape(self) -> JobShape:
-        return JobShape(64 * self.groups, self.keys, self.invariant, self.even)
+        return JobShape(64 * self.groups, self.keys, self.invariant, self.planning)
 
     @property
     def slab(self) -> int:
