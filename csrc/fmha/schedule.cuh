@@ -108,11 +108,11 @@ DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
 // nothing. The lanes look up at most `Lookahead` jobs at a time. `wait(barrier, parity)` may do other work meanwhile.
 template <int Lookahead, bool InRuns, class Queue, class Publish, class Wait>
 DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publish publish, Wait wait) {
-  const u32 jobs = count_jobs(s);
   const u32 lane = lane_index();
   const u32 at_once = s.counter && Lookahead > 1 ? s.jobs_per_claim : Lookahead;
   NO_UNROLL
   for (u32 round = 0;; ++round) {
+    const u32 jobs = count_jobs(s);  // read anew, since a scheduler has few registers
     u32 index = blockIdx.x + (Lookahead * round + lane) * gridDim.x;
     if (s.counter) index = (round || s.claims_first ? claim(s, jobs / at_once) : blockIdx.x) * at_once + lane;
     const bool real = lane < at_once && index < jobs;
