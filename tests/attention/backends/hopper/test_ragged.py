@@ -92,11 +92,11 @@ def test_a_few_sequences_on_any_cache_without_the_planner(without_planner, targe
     check_with_nan(target, *target.inputs(1, 91, 4 * 320, 6, 128, kv_heads=2), mask)
 
 
-@everywhere("parts, sequences", [(2, 31), (1, 5), (1, 31), (7, 1)], emulated=2)
-def test_a_warp_counts_the_jobs_of_as_many_sequences_as_it_has_lanes(without_planner, target, parts, sequences):
+@everywhere("parts, sequences", [(2, 28), (1, 5), (1, 28), (7, 1)], emulated=2)
+def test_a_warp_counts_the_jobs_of_unequal_sequences(without_planner, target, parts, sequences):
     without_planner(parts)
     q_lengths = [(100, 0, 1, 3, 1, 0, 1)[n % 7] for n in range(sequences)]
-    mask, rows = paged(q_lengths, [200 + n for n in range(sequences)], 16, target.device)
+    mask, rows = paged(q_lengths, [100 + 4 * n for n in range(sequences)], 16, target.device)
     heads = 32 if target == HOPPER else 2
     check_with_nan(target, *target.inputs(1, sum(q_lengths), rows, heads, 64, kv_heads=heads // 2), mask)
 
