@@ -256,4 +256,5 @@ def rows(family: str, seed: int) -> Iterator[Row]:
             results = ours(), theirs()
             if not title.endswith(_WITH_DROPOUT):
                 serving.check_agreement(*results)
-            yield Row(direction, title, device_us({"auto": ours, peer: theirs}, rounds=2, count=3))
+            del results  # the timed calls then find this memory, and none waits for the driver
+            yield Row(direction, title, device_us({"auto": ours, peer: theirs}, rounds=3, count=2))

@@ -73,6 +73,8 @@ def test_memory_stays_flat_over_new_shapes(name):
     def allocated_after(lengths):
         for n in lengths:
             run_both_passes(name, n, "cuda")
+        # Autograd's thread may hold the last graph, and so its leaves, until it takes the next.
+        torch.ones((), device="cuda", requires_grad=True).exp().backward()
         gc.collect()
         return torch.cuda.memory_allocated()
 
@@ -94,7 +96,7 @@ def test_cuda_graph_trees_find_no_stray_tensor(name):
         torch.compiler.cudagraph_mark_step_begin()
         out = run(*arguments)
         grads = torch.autograd.grad(out, learned, torch.ones_like(out), materialize_grads=True) if learned else ()
-        return [x.detach().float() for x in (out, *grads)]
+        return [x.detach().to(torch.float32, copy=True) for x in (out, *grads)]
 
     compiled = torch.compile(function, mode="reduce-overhead")
     steps = [results_of(compiled) for _ in range(3)]

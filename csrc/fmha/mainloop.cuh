@@ -186,7 +186,7 @@ struct Mainloop {
   }
 
   // Takes the maximum, by which time the product with V has ended. No branch follows, so the rescaling and the rounding
-  // fill the gaps between the exponentials. After 2, 4, 8, ... tiles the method is chosen anew.
+  // fill the gaps between the exponentials. The method is chosen anew after 2, 4, 8, ... tiles, and under lists more often.
   DEVICE void exact_step(Weights& weights, Scores& s, int step) {
     if constexpr (!LAZY) __syncwarp();
     shared.k.release();
@@ -203,7 +203,7 @@ struct Mainloop {
     rescale_output(factor);
     if constexpr (ROUNDS_EARLY) round_weights(weights, s, step);
     const int visited = step - tiles.begin + 1;
-    if (LAZY && (visited & (visited - 1)) == 0) softmax.reopen_method();
+    if (LAZY && ((visited & (visited - 1)) == 0 || (LISTED && visited % 4 == 0))) softmax.reopen_method();
   }
 
   DEVICE void modify_and_mask(Scores& s, int step) const {

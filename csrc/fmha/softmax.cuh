@@ -70,7 +70,9 @@ struct Softmax {
     }
     UNROLL
     for (int r = 0; r < 2; ++r) top[r] = fmaxf(row_max[r], quad_max(__fmul_rn(top[r], scale.of_row[r])));
-    if (!are_moderate(top)) {
+    // Under lists, many rows see their first key only after several tiles.
+    auto known = [](float x) { return LISTED && x == -INFINITY ? 0.f : x; };
+    if (!are_moderate({known(top[0]), known(top[1])})) {
       UNROLL
       for (int i = 0; i < N; ++i) s[i] = __fmul_rn(s[i], scale.of_row[half_of(i)]);
       scale = {1, 1};

@@ -4,8 +4,8 @@
 // stands for a key, and the bitmap is the result, for tile_mask/cells.cu or in the order of row_bits.cuh. Otherwise it
 // stands for a block of keys, and the result is a table of pages of one key.
 //
-// The host also defines MARKS_RUNS if an index stands for several bits, WIDE_INDICES if it has 64 bits, THREADS and
-// WINDOW_WORDS.
+// The host also defines WIDE_INDICES if an index has 64 bits, MARKS_RUNS if it stands for several bits, WINDOW_WORDS,
+// THREADS, and AT_ONCE, the indices that each of them loads together.
 #include "common/divisor.cuh"
 #include "common/scan.cuh"
 #include "common/sm80.cuh"
@@ -29,6 +29,16 @@ struct Params {
 #include "generated/params.cuh"
 
 constexpr int WINDOW_BITS = 32 * WINDOW_WORDS;
+
+template <bool Wide>
+struct Integer {
+  using Type = int;
+};
+template <>
+struct Integer<true> {
+  using Type = i64;
+};
+using ListEntry = Integer<WIDE_INDICES>::Type;
 
 // A query sees keys `first` to `end` of a sequence that starts at `origin`.
 struct Query {
@@ -66,32 +76,28 @@ DEVICE void clear(u32* bitmap, int words) {
 
 // Sets the listed bits from `first` to `end`. The bitmap starts with bit `zero`.
 DEVICE void mark(const Params& p, i64 list, int blocks, u32* bitmap, int first, int end, int zero) {
-  constexpr int AT_ONCE = 8;  // loads in flight
+  const i64 step = THREADS * p.index_strides[3];
+  const ListEntry* from = (const ListEntry*)p.indices + list + threadIdx.x * p.index_strides[3];
   bool is_bad = false;
   NO_UNROLL
   for (int place = threadIdx.x; place < p.places; place += AT_ONCE * THREADS) {
-    i64 indices[AT_ONCE];
+    ListEntry indices[AT_ONCE];
     UNROLL
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const i64 at = list + (place + i * THREADS) * p.index_strides[3];
-      indices[i] = -1;
-      if (place + i * THREADS < p.places)
-        indices[i] = WIDE_INDICES ? ((const i64*)p.indices)[at] : ((const int*)p.indices)[at];
-    }
+    for (int i = 0; i < AT_ONCE; ++i, from += step) indices[i] = place + i * THREADS < p.places ? *from : -1;
     UNROLL
-    for (const i64 index : indices) {
-      is_bad |= index < -1 || index >= blocks;
-      if (index < 0 || index >= blocks) continue;
+    for (const ListEntry index : indices) {
+      is_bad |= index < -1 | index >= blocks;
       if constexpr (MARKS_RUNS) {
+        if (index < 0 || index >= blocks) continue;
         const int start = (int)index * p.block_size.value;
         const int stop = min(start + (int)p.block_size.value, end) - zero;
         NO_UNROLL
         for (int bit = max(start, first) - zero; bit < stop; bit = (bit | 31) + 1) {
           atomicOr(&bitmap[bit / 32], ~0u >> (32 - min(stop - bit, 32)) << bit % 32);
         }
-      } else if ((int)index >= first && (int)index < end) {
-        const u32 bit = (int)index - zero;
-        atomicOr(&bitmap[bit / 32], 1u << bit % 32);
+      } else {
+        const u32 bit = (u32)index - zero;
+        if (index >= first & index < end) atomicOr(&bitmap[bit / 32], 1u << bit % 32);
       }
     }
   }

@@ -40,18 +40,22 @@ class _Params(C.Structure):
     )
 
 
-def _threads(lists: ListsSignature) -> int:
-    """Short lists mostly wait for memory, so more of them run at once."""
-    return 256 if lists.places > 256 else 64
+def _threads_and_loads(lists: ListsSignature, as_bits: bool) -> tuple[int, int]:
+    """Every thread first finds its query, so few threads with many indices each make the fewest instructions."""
+    if lists.places <= 64:
+        return (32 if as_bits else 64), 1
+    return (64, 4) if lists.places <= 256 else (128, 16) if as_bits else (256, 8)
 
 
 def variant(lists: ListsSignature, as_bits: bool) -> Variant:
+    threads, at_once = _threads_and_loads(lists, as_bits)
     constants = (
         ("WIDE_INDICES", lists.dtype == torch.int64),
         ("AS_BITS", as_bits),
         ("MARKS_RUNS", as_bits and lists.block_size > 1),
-        ("THREADS", _threads(lists)),
-        ("WINDOW_WORDS", min(16 * _threads(lists), MOST_WINDOW_WORDS)),
+        ("THREADS", threads),
+        ("AT_ONCE", at_once),
+        ("WINDOW_WORDS", min(max(16 * threads, 1024), MOST_WINDOW_WORDS)),
     )
     headers = (params.header(_Params), check_sequences.HEADER, _FAULTS)
     return Variant("fmha/lists/resolve.cu", "fusedops_lists_resolve", constants, headers)
@@ -83,7 +87,7 @@ class Resolver:
         self._launch = launch.Launch(
             launch.load(variant(lists, entry_rows is None), self._device),
             arguments,
-            threads=_threads(lists),
+            threads=_threads_and_loads(lists, entry_rows is None)[0],
             pointers=("indices", "lists", "lengths", "batch.q_start", "batch.kv_start", "batch.kv_len", "batch.pages"),
             fit=_fit,
         )
