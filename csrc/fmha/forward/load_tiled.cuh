@@ -62,8 +62,6 @@ struct TiledLoader {
         cells.cells[n] = __ldg(row + own.tile(n));
         cells.tiles[n] = own.tile(n);
       }
-      UNROLL
-      for (int n = 0; n < STEP_TILES; ++n) p.mask.prefetch(cells.cells[n]);
     }
     shared.k.await_empty();
     if (block < GROUPS) write_word(shared.step_cells(block), cells);

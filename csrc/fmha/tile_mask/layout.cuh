@@ -49,14 +49,6 @@ struct TileMask {
   }
   DEVICE u64* seen_in(int mask, int key_tile) const { return seen + (i64)mask * key_pitch + key_tile; }
 
-  // A large mask does not stay in L2.
-  DEVICE void prefetch(int cell) const {
-    UNROLL
-    for (int word = 0; word < SLOT_WORDS; word += 32) {
-      if (cell >= SHARED_SLOTS) prefetch_line(bits + (i64)cell * SLOT_WORDS + word);
-    }
-  }
-
   DEVICE u32 own_word(int cell) const {
     return load_early(bits + (i64)cell * SLOT_WORDS + thread_here() % WARPGROUP_THREADS);
   }

@@ -101,7 +101,8 @@ def _blocks_per_processor(problem: Problem, row_tiles: int, sequences_each: floa
     widest, changes = max(problem.head_dim, problem.value_dim), row_tiles == 1 and sequences_each >= 3
     if problem.bias is not None:
         return 3 if widest <= 64 else 2 if widest <= 128 else 1
-    return 2 if widest <= 64 or (widest <= 128 and (row_tiles == 4 or changes)) else 1
+    is_busy = row_tiles == 4 or (row_tiles == 2 and problem.table_width > 0)
+    return 2 if widest <= 64 or (widest <= 128 and (is_busy or changes)) else 1
 
 
 @functools.cache

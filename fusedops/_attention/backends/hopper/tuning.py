@@ -81,7 +81,7 @@ FORWARD_CLOCKS, RAGGED_CLOCKS, DECODING_CLOCKS = 9700, 14200, 9500
 """The least call of each kernel takes this long."""
 TABLE_CLOCKS, PLANNING_CLOCKS = 6100, 12000
 """A packed batch adds this to the forward kernel, and this to the ragged one."""
-COUNTING_CLOCKS, SHARE_LOST_UNPLANNED = 2500, 0.25
+COUNTING_CLOCKS, SHARE_LOST_UNPLANNED = 9000, 0.06
 """Without the planner it adds this, and this share of the jobs' time, since all sequences then have the same parts."""
 DECODING_CLOCKS_PER_COLUMN, DECODED_ROW_TILE_CLOCKS_PER_COLUMN = 0.1, 8.9
 """In the decoding kernel each 16 rows after the first take this long on a key. Any 16 take this long to finish."""

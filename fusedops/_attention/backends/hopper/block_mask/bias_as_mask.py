@@ -24,6 +24,8 @@ from ....functions.records import TILE
 from ....mask import FULL, MOST_DECODED_QUERIES
 from ....problem import Problem
 from .. import tuning
+from ..backward.tiles import Form, possible_forms
+from ..modifiers import Flags
 from ..operands import ELEMENTS
 from ..schedule import keys_ahead
 from . import tile_mask
@@ -77,8 +79,15 @@ def gains(problem: Problem, backward: bool) -> bool:
     if not all(bias.strides[2:]) and 8 * math.prod(_bits_shape(problem)) > partial_count.CHEAP_BYTES:
         return False
     scores = problem.batch * problem.heads * max(problem.q_len, backward * TILE) * problem.kv_len
-    is_long = (backward or problem.q_len > MOST_DECODED_QUERIES) and problem.kv_len >= tuning.LEAST_KEYS_FOR_TILES
-    return is_long and scores >= tuning.LEAST_SCORES_FOR_TILES[bias.dtype != torch.bool]
+    is_step = problem.q_len <= MOST_DECODED_QUERIES
+    is_long = (backward or not is_step) and problem.kv_len >= tuning.LEAST_KEYS_FOR_TILES
+    # A step's backward pass waits for memory, and with a bias it may read the keys twice.
+    saves_a_pass = (
+        backward
+        and is_step
+        and possible_forms(problem.head_dim, problem.value_dim, Flags(bias=True)) == [Form.TWO_PASS]
+    )
+    return (is_long or saves_a_pass) and scores >= tuning.LEAST_SCORES_FOR_TILES[bias.dtype != torch.bool]
 
 
 class _Packer:
