@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="+", choices=names, metavar="SUITE", help=", ".join(names))
     parser.add_argument("--output", type=Path, default=results.FOLDER, help="default: benchmarks/results")
     parser.add_argument("--commit", help="the commit to record, for a copy of the code without its repository")
-    parser.add_argument("--seed", type=int, default=0, help="of the random suites")
+    parser.add_argument("--seed", type=int, nargs="+", default=[0], help="a random suite draws 60 calls from each")
     arguments = parser.parse_args()
     if set(arguments.suites) != {"cpu"}:
         if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
@@ -110,11 +110,12 @@ def main() -> None:
     for suite in arguments.suites:
         print(f"{suite} (microseconds)")
         rows = []
-        for row in SUITES[suite]() if suite in SUITES else SEEDED_SUITES[suite](arguments.seed):
+        runs = [SUITES[suite]()] if suite in SUITES else map(SEEDED_SUITES[suite], arguments.seed)
+        for row in itertools.chain.from_iterable(runs):
             print(row, flush=True)
             rows.append(row)
         facts = results.environment(suite != "cpu", arguments.commit)
-        results.save(arguments.output, suite, facts if suite in SUITES else facts | {"seed": arguments.seed}, rows)
+        results.save(arguments.output, suite, facts if suite in SUITES else facts | {"seeds": arguments.seed}, rows)
         summaries += floors.summaries(suite, rows)
     print(*summaries, sep="\n")
     sys.exit(0 if all(summary.met for summary in summaries) else 1)

@@ -82,11 +82,8 @@ def gains(problem: Problem, backward: bool) -> bool:
     is_step = problem.q_len <= MOST_DECODED_QUERIES
     is_long = (backward or not is_step) and problem.kv_len >= tuning.LEAST_KEYS_FOR_TILES
     # A step's backward pass waits for memory, and with a bias it may read the keys twice.
-    saves_a_pass = (
-        backward
-        and is_step
-        and possible_forms(problem.head_dim, problem.value_dim, Flags(bias=True)) == [Form.TWO_PASS]
-    )
+    forms_with_a_bias = possible_forms(problem.head_dim, problem.value_dim, Flags(bias=True))
+    saves_a_pass = backward and is_step and Form.TWO_PASS in forms_with_a_bias
     return (is_long or saves_a_pass) and scores >= tuning.LEAST_SCORES_FOR_TILES[bias.dtype != torch.bool]
 
 
