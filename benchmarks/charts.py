@@ -25,6 +25,10 @@ _GROUPS = {
     "FlexAttention, forward": ("flex", "forward"),
     "FlexAttention, backward": ("flex", "backward"),
     "decoding": ("decode", "full"),
+    "an engine's step": ("serving", "step"),
+    "real activations": ("activations", "real"),
+    "latent attention": ("latent", "forward"),
+    "top-k latent attention": ("top-k", "latent"),
     "8 bits": ("fp8", "forward"),
     "2:4 pruning": ("sparse24", "prune"),
     "2:4 product": ("sparse24", "product"),
@@ -45,7 +49,7 @@ def _random_groups() -> dict[str, tuple[str, str]]:
 def draw_ratios(groups: dict[str, tuple[str, str]], name: str) -> None:
     """Draws every saved row of each group, which is a suite and a direction."""
     figure = Figure((7, 0.9 + 0.24 * len(groups)), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours; a dot for each shape")
+    axes = figure.add_subplot(xscale="log", xlabel="the fastest peer's time over ours")
     for height, (suite, direction) in enumerate(groups.values()):
         ratios = [
             row.best_peer / row.ours for row in results.load(suite)[1] if row.direction == direction and row.best_peer
@@ -53,7 +57,8 @@ def draw_ratios(groups: dict[str, tuple[str, str]], name: str) -> None:
         axes.scatter(ratios, [height] * len(ratios), 22, ["C0" if ratio >= 1 else "C3" for ratio in ratios], alpha=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(groups)), groups)
-    axes.set_xticks([0.5, 0.75, 1, 1.5, 2, 3, 5], ["0.5", "0.75", "1", "1.5", "2", "3", "5"])
+    ticks = [tick for tick in (0.5, 0.75, 1, 1.5, 2, 3, 5, 10) if tick < axes.get_xlim()[1]]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
     axes.set_ylim(len(groups) - 0.5, -0.5)
     figure.savefig(_DOCS / f"images/{name}.png", dpi=110)

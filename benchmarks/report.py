@@ -20,7 +20,10 @@ _PEERS = [
     ("Vision models", _BEST_OF_THREE, "vision", "forward", "backward"),
     ("Other lengths and shapes", _BEST_OF_THREE, "varied", "forward", "backward"),
     ("Packed sequences and windows", "FlashAttention-3 and -2", "packed", "forward", "backward"),
+    ("A trained model's activations", "FlashAttention-3", "activations", "real"),
+    ("Twice the usual spread", "FlashAttention-3", "activations", "doubled"),
     ("Sharp attention", "FlashAttention-3", "sharp", "forward"),
+    ("Head sizes 384 and 512", "PyTorch's attention", "wide", "forward", "backward"),
     ("Training beside another stream's kernel", "FlashAttention-3, cuDNN, cuBLAS", "busy", "both"),
     ("A bias, dropout or float32", "cuDNN, FlashAttention-2, CUTLASS", "extras", "forward", "backward"),
     ("Mask functions", _FLEX, "flex", "forward", "backward"),
@@ -29,6 +32,10 @@ _PEERS = [
     ("Decoding", f"{_BEST_OF_THREE}, xFormers", "decode", "full"),
     ("An engine's step: prompts beside decoding", "FlashAttention-3", "serving", "step"),
     ("Latent attention", "FlashMLA, FlashAttention-3", "latent", "forward"),
+    ("Top-k latent attention, 64 or 128 heads", "FlashMLA", "top-k", "latent"),
+    ("The same with 16 heads", "FlashMLA", "top-k", "few heads"),
+    ("Selecting keys in bf16", "DeepGEMM's FP8 and `topk`", "top-k", "bf16 selection"),
+    ("Selecting keys in FP8", "DeepGEMM's FP8 and `topk`", "top-k", "FP8 selection"),
     ("A step on a cache", "FlashAttention-3", "kvcache", "step"),
     ("The host time of that step", "FlashAttention-3", "kvcache", "host"),
     ("Attention in 8 bits", "cuDNN's FP8", "fp8", "forward"),
@@ -56,15 +63,25 @@ _YARDSTICKS = [
     ("Prompts on pages of 1 and 16", "our forward kernel on the same keys", "serving-more", "pages"),
     ("Decoding with a bias, a mask or functions", "our plain decoding", "serving-more", "masked"),
     ("A step in deterministic mode", "our usual one", "serving-more", "deterministic"),
+    ("Top-k attention at 8k and 16k tokens", "our causal kernel", "top-k", "short forward", "short backward"),
+    ("Top-k attention at 128k tokens", "our causal kernel", "top-k", "longest forward", "longest backward"),
+    ("Top-k decoding", "a copy of the listed rows", "top-k", "decoding"),
 ]
 RANDOM_SUITES = {
     "random-dense": ("Dense", "FlashAttention-3"),
     "random-packed": ("Packed", "FlashAttention-3"),
     "random-cache": ("An engine's step", "FlashAttention-3"),
     "random-masked": ("With a mask tensor", "PyTorch's attention"),
-    "random-features": ("With float16, dropout or unequal sizes", "PyTorch's attention"),
+    "random-features": ("Float16, dropout, unequal sizes", "PyTorch's attention"),
     "random-flex": ("With mask and score functions", _FLEX),
 }
+_HEADLINE_KERNELS = (
+    ("Random dense calls, forward", "FlashAttention-3", "random-dense", "forward"),
+    ("Random dense calls, backward", "FlashAttention-3", "random-dense", "backward"),
+    ("A trained model's activations, forward", "FlashAttention-3", "activations", "real"),
+    ("Random steps of a serving engine", "FlashAttention-3", "random-cache", "forward"),
+    ("Random calls with a mask tensor, forward", "PyTorch's attention", "random-masked", "forward"),
+)
 _MODEL_SUITES = ("models", "compiled", "diffusers", "sage", "batching")
 _HEADLINE_MODELS = (
     "Llama 1B, training, 8192 packed",
@@ -87,9 +104,6 @@ def _floors() -> str:
     lines = []
     for (suite, direction), (mean, worst) in floors.FLOORS.items():
         floor = f"{mean:.2f}" + (f" ({worst:.2f})" if worst else "")
-        if not results.is_saved(suite):
-            lines.append((f"{suite}, {direction}", "no saved rows", "", floor, ""))
-            continue
         each = _summaries(suite)[direction]
         floor += "" if each.met else ", **missed**"
         automatic = "" if each.worst_automatic is None else f"{each.worst_automatic:.2f}"
@@ -103,12 +117,18 @@ def _card(suite: str) -> str:
     return str(device.split()[1]) if device.startswith("NVIDIA") else "CPU"
 
 
+def _command(suite: str) -> str:
+    seeds = results.load(suite)[0].get("seeds")
+    return f"{suite} --seed {' '.join(map(str, seeds))}" if seeds else suite
+
+
 def _comparisons(comparisons: Sequence[Sequence[str]]) -> str:
     lines = []
     for title, against, suite, *directions in comparisons:
         for direction in directions:
             each = _summaries(suite)[direction]
-            calls = f"{title}: {direction.replace('both', 'both passes')}" if len(directions) > 1 else title
+            passes = direction.split()[-1].replace("both", "both passes")
+            calls = f"{title}: {passes}" if len(directions) > 1 else title
             lines.append((calls, against, f"{each.mean:.2f}", f"{each.worst:.2f}", _card(suite), f"`{suite}`"))
     return _table(("Calls", "Against", "Mean", "Worst", "On", "Suite"), lines)
 
@@ -118,11 +138,31 @@ def _random_calls() -> str:
     lines = []
     for suite in filter(results.is_saved, RANDOM_SUITES):
         title, against = RANDOM_SUITES[suite]
-        command = f"`{suite} --seed {results.load(suite)[0]['seed']}`"
+        command = f"`{_command(suite)}`"
         for direction, each in _summaries(suite).items():
             figures = (f"{each.mean:.2f}", f"{each.worst:.2f}", f"{each.behind:.0%}")
             lines.append((f"{title}: {direction}", against, *figures, _card(suite), command))
     return _table(("Calls", "Against", "Mean", "Worst", f"Under {floors.BEHIND}", "On", "Suite"), lines)
+
+
+def _worst_random_calls(count: int = 10) -> str:
+    ratios = [
+        (row.best_peer / row.ours, suite, row)
+        for suite in filter(results.is_saved, RANDOM_SUITES)
+        for row in results.load(suite)[1]
+        if row.best_peer
+    ]
+    worst = sorted(ratios, key=lambda each: each[0])[:count]
+    lines = ((f"`{suite}`", row.direction, row.case, f"{row.ours:.0f}", f"{ratio:.2f}") for ratio, suite, row in worst)
+    return _table(("Suite", "Pass", "Call", "Microseconds", "Ratio"), lines)
+
+
+def _headline_kernels() -> str:
+    lines = []
+    for title, against, suite, direction in _HEADLINE_KERNELS:
+        each = _summaries(suite)[direction]
+        lines.append((title, against, f"{each.mean:.2f}", f"{each.behind:.0%}", f"{each.worst:.2f}", _card(suite)))
+    return _table(("Calls", "Against", "Mean", "Lost by over 3%", "Worst", "On"), lines)
 
 
 def _models(only: Sequence[str] | None = None) -> str:
@@ -142,6 +182,7 @@ def _by_column(row: Row) -> dict[str, str]:
 def _suite(suite: str, *directions: str) -> str:
     facts, rows = results.load(suite)
     rows = [row for row in rows if not directions or row.direction.split()[0] in directions]
+    rows = [row for row in rows if not row.direction.endswith(" rate")]  # these repeat a row, for its floor
     cases: dict[str, list[Row]] = {}
     for row in rows:
         cases.setdefault(row.case, []).append(row)
@@ -164,8 +205,7 @@ def _suite(suite: str, *directions: str) -> str:
         f"{name} {facts[name]}" for name in ("torch", "cudnn", "xformers", "commit") if facts.get(name)
     )
     title = f"The rows of <code>{suite}</code>{': ' * bool(directions)}{', '.join(directions)}"
-    seed = f" --seed {facts['seed']}" if "seed" in facts else ""
-    source = f"`python -m benchmarks {suite}{seed}` on {facts['device']}; {versions}."
+    source = f"`python -m benchmarks {_command(suite)}` on {facts['device']}; {versions}."
     table = _table(header, (cells(*item) for item in cases.items()))
     return f"<details><summary>{title}</summary>\n\n{source}\n\n{table}\n\n</details>"
 
@@ -174,6 +214,8 @@ _OVERVIEWS: dict[str, Callable[[], str]] = {
     "floors": _floors,
     "peers": lambda: _comparisons(_PEERS),
     "random-calls": _random_calls,
+    "worst-random-calls": _worst_random_calls,
+    "headline-kernels": _headline_kernels,
     "yardsticks": lambda: _comparisons(_YARDSTICKS),
     "all-models": _models,
     "headline-models": lambda: _models(_HEADLINE_MODELS),
@@ -183,7 +225,7 @@ _OVERVIEWS: dict[str, Callable[[], str]] = {
 def render(page: str) -> str:
     """Fills each `<!-- NAME -->` ... `<!-- end -->` block with its table.
 
-    Words after a suite's name select its rows by direction.
+    Words after a suite's name select its rows by the first word of their direction.
     """
 
     def fill(block: re.Match[str]) -> str:
