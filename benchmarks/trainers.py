@@ -25,7 +25,8 @@ Loss = Callable[[], Tensor]
 Trainer = tuple[nn.Module, Loss]
 
 _VOCABULARY, _END_OF_TEXT, _LAYERS = 8192, 0, 4
-_ROUNDS, _STEPS = 3, 4
+_ROUNDS, _STEPS = 15, 2
+"""The turns are short, since a launch-bound step follows every change in the CPU's speed."""
 _GRADIENT_SAMPLES = 1 << 12
 
 
