@@ -21,12 +21,11 @@ DEVICE void add_scores(float (&scores)[N], const u32 (&queries)[Registers], u32 
   }
 }
 
-template <class ValueTile, int M, int N>
-DEVICE void add_values(float (&o)[M], const float (&scores)[N], u32 values, u32 lane) {
-  u32 weights[N / 2];
-  pack(weights, scores);
+// `weights` has four registers for each step of 16 keys.
+template <class ValueTile, int M, int Registers>
+DEVICE void add_values(float (&o)[M], const u32 (&weights)[Registers], u32 values, u32 lane) {
   UNROLL
-  for (int n = 0; n < N / 8; ++n) {
+  for (int n = 0; n < Registers / 4; ++n) {
     UNROLL
     for (int step = 0; step < ceil_div(M, 8); ++step) {
       u32 b[4];
@@ -36,4 +35,11 @@ DEVICE void add_values(float (&o)[M], const float (&scores)[N], u32 values, u32 
       if (8 * step + 4 < M) warp_product(o + 8 * step + 4, weights + 4 * n, b + 2);
     }
   }
+}
+
+template <class ValueTile, int M, int N>
+DEVICE void add_values(float (&o)[M], const float (&scores)[N], u32 values, u32 lane) {
+  u32 weights[N / 2];
+  pack(weights, scores);
+  add_values<ValueTile>(o, weights, values, lane);
 }

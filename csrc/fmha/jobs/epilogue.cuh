@@ -4,12 +4,12 @@
 #include "fmha/jobs/claim.cuh"
 #include "fmha/jobs/results.cuh"
 
-// The thread's two rows of a block of 64, with the `2 * N` columns of the output from `first_column`.
+// The thread's two of the 16 rows from the job's `first_row`, with `2 * N` columns of the output from `first_column`.
 template <int N>
 struct PartialRows {
   const Schedule& s;
   QueuedJob job;
-  int block, first_column;
+  int first_row, first_column;
   float (&o)[N];
   Total (&totals)[2];
 
@@ -23,12 +23,12 @@ struct PartialRows {
     const Target target = job.target();
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const int own = upper_row() + 8 * r;
-      const bool exists = 64 * block + own < job.extent().rows;
-      const Row row(s, target, 64 * block + own);
+      const int own = first_row + thread_here() % 32 / 4 + 8 * r;
+      const bool exists = own < job.extent().rows;
+      const Row row(s, target, own);
       const int index = row.token * s.heads + row.head;
       const int first_partial = part.first_partial + index * part.count;
-      float* partial = partial_row(s.table, folds ? first_scratch + own : first_partial + part.number);
+      float* partial = partial_row(s.table, folds ? first_scratch + upper_row() + 8 * r : first_partial + part.number);
       if (folds && part.number > 0 && exists) fold(partial, r);
       __syncwarp();
       if (completes || !exists) continue;

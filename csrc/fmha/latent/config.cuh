@@ -1,5 +1,5 @@
 // Latent attention: a key of 512 + 64 channels, of which the first 512 are also the value, and so are read once.
-// It takes the jobs of fmha/jobs/, with 64 rows each.
+// It takes the jobs of fmha/jobs/, with 64 rows each. narrow.cuh has another way for a job with few.
 //
 // One warpgroup holds most of the queries in its registers and makes the weights. Two more each hold half of the
 // output's columns. They multiply a tile's weights only once the next tile's scores are under way, so that the tensor

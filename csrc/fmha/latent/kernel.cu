@@ -1,6 +1,5 @@
 // Latent attention: persistent blocks, each with a producer and three math warpgroups.
-#include "fmha/latent/scores.cuh"
-#include "fmha/latent/values.cuh"
+#include "fmha/latent/narrow.cuh"
 
 // The producer's warps.
 constexpr int SCHEDULER = 0;
@@ -38,11 +37,17 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1)
     await_all_copies();
   } else if (warp < 8) {
     grow_registers<MATH_REGISTERS>();
-    each_job(shared.jobs, [&](QueuedJob job) { Scorer{p, shared, job}.run(); });
+    each_job(shared.jobs, [&](QueuedJob job) {
+      if (is_narrow(job)) return score_narrow_job(p, shared, job);
+      Scorer{p, shared, job}.run();
+    });
   } else {
     grow_registers<MATH_REGISTERS>();
     const u32 thread = threadIdx.x - 2 * WARPGROUP_THREADS;
     if constexpr (PAGED) prefetch_table(p.table.pages, (i64)p.sequences * p.table.width, thread);
-    each_job(shared.jobs, [&](QueuedJob job) { sum_values(p, shared, job, warp / 4 - 2); });
+    each_job(shared.jobs, [&](QueuedJob job) {
+      if (is_narrow(job)) return sum_narrow_values(p, shared, job, warp / 4 - 2);
+      sum_values(p, shared, job, warp / 4 - 2);
+    });
   }
 }

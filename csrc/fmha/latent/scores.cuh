@@ -6,6 +6,48 @@
 #include "fmha/softmax.cuh"
 #include "generated/wgmma.cuh"
 
+using BackQueries = u32[BACK_DIM / 4];
+
+// Each warp reads the 16 rows that `Share` gives it. Shared memory gets the rotary channels, and then the front.
+template <class Share>
+DEVICE void read_queries(const Params& p, const Shared& shared, QueuedJob job, BackQueries& queries) {
+  const u32 thread = thread_here();
+  const int row = warp_row(thread) + thread % 32 / 2;
+  const int4* chunks = (const int4*)query_of(p, job, Share::first_row() + thread % 32 / 2) + thread % 2;
+  UNROLL
+  for (int chunk = 0; chunk < (ROTARY_DIM + FRONT_DIM) / 8; chunk += 2) {
+    const int from = chunk < ROTARY_DIM / 8 ? VALUE_DIM / 8 + chunk : chunk - ROTARY_DIM / 8;
+    store_shared(shared.queries + QueryTile::offset(row, chunk + thread % 2), __ldg(chunks + from));
+  }
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const u32* pairs = (const u32*)(query_of(p, job, Share::row(r)) + FRONT_DIM) + thread % 4;
+    UNROLL
+    for (int i = 0; i < BACK_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
+  }
+  fence_async();
+  __syncwarp();
+}
+
+template <class Share>
+DEVICE Edges<Share> edges_of(const Params& p, QueuedJob job) {
+  const Extent read = job.extent();
+  const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
+  return Edges<Share>(p.schedule, extent, uniform(job.target().first_row), 0);
+}
+
+DEVICE void share_totals(Shared& shared, const Softmax& softmax) {
+  shared.totals.await_empty();
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const float2 total{softmax.row_max[r], quad_sum(softmax.sum[r])};
+    if (thread_here() % 4 == 0) store_shared(shared.total(upper_row() + 8 * r), total);
+  }
+  __syncwarp();
+  barrier_arrive_warp(shared.totals.full());
+  shared.totals.advance();
+}
+
 struct Scorer {
   using Scores = float[KEYS / 2];
   static constexpr int BACK_STEPS = BACK_DIM / 16;
@@ -15,28 +57,8 @@ struct Scorer {
   const Params& p;
   Shared& shared;
   const QueuedJob job;
-  u32 queries[BACK_DIM / 4];
+  BackQueries queries;
   Softmax softmax;
-
-  // Shared memory gets the rotary channels, and then the front.
-  DEVICE void read_queries() {
-    const u32 thread = thread_here();
-    const int row = warp_row(thread) + thread % 32 / 2;
-    const int4* chunks = (const int4*)query_of(p, job, row) + thread % 2;
-    UNROLL
-    for (int chunk = 0; chunk < (ROTARY_DIM + FRONT_DIM) / 8; chunk += 2) {
-      const int from = chunk < ROTARY_DIM / 8 ? VALUE_DIM / 8 + chunk : chunk - ROTARY_DIM / 8;
-      store_shared(shared.queries + QueryTile::offset(row, chunk + thread % 2), __ldg(chunks + from));
-    }
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const u32* pairs = (const u32*)(query_of(p, job, upper_row() + 8 * r) + FRONT_DIM) + thread % 4;
-      UNROLL
-      for (int i = 0; i < BACK_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
-    }
-    fence_async();
-    __syncwarp();
-  }
 
   // `held` is the barrier for the last tile's weights, or 0 if those have been handed over.
   DEVICE void issue_scores(Scores& s, u32 held) const {
@@ -74,24 +96,10 @@ struct Scorer {
     __syncwarp();
   }
 
-  DEVICE void share_totals() const {
-    shared.totals.await_empty();
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const float2 total{softmax.row_max[r], quad_sum(softmax.sum[r])};
-      if (thread_here() % 4 == 0) store_shared(shared.total(upper_row() + 8 * r), total);
-    }
-    __syncwarp();
-    barrier_arrive_warp(shared.totals.full());
-    shared.totals.advance();
-  }
-
   // The weights are held back only if the next keys are in. Otherwise the kernel waits for memory, and wants the stage.
   DEVICE void run() {
-    const Extent read = job.extent();
-    const Extent extent{uniform(read.rows), uniform(read.key_tiles), uniform(read.diagonal), uniform(read.keys)};
-    const Edges<ByRows> edges(p.schedule, extent, uniform(job.target().first_row), 0);
-    read_queries();
+    const Edges<ByRows> edges = edges_of<ByRows>(p, job);
+    read_queries<ByRows>(p, shared, job, queries);
     u32 held = 0;
     NO_UNROLL
     for (int tile = 0; tile < edges.tiles; ++tile) {
@@ -110,6 +118,6 @@ struct Scorer {
         held = 0;
       }
     }
-    share_totals();
+    share_totals(shared, softmax);
   }
 };

@@ -8,26 +8,30 @@
 
 using Columns = float[HALF / 2];
 
-DEVICE void write_columns(const Params& p, QueuedJob job, int half, Columns& o, Total (&totals)[2]) {
+// The warp has 16 rows from the job's `first_row`, and `2 * N` columns from `first_column`.
+template <int N>
+DEVICE void write_columns(const Params& p, QueuedJob job, int half, int first_row, int first_column, float (&o)[N],
+                          Total (&totals)[2]) {
   constexpr int AT_ONCE = 32;  // columns
   const int first_scratch = p.first_scratch + (2 * blockIdx.x + half) * JOB_ROWS;
-  const PartialRows<HALF / 2> partial{p.schedule, job, 0, half * HALF, o, totals};
+  const PartialRows<N> partial{p.schedule, job, first_row, first_column, o, totals};
   if (!partial.pass_on(p.results.q_rows, first_scratch)) return;
 
-  const u32 thread = thread_here();
+  const u32 lane = thread_here() % 32;
   const Target target = job.target();
-  const int rows = job.extent().rows - warp_row(thread);
+  const int rows = job.extent().rows - first_row;
   float factors[2];
   u16* lines[2];
   UNROLL
   for (int r = 0; r < 2; ++r) {
-    const Row row(p.schedule, target, upper_row() + 8 * r);
-    const bool writes = (int)(thread % 32 / 4 + 8 * r) < rows && thread % 4 == 0 && half == 0;
+    const int own = lane / 4 + 8 * r;
+    const Row row(p.schedule, target, first_row + own);
+    const bool writes = own < rows && lane % 4 == 0 && first_column == 0;
     factors[r] = p.results.finish(row.batch, target.q_start + row.token, row.head, totals[r], writes);
-    lines[r] = p.results.out.at(row.batch, target.q_start + row.token, row.head) + half * HALF;
+    lines[r] = p.results.out.at(row.batch, target.q_start + row.token, row.head) + first_column;
   }
   UNROLL
-  for (int column = 0; column < HALF; column += AT_ONCE) {
+  for (int column = 0; column < 2 * N; column += AT_ONCE) {
     u32 packed[AT_ONCE / 4];
     const float* x = o + column / 2;
     UNROLL
@@ -79,5 +83,5 @@ DEVICE void sum_values(const Params& p, Shared& shared, QueuedJob job, int half)
   }
   __syncwarp();
   shared.totals.release();
-  write_columns(p, job, half, o, totals);
+  write_columns(p, job, half, warp_row(thread_here()), half * HALF, o, totals);
 }

@@ -16,12 +16,12 @@ DEVICE void write_block(const Params& p, QueuedJob job, int block, u32 staging, 
     for (int i = 0; i < VALUE_DIM / 2; ++i) o[i] = __fmul_rn(o[i], of_values);
   }
   const int first_scratch = p.first_scratch + blockIdx.x * JOB_ROWS + 64 * (threadIdx.x / WARPGROUP_THREADS % GROUPS);
-  if (!PartialRows<VALUE_DIM / 2>{p.schedule, job, block, 0, o, totals}.pass_on(p.results.q_rows, first_scratch))
-    return;
-
-  // Each lane finds one of the warp's rows.
   const u32 thread = thread_here();
   const int first = 64 * block + warp_row(thread);
+  const PartialRows<VALUE_DIM / 2> partial{p.schedule, job, first, 0, o, totals};
+  if (!partial.pass_on(p.results.q_rows, first_scratch)) return;
+
+  // Each lane finds one of the warp's rows.
   const int rows = job.extent().rows - first;
   const Row found(p.schedule, target, first + thread % 16);
   const u64 found_line = (u64)p.results.out.at(found.batch, target.q_start + found.token, found.head);

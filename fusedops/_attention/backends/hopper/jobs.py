@@ -182,7 +182,7 @@ def plan_variant(shape: JobShape, warps: int) -> Variant:
 
 
 @functools.cache
-def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, few_rows: bool) -> Variant:
+def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, few_rows: bool, invariant: bool = False) -> Variant:
     """With few rows, each may have many parts, and the merge is as slow as the loads that follow each other."""
     strips = 1 if few_rows else ceil_div(value_dim, 128)
     constants = (
@@ -192,6 +192,7 @@ def merge_variant(dtype: torch.dtype, value_dim: int, flags: Flags, few_rows: bo
         ("SCORE", flags.score is not None),
         ("AT_ONCE", 16 if few_rows else max(4 // strips, 2)),
         ("STRIPS", strips),
+        ("TEAMS", few_rows and not invariant),
     )
     headers = (params.header(_MergeParams), check_sequences.HEADER)
     return Variant("fmha/jobs/merge.cu", "fusedops_fmha_merge", constants, headers)
@@ -216,9 +217,10 @@ def _merge_launch(
 ) -> launch.Launch:
     processors, strips = bounds.device.multiprocessors, most_rows * ceil_div(bounds.value_dim, 128)
     few_rows = strips <= 2 * processors * _MERGE_WARPS
-    blocks = min(ceil_div(strips, 2), (2 if few_rows else 6) * processors)
+    blocks = min(strips, (2 if few_rows else 6) * processors)
+    variant = merge_variant(bounds.dtype, bounds.value_dim, flags, few_rows, bounds.deterministic)
     return launch.Launch(
-        launch.load(merge_variant(bounds.dtype, bounds.value_dim, flags, few_rows), bounds.device.ordinal),
+        launch.load(variant, bounds.device.ordinal),
         arguments,
         blocks=max(blocks, min(bounds.sequences, processors) * checks, 1),
         threads=32 * _MERGE_WARPS,
