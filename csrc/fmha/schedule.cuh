@@ -5,8 +5,8 @@
 #include "fmha/band.cuh"
 #include "fmha/gate.cuh"
 
-// One for each tile of a packed batch, written by table.cu. Row 0 is a header:
-// its `tiles` counts the others, and its first word is a zeroed job counter.
+// One for each tile of a packed batch, written by table.cu. Row 0 is a header: its `tiles` counts the others, its
+// `first_tile` is the first whose jobs are tiny, and its first word is a zeroed job counter.
 struct alignas(16) TableRow {
   int q_start, q_len, kv_start, kv_len;
   int first_tile, tiles, sequence;
@@ -22,7 +22,7 @@ struct Schedule {
   int tiles;                              // of one dense sequence
   int section_tiles, last_section_tiles;  // see locate()
   int run_tiles;                          // likewise
-  int jobs_per_claim;                     // more than 1 where a job is shorter than the trip to the counter
+  int jobs_per_claim;                     // of tiny ones, which are shorter than the trip to the counter
   int claim_ahead;   // the loader asks for the next job this many tiles before the end of its loads
   int claims_first;  // whether a block's first jobs come from the counter too, or from its number
   Band band;
@@ -92,12 +92,23 @@ DEVICE Job locate(const Schedule& s, u32 index) {
   return job;
 }
 
-// The number of the next run of jobs. Each block stops at the first that is not whole, so the number of a launch's
-// claims is known, and the last wraps the counter back to zero.
-DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
-  const u32 claims = whole_runs + (s.claims_first ? gridDim.x : 0);
-  const u32 count = lane_index() == 0 ? atomicInc(s.counter, claims - 1) : 0;
-  return uniform(count) + (s.claims_first ? 0 : gridDim.x);
+struct Claim {
+  u32 first_job, length;
+};
+
+// Returns the next run of jobs. With `Several`, those that are tiny come more than one at a time. Each block stops at
+// the first run that is not whole, so the number of a launch's claims is known, and the last wraps the counter to zero.
+template <bool Several>
+DEVICE Claim claim(const Schedule& s, u32 jobs, bool is_first) {
+  const u32 singles = Several && s.table ? min((u32)s.table->first_tile * s.heads, jobs) : 0;
+  const u32 length = Several ? s.jobs_per_claim : 1;
+  u32 number = blockIdx.x;
+  if (!is_first || s.claims_first) {
+    const u32 claims = singles + (jobs - singles) / length + (s.claims_first ? gridDim.x : 0);
+    const u32 count = lane_index() == 0 ? atomicInc(s.counter, claims - 1) : 0;
+    number = uniform(count) + (s.claims_first ? 0 : gridDim.x);
+  }
+  return (int)number < (int)singles ? Claim{number, 1} : Claim{singles + (number - singles) * length, length};
 }
 
 // Run by one warp: fills `queue` with this block's jobs, and then an end mark, whose first word is -1.
@@ -109,18 +120,22 @@ DEVICE u32 claim(const Schedule& s, u32 whole_runs) {
 template <int Lookahead, bool InRuns, class Queue, class Publish, class Wait>
 DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publish publish, Wait wait) {
   const u32 lane = lane_index();
-  const u32 at_once = s.counter && Lookahead > 1 ? s.jobs_per_claim : Lookahead;
   NO_UNROLL
-  for (u32 round = 0;; ++round) {
+  for (u32 dealt = 0;;) {
     const u32 jobs = count_jobs(s);  // read anew, since a scheduler has few registers
-    u32 index = blockIdx.x + (Lookahead * round + lane) * gridDim.x;
-    if (s.counter) index = (round || s.claims_first ? claim(s, jobs / at_once) : blockIdx.x) * at_once + lane;
+    u32 index = blockIdx.x + (dealt + lane) * gridDim.x;
+    u32 at_once = Lookahead;
+    if (s.counter) {
+      const Claim run = claim<(Lookahead > 1)>(s, jobs, dealt == 0);
+      index = run.first_job + lane;
+      at_once = run.length;
+    }
     const bool real = lane < at_once && index < jobs;
     Job job{};
     if (real) job = locate<InRuns>(s, index);
     const u32 found = __popc(__ballot_sync(ALL_LANES, real));
     NO_UNROLL
-    for (u32 i = 0; i < at_once; ++i) {
+    for (u32 i = 0; i < at_once; ++i, ++dealt) {
       if (lane == i) {
         if (real) {
           publish(job, queue);
@@ -130,7 +145,7 @@ DEVICE void deal_jobs(const Schedule& s, Queue& queue, u32 next_job_wanted, Publ
       }
       queue.count = __shfl_sync(ALL_LANES, queue.count, i);
       if (i == found) return;
-      if (s.counter) wait(next_job_wanted, (round * at_once + i) % 2);
+      if (s.counter) wait(next_job_wanted, dealt % 2);
       __syncwarp();
     }
   }

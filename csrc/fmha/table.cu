@@ -15,6 +15,7 @@ struct Params {
   int capacity;   // rows of the table after its header
   int tile_rows;  // 0 makes each sequence one tile
   int over_keys, lists_hidden_keys;
+  int tiny_rows, padding;  // a tiny job walks about so many, or fewer
   Band band;
   SequenceCheck check;
 };
@@ -70,10 +71,14 @@ DEVICE TableRow describe(const Params& p, int b) {
 }
 
 // Four buckets for each doubling of the length that a job walks; the longest has the lowest.
-DEVICE int bucket(const Params& p, const TableRow& row) {
-  const float length = (p.over_keys ? row.q_len : row.kv_len) + 1;
+DEVICE int bucket_of_length(int rows) {
+  const float length = rows + 1;
   constexpr int DROPPED_BITS = 23 - 2;  // of the mantissa
   return BUCKETS - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> DROPPED_BITS);
+}
+
+DEVICE int bucket(const Params& p, const TableRow& row) {
+  return bucket_of_length(p.over_keys ? row.q_len : row.kv_len);
 }
 
 DEVICE void write_table(const Params& p) {
@@ -98,7 +103,9 @@ DEVICE void write_table(const Params& p) {
       cursor[i] = total + sum - own;
       total += __shfl_sync(ALL_LANES, sum, 31);
     }
-    if (threadIdx.x == 0) *p.table = {.tiles = min(total, p.capacity)};
+    __syncwarp();
+    const int first_tiny = cursor[bucket_of_length(p.tiny_rows)];
+    if (threadIdx.x == 0) *p.table = {.first_tile = first_tiny, .tiles = min(total, p.capacity)};
   }
   __syncthreads();
 

@@ -110,6 +110,14 @@ class Lowered(NamedTuple):
     def engine_call(self) -> Call:
         return self.call if self.view is None else self.view.inputs(self.call)
 
+    @property
+    def may_have_empty_rows(self) -> bool:
+        """A query always sees its own key, if it has one."""
+        band, seqs, _ = self.call.mask
+        if seqs is None:
+            return band.has_empty_rows(self.call.q.shape[1], self.call.k.shape[1])
+        return not seqs.packing.same_lengths
+
     def run(self, q: Tensor, out: Tensor | None = None) -> tuple[Tensor, Any]:
         """The output in the layout of the caller's `q`, and the LSE if it is needed. The first is `out`, if given."""
         may_need_gradient = any(x.requires_grad for x in self.detached)
@@ -302,7 +310,8 @@ def gradients(
     if options.p and not (isinstance(rng_state, Tensor) and rng_state.dtype == torch.int64 and rng_state.numel() == 2):
         raise ValueError("rng_state must be the one that the forward pass returned, since dropout_p is not 0")
     lse = lse.to(torch.float64 if call.q.dtype == torch.float64 else torch.float32)
-    lse = lse.nan_to_num(torch.nan, -torch.inf, -torch.inf)  # either infinity marks a query without keys
+    if lowered.may_have_empty_rows:  # either infinity marks them
+        lse = lse.nan_to_num(torch.nan, -torch.inf, -torch.inf)
     return routes.backward_alone(Saved(call, out, lse, dout, None, rng_state if options.p else None), options)[:3]
 
 

@@ -6,29 +6,6 @@
 #include "fmha/softmax.cuh"
 #include "generated/wgmma.cuh"
 
-using BackQueries = u32[BACK_DIM / 4];
-
-// Each warp reads the 16 rows that `Share` gives it. Shared memory gets the rotary channels, and then the front.
-template <class Share>
-DEVICE void read_queries(const Params& p, const Shared& shared, QueuedJob job, BackQueries& queries) {
-  const u32 thread = thread_here();
-  const int row = warp_row(thread) + thread % 32 / 2;
-  const int4* chunks = (const int4*)query_of(p, job, Share::first_row() + thread % 32 / 2) + thread % 2;
-  UNROLL
-  for (int chunk = 0; chunk < (ROTARY_DIM + FRONT_DIM) / 8; chunk += 2) {
-    const int from = chunk < ROTARY_DIM / 8 ? VALUE_DIM / 8 + chunk : chunk - ROTARY_DIM / 8;
-    store_shared(shared.queries + QueryTile::offset(row, chunk + thread % 2), __ldg(chunks + from));
-  }
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const u32* pairs = (const u32*)(query_of(p, job, Share::row(r)) + FRONT_DIM) + thread % 4;
-    UNROLL
-    for (int i = 0; i < BACK_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
-  }
-  fence_async();
-  __syncwarp();
-}
-
 template <class Share>
 DEVICE Edges<Share> edges_of(const Params& p, QueuedJob job) {
   const Extent read = job.extent();
@@ -57,8 +34,28 @@ struct Scorer {
   const Params& p;
   Shared& shared;
   const QueuedJob job;
-  BackQueries queries;
+  u32 queries[BACK_DIM / 4];
   Softmax softmax;
+
+  // Shared memory gets the rotary channels, and then the front.
+  DEVICE void read_queries() {
+    const u32 thread = thread_here();
+    const int row = warp_row(thread) + thread % 32 / 2;
+    const int4* chunks = (const int4*)query_of(p, job, row) + thread % 2;
+    UNROLL
+    for (int chunk = 0; chunk < (ROTARY_DIM + FRONT_DIM) / 8; chunk += 2) {
+      const int from = chunk < ROTARY_DIM / 8 ? VALUE_DIM / 8 + chunk : chunk - ROTARY_DIM / 8;
+      store_shared(shared.queries + QueryTile::offset(row, chunk + thread % 2), __ldg(chunks + from));
+    }
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const u32* pairs = (const u32*)(query_of(p, job, upper_row() + 8 * r) + FRONT_DIM) + thread % 4;
+      UNROLL
+      for (int i = 0; i < BACK_DIM / 8; ++i) queries[2 * i + r] = __ldg(pairs + 4 * i);
+    }
+    fence_async();
+    __syncwarp();
+  }
 
   // `held` is the barrier for the last tile's weights, or 0 if those have been handed over.
   DEVICE void issue_scores(Scores& s, u32 held) const {
@@ -99,7 +96,7 @@ struct Scorer {
   // The weights are held back only if the next keys are in. Otherwise the kernel waits for memory, and wants the stage.
   DEVICE void run() {
     const Edges<ByRows> edges = edges_of<ByRows>(p, job);
-    read_queries<ByRows>(p, shared, job, queries);
+    read_queries();
     u32 held = 0;
     NO_UNROLL
     for (int tile = 0; tile < edges.tiles; ++tile) {

@@ -4,6 +4,7 @@
 //
 //   HEAD_DIM              the size of a key, which like that of a value is stored in slabs of SLAB columns
 //   GROUPS                math warpgroups, each with one block of 64 rows
+//   RESIDENT_BLOCKS       blocks that share a multiprocessor
 //   Q_STAGES              Q buffers for each group; K_STAGES and V_STAGES are for the whole block
 //   CODE_STAGES           K and V are FP8 if this is not 0. They arrive in that many stages each: see widen.cuh
 //   OVERLAP, PING_PONG    as in forward/config.cuh

@@ -11,7 +11,7 @@ constexpr int KEY_LOADER = 2;
 constexpr int HELPER_GROUPS = 1 + FP8_CACHE;
 constexpr int FIRST_MATH_THREAD = HELPER_GROUPS * WARPGROUP_THREADS;
 
-extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + HELPER_GROUPS), 1)
+extern "C" __global__ void __launch_bounds__(WARPGROUP_THREADS*(GROUPS + HELPER_GROUPS), RESIDENT_BLOCKS)
     fusedops_fmha_ragged(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(shared_address(memory));

@@ -5,6 +5,7 @@ The backend is chosen inside them, at run time, so their results have the same s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -88,10 +89,20 @@ def unflatten_saved(arguments: Sequence[Any]) -> tuple[Saved, Options]:
     return Saved(call, *arguments[:count]), options
 
 
-def _packed_strides(x: Tensor) -> Tensor:
+@functools.lru_cache(1024)
+def _strides_of_new(shape: torch.Size, heads_first: bool) -> tuple[int, ...]:
+    if heads_first:
+        return torch.empty_permuted(shape, (0, 2, 1, 3), device="meta").stride()
+    return torch.empty(shape, device="meta").stride()
+
+
+def _packed_strides(x: Tensor, heads_first: bool = False) -> Tensor:
     """Acts as `contiguous`, but also on dimensions of size 1, which compiled code asserts too."""
-    x = x.contiguous()
-    return x.view(-1).view(x.shape) if 1 in x.shape or 0 in x.shape else x
+    strides = _strides_of_new(x.shape, heads_first)
+    if x.stride() == strides:
+        return x
+    packed = x.transpose(1, 2).contiguous() if heads_first else x.contiguous()
+    return packed.as_strided(x.shape, strides)
 
 
 def has_score_function(call: Call) -> bool:
@@ -113,11 +124,10 @@ def _forward(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     call = _readable(call, options)
     out, lse, state, stats = plan_for(call, options).forward.run(call)
     if state is None:
-        state = out.new_zeros(2 if options.p else 0, dtype=torch.int64)
+        state = out.new_zeros(2, dtype=torch.int64) if options.p else out.new_empty(0, dtype=torch.int64)
     if stats is None:  # a call without queries or keys has none either
-        stats = lse.new_zeros((2, *lse.shape) if has_score_function(call) else 0)
-    out = _packed_strides(out.transpose(1, 2)).transpose(1, 2) if options.heads_first else _packed_strides(out)
-    return out, _packed_strides(lse), state, _packed_strides(stats)
+        stats = lse.new_zeros(2, *lse.shape) if has_score_function(call) else lse.new_empty(0)
+    return _packed_strides(out, options.heads_first), _packed_strides(lse), state, _packed_strides(stats)
 
 
 def _forward_shapes(draw: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:

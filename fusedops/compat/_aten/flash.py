@@ -51,9 +51,10 @@ def _forward(
     query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, settings: Settings, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
-        result, lse = _lower(query, key, value, lengths, settings).run(query, out)
+        lowered = _lower(query, key, value, lengths, settings)
+        result, lse = lowered.run(query, out)
     lse = lse.contiguous()
-    if lengths.cu_seqlens_q is not None or settings.band.has_empty_rows(query.shape[1], key.shape[1]):
+    if lowered.may_have_empty_rows:
         lse = pytorchs_lse(lse)
     return calls.laid_out_like(result, query) if out is None else out, lse
 

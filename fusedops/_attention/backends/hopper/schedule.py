@@ -77,6 +77,8 @@ class _TableParams(C.Structure):
         tile_rows=INT,
         over_keys=INT,
         lists_hidden_keys=INT,
+        tiny_rows=INT,
+        padding=INT,
         band=BandBounds,
         check=SequenceCheck,
     )
@@ -88,14 +90,6 @@ TABLE = Variant("fmha/table.cu", "fusedops_fmha_table", (), (params.header(_Tabl
 def most_keys(problem: Problem) -> int:
     """The kernels clip a sequence to this, so that they stay within K until the check of its length stops them."""
     return problem.max_kv_len if problem.uses_cache else problem.kv_len
-
-
-def _mean_streamed(problem: Problem, over_keys: bool) -> int:
-    """The rows that an average sequence streams past each of its tiles, or a bound on them."""
-    rows, longest = (problem.q_len, problem.max_q_len) if over_keys else (problem.kv_len, problem.max_kv_len)
-    if problem.packing is None or problem.uses_cache:
-        return longest
-    return min(longest, rows // max(problem.sequences, 1))
 
 
 def _fit_table(table: launch.Launch, problem: Problem) -> None:
@@ -158,6 +152,7 @@ class Jobs:
                 capacity=tiles,
                 lists_hidden_keys=lists_hidden_keys,
                 tile_rows=tile_rows,
+                tiny_rows=tuning.TINY_JOB_ROWS,
                 over_keys=over_keys,
                 band=self.schedule.band,
                 check=SequenceCheck.of(problem),
@@ -179,8 +174,9 @@ class Jobs:
         self._counters = (
             job_counters.of(kernel) if uneven or ordered or waves >= tuning.LEAST_WAVES_FOR_A_COUNTER else None
         )
-        tiny = _mean_streamed(problem, over_keys) <= tuning.TINY_JOB_ROWS and not (uneven or ordered)
-        self.schedule.jobs_per_claim = min(waves // tuning.LEAST_CLAIMS + 1, 32) if tiny else 1
+        # In a packed batch, the table says which jobs are tiny.
+        may_be_tiny = problem.packing is not None or (streamed <= tuning.TINY_JOB_ROWS and not uneven)
+        self.schedule.jobs_per_claim = min(waves // tuning.LEAST_CLAIMS + 1, 32) if may_be_tiny and not ordered else 1
         self.schedule.claim_ahead = 2 if uneven or streamed >= tuning.LONG_JOB_ROWS else NO_BOUND
         self.schedule.claims_first = ordered or (
             streamed >= tuning.LONG_JOB_ROWS and waves >= tuning.LEAST_WAVES_FOR_A_COUNTER

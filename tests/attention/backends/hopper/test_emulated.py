@@ -43,13 +43,14 @@ def test_runs_of_jobs_from_a_counter_that_each_launch_leaves_at_zero(monkeypatch
         check(EMULATED, *EMULATED.inputs(batch, 9, 20, 1, 64, FP16))
 
 
-def test_a_packed_batch_of_mostly_tiny_sequences_is_claimed_in_runs(monkeypatch):
+@pytest.mark.parametrize("longest", [20, 197, 600])
+def test_a_packed_batch_of_mostly_tiny_sequences_is_claimed_in_runs(monkeypatch, longest):
     monkeypatch.setattr(tuning, "LEAST_CLAIMS", 2)
     claims, prepare = [], schedule.Jobs.prepare
     monkeypatch.setattr(
         schedule.Jobs, "prepare", lambda jobs, *x: claims.append(jobs.schedule.jobs_per_claim) or prepare(jobs, *x)
     )
-    lengths = [197, *[9] * 24, 150]
+    lengths = [longest, *[9] * 24, longest * 3 // 4]
     mask = masks.BlockDiagonalMask.from_seqlens(lengths)
     check(EMULATED, *EMULATED.inputs(1, sum(lengths), sum(lengths), 1, 64, FP16), mask)
     assert claims[0] > 1

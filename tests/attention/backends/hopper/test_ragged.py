@@ -85,6 +85,13 @@ def test_jobs_that_the_host_plans_in_several_waves(monkeypatch, target, parts, b
     check(target, *target.inputs(batch, 50, 600, 6, 64, kv_heads=2), BANDS[band], backward=False, sinks=sinks)
 
 
+@everywhere("parts, queries, dim", [(29, 1, 64), (13, 3, 256), (132, 1, 256), (50, 40, 128), (17, 130, 72)], emulated=2)
+def test_warps_share_the_merge_of_many_parts(monkeypatch, target, parts, queries, dim):
+    monkeypatch.setattr(jobs, "host_parts", lambda *_: parts)
+    q, k, v = target.inputs(1, queries, 130 * parts, 2, dim, kv_heads=1)
+    check(target, 3 * q, k, v, backward=False, sinks=torch.randn(2, device=target.device))
+
+
 @everywhere("kind, parts", [(kind, parts) for parts in (3, 1) for kind in cache_masks([1] * 4, 320, "cpu")], emulated=0)
 def test_a_few_sequences_on_any_cache_without_the_planner(without_planner, target, kind, parts):
     without_planner(parts)

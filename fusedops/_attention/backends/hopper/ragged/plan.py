@@ -92,6 +92,9 @@ def _fit(tiles: RaggedTiles, build_bits: visible.Builder | None, start: launch.L
 
 
 def _jobs(problem: Problem, tiles: RaggedTiles, kernel: launch.LoadedKernel) -> jobs.Jobs:
+    # To the planner, each resident block is a multiprocessor.
+    places = problem.device.multiprocessors * tiles.resident_blocks
+    problem = problem._replace(device=problem.device._replace(multiprocessors=places))
     columns = problem.head_dim + problem.value_dim
     key_bytes = columns * problem.key_dtype.itemsize
     tile_columns = tiles.keys * max(columns, tuning.LEAST_COLUMNS_COUNTED)

@@ -15,6 +15,8 @@ from ..tile_basics import for_size, row_bytes
 
 _BOOKKEEPING_BYTES = 3072
 """Barriers, the job queue, and the rows of the tiles to come."""
+_RESERVED_BYTES = 1024
+"""The driver takes this much shared memory for each block."""
 _MOST_STAGES = 8
 _COST_OF_TWO_GROUPS = 1.04
 
@@ -50,6 +52,11 @@ class RaggedTiles(NamedTuple):
         return 128 * (self.groups + 1 + self.fp8_cache)
 
     @property
+    def resident_blocks(self) -> int:
+        """One group cannot keep up with memory on narrow heads, so two blocks share a multiprocessor."""
+        return 2 if self.groups == 1 and max(self.head_dim, self.value_dim) <= 64 and not self.fp8_cache else 1
+
+    @property
     def tiling(self) -> Tiling:
         return Tiling(self.groups, self.keys, _COST_OF_TWO_GROUPS if self.with_third_group() != self else 1.0)
 
@@ -61,7 +68,7 @@ class RaggedTiles(NamedTuple):
     def _registers(self) -> Constants:
         """The math groups take what the others give up, which must add up to what the launch got."""
         helpers = 1 + self.fp8_cache
-        total = min(65536 // self.threads // 8 * 8, 248) * (self.groups + helpers)
+        total = min(65536 // (self.threads * self.resident_blocks) // 8 * 8, 248) * (self.groups + helpers)
         each_helper = {1: 56, 2: 48 if self.fp8_cache else 40, 3: 32}[self.groups]
         math = min((total - helpers * each_helper) // self.groups // 8 * 8, 248)
         return ("PRODUCER_REGISTERS", each_helper), ("MATH_REGISTERS", math)
@@ -72,7 +79,8 @@ class RaggedTiles(NamedTuple):
         k_row, v_row = row_bytes(self.head_dim, slab), row_bytes(self.value_dim, slab)
         q_row = max(k_row, v_row) if self.q_stages > 1 else k_row
         used = self.q_stages * self.groups * 64 * q_row + _BOOKKEEPING_BYTES
-        room = (HOPPER.shared_bytes - used) // self.keys
+        shared = (HOPPER.shared_bytes + _RESERVED_BYTES) // self.resident_blocks - _RESERVED_BYTES
+        room = (shared - used) // self.keys
         if self.fp8_cache:
             code_rows = sum(row_bytes(dim // 2, code_slab(dim)) for dim in (self.head_dim, self.value_dim))
             k_stages = v_stages = 2
@@ -87,6 +95,7 @@ class RaggedTiles(NamedTuple):
             ("HEAD_DIM", self.head_dim),
             ("SLAB", slab),
             ("GROUPS", self.groups),
+            ("RESIDENT_BLOCKS", self.resident_blocks),
             ("Q_STAGES", self.q_stages),
             ("K_STAGES", k_stages),
             ("V_STAGES", v_stages),
