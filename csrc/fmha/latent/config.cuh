@@ -22,7 +22,11 @@
 //   totals.full          4: the scoring warps, after each job      the warps of both halves
 //   totals.empty         8: those                                  the scoring warps
 //   next_job_wanted      1: the scheduler, as it ends a job's rows  itself
-//   named 1              the scoring warps                         each other, before they overwrite keys
+//   SCORING              the scoring warps                         each other, before they overwrite keys or queries
+//   WEIGHING             in a narrow job, the second half's warps  each other, for the row maxima
+//   SCORED + stage       those and the scoring warps               the second half
+//
+// In a narrow job the second half makes the weights, and no totals are passed.
 #pragma once
 #include "fmha/jobs/gather.cuh"
 #include "fmha/jobs/results.cuh"
@@ -46,6 +50,8 @@ constexpr int BACK_DIM = VALUE_DIM - FRONT_DIM;  // these channels of the querie
 constexpr int STAGES = 3;
 constexpr int MATH_WARPS = 12;
 static_assert(JOB_ROWS == 64 && KEYS == 64);
+
+enum NamedBarrier { SCORING = 1, WEIGHING, SCORED };
 
 using FrontTile = Tile<KEYS, FRONT_DIM, 64>;
 using BackTile = Tile<KEYS, BACK_DIM, 64>;

@@ -38,16 +38,25 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_THREADS, 1)
   } else if (warp < 8) {
     grow_registers<MATH_REGISTERS>();
     each_job(shared.jobs, [&](QueuedJob job) {
-      if (is_narrow(job)) return score_narrow_job(p, shared, job);
-      Scorer{p, shared, job}.run();
+      if (is_narrow(job)) {
+        score_narrow_job(p, shared, job);
+      } else {
+        Scorer{p, shared, job}.run();
+      }
     });
   } else {
     grow_registers<MATH_REGISTERS>();
     const u32 thread = threadIdx.x - 2 * WARPGROUP_THREADS;
     if constexpr (PAGED) prefetch_table(p.table.pages, (i64)p.sequences * p.table.width, thread);
+    const int half = warp / 4 - 2;
     each_job(shared.jobs, [&](QueuedJob job) {
-      if (is_narrow(job)) return sum_narrow_values(p, shared, job, warp / 4 - 2);
-      sum_values(p, shared, job, warp / 4 - 2);
+      if (!is_narrow(job)) {
+        sum_values(p, shared, job, half);
+      } else if (half == 0) {
+        sum_narrow_values(p, shared, job);
+      } else {
+        weigh_narrow_job(p, shared, job);
+      }
     });
   }
 }

@@ -1,32 +1,55 @@
-// A narrow job would leave three of a group's four warps without rows. So the keys take the place of the rows in the
-// first product, which gives each scoring warp a slice of them. Each of the other eight warps sums a slab of the
-// output's columns, on `mma.sync`.
+// A narrow job would leave three of a group's four warps without rows. So each group takes one step of a tile instead:
 //
-// The scoring warps agree on the row maxima through the place of the factors, where the others read them too.
+//   scoring    the keys take the place of the rows in the product, which gives each warp a slice of them
+//   weighing   each warp turns one slice's scores into weights, once all have agreed on the row maxima
+//   summing    each warp sums a quarter of the output's columns, on `mma.sync`
+//
+// All that they hand on lies in the place of the tile's rotary channels. Each word is read back before the stage returns
+// to TMA, so none needs a proxy fence.
 #pragma once
 #include "fmha/latent/scores.cuh"
 #include "fmha/latent/values.cuh"
 #include "fmha/warp_products.cuh"
 
 constexpr int SLICES = KEYS / ByKeys::OWN_KEYS;
-constexpr int SLAB_COLUMNS = 64;
-constexpr int FRONT_SLABS = FrontTile::SLABS;
-static_assert(SLICES == 4 && VALUE_DIM == 8 * SLAB_COLUMNS);
+constexpr int QUARTER = VALUE_DIM / 4;
+static_assert(SLICES == 4 && QUARTER == FRONT_DIM);
 
-using SliceScores = float[ByKeys::OWN_KEYS / 2];
+constexpr int SLICE_SCORES = ByKeys::OWN_KEYS / 2;
+using SliceScores = float[SLICE_SCORES];
 using NarrowQueryTile = Tile<NARROW_ROWS, VALUE_DIM + ROTARY_DIM, 64>;
-
-// After the queries, each scoring warp has room to transpose its scores. The pitch avoids bank conflicts.
-constexpr int TRANSPOSING_PITCH = ByKeys::OWN_KEYS + 4;
-constexpr int TRANSPOSING_BYTES = NARROW_ROWS * TRANSPOSING_PITCH * sizeof(float);
-static_assert(NarrowQueryTile::BYTES + SLICES * TRANSPOSING_BYTES <= QueryTile::BYTES);
+static_assert(NarrowQueryTile::BYTES <= QueryTile::BYTES);
 
 DEVICE bool is_narrow(QueuedJob job) { return uniform(job.extent().rows) <= NARROW_ROWS; }
+DEVICE u32 own_slice() { return thread_here() / 32 % SLICES; }
 
-DEVICE float agreed_maximum(const Shared& shared, int r) {
-  const float4 of_slices = read_word<float4>(shared.factor(SLICES * ByKeys::row(r)));
-  return fmaxf(fmaxf(of_slices.x, of_slices.y), fmaxf(of_slices.z, of_slices.w));
-}
+// A slice's scores overwrite its own keys. The weights then overwrite the first slice's scores.
+struct Handover {
+  static constexpr int SLICE_BYTES = ByKeys::OWN_KEYS * SquareTile::ROW_BYTES;
+  static constexpr int PITCH = ByKeys::OWN_KEYS + 4;  // this avoids bank conflicts
+  static constexpr int SCORE_BYTES = NARROW_ROWS * PITCH * sizeof(float);
+  static_assert(SCORE_BYTES + NARROW_ROWS * SLICES * sizeof(float) <= SLICE_BYTES);
+  u32 start;
+
+  DEVICE explicit Handover(const Shared& shared) : start(shared.last_channels()) {}
+  DEVICE u32 score(u32 row, u32 key) const {
+    return start + own_slice() * SLICE_BYTES + (row * PITCH + key) * sizeof(float);
+  }
+  DEVICE u32 weights(u32 slice) const {
+    const u32 lane = thread_here() % 32;
+    return start + SquareTile::offset(lane % 16, 2 * slice + lane / 16);
+  }
+  // These have a float from each slice for the thread's row `r`. Only the last tile has sums.
+  DEVICE u32 maxima(int r) const { return start + SLICE_BYTES + SCORE_BYTES + ByKeys::row(r) * sizeof(float4); }
+  DEVICE u32 sums(int r) const { return maxima(r) + SLICE_BYTES; }
+
+  DEVICE float agreed_maximum(int r) const {
+    const float4 of_slices = read_word<float4>(maxima(r));
+    return fmaxf(fmaxf(of_slices.x, of_slices.y), fmaxf(of_slices.z, of_slices.w));
+  }
+};
+
+DEVICE int own_column(int i) { return column_of(i) + 2 * (thread_here() % 4); }
 
 DEVICE void read_narrow_queries(const Params& p, const Shared& shared, QueuedJob job) {
   const u32 thread = thread_here() % WARPGROUP_THREADS;
@@ -34,29 +57,16 @@ DEVICE void read_narrow_queries(const Params& p, const Shared& shared, QueuedJob
   int4 chunks[NarrowQueryTile::SLABS];
   UNROLL
   for (int slab = 0; slab < NarrowQueryTile::SLABS; ++slab) chunks[slab] = __ldg(from + 8 * slab);
-  named_sync(1, WARPGROUP_THREADS);  // a warp may still be storing the queries of a job without keys
+  named_sync(SCORING, WARPGROUP_THREADS);  // a warp may still be storing the queries of a job without keys
   UNROLL
   for (int slab = 0; slab < NarrowQueryTile::SLABS; ++slab) {
     store_shared(shared.queries + NarrowQueryTile::offset(thread / 8, 8 * slab + thread % 8), chunks[slab]);
   }
   fence_async();
-  named_sync(1, WARPGROUP_THREADS);
+  named_sync(SCORING, WARPGROUP_THREADS);
 }
 
-DEVICE void transpose_slice(SliceScores& s, const Shared& shared) {
-  const u32 thread = thread_here();
-  const u32 room = shared.queries + NarrowQueryTile::BYTES + thread / 32 % SLICES * TRANSPOSING_BYTES;
-  auto place = [&](u32 row, u32 key) { return room + (row * TRANSPOSING_PITCH + key) * sizeof(float); };
-  auto own_column = [&](int i) { return column_of(i) + 2 * (thread % 4); };
-  UNROLL
-  for (int i = 0; i < ByKeys::OWN_KEYS / 2; ++i) store_shared(place(own_column(i), ByKeys::row(half_of(i))), s[i]);
-  __syncwarp();
-  UNROLL
-  for (int i = 0; i < ByKeys::OWN_KEYS / 2; ++i)
-    s[i] = load_shared_float(place(ByKeys::row(half_of(i)), own_column(i)));
-}
-
-DEVICE void score_slice(SliceScores& s, const Shared& shared) {
+DEVICE void issue_transposed_scores(SliceScores& s, const Shared& shared) {
   shared.rest.await_full();
   wgmma_fence();
   UNROLL
@@ -72,83 +82,95 @@ DEVICE void score_slice(SliceScores& s, const Shared& shared) {
     wgmma<0, 0>(s, FrontTile::over_columns(shared.front.buffer(), step), queries, true);
   }
   wgmma_commit();
-  wgmma_wait<0>();
-  pin(s);
-  transpose_slice(s, shared);
 }
 
 DEVICE void score_narrow_job(const Params& p, Shared& shared, QueuedJob job) {
-  const Edges<ByKeys> edges = edges_of<ByKeys>(p, job);
-  const u32 slice = thread_here() / 32 % SLICES;
-  const u32 lane = thread_here() % 32;
   read_narrow_queries(p, shared, job);
+  NO_UNROLL
+  for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
+    SliceScores s;
+    issue_transposed_scores(s, shared);
+    wgmma_wait<0>();
+    pin(s);
+    named_sync(SCORING, WARPGROUP_THREADS);
+    const Handover handover(shared);
+    UNROLL
+    for (int i = 0; i < SLICE_SCORES; ++i) store_shared(handover.score(own_column(i), ByKeys::row(half_of(i))), s[i]);
+    named_arrive(SCORED + shared.rest.stage(), 2 * WARPGROUP_THREADS);
+    shared.advance();
+  }
+}
+
+DEVICE void weigh_narrow_job(const Params& p, Shared& shared, QueuedJob job) {
+  const Edges<ByKeys> edges = edges_of<ByKeys>(p, job);
+  const bool leads_quad = thread_here() % 4 == 0;
   Softmax softmax;
   NO_UNROLL
   for (int tile = 0; tile < edges.tiles; ++tile) {
+    const Handover handover(shared);
+    named_sync(SCORED + shared.rest.stage(), 2 * WARPGROUP_THREADS);
     SliceScores s;
-    score_slice(s, shared);
-    edges.apply(s, p.schedule.band, tile);
     UNROLL
-    for (float& score : s) score = __fmul_rn(score, p.scale_log2);
+    for (int i = 0; i < SLICE_SCORES; ++i) {
+      s[i] = __fmul_rn(load_shared_float(handover.score(ByKeys::row(half_of(i)), own_column(i))), p.scale_log2);
+    }
+    edges.apply(s, p.schedule.band, tile);
+
     Softmax::Raised raised = softmax.begin_exact(s, {1, 1});
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      if (lane % 4 == 0) store_shared(shared.factor(SLICES * ByKeys::row(r) + slice), raised.row_max[r]);
+      if (leads_quad) store_shared(handover.maxima(r) + own_slice() * sizeof(float), raised.row_max[r]);
     }
-    named_sync(1, WARPGROUP_THREADS);
+    named_sync(WEIGHING, WARPGROUP_THREADS);
     UNROLL
-    for (int r = 0; r < 2; ++r) raised.row_max[r] = agreed_maximum(shared, r);
+    for (int r = 0; r < 2; ++r) raised.row_max[r] = handover.agreed_maximum(r);
     float shrink[2];
     softmax.finish_exact(s, raised, shrink);
 
     u32 weights[4];
     pack(weights, s);
-    const u32 place = shared.last_channels() + SquareTile::offset(lane % 16, 2 * slice + lane / 16);
-    store_matrices(place, weights[0], weights[1], weights[2], weights[3]);
-    __syncwarp();  // the weights are read back before the stage returns to TMA, so they need no proxy fence
-    barrier_arrive_warp(shared.weights_ready());
-    shared.advance();
-  }
-  share_totals(shared, softmax);
-}
-
-DEVICE void sum_narrow_values(const Params& p, Shared& shared, QueuedJob job, int half) {
-  const int slab = uniform(4 * half + thread_here() / 32 % 4);
-  const u32 lane = thread_here() % 32;
-  float o[SLAB_COLUMNS / 2] = {};
-  Total totals[2] = {{-INFINITY, 0}, {-INFINITY, 0}};
-  NO_UNROLL
-  for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
-    barrier_wait(shared.weights_ready(), shared.rest.phase());
-    u32 weights[KEYS / 4];
-    UNROLL
-    for (int step = 0; step < SLICES; ++step) {
-      load_matrices(weights + 4 * step, shared.last_channels() + SquareTile::offset(lane % 16, 2 * step + lane / 16));
-    }
-    float shrink[2];
-    UNROLL
-    for (int r = 0; r < 2; ++r) shrink[r] = totals[r].fold({agreed_maximum(shared, r), 0}).earlier;
-    if (any_moved(shrink)) {
+    store_matrices(handover.weights(own_slice()), weights[0], weights[1], weights[2], weights[3]);
+    if (tile == edges.tiles - 1) {
       UNROLL
-      for (int i = 0; i < SLAB_COLUMNS / 2; ++i) o[i] *= shrink[half_of(i)];
+      for (int r = 0; r < 2; ++r) {
+        const float sum = quad_sum(softmax.sum[r]);
+        if (leads_quad) store_shared(handover.sums(r) + own_slice() * sizeof(float), sum);
+      }
     }
-    const u32 stage = slab < FRONT_SLABS ? shared.front.buffer() : shared.rest.buffer() - FrontTile::BYTES;
-    add_values<SquareTile>(o, weights, stage + slab * SquareTile::BYTES, lane);
     __syncwarp();
-    barrier_arrive_warp_if(half == 0, shared.front.empty());
+    barrier_arrive_warp(shared.weights_ready());
     barrier_arrive_warp(shared.rest.empty());
     shared.advance();
   }
+}
 
-  shared.totals.await_full();
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
+DEVICE void sum_narrow_values(const Params& p, Shared& shared, QueuedJob job) {
+  const int quarter = uniform(own_slice());
+  float o[QUARTER / 2] = {};
+  Total totals[2] = {{-INFINITY, 0}, {-INFINITY, 0}};
+  NO_UNROLL
+  for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
+    const Handover handover(shared);
+    barrier_wait(shared.weights_ready(), shared.rest.phase());
+    u32 weights[KEYS / 4];
     UNROLL
-    for (int slice = 0; slice < SLICES; ++slice) {
-      totals[r].sum += load_shared_float(shared.total(NARROW_ROWS * slice + ByKeys::row(r)) + sizeof(float));
+    for (int slice = 0; slice < SLICES; ++slice) load_matrices(weights + 4 * slice, handover.weights(slice));
+    float shrink[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float4 sums = left == 1 ? read_word<float4>(handover.sums(r)) : float4{};
+      shrink[r] = totals[r].fold({handover.agreed_maximum(r), (sums.x + sums.y) + (sums.z + sums.w)}).earlier;
     }
+    if (any_moved(shrink)) {
+      UNROLL
+      for (int i = 0; i < QUARTER / 2; ++i) o[i] *= shrink[half_of(i)];
+    }
+    const u32 values = quarter ? shared.rest.buffer() + (quarter - 1) * FrontTile::BYTES : shared.front.buffer();
+    add_values<FrontTile>(o, weights, values, thread_here() % 32);
+    __syncwarp();
+    barrier_arrive_warp(shared.front.empty());
+    barrier_arrive_warp(shared.rest.empty());
+    shared.advance();
   }
-  __syncwarp();
-  shared.totals.release();
-  write_columns(p, job, half, 0, slab * SLAB_COLUMNS, o, totals);
+  write_columns(p, job, 0, 0, quarter * QUARTER, o, totals);
 }

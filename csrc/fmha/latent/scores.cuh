@@ -13,18 +13,6 @@ DEVICE Edges<Share> edges_of(const Params& p, QueuedJob job) {
   return Edges<Share>(p.schedule, extent, uniform(job.target().first_row), 0);
 }
 
-DEVICE void share_totals(Shared& shared, const Softmax& softmax) {
-  shared.totals.await_empty();
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const float2 total{softmax.row_max[r], quad_sum(softmax.sum[r])};
-    if (thread_here() % 4 == 0) store_shared(shared.total(upper_row() + 8 * r), total);
-  }
-  __syncwarp();
-  barrier_arrive_warp(shared.totals.full());
-  shared.totals.advance();
-}
-
 struct Scorer {
   using Scores = float[KEYS / 2];
   static constexpr int BACK_STEPS = BACK_DIM / 16;
@@ -83,7 +71,7 @@ struct Scorer {
     const u32 thread = thread_here();
     u32 weights[KEYS / 4];
     pack(weights, s);
-    named_sync(1, WARPGROUP_THREADS);
+    named_sync(SCORING, WARPGROUP_THREADS);
     stage_rows<SquareTile>(shared.last_channels(), thread / 32 % 4, thread % 32, weights);
     UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -91,6 +79,18 @@ struct Scorer {
     }
     fence_async();
     __syncwarp();
+  }
+
+  DEVICE void share_totals() const {
+    shared.totals.await_empty();
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float2 total{softmax.row_max[r], quad_sum(softmax.sum[r])};
+      if (thread_here() % 4 == 0) store_shared(shared.total(upper_row() + 8 * r), total);
+    }
+    __syncwarp();
+    barrier_arrive_warp(shared.totals.full());
+    shared.totals.advance();
   }
 
   // The weights are held back only if the next keys are in. Otherwise the kernel waits for memory, and wants the stage.
@@ -115,6 +115,6 @@ struct Scorer {
         held = 0;
       }
     }
-    share_totals(shared, softmax);
+    share_totals();
   }
 };
