@@ -21,15 +21,15 @@ DEVICE void add_scores(float (&scores)[N], const u32 (&queries)[Registers], u32 
   }
 }
 
-// `weights` has four registers for each step of 16 keys.
+// `weights` has four registers for each step of 16 keys. The output's columns start with the tile's `first_chunk`.
 template <class ValueTile, int M, int Registers>
-DEVICE void add_values(float (&o)[M], const u32 (&weights)[Registers], u32 values, u32 lane) {
+DEVICE void add_values(float (&o)[M], const u32 (&weights)[Registers], u32 values, u32 lane, u32 first_chunk = 0) {
   UNROLL
   for (int n = 0; n < Registers / 4; ++n) {
     UNROLL
     for (int step = 0; step < ceil_div(M, 8); ++step) {
       u32 b[4];
-      const u32 own = values + ValueTile::offset(lane % 16, 2 * step + lane / 16);
+      const u32 own = values + ValueTile::offset(lane % 16, first_chunk + 2 * step + lane / 16);
       load_matrices_transposed(b, own + 16 * n * ValueTile::ROW_BYTES);
       warp_product(o + 8 * step, weights + 4 * n, b);
       if (8 * step + 4 < M) warp_product(o + 8 * step + 4, weights + 4 * n, b + 2);

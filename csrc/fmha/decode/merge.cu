@@ -1,8 +1,10 @@
-// Merges the segments of each sequence that spans splits, in a fixed order. A block takes one row at a
-// time, with its warps on different segments. Polling for them would be no faster than waiting for the first kernel.
+// Merges the segments of each sequence that spans splits, in a fixed order. With few segments each warp takes a row.
+// With more, a block takes one row at a time, and its warps share the segments. Polling for them would be no faster
+// than waiting for the first kernel.
 #include "fmha/decode/splits.cuh"
 
 constexpr int WARPS = 4;
+constexpr int FEW_SEGMENTS = 6;
 constexpr int ROUNDS = ceil_div(VALUE_DIM, 4 * 32);  // a lane takes four columns in each
 
 struct Merged {
@@ -30,18 +32,19 @@ struct Merged {
     }
   }
 
-  // Adds the warp's segments. `row` is where the first split would have it, had it continued the sequence.
-  template <int AtOnce>
+  // Adds the segments of one of `Sharers` warps. `row` is where the first split would have it, had it continued the
+  // sequence.
+  template <int AtOnce, int Sharers>
   DEVICE void gather(const Params& p, const float* row, int segments) {
     const u32 step = p.head_blocks.value * ROWS * PARTIAL_FLOATS;
     NO_UNROLL
-    for (int first = threadIdx.x / 32; first < segments; first += WARPS * AtOnce) {
+    for (int first = threadIdx.x / 32 % Sharers; first < segments; first += Sharers * AtOnce) {
       float tops[AtOnce], totals[AtOnce];
       float4 part[AtOnce][ROUNDS];
       UNROLL
       for (int i = 0; i < AtOnce; ++i) {
         // No load is conditional, so that all are in flight at once.
-        const int segment = min(first + WARPS * i, segments - 1);
+        const int segment = min(first + Sharers * i, segments - 1);
         const float* from = row + max(2 * segment, 1) * step;
         const float2 both = __ldcg((const float2*)(from + VALUE_DIM));
         tops[i] = both.x;
@@ -53,8 +56,16 @@ struct Merged {
       }
       __syncwarp();
       UNROLL
-      for (int i = 0; i < AtOnce; ++i) tops[i] = first + WARPS * i < segments ? tops[i] : -INFINITY;
+      for (int i = 0; i < AtOnce; ++i) tops[i] = first + Sharers * i < segments ? tops[i] : -INFINITY;
       add(tops, totals, part);
+    }
+  }
+
+  DEVICE void write(const Params& p, int batch, int row, int head) const {
+    UNROLL
+    for (int r = 0; r < ROUNDS; ++r) {
+      const int column = 4 * (32 * r + lane_index());
+      if (column < VALUE_DIM) write_result(p, batch, row, head, column, x[r], top, total);
     }
   }
 };
@@ -90,18 +101,21 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
   });
   if (is_last_block) await_previous_kernel();
 
+  const bool by_warps = segments <= FEW_SEGMENTS;
   NO_UNROLL
-  for (int row = block % p.merge_blocks; row < ROWS; row += p.merge_blocks) {
+  for (int row = block % p.merge_blocks + by_warps * warp * p.merge_blocks; row < ROWS;
+       row += (by_warps ? WARPS : 1) * p.merge_blocks) {
     const Query query(p, head_block, row);
     if (query.token >= q_len) return;
     const float* from = partial_row(p, split, false, head_block, row);
     await_previous_kernel();
     Merged own, all;
-    if (segments <= WARPS) {
-      own.gather<1>(p, from, segments);
-    } else {
-      own.gather<AT_ONCE>(p, from, segments);
+    if (by_warps) {
+      own.gather<FEW_SEGMENTS, 1>(p, from, segments);
+      own.write(p, batch, q_start + query.token, query.head);
+      continue;
     }
+    own.gather<AT_ONCE, WARPS>(p, from, segments);
     __syncthreads();
     UNROLL
     for (int r = 0; r < ROUNDS; ++r) sums[warp][r][lane] = own.x[r];
@@ -118,12 +132,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_decode_me
       for (int r = 0; r < ROUNDS; ++r) part[i][r] = sums[i][r][lane];
     }
     all.add(tops, totals, part);
-    UNROLL
-    for (int r = 0; r < ROUNDS; ++r) {
-      const int column = 4 * (32 * r + lane);
-      if (column < VALUE_DIM) {
-        write_result(p, batch, q_start + query.token, query.head, column, all.x[r], all.top, all.total);
-      }
-    }
+    all.write(p, batch, q_start + query.token, query.head);
   }
 }

@@ -5,7 +5,8 @@
 #include "fmha/jobs/results.cuh"
 
 // The thread's two of the 16 rows from the job's `first_row`, with `2 * N` columns of the output from `first_column`.
-template <int N>
+// Those come in runs of 32, which start `Pitch` apart.
+template <int N, int Pitch = 32>
 struct PartialRows {
   const Schedule& s;
   QueuedJob job;
@@ -43,6 +44,7 @@ struct PartialRows {
   }
 
  private:
+  static constexpr DEVICE int pair(int i) { return i / 4 * (Pitch / 2) + i % 4 * 4; }
   DEVICE float2* own_pairs(float* partial) const { return (float2*)(partial + first_column) + thread_here() % 4; }
 
   DEVICE void fold(float* partial, int r) const {
@@ -52,7 +54,7 @@ struct PartialRows {
     const float2* from = own_pairs(partial);
     UNROLL
     for (int i = 0; i < N / 4; ++i) {
-      const float2 earlier = __ldcg(from + 4 * i);
+      const float2 earlier = __ldcg(from + pair(i));
       o[4 * i + 2 * r] = shares.mix(earlier.x, o[4 * i + 2 * r]);
       o[4 * i + 2 * r + 1] = shares.mix(earlier.y, o[4 * i + 2 * r + 1]);
     }
@@ -62,7 +64,7 @@ struct PartialRows {
   DEVICE void store(float* partial, int r) const {
     float2* to = own_pairs(partial);
     UNROLL
-    for (int i = 0; i < N / 4; ++i) __stcg(to + 4 * i, float2{o[4 * i + 2 * r], o[4 * i + 2 * r + 1]});
+    for (int i = 0; i < N / 4; ++i) __stcg(to + pair(i), float2{o[4 * i + 2 * r], o[4 * i + 2 * r + 1]});
     __stcg((float2*)(partial + VALUE_DIM) + thread_here() % 4, float2{totals[r].row_max, totals[r].sum});
   }
 };

@@ -121,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fusedops_fmha_merge(con
   NO_UNROLL
   for (int4 next = record_of(piece); piece < pieces; piece += WARPS * gridDim.x) {
     const MergedRow row = __builtin_bit_cast(MergedRow, next);
-    next = record_of(piece + WARPS * gridDim.x);
+    if constexpr (!TEAMS) next = record_of(piece + WARPS * gridDim.x);
     merge_piece(p, row, piece % PIECES * 128 * STRIPS + 4 * lane_index(), team);
+    if constexpr (TEAMS) next = record_of(piece + WARPS * gridDim.x);  // any sooner, it would not fit the registers
   }
 }

@@ -13,7 +13,7 @@
 
 constexpr int SLICES = KEYS / ByKeys::OWN_KEYS;
 constexpr int QUARTER = VALUE_DIM / 4;
-static_assert(SLICES == 4 && QUARTER == FRONT_DIM);
+static_assert(SLICES == 4 && FRONT_DIM == 4 * RUN_COLUMNS);
 
 constexpr int SLICE_SCORES = ByKeys::OWN_KEYS / 2;
 using SliceScores = float[SLICE_SCORES];
@@ -144,8 +144,9 @@ DEVICE void weigh_narrow_job(const Params& p, Shared& shared, QueuedJob job) {
   }
 }
 
+// Each warp has a run of the front's columns, so that its stage is soon free, and one of each further 128.
 DEVICE void sum_narrow_values(const Params& p, Shared& shared, QueuedJob job) {
-  const int quarter = uniform(own_slice());
+  const u32 first_column = uniform(own_slice()) * RUN_COLUMNS;
   float o[QUARTER / 2] = {};
   Total totals[2] = {{-INFINITY, 0}, {-INFINITY, 0}};
   NO_UNROLL
@@ -165,12 +166,15 @@ DEVICE void sum_narrow_values(const Params& p, Shared& shared, QueuedJob job) {
       UNROLL
       for (int i = 0; i < QUARTER / 2; ++i) o[i] *= shrink[half_of(i)];
     }
-    const u32 values = quarter ? shared.rest.buffer() + (quarter - 1) * FrontTile::BYTES : shared.front.buffer();
-    add_values<FrontTile>(o, weights, values, thread_here() % 32);
-    __syncwarp();
-    barrier_arrive_warp(shared.front.empty());
+    UNROLL
+    for (int run = 0; run < QUARTER / RUN_COLUMNS; ++run) {
+      const u32 values = run ? shared.rest.buffer() + (run - 1) * FrontTile::BYTES : shared.front.buffer();
+      auto& own = (float (&)[RUN_COLUMNS / 2]) o[run * RUN_COLUMNS / 2];
+      add_values<FrontTile>(own, weights, values, thread_here() % 32, first_column / 8);
+      if (run == 0) barrier_arrive_warp(shared.front.empty());
+    }
     barrier_arrive_warp(shared.rest.empty());
     shared.advance();
   }
-  write_columns(p, job, 0, 0, quarter * QUARTER, o, totals);
+  write_columns<FRONT_DIM>(p, job, 0, 0, first_column, o, totals);
 }

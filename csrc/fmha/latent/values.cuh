@@ -8,13 +8,14 @@
 
 using Columns = float[HALF / 2];
 
-// The warp has 16 rows from the job's `first_row`, and `2 * N` columns from `first_column`.
-template <int N>
+constexpr int RUN_COLUMNS = 32;
+
+// The warp has 16 rows from the job's `first_row`, and runs of columns from `first_column`, which start `Pitch` apart.
+template <int Pitch, int N>
 DEVICE void write_columns(const Params& p, QueuedJob job, int half, int first_row, int first_column, float (&o)[N],
                           Total (&totals)[2]) {
-  constexpr int AT_ONCE = 32;  // columns
   const int first_scratch = p.first_scratch + (2 * blockIdx.x + half) * JOB_ROWS;
-  const PartialRows<N> partial{p.schedule, job, first_row, first_column, o, totals};
+  const PartialRows<N, Pitch> partial{p.schedule, job, first_row, first_column, o, totals};
   if (!partial.pass_on(p.results.q_rows, first_scratch)) return;
 
   const u32 lane = thread_here() % 32;
@@ -31,12 +32,12 @@ DEVICE void write_columns(const Params& p, QueuedJob job, int half, int first_ro
     lines[r] = p.results.out.at(row.batch, target.q_start + row.token, row.head) + first_column;
   }
   UNROLL
-  for (int column = 0; column < 2 * N; column += AT_ONCE) {
-    u32 packed[AT_ONCE / 4];
-    const float* x = o + column / 2;
+  for (int run = 0; run < 2 * N / RUN_COLUMNS; ++run) {
+    u32 packed[RUN_COLUMNS / 4];
+    const float* x = o + run * RUN_COLUMNS / 2;
     UNROLL
-    for (int i = 0; i < AT_ONCE / 4; ++i) packed[i] = pack_result(x[2 * i], x[2 * i + 1], factors[i % 2]);
-    scatter_rows_direct([&](int row) { return (row < 8 ? lines[0] : lines[1]) + column; }, rows, packed);
+    for (int i = 0; i < RUN_COLUMNS / 4; ++i) packed[i] = pack_result(x[2 * i], x[2 * i + 1], factors[i % 2]);
+    scatter_rows_direct([&](int row) { return (row < 8 ? lines[0] : lines[1]) + run * Pitch; }, rows, packed);
   }
 }
 
@@ -83,5 +84,5 @@ DEVICE void sum_values(const Params& p, Shared& shared, QueuedJob job, int half)
   }
   __syncwarp();
   shared.totals.release();
-  write_columns(p, job, half, warp_row(thread_here()), half * HALF, o, totals);
+  write_columns<RUN_COLUMNS>(p, job, half, warp_row(thread_here()), half * HALF, o, totals);
 }

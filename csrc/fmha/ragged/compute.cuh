@@ -88,7 +88,12 @@ DEVICE void compute_narrow(const Params& p, Shared& shared, int group, const Ext
   Softmax softmax;
   shared.q.await_full();
   if (slice < SLICES) {
-    sum_slice(p, shared, {p.schedule, extent, uniform(job.target().first_row), 0}, o, softmax);
+    const Edges<ByKeys> edges(p.schedule, extent, uniform(job.target().first_row), 0);
+    if constexpr (FP8_CACHE) {
+      sum_slice<CodedOperands>(p, shared, edges, o, softmax);
+    } else {
+      sum_slice<PlainOperands>(p, shared, edges, o, softmax);
+    }
   } else {
     skip_tiles(shared, extent.key_tiles);
   }

@@ -21,7 +21,7 @@
 //   k, v .full           33: a loader and its copies; 4 widening     math warps
 //   k, v .empty          MATH_WARPS                                  a loader, or the widening warps
 //   codes .full          33: a loader and its copies                 the widening warps
-//   codes .empty         4: those                                    that loader
+//   codes .empty         4: those, or a narrow job's math warps      that loader
 //   next_job_wanted      1: the loader of K                          the scheduler
 //   named 1 + g          groups g - 1 and g                          group g, for its turn
 //   named 1 + GROUPS + g group g                                     itself, to fold the slices of a narrow job

@@ -1,27 +1,23 @@
 // A narrow job would leave three of a group's four warps without rows. So each warp takes all of its rows and a slice
 // of each tile's keys. At the end, the first warp folds the others' sums into its own.
 #pragma once
-#include "fmha/ragged/scores.cuh"
-// The products need the tiles that come with that.
-#include "fmha/products.cuh"
-#include "fmha/warp_products.cuh"
+#include "fmha/ragged/operands.cuh"
 
 constexpr int SLICES = KEYS / ByKeys::OWN_KEYS;
-static_assert(SLICES <= 4 && KEYS % ByKeys::OWN_KEYS == 0);
+static_assert(SLICES <= 4 && KEYS % ByKeys::OWN_KEYS == 0 && (!FP8_CACHE || SLICES == 4));
 
+template <class Operands>
 DEVICE void sum_slice(const Params& p, Shared& shared, const Edges<ByKeys>& edges, Output& o, Softmax& softmax) {
   const QueuedJob job{shared.jobs.buffer()};
   const Modifiers<ByKeys> modifiers(p, job, 0, shared.q.buffer());
   Functions<ByKeys> functions(p, job, 0);
-  const Rows<QTile, HEAD_DIM, true> queries(shared.q.buffer());
-  const u32 lane = thread_here() % 32;
-  const u32 first_key = ByKeys::first_key();
+  const Operands operands(shared.q.buffer());
   NO_UNROLL
   for (int tile = 0; tile < edges.tiles; ++tile) {
-    float s[ByKeys::OWN_KEYS / 2] = {};
+    SliceScores s = {};
     shared.k.await_full();
     functions.fetch(p, shared, tile);
-    add_scores<KTile>(s, queries.registers, shared.k.buffer() + first_key * KTile::ROW_BYTES, lane);
+    operands.add_scores_of(s, shared);
     shared.k.release();
 
     modifiers.to_scores(s, p, tile, 0);
@@ -43,9 +39,10 @@ DEVICE void sum_slice(const Params& p, Shared& shared, const Edges<ByKeys>& edge
     }
 
     shared.v.await_full();
-    add_values<VTile>(o, s, shared.v.buffer() + first_key * VTile::ROW_BYTES, lane);
+    operands.add_values_of(o, s, shared);
     shared.v.release();
   }
+  Operands::put_in_order(o);
 }
 
 // The sums pass through `scratch`, a buffer of Q, in as many rounds as that takes. A thread's first word has its

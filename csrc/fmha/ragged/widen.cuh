@@ -1,7 +1,7 @@
 // An FP8 cache is multiplied in float16, which holds every code exactly and takes one instruction for a pair.
 // The tensor cores' own FP8 would round the queries and the weights to 3 bits, and the sums to 14.
 //
-// A warpgroup widens each tile in shared memory. The math warps bring their own queries into float16's range.
+// A warpgroup widens each tile in shared memory, except a narrow job's. The math warps bring their own queries into float16's range.
 #pragma once
 #include "common/fp8.cuh"
 #include "fmha/ragged/config.cuh"
@@ -36,17 +36,23 @@ DEVICE void widen_tile(u32 to, u32 from) {
   }
 }
 
+// A narrow job's warps are only told where the codes lie, and release them: see operands.cuh.
 template <class Wide, int Dim, class WideRing, class CodeRing, class Also>
-DEVICE void widen_stage(WideRing& wide, CodeRing& codes, Also also) {
+DEVICE void widen_stage(WideRing& wide, CodeRing& codes, bool is_narrow, Also also) {
   codes.await_full();
   wide.await_empty();
   also();
-  widen_tile<Wide, Dim>(wide.buffer(), codes.buffer());
-  fence_async();
+  if (!is_narrow) {
+    widen_tile<Wide, Dim>(wide.buffer(), codes.buffer());
+    fence_async();
+  } else if (threadIdx.x % WARPGROUP_THREADS == 0) {
+    store_shared(wide.buffer(), (int)codes.count);
+  }
   __syncwarp();
   barrier_arrive_warp(wide.full());
   wide.advance();
-  codes.release();
+  barrier_arrive_warp_if(!is_narrow, codes.empty());
+  codes.advance();
 }
 
 DEVICE void widen_cache(Shared shared) {
@@ -56,10 +62,11 @@ DEVICE void widen_cache(Shared shared) {
     }
   };
   each_job(shared.jobs, [&](QueuedJob job) {
+    const bool is_narrow = uniform(job.extent().rows) <= NARROW_ROWS;
     NO_UNROLL
     for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
-      widen_stage<KTile, HEAD_DIM>(shared.k, shared.k_codes, pass_on_first_key);
-      widen_stage<VTile, VALUE_DIM>(shared.v, shared.v_codes, [] {});
+      widen_stage<KTile, HEAD_DIM>(shared.k, shared.k_codes, is_narrow, pass_on_first_key);
+      widen_stage<VTile, VALUE_DIM>(shared.v, shared.v_codes, is_narrow, [] {});
     }
   });
 }

@@ -57,6 +57,7 @@ def over_sequences(mask, dtype, q, k, v, k_scale, v_scale, **extras):
         ("gappy causal", "sequence", FP8, 128, {}),
         ("padded window", "head", FP16, 48, {"softcap": 3.0}),
         ("paged gappy", "tensor", FP16, 256, {}),
+        ("paged causal", "head", FP16, 176, {}),
     ],
 )
 def test_it_is_as_accurate_as_attention_over_the_dequantised_cache(target, layout, by, dtype, dim, extras):

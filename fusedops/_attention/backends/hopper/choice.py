@@ -52,7 +52,7 @@ def _fastest(problem: Problem) -> str:
         clocks[DECODING] = estimates.decoding()
     if _forward_takes(problem):
         tiles = forward_tiles(problem)
-        clocks[FORWARD] = estimates.forward(Tiling(tiles.groups, tiles.keys, cost_of(tiles)))
+        clocks[FORWARD] = estimates.forward(Tiling(tiles.groups, tiles.keys, cost_of(tiles), tiles.q_stages))
     if bias is not None:
         clocks[FORWARD] += tuning.MASK_CLOCKS + tuning.GUARDED_SHARE * estimates.memory
         clocks[RAGGED] += tuning.MASK_CLOCKS - (bias.dtype == torch.bool) * tuning.SKIPPED_SHARE * estimates.memory

@@ -59,6 +59,7 @@ class Tiling(NamedTuple):
     keys: int
     cost: float = 1.0
     """The time for each score, relative to the usual tiles of that head size."""
+    q_stages: int = 2
 
 
 class _Jobs(NamedTuple):
@@ -115,13 +116,14 @@ class Estimates:
         self, all_jobs: list[_Jobs], tiling: Tiling, parts: int, job_clocks: float, may_be_narrow: bool
     ) -> float:
         """Returns when the last multiprocessor ends."""
+        per_column = tuning.BLOCK_CLOCKS_PER_COLUMN + (tiling.q_stages == 1) * tuning.LATE_QUERY_CLOCKS_PER_COLUMN
         work = longest = 0.0
         for jobs in all_jobs:
             is_narrow = may_be_narrow and jobs.rows <= NARROW_ROWS
             tiles = max(jobs.tiles / parts, 1)
             tile = self._narrow_tile(tiling) if is_narrow else self._tile(tiling, jobs.blocks, tiles)
             slowest_tile = tile if is_narrow else self._tile(tiling, jobs.most_blocks, math.inf)
-            ends = job_clocks + jobs.blocks * self._columns * tuning.BLOCK_CLOCKS_PER_COLUMN
+            ends = job_clocks + jobs.blocks * self._columns * per_column
             job = tiles * tile + ends
             waves = jobs.how_many * parts / self._processors
             are_equal = self._problem.packing is None and jobs.tiles > 0.75 * jobs.most_tiles
@@ -172,5 +174,7 @@ class Estimates:
         segments = (problem.sequences or problem.batch) * problem.kv_heads / self._processors + 1
         keys = self._keys_each + segments * tuning.SEGMENT_KEYS
         arithmetic = keys * self._columns * (row_tiles - 1) * tuning.DECODING_CLOCKS_PER_COLUMN
-        ends = segments * tuning.SEGMENT_CLOCKS + row_tiles * self._columns * tuning.DECODED_ROW_TILE_CLOCKS_PER_COLUMN
+        ends = segments * (
+            tuning.SEGMENT_CLOCKS + row_tiles * self._columns * tuning.DECODED_ROW_TILE_CLOCKS_PER_COLUMN
+        )
         return tuning.DECODING_CLOCKS + max(arithmetic, self.memory) + ends

@@ -207,8 +207,8 @@ def _fit_merge(merge: launch.Launch, problem: Problem) -> None:
     merge.arguments.check.fit(problem)
 
 
-def host_parts(bounds: Problem, band: Band, shape: JobShape) -> int:
-    clocks = Estimates(bounds, band).ragged_by_parts(Tiling(shape.rows // 64, shape.keys))
+def host_parts(bounds: Problem, band: Band, tiling: Tiling) -> int:
+    clocks = Estimates(bounds, band).ragged_by_parts(tiling)
     return min(clocks, key=clocks.__getitem__)
 
 
@@ -234,7 +234,14 @@ class Jobs:
     """Plans the jobs of any problem in a length bucket, and merges their parts. `band` is what limits a job's keys."""
 
     def __init__(
-        self, problem: Problem, kernel: launch.LoadedKernel, band: Band, shape: JobShape, flags: Flags, costs: Costs
+        self,
+        problem: Problem,
+        kernel: launch.LoadedKernel,
+        band: Band,
+        shape: JobShape,
+        tiling: Tiling,
+        flags: Flags,
+        costs: Costs,
     ) -> None:
         self.schedule = Schedule(
             batch=Batch(ends_given=problem.packing is not None and problem.packing.layout in (PACKED, PAGED_GAPPY)),
@@ -255,7 +262,7 @@ class Jobs:
         if shape.planning is Planning.ON_DEVICE:
             self._plan_on_device(bounds, shape, flags, costs, section_tiles)
         else:
-            self._plan_here(bounds, kernel, shape, flags, host_parts(bounds, band, shape), section_tiles)
+            self._plan_here(bounds, kernel, shape, flags, host_parts(bounds, band, tiling), section_tiles)
 
     def _plan_here(
         self,

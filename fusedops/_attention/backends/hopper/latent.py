@@ -15,7 +15,7 @@ from ...call import Call, Forward, Kernel, Outputs
 from ...latent import JOINED, ROTARY_DIM, VALUE_DIM
 from ...problem import Problem
 from . import jobs, modifiers, tuning
-from .estimates import memory_clocks
+from .estimates import Tiling, memory_clocks
 from .modifiers import Flags
 from .operands import ELEMENTS, Strided, map_layout
 
@@ -85,7 +85,7 @@ def plan(problem: Problem, listed: jobs.Listed | None = None) -> Kernel[Forward]
     )
     shape = job_shape(problem.deterministic, jobs.planning_for(problem, listed))
     kernel = launch.load(variant(problem.dtype, problem.table_width > 0, shape, flags), device)
-    planned = jobs.Jobs(problem, kernel, problem.band, shape, flags, costs)
+    planned = jobs.Jobs(problem, kernel, problem.band, shape, Tiling(1, _KEYS), flags, costs)
     planned.schedule.shares_keys = listed is not None and listed.shares_keys
     start = launch.Launch(
         kernel,

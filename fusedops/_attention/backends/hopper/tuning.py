@@ -23,6 +23,8 @@ MOST_KEYS_HEAD_BY_HEAD = 768
 """Up to this many keys the forward pass waits for memory, so the jobs of a head start together."""
 JOB_OVERHEAD_KEYS = 96
 """Starting and ending a job takes as long as this many keys."""
+LATE_QUERY_KEYS = 32
+"""With one stage of Q, a job's queries are loaded only after the last job's, which adds this many."""
 LEAST_WIDENED_AHEAD_BYTES = 4 << 20
 """A kernel of its own widens at least this much of FP8 values, for the first jobs."""
 LEAST_READERS_TO_WIDEN = {64: 0, 128: 64, 256: 256}
@@ -45,7 +47,7 @@ LEAST_COLUMNS_COUNTED = 176
 """Narrower heads wait for the softmax."""
 LEAST_CLOCKS_PER_COLUMN = {False: 18 / 256, True: 18 / 256}
 """A key takes this long however few its rows are, in 16 bits and in FP8."""
-NARROW_CLOCKS_PER_COLUMN = {False: 16 / 256, True: 16 / 256}
+NARROW_CLOCKS_PER_COLUMN = {False: 16 / 256, True: 10 / 256}
 """A narrow job takes only this long."""
 CLOCK_RATE, SHARE_OF_BANDWIDTH = 1.755e9, 0.9
 """These are what a busy card keeps up."""
@@ -54,39 +56,43 @@ LATENT_TILE_CLOCKS, LATENT_NARROW_TILE_CLOCKS, LATENT_JOB_CLOCKS = 3000, 2400, 5
 CLOCKS_PER_PARTIAL_FLOAT = 0.45
 MERGE_CLOCKS = 5500
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
+LEAST_CLOCKS_FOR_TWO_BLOCKS = 30000
+"""One group cannot keep up with memory on narrow heads. A second block can, but gives a short call more to merge."""
 LEAST_INVARIANT_PART_CLOCKS = 14000
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 
-# The host's estimates in `estimates.py`, in the same clocks: the suites `random-dense`, `random-packed` and `decode`.
+# The host's estimates in `estimates.py`, in the same clocks: the suites `random-*` and `decode`.
 # They are fitted to the times of every kernel on randomly drawn calls.
 
-OVERLAP_POWER = 4.0
+OVERLAP_POWER = 4.4
 """Two limits on a time combine as a norm of this order."""
-BUSY_CLOCKS_PER_COLUMN, SOFTMAX_COLUMNS = 0.022, 150
+BUSY_CLOCKS_PER_COLUMN, SOFTMAX_COLUMNS = 0.0196, 183
 """64 rows take this long on a key, for each of its columns. The softmax counts as so many more."""
-LONE_CLOCKS_PER_COLUMN, LONE_SOFTMAX_COLUMNS, LONE_TILE_CLOCKS = 0.027, 210, 310
+LONE_CLOCKS_PER_COLUMN, LONE_SOFTMAX_COLUMNS, LONE_TILE_CLOCKS = 0.025, 320, 260
 """These hold when no other group covers their waits. Each tile then also takes some time of its own."""
-TILES_AHEAD = 1.4
+TILES_AHEAD = 0.85
 """Groups that a job leaves idle get about so many tiles into the next jobs."""
-NARROW_TILE_CLOCKS_PER_COLUMN = 0.049
-GATHERING_COST = 1.1
+NARROW_TILE_CLOCKS_PER_COLUMN = 0.067
+GATHERING_COST = 1.09
 """The ragged kernel takes this much longer on a score than the forward kernel."""
-FORWARD_JOB_CLOCKS, BLOCK_CLOCKS_PER_COLUMN = 830, 2.6
+FORWARD_JOB_CLOCKS, BLOCK_CLOCKS_PER_COLUMN = 990, 2.1
 """A job takes this long to start and end, and each of its blocks of 64 rows adds this for each column."""
-FIRST_TILE_CLOCKS_PER_COLUMN = 0.14
+LATE_QUERY_CLOCKS_PER_COLUMN = 1.6
+"""With one stage of Q, it adds this too."""
+FIRST_TILE_CLOCKS_PER_COLUMN = 0.147
 """Nothing hides the wait for the first tile of keys."""
-LOST_SHARE_OF_LAST_WAVE = 0.78
+LOST_SHARE_OF_LAST_WAVE = 0.72
 """Of the multiprocessors that a last wave of equal jobs leaves idle. The others then run a little faster."""
-FORWARD_CLOCKS, RAGGED_CLOCKS, DECODING_CLOCKS = 9700, 14200, 9500
+FORWARD_CLOCKS, RAGGED_CLOCKS, DECODING_CLOCKS = 8100, 13400, 10400
 """The least call of each kernel takes this long."""
-TABLE_CLOCKS, PLANNING_CLOCKS = 6100, 12000
+TABLE_CLOCKS, PLANNING_CLOCKS = 6250, 11000
 """A packed batch adds this to the forward kernel, and this to the ragged one."""
-COUNTING_CLOCKS, SHARE_LOST_UNPLANNED = 9000, 0.06
+COUNTING_CLOCKS, SHARE_LOST_UNPLANNED = 4100, 0.145
 """Without the planner it adds this, and this share of the jobs' time, since all sequences then have the same parts."""
-DECODING_CLOCKS_PER_COLUMN, DECODED_ROW_TILE_CLOCKS_PER_COLUMN = 0.1, 8.9
-"""In the decoding kernel each 16 rows after the first take this long on a key. Any 16 take this long to finish."""
-SEGMENT_CLOCKS, SEGMENT_KEYS = 1700, 60
-"""Each segment there takes this long, and leaves so many keys of its last tile empty."""
+DECODING_CLOCKS_PER_COLUMN, DECODED_ROW_TILE_CLOCKS_PER_COLUMN = 0.18, 4.2
+"""In the decoding kernel each 16 rows after the first take this long on a key. Any 16 add this to a segment."""
+SEGMENT_CLOCKS, SEGMENT_KEYS = 1000, 66
+"""Each segment there also takes this long, and leaves so many keys of its last tile empty."""
 MASK_CLOCKS = 6000
 """The forward and the ragged kernel follow a small kernel that reads a bias."""
 GUARDED_SHARE, SKIPPED_SHARE = 0.25, 0.1

@@ -45,8 +45,7 @@ def _in_one_piece(dtype: torch.dtype, head_dim: int, value_dim: int) -> list[Var
     found += [
         each for page in (0, 16) for each in decode.variants(dtype, head_dim, value_dim, 1, page, modifiers.PLAIN)
     ]
-    ragged_tiles = tiles_for(head_dim, value_dim)
-    for each in (ragged_tiles, ragged_tiles.with_third_group()):
+    for each in tiles_for(head_dim, value_dim).alternatives():
         found += [
             ragged.variant(dtype, each._replace(paged=paged, planning=planning))
             for planning in jobs.Planning

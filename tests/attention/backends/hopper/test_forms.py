@@ -74,6 +74,17 @@ def test_shortcuts_over_pages(target, name, page, dim):
     torch.testing.assert_close(*outs, atol=2e-3, rtol=2e-3)
 
 
+@everywhere("quantize", [(fusedops.quantize_fp8,), (fusedops.quantize_int8,)])
+def test_eight_bits_on_the_narrow_tiles_of_wide_heads(target, quantize):
+    q, k, v = target.inputs(2, 70, 90, 2, 256)
+    with fusedops.backend("hopper"):
+        inputs = quantize(q, k, v)
+        out = fusedops.memory_efficient_attention(*inputs)
+    with fusedops.backend("torch"):
+        expected = fusedops.memory_efficient_attention(*inputs)
+    assert (out - expected).norm() < 0.008 * expected.norm()
+
+
 @everywhere("dim, batch, kv_heads", [(64, 1, 4), (128, 3, 2), (256, 3, 1)], emulated=2)
 def test_widening_ahead_changes_no_bit(target, monkeypatch, dim, batch, kv_heads):
     inputs, outs = fusedops.quantize_fp8(*target.inputs(batch, 130, 333, 4, dim, kv_heads=kv_heads)), []

@@ -29,7 +29,7 @@ def step(tensors, d_out, mask):
 
 @pytest.mark.parametrize(
     ("dim", "chosen"),
-    [(dim, each) for dim in (32, 64, 88, 128, 160, 256) for each in tiles.forward_candidates(dim, dim)],
+    [(dim, each) for dim in (32, 64, 88, 128, 160, 192, 256) for each in tiles.forward_candidates(dim, dim)],
     ids=str,
 )
 def test_every_forward_tile_on_every_kind_of_job(force_tiles, dim, chosen):

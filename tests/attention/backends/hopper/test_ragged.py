@@ -7,6 +7,8 @@ import torch
 
 import fusedops
 from fusedops._attention.backends.hopper import jobs, tuning
+from fusedops._attention.backends.hopper.ragged import plan
+from fusedops._attention.backends.hopper.ragged.tiles import tiles_for
 from fusedops.flex import create_block_mask, flex_attention
 from fusedops.fmha import attn_bias as masks
 from tests.support.attention import BF16, FP16, FP64, HOPPER, assert_close_to_plain, check, dense_bias, everywhere
@@ -63,6 +65,17 @@ def test_prompts_and_steps_on_pages_of_any_size(merged_rows, target, page, heads
     mask, rows = paged(q_lengths, kv_lengths, page, target.device)
     check_with_nan(target, *target.inputs(1, sum(q_lengths), rows, heads, dim, BF16, kv_heads, value_dim), mask)
     assert merged_rows() > 0
+
+
+@everywhere(
+    "dim, alternative", [(dim, alternative) for alternative in (1, 0) for dim in (256, 192, 64, 128)], emulated=8
+)
+def test_every_shape_of_tiles(monkeypatch, target, dim, alternative):
+    tiles = tiles_for(dim, dim).alternatives()[alternative]
+    monkeypatch.setattr(plan, "ragged_tiles", lambda _: tiles._replace(paged=True))
+    q_lengths = [1, 50, 3, 1]
+    mask, rows = paged(q_lengths, [300, 130, 3, 77], 8, target.device)
+    check_with_nan(target, *target.inputs(1, sum(q_lengths), rows, 4, dim, kv_heads=1), mask)
 
 
 @everywhere("kind", [(kind,) for kind in reversed(cache_masks([1] * 4, 320, "cpu"))], emulated=8)
@@ -166,8 +179,13 @@ def test_a_job_that_folds_its_own_parts_is_right(monkeypatch, deterministic, mer
     assert merged_rows() == 0
 
 
-@everywhere("kv_len, scored", [(900, True), (900, False), (70000, False)], emulated=2)
-def test_decoding_with_functions(target, kv_len, scored):
+@everywhere(
+    "kv_len, scored, two_blocks",
+    [(900, True, False), (900, False, True), (70000, False, False), (70000, True, True)],
+    emulated=2,
+)
+def test_decoding_with_functions(monkeypatch, target, kv_len, scored, two_blocks):
+    monkeypatch.setattr(tuning, "LEAST_CLOCKS_FOR_TWO_BLOCKS", 0 if two_blocks else 1e9)
     q, k, v = (x.transpose(1, 2) for x in target.inputs(2, 2, kv_len, 4, 64, FP16, kv_heads=2))
     ends = torch.tensor([kv_len - 1, kv_len // 3], device=q.device)
 

@@ -87,8 +87,8 @@ _FORWARD_OPTIONS: dict[int, tuple[_Option, ...]] = {
     96: (_Option(1.0, 4, 64, False), _Option(1.01, 3, 96), _Option(1.12, 2, 112)),
     128: (_Option(1.0, 3, 64), _Option(1.04, 2, 128), _Option(1.06, 2, 112), _Option(1.6, 1, 128)),
     160: (_Option(1.0, 2, 96),),
-    192: (_Option(1.0, 2, 96, q_stages=1), _Option(0.99, 2, 112, q_stages=1, least_keys=1024)),
-    256: (_Option(1.0, 2, 64, q_stages=1), _Option(0.95, 2, 80, q_stages=1, least_keys=1024)),
+    192: (_Option(1.0, 2, 80), _Option(1.2, 2, 48), _Option(0.96, 2, 112, q_stages=1, least_keys=1024)),
+    256: (_Option(1.0, 2, 64, q_stages=1), _Option(1.2, 2, 48), _Option(0.95, 2, 80, q_stages=1, least_keys=1024)),
     384: (_Option(1.0, 2, 48, q_stages=1),),
     512: (_Option(1.0, 2, 32, q_stages=1),),
 }
@@ -196,7 +196,8 @@ class _Workload(NamedTuple):
         """An estimate, in scores for each multiprocessor, of what padding and the last wave of jobs cost."""
         # A wider tile wastes more on the band's edges.
         edges = 0 if self.band == FULL else tiles.keys
-        job = tiles.groups * (round_up(self.keys, tiles.keys) + edges + tuning.JOB_OVERHEAD_KEYS)
+        overhead = tuning.JOB_OVERHEAD_KEYS + (tiles.q_stages == 1) * tuning.LATE_QUERY_KEYS
+        job = tiles.groups * (round_up(self.keys, tiles.keys) + edges + overhead)
         full, blocks_left = divmod(self.query_blocks, tiles.groups)
         jobs = full + bool(blocks_left)
         # Groups without rows move on to the next job, which wins back part of their time.

@@ -108,7 +108,7 @@ def _jobs(problem: Problem, tiles: RaggedTiles, kernel: launch.LoadedKernel) -> 
         merge=tuning.MERGE_CLOCKS,
     )
     band = FULL if tiles.flags.tiled else problem.band  # the bits hold the band too
-    return jobs.Jobs(problem, kernel, band, tiles.job_shape, tiles.flags, costs)
+    return jobs.Jobs(problem, kernel, band, tiles.job_shape, tiles.tiling, tiles.flags, costs)
 
 
 def plan(problem: Problem, tiles: RaggedTiles | None = None, listed: jobs.Listed | None = None) -> Kernel[Forward]:

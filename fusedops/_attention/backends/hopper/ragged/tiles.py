@@ -8,7 +8,8 @@ from ....._runtime.compiler import Constants
 from ....._runtime.device import HOPPER
 from ....plans.buckets import bucket_bounds
 from ....problem import Problem
-from ..estimates import Estimates, Tiling
+from .. import tuning
+from ..estimates import NARROW_ROWS, Estimates, Tiling
 from ..jobs import JobShape, Planning
 from ..modifiers import PLAIN, Flags
 from ..tile_basics import for_size, row_bytes
@@ -18,7 +19,6 @@ _BOOKKEEPING_BYTES = 3072
 _RESERVED_BYTES = 1024
 """The driver takes this much shared memory for each block."""
 _MOST_STAGES = 8
-_COST_OF_TWO_GROUPS = 1.04
 
 
 def code_slab(dim: int) -> int:
@@ -38,6 +38,10 @@ class RaggedTiles(NamedTuple):
     paged: bool = False
     invariant: bool = False
     planning: Planning = Planning.ON_DEVICE
+    resident_blocks: int = 1
+    """On each multiprocessor."""
+    widened_stages: tuple[int, int] = (2, 2)
+    """Of K and V, with an FP8 cache. Narrow jobs widen nothing, and want the room for more codes in flight."""
 
     @property
     def job_shape(self) -> JobShape:
@@ -52,18 +56,19 @@ class RaggedTiles(NamedTuple):
         return 128 * (self.groups + 1 + self.fp8_cache)
 
     @property
-    def resident_blocks(self) -> int:
-        """One group cannot keep up with memory on narrow heads, so two blocks share a multiprocessor."""
-        return 2 if self.groups == 1 and max(self.head_dim, self.value_dim) <= 64 and not self.fp8_cache else 1
+    def _costs(self) -> dict[tuple[int, int, int], float]:
+        """Of the shapes that this call may take."""
+        if self.flags.per_score or self.flags.tiled or self.fp8_cache or self.invariant:
+            return {(self.groups, self.keys, self.q_stages): 1.0}
+        return for_size(_PLAIN, max(self.head_dim, self.value_dim))
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.groups, self.keys, _COST_OF_TWO_GROUPS if self.with_third_group() != self else 1.0)
+        return Tiling(self.groups, self.keys, self._costs[self.groups, self.keys, self.q_stages], self.q_stages)
 
-    def with_third_group(self) -> RaggedTiles:
-        """It hides the ends of jobs, and its smaller tiles start sooner. But its longest jobs take longer."""
-        is_plain = not (self.flags.per_score or self.flags.tiled or self.fp8_cache or self.invariant)
-        return self._replace(groups=3, keys=64) if is_plain and 64 < max(self.head_dim, self.value_dim) <= 128 else self
+    def alternatives(self) -> list[RaggedTiles]:
+        """These tiles, and others that may suit the lengths better."""
+        return [self._replace(groups=groups, keys=keys, q_stages=q_stages) for groups, keys, q_stages in self._costs]
 
     def _registers(self) -> Constants:
         """The math groups take what the others give up, which must add up to what the launch got."""
@@ -83,8 +88,8 @@ class RaggedTiles(NamedTuple):
         room = (shared - used) // self.keys
         if self.fp8_cache:
             code_rows = sum(row_bytes(dim // 2, code_slab(dim)) for dim in (self.head_dim, self.value_dim))
-            k_stages = v_stages = 2
-            code_stages = min((room - 2 * (k_row + v_row)) // code_rows, _MOST_STAGES)
+            k_stages, v_stages = self.widened_stages
+            code_stages = min((room - k_stages * k_row - v_stages * v_row) // code_rows, _MOST_STAGES)
         else:
             code_rows = code_stages = 0
             v_stages = min(room // (k_row + v_row), _MOST_STAGES)
@@ -111,7 +116,14 @@ class RaggedTiles(NamedTuple):
 
 
 # By the larger head size: the groups, the keys of a tile, and the stages of Q.
-_PLAIN = {64: (3, 128, 2), 128: (2, 128, 2), 192: (2, 96, 1), 256: (2, 64, 1)}
+_PLAIN = {
+    64: {(3, 128, 2): 1.0, (3, 64, 2): 1.09},
+    128: {(2, 128, 2): 1.09, (3, 64, 2): 1.0},
+    192: {(2, 96, 1): 0.92, (2, 64, 2): 0.92},
+    256: {(2, 64, 1): 1.0, (2, 32, 2): 1.35},
+}
+"""Each has its time for a score. Small tiles start sooner, and a third group or a second Q hides the ends of jobs."""
+_USUAL = {size: next(iter(shapes)) for size, shapes in _PLAIN.items()}
 _WITH_MODIFIERS = {128: (2, 128, 2), 256: (2, 64, 1)}
 _WITH_FEW_QUERIES = {128: (1, 128, 2), 256: (1, 64, 2)}
 """A bias or functions come with few queries, so one group has them all, and the registers for them."""
@@ -126,7 +138,7 @@ def tiles_for(head_dim: int, value_dim: int, flags: Flags = PLAIN, fp8_cache: bo
     elif flags.has_functions:
         table = _FP8_WITH_FEW_QUERIES if fp8_cache else _WITH_FEW_QUERIES
     else:
-        table = _FP8 if fp8_cache else _WITH_MODIFIERS if flags.per_score else _PLAIN
+        table = _FP8 if fp8_cache else _WITH_MODIFIERS if flags.per_score else _USUAL
     return RaggedTiles(head_dim, value_dim, *for_size(table, max(head_dim, value_dim)), flags, fp8_cache)
 
 
@@ -136,7 +148,13 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
         flags = flags._replace(tiled=True, bias_by_key=False, bias=problem.bias.dtype.is_floating_point)
     tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
     tiles = tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
-    if (other := tiles.with_third_group()) == tiles:
+    bounds = bucket_bounds(problem)
+    if tiles.fp8_cache and bounds.max_q_len * bounds.heads <= NARROW_ROWS * bounds.kv_heads:
+        return tiles._replace(widened_stages=(1, 1))
+    if tiles.groups == 1 and max(tiles.head_dim, tiles.value_dim) <= 64 and not (tiles.fp8_cache or tiles.invariant):
+        is_long = Estimates(bounds).memory >= tuning.LEAST_CLOCKS_FOR_TWO_BLOCKS
+        return tiles._replace(resident_blocks=1 + is_long)
+    if len(alternatives := tiles.alternatives()) == 1:
         return tiles
-    estimates = Estimates(bucket_bounds(problem))
-    return min(other, tiles, key=lambda each: estimates.ragged(each.tiling))
+    estimates = Estimates(bounds)
+    return min(alternatives, key=lambda each: estimates.ragged(each.tiling))
