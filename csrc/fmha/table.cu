@@ -5,6 +5,7 @@
 
 constexpr int THREADS = 1024;
 constexpr int BUCKETS = 128;
+constexpr int MOST_TILES_FOR_A_LANE = 64;
 
 struct Params {
   TableRow* table;
@@ -81,6 +82,28 @@ DEVICE int bucket(const Params& p, const TableRow& row) {
   return bucket_of_length(p.over_keys ? row.q_len : row.kv_len);
 }
 
+DEVICE TableRow row_of_lane(const TableRow& own, int lane) {
+  auto take = [=](int field) { return __shfl_sync(ALL_LANES, field, lane); };
+  return {take(own.q_start),    take(own.q_len), take(own.kv_start), take(own.kv_len),
+          take(own.first_tile), take(own.tiles), take(own.sequence), take(own.keys_after)};
+}
+
+// A lane writes the rows of a short sequence alone, and the whole warp those of a long one.
+DEVICE void write_rows(const Params& p, const TableRow& own) {
+  auto write = [&](const TableRow& row, int skipped, int step) {
+    NO_UNROLL
+    for (int t = row.first_tile + skipped; t < min(row.first_tile + row.tiles, p.capacity); t += step) {
+      p.table[1 + t] = row;
+    }
+  };
+  const bool is_long = own.tiles > MOST_TILES_FOR_A_LANE;
+  if (!is_long) write(own, 0, 1);
+  NO_UNROLL
+  for (u32 lanes = __ballot_sync(ALL_LANES, is_long); lanes; lanes &= lanes - 1) {
+    write(row_of_lane(own, __ffs(lanes) - 1), lane_index(), 32);
+  }
+}
+
 DEVICE void write_table(const Params& p) {
   __shared__ int cursor[BUCKETS];
   if (threadIdx.x < BUCKETS) cursor[threadIdx.x] = 0;
@@ -110,10 +133,11 @@ DEVICE void write_table(const Params& p) {
   __syncthreads();
 
   // Each sequence claims its rows of the table.
-  for (int b = threadIdx.x; b < count_sequences(p); b += THREADS) {
-    TableRow row = describe(p, b);
-    row.first_tile = atomicAdd(&cursor[bucket(p, row)], row.tiles);
-    for (int t = row.first_tile; t < min(row.first_tile + row.tiles, p.capacity); ++t) p.table[1 + t] = row;
+  for (int first = threadIdx.x / 32 * 32; first < count_sequences(p); first += THREADS) {
+    const int b = first + lane_index();
+    TableRow row = b < count_sequences(p) ? describe(p, b) : TableRow{};
+    if (row.tiles) row.first_tile = atomicAdd(&cursor[bucket(p, row)], row.tiles);
+    write_rows(p, row);
   }
 }
 

@@ -56,6 +56,11 @@ def test_a_packed_batch_of_mostly_tiny_sequences_is_claimed_in_runs(monkeypatch,
     assert claims[0] > 1
 
 
+def test_a_warp_lists_the_tiles_of_a_long_sequence():
+    mask = masks.BlockDiagonalMask.from_seqlens([3, 5, 2], [40, 13000, 9])
+    check(EMULATED, *EMULATED.inputs(1, 10, 13049, 1, 32, FP16), mask)
+
+
 def test_packed_sequences():
     mask = masks.BlockDiagonalMask.from_seqlens([70, 0, 1, 200], [300, 5, 0, 64]).make_causal()
     check(EMULATED, *EMULATED.inputs(1, 271, 369, 2, 64, FP16), mask)

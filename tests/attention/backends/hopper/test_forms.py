@@ -74,7 +74,7 @@ def test_shortcuts_over_pages(target, name, page, dim):
     torch.testing.assert_close(*outs, atol=2e-3, rtol=2e-3)
 
 
-@everywhere("quantize", [(fusedops.quantize_fp8,), (fusedops.quantize_int8,)])
+@everywhere("quantize", [(fusedops.quantize_fp8,), (fusedops.quantize_int8,)], emulated=2)
 def test_eight_bits_on_the_narrow_tiles_of_wide_heads(target, quantize):
     q, k, v = target.inputs(2, 70, 90, 2, 256)
     with fusedops.backend("hopper"):
