@@ -114,7 +114,7 @@ DEVICE void compute_jobs(const Params& p, Shared shared, int group) {
     const int block = (u32)(group + GROUPS - rotation.first_group) % GROUPS;
     if (64 * block >= extent.rows) {
       skip_tiles(shared, extent.key_tiles);
-    } else if (extent.rows <= NARROW_ROWS) {
+    } else if (ALL_NARROW || extent.rows <= NARROW_ROWS) {
       compute_narrow(p, shared, group, extent);
     } else {
       skip_tiles(shared, extent.key_tiles - compute_block(p, shared, ping_pong, extent, block));

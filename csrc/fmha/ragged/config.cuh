@@ -62,7 +62,9 @@ struct Params {
 };
 #include "generated/params.cuh"
 
-static_assert(JOB_ROWS == 64 * GROUPS && (!TILED || (GROUPS == 1 && KEYS % 32 == 0)));
+constexpr bool ALL_NARROW = JOB_ROWS == NARROW_ROWS;
+static_assert(ALL_NARROW ? GROUPS == 1 && CODE_STAGES > 0 : JOB_ROWS == 64 * GROUPS);
+static_assert(!TILED || (GROUPS == 1 && KEYS % 32 == 0));
 constexpr int MATH_WARPS = 4 * GROUPS;
 constexpr bool FP8_CACHE = CODE_STAGES > 0;
 
@@ -85,8 +87,9 @@ constexpr bool STAGE_OUTPUT = Q_STAGES > 1;
 constexpr int Q_BYTES = STAGE_OUTPUT ? larger(QTile::BYTES, OutTile::BYTES) : QTile::BYTES;
 
 using QRing = Ring<Q_STAGES, Q_BYTES>;
-using KRing = Ring<K_STAGES, KTile::BYTES>;
-using VRing = Ring<V_STAGES, VTile::BYTES>;
+constexpr int NAMING_BYTES = 512;  // of a stage that only names one of the codes: see operands.cuh
+using KRing = Ring<K_STAGES, ALL_NARROW ? NAMING_BYTES : KTile::BYTES>;
+using VRing = Ring<V_STAGES, ALL_NARROW ? NAMING_BYTES : VTile::BYTES>;
 using KCodeRing = Ring<larger(CODE_STAGES, 1), FP8_CACHE * CodeTile<HEAD_DIM>::BYTES>;
 using VCodeRing = Ring<larger(CODE_STAGES, 1), FP8_CACHE * CodeTile<VALUE_DIM>::BYTES>;
 

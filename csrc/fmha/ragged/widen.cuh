@@ -62,7 +62,7 @@ DEVICE void widen_cache(Shared shared) {
     }
   };
   each_job(shared.jobs, [&](QueuedJob job) {
-    const bool is_narrow = uniform(job.extent().rows) <= NARROW_ROWS;
+    const bool is_narrow = ALL_NARROW || uniform(job.extent().rows) <= NARROW_ROWS;
     NO_UNROLL
     for (int left = uniform(job.extent().key_tiles); left > 0; --left) {
       widen_stage<KTile, HEAD_DIM>(shared.k, shared.k_codes, is_narrow, pass_on_first_key);

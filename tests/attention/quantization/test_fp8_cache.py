@@ -5,7 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
+from fusedops._attention.backends.hopper import tuning
 from fusedops._attention.quantization.formats import FP8
+from fusedops.flash_attn_interface import flash_attn_with_kvcache
 from fusedops.fmha.common import pack_fp8_tensorwise_per_head as scaled
 from tests.support.attention import (
     BF16,
@@ -16,6 +18,7 @@ from tests.support.attention import (
     TARGETS,
     Target,
     dense_bias,
+    everywhere,
     plain_attention,
 )
 from tests.support.masks import cache_masks, paged
@@ -82,6 +85,35 @@ def test_it_is_as_accurate_as_attention_over_the_dequantised_cache(target, layou
     exact, plain = (over_sequences(mask, each, real_q, k, v, k_scale, v_scale, **extras) for each in (FP64, out.dtype))
     assert out.dtype == (BF16 if dtype == FP8 else dtype)
     assert (out - exact).norm() <= 1.1 * (plain - exact).norm()
+
+
+@everywhere(
+    "dim, page, two_blocks, planned",
+    [(128, 1, True, True), (80, 16, False, False), (64, 16, True, False), (256, 5, False, True), (16, 7, True, True)],
+    emulated=2,
+)
+def test_a_batch_of_steps_alone(monkeypatch, ragged, target, dim, page, two_blocks, planned):
+    """The rows after the last sequence are more than one job of such a batch has."""
+    monkeypatch.setattr(tuning, "LEAST_CLOCKS_FOR_TWO_BLOCKS", 0 if two_blocks else 1e9)
+    monkeypatch.setattr(tuning, "COUNTING_CLOCKS", 1e9 if planned else -1e9)
+    mask, rows = paged([1, 8, 0, 3], [700, 130, 5, 3], page, target.device)
+    q, (k, v) = target.randn(1, 40, HEADS, dim), (codes(target, 1, rows, KV_HEADS, dim) for _ in "kv")
+    scales = scale_by("sequence", target), scale_by("head", target)
+    with fusedops.backend("hopper"):
+        out = flash_attn_with_kvcache(
+            q[0],
+            *(x.view(-1, page, KV_HEADS, dim) for x in (k, v)),
+            cu_seqlens_q=mask.q_seqinfo.seqstart,
+            cache_seqlens=mask.k_seqinfo.seqlen,
+            page_table=mask.block_tables,
+            max_seqlen_q=8,
+            causal=True,
+            k_descale=scales[0],
+            v_descale=scales[1].expand(4, -1),
+        )
+    exact, plain = (over_sequences(mask, each, q[:, :12], k, v, *scales)[0] for each in (FP64, BF16))
+    assert (out[:12] - exact).norm() <= 1.1 * (plain - exact).norm()
+    assert not out[12:].any()
 
 
 @pytest.mark.parametrize("target", [READERS[0], *READERS[2:4]])

@@ -57,7 +57,7 @@ CLOCKS_PER_PARTIAL_FLOAT = 0.45
 MERGE_CLOCKS = 5500
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
 LEAST_CLOCKS_FOR_TWO_BLOCKS = 30000
-"""One group cannot keep up with memory on narrow heads. A second block can, but gives a short call more to merge."""
+"""A second block on each multiprocessor gives a shorter call too much to merge."""
 LEAST_INVARIANT_PART_CLOCKS = 14000
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 

@@ -73,6 +73,9 @@ def test_extras_pages_and_fp8_spill_little_and_serialise_no_wgmma(nvrtc):
         *with_extras(40, Flags(bias=True, bias_gradient=ADDED)),
         forward.variant(BF16, plain._replace(fp8=True)),
         ragged.variant(BF16, tiles_for(128, 128, fp8_cache=True)._replace(paged=True)),
+        ragged.variant(
+            BF16, tiles_for(128, 128, fp8_cache=True)._replace(groups=1, all_narrow=True, resident_blocks=2)
+        ),
         ragged.variant(BF16, tiles_for(128, 128)._replace(paged=True, invariant=True)),
         ragged.variant(FP16, tiles_for(64, 64, Flags(bias=True, tiled=True))),
         *(

@@ -18,6 +18,8 @@ _BOOKKEEPING_BYTES = 3072
 """Barriers, the job queue, and the rows of the tiles to come."""
 _RESERVED_BYTES = 1024
 """The driver takes this much shared memory for each block."""
+_NAMING_BYTES = 512
+"""A stage of K or V has this size if it only names a stage of codes."""
 _MOST_STAGES = 8
 
 
@@ -40,12 +42,12 @@ class RaggedTiles(NamedTuple):
     planning: Planning = Planning.ON_DEVICE
     resident_blocks: int = 1
     """On each multiprocessor."""
-    widened_stages: tuple[int, int] = (2, 2)
-    """Of K and V, with an FP8 cache. Narrow jobs widen nothing, and want the room for more codes in flight."""
+    all_narrow: bool = False
+    """No job has more than 16 rows, so an FP8 cache is never widened in shared memory."""
 
     @property
     def job_shape(self) -> JobShape:
-        return JobShape(64 * self.groups, self.keys, self.invariant, self.planning)
+        return JobShape(NARROW_ROWS if self.all_narrow else 64 * self.groups, self.keys, self.invariant, self.planning)
 
     @property
     def slab(self) -> int:
@@ -54,6 +56,12 @@ class RaggedTiles(NamedTuple):
     @property
     def threads(self) -> int:
         return 128 * (self.groups + 1 + self.fp8_cache)
+
+    @property
+    def suits_two_blocks(self) -> bool:
+        """One group alone cannot keep up with memory on rows of few bytes."""
+        widest = max(self.head_dim, self.value_dim)
+        return widest <= 128 if self.all_narrow else self.groups == 1 and widest <= 64 and not self.fp8_cache
 
     @property
     def _costs(self) -> dict[tuple[int, int, int], float]:
@@ -74,7 +82,7 @@ class RaggedTiles(NamedTuple):
         """The math groups take what the others give up, which must add up to what the launch got."""
         helpers = 1 + self.fp8_cache
         total = min(65536 // (self.threads * self.resident_blocks) // 8 * 8, 248) * (self.groups + helpers)
-        each_helper = {1: 56, 2: 48 if self.fp8_cache else 40, 3: 32}[self.groups]
+        each_helper = {1: 56, 2: 48 if self.fp8_cache else 40, 3: 32}[self.groups * self.resident_blocks]
         math = min((total - helpers * each_helper) // self.groups // 8 * 8, 248)
         return ("PRODUCER_REGISTERS", each_helper), ("MATH_REGISTERS", math)
 
@@ -88,8 +96,10 @@ class RaggedTiles(NamedTuple):
         room = (shared - used) // self.keys
         if self.fp8_cache:
             code_rows = sum(row_bytes(dim // 2, code_slab(dim)) for dim in (self.head_dim, self.value_dim))
-            k_stages, v_stages = self.widened_stages
-            code_stages = min((room - k_stages * k_row - v_stages * v_row) // code_rows, _MOST_STAGES)
+            k_stages = v_stages = 2
+            if self.all_narrow:
+                k_row = v_row = _NAMING_BYTES // self.keys
+            code_stages = min((room - 2 * (k_row + v_row)) // code_rows, _MOST_STAGES)
         else:
             code_rows = code_stages = 0
             v_stages = min(room // (k_row + v_row), _MOST_STAGES)
@@ -148,13 +158,13 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
         flags = flags._replace(tiled=True, bias_by_key=False, bias=problem.bias.dtype.is_floating_point)
     tiles = tiles_for(problem.head_dim, problem.value_dim, flags, problem.fp8_cache)
     tiles = tiles._replace(paged=problem.table_width > 0, invariant=problem.deterministic)
-    bounds = bucket_bounds(problem)
-    if tiles.fp8_cache and bounds.max_q_len * bounds.heads <= NARROW_ROWS * bounds.kv_heads:
-        return tiles._replace(widened_stages=(1, 1))
-    if tiles.groups == 1 and max(tiles.head_dim, tiles.value_dim) <= 64 and not (tiles.fp8_cache or tiles.invariant):
-        is_long = Estimates(bounds).memory >= tuning.LEAST_CLOCKS_FOR_TWO_BLOCKS
-        return tiles._replace(resident_blocks=1 + is_long)
-    if len(alternatives := tiles.alternatives()) == 1:
+    if tiles.invariant:
         return tiles
+    bounds = bucket_bounds(problem)
     estimates = Estimates(bounds)
-    return min(alternatives, key=lambda each: estimates.ragged(each.tiling))
+    has_few_rows = bounds.max_q_len * bounds.heads <= NARROW_ROWS * bounds.kv_heads
+    if tiles.fp8_cache and has_few_rows and not flags.has_functions:
+        tiles = tiles._replace(groups=1, q_stages=1, all_narrow=True)
+    if tiles.suits_two_blocks and estimates.memory >= tuning.LEAST_CLOCKS_FOR_TWO_BLOCKS:
+        return tiles._replace(resident_blocks=2)
+    return min(tiles.alternatives(), key=lambda each: estimates.ragged(each.tiling))
