@@ -95,6 +95,7 @@ def test_it_is_as_accurate_as_attention_over_the_dequantised_cache(target, layou
 def test_a_batch_of_steps_alone(monkeypatch, ragged, target, dim, page, two_blocks, planned):
     """The rows after the last sequence are more than one job of such a batch has."""
     monkeypatch.setattr(tuning, "LEAST_CLOCKS_FOR_TWO_BLOCKS", 0 if two_blocks else 1e9)
+    monkeypatch.setattr(tuning, "LEAST_WAVES_FOR_TWO_BLOCKS", 0)
     monkeypatch.setattr(tuning, "COUNTING_CLOCKS", 1e9 if planned else -1e9)
     mask, rows = paged([1, 8, 0, 3], [700, 130, 5, 3], page, target.device)
     q, (k, v) = target.randn(1, 40, HEADS, dim), (codes(target, 1, rows, KV_HEADS, dim) for _ in "kv")

@@ -58,6 +58,8 @@ MERGE_CLOCKS = 5500
 MOST_SEQUENCES_OF_A_SMALL_PLAN = 24
 LEAST_CLOCKS_FOR_TWO_BLOCKS = 30000
 """A second block on each multiprocessor gives a shorter call too much to merge."""
+LEAST_WAVES_FOR_TWO_BLOCKS = 4
+"""Steps on an FP8 cache gain from it only where their jobs make this many waves."""
 LEAST_INVARIANT_PART_CLOCKS = 14000
 """In deterministic mode a part takes at least this long for each 64 rows, since an unsplit job pays for it too."""
 

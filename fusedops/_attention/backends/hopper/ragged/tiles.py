@@ -58,12 +58,6 @@ class RaggedTiles(NamedTuple):
         return 128 * (self.groups + 1 + self.fp8_cache)
 
     @property
-    def suits_two_blocks(self) -> bool:
-        """One group alone cannot keep up with memory on rows of few bytes."""
-        widest = max(self.head_dim, self.value_dim)
-        return widest <= 128 if self.all_narrow else self.groups == 1 and widest <= 64 and not self.fp8_cache
-
-    @property
     def _costs(self) -> dict[tuple[int, int, int], float]:
         """Of the shapes that this call may take."""
         if self.flags.per_score or self.flags.tiled or self.fp8_cache or self.invariant:
@@ -152,6 +146,15 @@ def tiles_for(head_dim: int, value_dim: int, flags: Flags = PLAIN, fp8_cache: bo
     return RaggedTiles(head_dim, value_dim, *for_size(table, max(head_dim, value_dim)), flags, fp8_cache)
 
 
+def _suits_two_blocks(problem: Problem, tiles: RaggedTiles) -> bool:
+    """A second block covers the ends of many FP8 jobs. Under a mask, one group cannot keep up with small heads."""
+    widest = max(tiles.head_dim, tiles.value_dim)
+    if tiles.all_narrow:
+        waves = (problem.sequences or problem.batch) * problem.kv_heads / problem.device.multiprocessors
+        return widest <= 128 and waves >= tuning.LEAST_WAVES_FOR_TWO_BLOCKS
+    return tiles.groups == 1 and widest <= 64 and not tiles.fp8_cache
+
+
 def ragged_tiles(problem: Problem) -> RaggedTiles:
     flags = Flags.of(problem, backward=False)
     if problem.bias is not None:  # what it hides becomes bits, and a boolean one says no more than that
@@ -165,6 +168,6 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
     has_few_rows = bounds.max_q_len * bounds.heads <= NARROW_ROWS * bounds.kv_heads
     if tiles.fp8_cache and has_few_rows and not flags.has_functions:
         tiles = tiles._replace(groups=1, q_stages=1, all_narrow=True)
-    if tiles.suits_two_blocks and estimates.memory >= tuning.LEAST_CLOCKS_FOR_TWO_BLOCKS:
+    if _suits_two_blocks(bounds, tiles) and estimates.memory >= tuning.LEAST_CLOCKS_FOR_TWO_BLOCKS:
         return tiles._replace(resident_blocks=2)
     return min(tiles.alternatives(), key=lambda each: estimates.ragged(each.tiling))
