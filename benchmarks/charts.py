@@ -41,7 +41,7 @@ _GROUPS = {
 def _random_groups() -> dict[str, tuple[str, str]]:
     return {
         f"{report.RANDOM_SUITES[suite][0].lower()}, {row.direction}": (suite, row.direction)
-        for suite in filter(results.is_saved, report.RANDOM_SUITES)
+        for suite in report.RANDOM_SUITES
         for row in results.load(suite)[1]
     }
 

@@ -136,7 +136,7 @@ def _comparisons(comparisons: Sequence[Sequence[str]]) -> str:
 def _random_calls() -> str:
     """Leaves out a suite that has no saved rows."""
     lines = []
-    for suite in filter(results.is_saved, RANDOM_SUITES):
+    for suite in RANDOM_SUITES:
         title, against = RANDOM_SUITES[suite]
         command = f"`{_command(suite)}`"
         for direction, each in _summaries(suite).items():
@@ -148,7 +148,7 @@ def _random_calls() -> str:
 def _worst_random_calls(count: int = 10) -> str:
     ratios = [
         (row.best_peer / row.ours, suite, row)
-        for suite in filter(results.is_saved, RANDOM_SUITES)
+        for suite in RANDOM_SUITES
         for row in results.load(suite)[1]
         if row.best_peer
     ]

@@ -85,10 +85,6 @@ def save(folder: Path, suite: str, facts: dict[str, Any], rows: list[Row]) -> No
     (folder / f"{suite}.jsonl").write_text("\n".join([json.dumps(facts), *lines, ""]))
 
 
-def is_saved(suite: str) -> bool:
-    return (FOLDER / f"{suite}.jsonl").exists()
-
-
 def load(suite: str) -> tuple[dict[str, Any], list[Row]]:
     facts, *rows = map(json.loads, (FOLDER / f"{suite}.jsonl").read_text().splitlines())
     return facts, [Row(**row) for row in rows]
