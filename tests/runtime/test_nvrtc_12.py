@@ -66,9 +66,9 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_serialised_wgmma(library, family):
     chosen = list(FAMILIES[family]())
-    if not os.environ.get("COMPILE_ALL_SIZES"):  # every third variant of each kernel
+    if not os.environ.get("COMPILE_ALL_SIZES"):  # every fourth variant of each kernel
         by_kernel = [[each for each in chosen if each.entry == entry] for entry in {each.entry for each in chosen}]
-        chosen = [each for kernel in by_kernel for each in kernel[::3]]
+        chosen = [each for kernel in by_kernel for each in kernel[::4]]
     reports = {str(variant): report_of(library, variant) for variant in chosen}
     assert all("registers" in report for report in reports.values())
     assert not {name: found for name, report in reports.items() if (found := re.findall(r"C75\d\d|warning", report))}

@@ -40,8 +40,12 @@ USUAL_SIZES = [(40, 40), (64, 64), (128, 128), (192, 192), (256, 256), (192, 128
 def test_no_spill_and_no_serialised_wgmma(nvrtc, sizes):
     if sizes not in USUAL_SIZES and not os.environ.get("COMPILE_ALL_SIZES"):
         pytest.skip("slow; set COMPILE_ALL_SIZES=1 after a change to a kernel")
+    chosen = variants(FP16 if SIZES.index(sizes) % 2 else BF16, *sizes)
+    if not os.environ.get("COMPILE_ALL_SIZES"):  # the sizes share out the ragged variants, which compile slowly
+        slow = [each for each in chosen if each.entry == "fusedops_fmha_ragged"]
+        chosen = [each for each in chosen if each not in slow] + slow[USUAL_SIZES.index(sizes) % 3 :: 3]
     faults = {}
-    for variant in variants(FP16 if SIZES.index(sizes) % 2 else BF16, *sizes):
+    for variant in chosen:
         cubin, report = compiler.compile_variant(variant)
         assert cubin.startswith(b"\x7fELF")
         # Each decoding warp holds 16 rows of Q and of the output, which at head size 256 takes every register.
