@@ -48,6 +48,7 @@ SLOW_IN_THE_EMULATOR = (
     "test_one_other_element_makes_it_a_bias[tiles-90",
     "test_a_long_call_in_blocks[264",
     "test_few_queries_on_many_keys[packed",
+    *(f"test_every_shape_of_tiles[target{case}-" for case in range(4, 8)),
     "test_sizes[328",
     "test_steep_alibi[bottom-right",
     "test_hidden_keys_may_hold_nan[ragged-target4",

@@ -68,7 +68,7 @@ def test_prompts_and_steps_on_pages_of_any_size(merged_rows, target, page, heads
 
 
 @everywhere(
-    "dim, alternative", [(dim, alternative) for alternative in (1, 0) for dim in (256, 192, 64, 128)], emulated=4
+    "dim, alternative", [(dim, alternative) for alternative in (1, 0) for dim in (256, 192, 64, 128)], emulated=8
 )
 def test_every_shape_of_tiles(monkeypatch, target, dim, alternative):
     tiles = tiles_for(dim, dim).alternatives()[alternative]
