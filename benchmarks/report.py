@@ -134,10 +134,8 @@ def _comparisons(comparisons: Sequence[Sequence[str]]) -> str:
 
 
 def _random_calls() -> str:
-    """Leaves out a suite that has no saved rows."""
     lines = []
-    for suite in RANDOM_SUITES:
-        title, against = RANDOM_SUITES[suite]
+    for suite, (title, against) in RANDOM_SUITES.items():
         command = f"`{_command(suite)}`"
         for direction, each in _summaries(suite).items():
             figures = (f"{each.mean:.2f}", f"{each.worst:.2f}", f"{each.behind:.0%}")

@@ -1,7 +1,8 @@
 // An FP8 cache is multiplied in float16, which holds every code exactly and takes one instruction for a pair.
 // The tensor cores' own FP8 would round the queries and the weights to 3 bits, and the sums to 14.
 //
-// A warpgroup widens each tile in shared memory, except a narrow job's. The math warps bring their own queries into float16's range.
+// A warpgroup widens each tile in shared memory, except a narrow job's. The math warps bring their own queries into
+// float16's range.
 #pragma once
 #include "common/fp8.cuh"
 #include "fmha/ragged/config.cuh"

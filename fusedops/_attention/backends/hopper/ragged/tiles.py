@@ -170,4 +170,7 @@ def ragged_tiles(problem: Problem) -> RaggedTiles:
         tiles = tiles._replace(groups=1, q_stages=1, all_narrow=True)
     if _suits_two_blocks(bounds, tiles) and estimates.memory >= tuning.LEAST_CLOCKS_FOR_TWO_BLOCKS:
         return tiles._replace(resident_blocks=2)
-    return min(tiles.alternatives(), key=lambda each: estimates.ragged(each.tiling))
+    alternatives = tiles.alternatives()
+    if len(alternatives) == 1:
+        return tiles
+    return min(alternatives, key=lambda each: estimates.ragged(each.tiling))
